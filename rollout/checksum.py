@@ -1,0 +1,40 @@
+"""A digest of weights that adds up over buckets and shards, in any order.
+
+An element adds `(bits + 1) * a * b` modulo 2**64, where `bits` is its value read as a signed
+integer, and `a` and `b` are odd hashes of the parameter's name with its row and with its column.
+An odd multiplier cannot cancel a difference, so a change to any one element always shows.
+It guards against accidents, not against an adversary.
+"""
+
+import hashlib
+from collections.abc import Iterable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_BLOCK_ELEMENTS = {"cpu": 2**17}  # widened to 64 bits at once: within the cache, on a CPU
+_INTEGERS = {2: torch.int16, 4: torch.int32}
+
+
+def _multipliers(label: str, start: int, count: int, device: torch.device) -> Tensor:
+    key = np.frombuffer(hashlib.sha256(label.encode()).digest()[:8], "<u8")
+    mixed = key + np.arange(start, start + count, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
+        mixed = (mixed ^ mixed >> np.uint64(shift)) * np.uint64(factor)
+    return torch.from_numpy((mixed | np.uint64(1)).view(np.int64)).to(device)
+
+
+def tensor_digest(name: str, tensor: Tensor, first_row: int = 0, first_column: int = 0) -> int:
+    """The share of a tensor in the serving dtype, or of the block of it that starts as given."""
+    bits = tensor.detach().reshape(len(tensor), -1).view(_INTEGERS[tensor.dtype.itemsize])
+    rows, columns = bits.shape
+    by_row = _multipliers(f"{name}/row", first_row, rows, bits.device)
+    by_column = _multipliers(f"{name}/column", first_column, columns, bits.device)
+    step = max(_BLOCK_ELEMENTS.get(bits.device.type, 2**23) // columns, 1)
+    sums = torch.cat([block.long().mul_(by_column).sum(1) for block in bits.split(step)])
+    return int(((sums + by_column.sum()) * by_row).sum())
+
+
+def format_checksum(digests: Iterable[int]) -> str:
+    return f"{sum(digests) % 2**64:016x}"

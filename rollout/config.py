@@ -1,0 +1,124 @@
+"""Settings: frozen, validated, and the one source of the command line's flags and help."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar
+
+import msgspec
+import yaml
+from msgspec import Meta
+
+from rollout.constants import PAGE_SIZE
+from rollout.errors import InvalidInput
+from rollout.validation import convert
+
+CONFIG_FORMAT_VERSION = 1
+LARGEST = 2**31 - 1
+
+Count = Annotated[int, Meta(ge=1, le=LARGEST)]
+Seconds = Annotated[float, Meta(gt=0, le=1e6)]
+
+
+def described(text: str) -> Meta:
+    return Meta(description=text)
+
+
+class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """How to load and serve a model. Each field is also a flag and a key of a config file."""
+
+    model_path: Annotated[str, Meta(min_length=1), described("a model's folder or hub name")]
+    tokenizer_path: Annotated[str | None, described("default: the model's own")] = None
+    skip_tokenizer_init: Annotated[bool, described("take and return token ids only")] = False
+    load_format: Annotated[
+        Literal["auto", "safetensors", "pt", "dummy"],
+        described("pt also admits .bin checkpoints; dummy makes random weights"),
+    ] = "auto"
+    json_model_override_args: Annotated[
+        str, described("a JSON object whose keys replace those of the model's config.json")
+    ] = "{}"
+    dtype: Annotated[
+        Literal["auto", "bfloat16", "float16", "half", "float32", "float"],
+        described("the weights' dtype; auto is the checkpoint's"),
+    ] = "auto"
+    device: Annotated[
+        Literal["auto", "cpu", "cuda"], described("auto is cuda where there is a GPU")
+    ] = "auto"
+    kernels: Annotated[
+        Literal["auto", "cpu", "reference"], described("auto is cpu on a CPU, else reference")
+    ] = "auto"
+    threads: Annotated[Count | None, described("CPU threads; default: every core")] = None
+
+    context_length: Annotated[
+        Count | None, described("the most tokens in prompt and output; default: the model's")
+    ] = None
+    max_total_tokens: Annotated[
+        Annotated[int, Meta(ge=PAGE_SIZE, le=LARGEST)] | None,
+        described("the KV pool's size in tokens; default: from free memory"),
+    ] = None
+    mem_fraction_static: Annotated[
+        float, Meta(gt=0, le=1), described("the share of a GPU's memory for weights and KV pool")
+    ] = 0.8
+    max_running_requests: Annotated[Count, described("the most sequences in a batch")] = 256
+    chunked_prefill_size: Annotated[
+        Annotated[int, Meta(ge=-1, le=LARGEST)] | None,
+        described("tokens per step; -1 is the context length; default: 512 on a CPU, else 8192"),
+    ] = None
+    disable_radix_cache: Annotated[bool, described("do not share or keep prefixes")] = False
+    watchdog_timeout: Annotated[
+        Seconds, described("stop if one step takes more seconds than this")
+    ] = 300.0
+
+    weight_staging: Annotated[
+        Literal["device", "host"], described("where new weights wait until the switch")
+    ] = "device"
+    weight_update_timeout: Annotated[
+        Seconds, described("seconds of silence after which a weight update fails")
+    ] = 600.0
+
+    host: Annotated[str, described("the address to listen on")] = "127.0.0.1"
+    port: Annotated[int, Meta(ge=0, le=65535), described("0 picks a free port")] = 30000
+    served_model_name: Annotated[str | None, described("default: the model's path")] = None
+    incremental_streaming_output: Annotated[
+        bool, described("stream only what is new in each event")
+    ] = False
+    log_level: Annotated[
+        Literal["debug", "info", "warning", "error", "critical"], described("what to log")
+    ] = "info"
+
+    def __post_init__(self) -> None:
+        if self.chunked_prefill_size == 0:
+            raise InvalidInput("chunked_prefill_size must be -1 or at least 1")
+        self.model_overrides()
+
+    def model_overrides(self) -> dict[str, Any]:
+        try:
+            return msgspec.json.decode(self.json_model_override_args, type=dict[str, Any])
+        except msgspec.DecodeError as error:
+            raise InvalidInput(f"json_model_override_args is no JSON object: {error}") from None
+
+
+def read_config_file(path: Path) -> dict[str, Any]:
+    """Read a YAML mapping of settings. Keys may be spelled with dashes, as flags are."""
+    try:
+        content = yaml.safe_load(path.read_bytes())  # bytes: YAML detects the encoding itself
+    except (OSError, yaml.YAMLError) as error:
+        raise InvalidInput(f"cannot read the config file {path}: {error}") from None
+    if not isinstance(content, dict | None):
+        raise InvalidInput(f"{path} must hold `key: value` lines")
+    values = {str(key).replace("-", "_"): value for key, value in (content or {}).items()}
+    version = values.pop("format_version", CONFIG_FORMAT_VERSION)
+    if version != CONFIG_FORMAT_VERSION:
+        raise InvalidInput(
+            f"{path} has format_version {version!r}; this release reads {CONFIG_FORMAT_VERSION}"
+        )
+    if isinstance(overrides := values.get("json_model_override_args"), dict):
+        values["json_model_override_args"] = msgspec.json.encode(overrides).decode()
+    return values
+
+
+Kind = TypeVar("Kind", bound=msgspec.Struct)
+
+
+def take(values: dict[str, Any], kind: type[Kind]) -> Kind:
+    """Build `kind` from its keys in `values`, which are removed. Flags arrive as text."""
+    own = {name: values.pop(name) for name in kind.__struct_fields__ if name in values}
+    return convert(own, kind, strict=False)

@@ -1,0 +1,1 @@
+"""The batching engine: a scheduler in plain Python, and a runner that owns the tensors."""

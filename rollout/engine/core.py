@@ -1,0 +1,189 @@
+"""The step loop's state: stepping, the gates that hold requests, and the switch of weights.
+
+Every method runs on the step loop, between two steps.
+"""
+
+import time
+from concurrent.futures import Future
+from typing import Any, Literal, Protocol
+
+from rollout.detokenizer import Vocabulary
+from rollout.engine.plan import Chunk, Result
+from rollout.engine.scheduler import Scheduler
+from rollout.engine.sequence import Sequence
+from rollout.errors import Conflict, InvalidInput
+from rollout.messages import (
+    Finish,
+    MemoryTag,
+    Output,
+    PauseMode,
+    Request,
+    Status,
+    Switch,
+    Switched,
+)
+
+
+class Device(Protocol):
+    """The runner, as far as the core knows it."""
+
+    def launch(self, plan: list[Chunk]) -> Any: ...
+    def collect(self, launched: Any) -> list[Result]: ...
+    def switch_weights(self) -> None: ...
+    def set_released(self, tags: set[MemoryTag]) -> None: ...
+
+
+class Core:
+    def __init__(
+        self, runner: Device, scheduler: Scheduler, vocabulary: Vocabulary | None = None
+    ) -> None:
+        self.runner = runner
+        self.scheduler = scheduler
+        self.version = "0"
+        self._vocabulary = vocabulary
+        self._outputs: list[Output] = []
+        self._held: list[Sequence] = []  # arrived while a gate was shut; unknown to the scheduler
+        self._paused_since: float | None = None
+        self._released: set[MemoryTag] = set()
+        self._waiting_switch: tuple[Switch, Future[Switched]] | None = None
+
+    @property
+    def _is_frozen(self) -> bool:
+        return self._paused_since is not None or bool(self._released)
+
+    @property
+    def can_step(self) -> bool:
+        return not self._is_frozen and not self.scheduler.is_idle
+
+    def status(self) -> Status:
+        return Status(
+            weight_version=self.version,
+            paused_since=self._paused_since,
+            released=sorted(self._released),
+            running=len(self.scheduler.running),
+            held=len(self._held),
+            pages=self.scheduler.cache.counts(),
+            totals=self.scheduler.totals,
+        )
+
+    def take_outputs(self) -> list[Output]:
+        outputs, self._outputs = self._outputs, []
+        return outputs
+
+    def step(self) -> None:
+        plan = self.scheduler.plan()
+        sequences, version = self.scheduler.running[: len(plan)], self.version
+        results = self.runner.collect(self.runner.launch(plan))
+        for sequence, result in zip(sequences, results, strict=True):
+            sequence.absorb(result, version)
+            self.scheduler.totals.output_tokens += result.token is not None
+            if sequence.has_news:
+                self._outputs.append(sequence.report(version))
+        self.scheduler.remove(sequence for sequence in sequences if sequence.finish)
+        self._settle()
+
+    def submit(self, requests: list[Request]) -> None:
+        self._held += [Sequence(request, self._vocabulary) for request in requests]
+        self._settle()
+
+    def abort(self, keys: list[int]) -> None:
+        wanted = set(keys)
+        sequences = [s for s in self.scheduler.sequences + self._held if s.request.key in wanted]
+        self._held = [sequence for sequence in self._held if sequence.request.key not in wanted]
+        self._end(sequences, Finish("abort", message="Aborted"))
+        self._settle()
+
+    def interrupt(self) -> int:
+        """End running and queued requests. Held ones stay: they were resent and expect to wait."""
+        count = self._end_all("abort")
+        self._settle()
+        return count
+
+    def pause(self, mode: PauseMode) -> int:
+        self._paused_since = self._paused_since or time.time()
+        if mode == "retract":
+            self.scheduler.preempt_all()
+        count = self._end_all("abort") if mode == "abort" else 0
+        self._settle()
+        return count
+
+    def unpause(self) -> None:
+        self._paused_since = None
+        self._settle()
+
+    def flush(self) -> None:
+        self._require_no_kv_in_use("flush the cache")
+        self.scheduler.cache.clear()
+
+    def release(self, tags: list[MemoryTag]) -> None:
+        self._require_no_kv_in_use("release memory")
+        if "kv_cache" in tags:
+            self.scheduler.cache.clear()
+        self._set_released(self._released | set(tags))
+
+    def restore(self, tags: list[MemoryTag]) -> None:
+        self._set_released(self._released - set(tags))
+
+    def relabel(self, version: str, interrupt: bool) -> None:
+        if interrupt:
+            self._end_all("abort")
+        self.version = version
+        self._settle()
+
+    def switch(self, command: Switch) -> Future[Switched]:
+        """Make the staged weights live: now, or with `wait` once nothing is in flight."""
+        done: Future[Switched] = Future()
+        self._waiting_switch = (command, done)
+        self._settle()
+        return done
+
+    def _settle(self) -> None:
+        """Do what the last change allows: a waiting switch, and then the held requests."""
+        if self._waiting_switch:
+            command, done = self._waiting_switch
+            if command.in_flight == "wait" and self.can_step:
+                return
+            self._waiting_switch = None
+            if command.in_flight == "wait" and not self.scheduler.is_idle and not command.frozen:
+                done.set_exception(Conflict("in_flight is wait, but a pause has frozen requests"))
+            else:
+                done.set_result(self._switch_now(command))
+        if not self._is_frozen:
+            self.scheduler.waiting.extend(self._held)
+            self._held.clear()
+
+    def _switch_now(self, command: Switch) -> Switched:
+        began = time.perf_counter()
+        policy = command.frozen if command.in_flight == "wait" else command.in_flight
+        interrupted = self._end_all(command.interrupted_as) if policy == "abort" else 0
+        if policy == "recompute":
+            self.scheduler.preempt_all()
+        self.runner.switch_weights()  # if this raises, the engine stops rather than serve a mixture
+        self.scheduler.invalidate()
+        totals = self.scheduler.totals
+        totals.switches += 1
+        self.version = str(totals.switches) if command.version is None else command.version
+        return Switched(self.version, interrupted, time.perf_counter() - began)
+
+    def _set_released(self, tags: set[MemoryTag]) -> None:
+        self.runner.set_released(tags)
+        self._released = tags
+        self._settle()
+
+    def _require_no_kv_in_use(self, action: str) -> None:
+        if self.scheduler.running or self.can_step:
+            raise InvalidInput(
+                f"cannot {action} with {len(self.scheduler.sequences)} requests in flight: "
+                "let them finish, interrupt them, or pause with mode abort or retract"
+            )
+
+    def _end_all(self, kind: Literal["abort", "length"]) -> int:
+        sequences = self.scheduler.sequences
+        self._end(sequences, Finish(kind, message="Interrupted"))
+        return len(sequences)
+
+    def _end(self, sequences: list[Sequence], finish: Finish) -> None:
+        self.scheduler.remove(sequences)
+        for sequence in sequences:
+            sequence.finish = finish
+            self._outputs.append(sequence.report(self.version))

@@ -1,0 +1,45 @@
+"""One step's work and its results, as plain records between the scheduler and the runner."""
+
+from dataclasses import dataclass
+
+from rollout.messages import Logprobs, Token
+from rollout.sampling import SamplingParams
+
+
+@dataclass(slots=True)
+class Draw:
+    """Sample the token that follows a chunk."""
+
+    params: SamplingParams
+    uniform: float
+    counts: dict[int, int] | None  # how often each token was sampled, if penalties apply
+    banned: frozenset[int]
+
+
+@dataclass(slots=True)
+class Scoring:
+    """Report the log-probability of `targets[i]` after the chunk's token `first + i`."""
+
+    first: int
+    targets: list[int]
+
+
+@dataclass(slots=True)
+class Chunk:
+    """Consecutive tokens of one sequence."""
+
+    tokens: list[int]
+    start: int  # the first token's position
+    pages: list[int]
+    shared: int  # positions below this are in pages that others wrote: read them, never write
+    logprobs: Logprobs
+    scoring: Scoring | None
+    draw: Draw | None
+
+
+@dataclass(slots=True)
+class Result:
+    """What came of a chunk."""
+
+    scores: list[Token]
+    token: Token | None

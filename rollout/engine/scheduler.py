@@ -1,0 +1,122 @@
+"""Decide what each step computes.
+
+There are no phases. A sequence has tokens and a count of those computed, and each step closes
+gaps within one token budget: a decode is a gap of one, a prefill chunk a clipped gap, a cache hit
+a head start, and a preemption a count set back.
+"""
+
+from collections import deque
+from collections.abc import Iterable
+
+from rollout.constants import PAGE_SIZE
+from rollout.engine.plan import Chunk
+from rollout.engine.prefix_cache import PrefixCache
+from rollout.engine.sequence import Sequence
+from rollout.messages import Totals
+
+
+def _pages_for(sequence: Sequence) -> int:
+    return -(-len(sequence.tokens) // PAGE_SIZE)
+
+
+class Scheduler:
+    def __init__(self, pages: int, budget: int, max_running: int, share: bool = True) -> None:
+        self.cache = PrefixCache(pages)
+        self.totals = Totals()
+        self.running: list[Sequence] = []  # oldest first
+        self.waiting: deque[Sequence] = deque()
+        self._budget = budget
+        self._max_running = max_running
+        self._share = share
+
+    @property
+    def sequences(self) -> list[Sequence]:
+        return [*self.running, *self.waiting]
+
+    @property
+    def is_idle(self) -> bool:
+        return not self.running and not self.waiting
+
+    def plan(self) -> list[Chunk]:
+        """Plan a step, and count its tokens as computed. Chunk i belongs to `running[i]`."""
+        chunks: list[Chunk] = []
+        budget, may_admit = self._budget, True
+        while budget:
+            if len(chunks) == len(self.running) and not (may_admit and self._admit_next()):
+                break
+            sequence = self.running[len(chunks)]
+            if _pages_for(sequence) - len(sequence.pages) > self.cache.available():
+                # The youngest gives way. It is not in this plan yet, so nobody counts on its work.
+                self._preempt_youngest()
+                may_admit = False
+                continue
+            chunks.append(self._advance(sequence, budget))
+            budget -= len(chunks[-1].tokens)
+        self.totals.computed_tokens += self._budget - budget
+        return chunks
+
+    def _admit_next(self) -> bool:
+        if not self.waiting or len(self.running) == self._max_running:
+            return False
+        sequence = self.waiting[0]
+        hits = self.cache.match(sequence.tokens)
+        # Nothing is reserved for `max_new_tokens`, which is long and rarely reached. One spare
+        # page for each running sequence keeps a newcomer from being preempted straight away.
+        if _pages_for(sequence) - len(hits) + len(self.running) > self.cache.available(hits):
+            return False
+        self.running.append(self.waiting.popleft())
+        self.cache.hold(hits)
+        sequence.pages, sequence.published, sequence.epoch = hits, len(hits), self.cache.epoch
+        sequence.shared = len(hits) * PAGE_SIZE
+        sequence.computed = min(sequence.shared, sequence.first_needed)
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = sequence.computed
+            self.totals.cached_tokens += sequence.computed
+        return True
+
+    def _advance(self, sequence: Sequence, budget: int) -> Chunk:
+        while len(sequence.pages) < _pages_for(sequence):
+            sequence.pages.append(self.cache.allocate())
+        end = min(len(sequence.tokens), sequence.computed + budget)
+        # Pages that this step completes are published before it runs. A layer stores the whole
+        # batch's keys before it attends, so the rest of a group can use them in the same step.
+        if self._share and sequence.epoch == self.cache.epoch:
+            for index in range(sequence.published, end // PAGE_SIZE):
+                if not self.cache.publish(sequence.tokens, sequence.pages, index):
+                    sequence.shared = (index + 1) * PAGE_SIZE
+                sequence.published = index + 1
+        chunk = sequence.chunk(end)
+        sequence.computed = end
+        return chunk
+
+    def _release(self, sequence: Sequence) -> None:
+        self.cache.release(sequence.pages)
+        sequence.pages, sequence.computed = [], 0
+
+    def _preempt_youngest(self) -> None:
+        sequence = self.running.pop()
+        self._release(sequence)
+        sequence.preemptions += 1
+        self.totals.preemptions += 1
+        self.waiting.appendleft(sequence)
+
+    def preempt_all(self) -> None:
+        while self.running:
+            self._preempt_youngest()
+
+    def remove(self, sequences: Iterable[Sequence]) -> None:
+        leaving = dict.fromkeys(sequences)
+        if not leaving:
+            return
+        staying = [sequence for sequence in self.running if sequence not in leaving]
+        if len(self.running) - len(staying) < len(leaving):  # the queue is long: spare it if we can
+            self.waiting = deque(sequence for sequence in self.waiting if sequence not in leaving)
+        self.running = staying
+        for sequence in leaving:
+            self._release(sequence)
+
+    def invalidate(self) -> None:
+        """The weights have changed: nothing computed so far may serve another sequence."""
+        self.cache.clear()
+        for sequence in self.waiting:
+            sequence.forget_scores()

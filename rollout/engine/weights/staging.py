@@ -1,0 +1,141 @@
+"""A second copy of the weights, where an update waits until it is whole and checked."""
+
+import math
+import threading
+
+import torch
+from torch import Tensor
+
+from rollout.checksum import format_checksum, tensor_digest
+from rollout.engine.weights.live import LiveWeights
+from rollout.errors import InvalidInput, name_some
+from rollout.kernels.memory import mapped_zeros
+
+_READ_ELEMENTS = 2**20  # of the live weights at once
+
+
+class Staging:
+    """Holds one transaction's tensors. Safe to call from any thread."""
+
+    def __init__(self, live: LiveWeights, device: torch.device) -> None:
+        self._live = live
+        self._device = device
+        self._lock = threading.RLock()
+        self._transaction: int | None = None
+        self._received: set[str] = set()  # names as they were sent
+        self._staged: dict[str, Tensor] = {}
+        self._buffers: dict[str, Tensor] = {}
+        self._is_reserved = True
+        self._live_digests: dict[str, int] = {}
+        self.open(None)
+
+    def open(self, transaction: int | None) -> None:
+        """Drop what is staged. From now on, only this transaction's tensors are taken."""
+        with self._lock:
+            self._transaction = transaction
+            self._received, self._staged = set(), {}
+            self.reserve(self._is_reserved)
+
+    def reserve(self, is_reserved: bool) -> None:
+        """Keep the memory between updates, or have each update borrow host memory."""
+        with self._lock:
+            self._is_reserved = is_reserved
+            if not is_reserved:
+                self._buffers = {}
+            elif not self._buffers:
+                self._buffers = self._allocate()
+
+    def _allocate(self) -> dict[str, Tensor]:
+        shapes, dtype = self._live.shapes, self._live.dtype
+        sizes = [math.prod(shape) for shape in shapes.values()]
+        if self._device.type == "cpu":
+            memory = mapped_zeros((sum(sizes),), dtype)
+        else:
+            memory = torch.empty(sum(sizes), dtype=dtype, device=self._device)
+        parts = zip(shapes.items(), memory.split(sizes), strict=True)
+        return {name: part.view(shape) for (name, shape), part in parts}
+
+    def put(self, transaction: int | None, name: str, tensor: Tensor) -> None:
+        """Cast a tensor into the staging copy, or say what is wrong with it."""
+        parameter = self._parameter_for(name, tensor)
+        with self._lock:
+            if transaction is None or transaction != self._transaction:
+                raise InvalidInput("the update that this bucket belongs to has ended")
+            if name in self._received:
+                raise InvalidInput(f"{name!r} was sent twice")
+            self._received.add(name)
+            if (twin := self._staged.get(parameter)) is not None:
+                if not torch.equal(twin, tensor.to(twin)):
+                    names = [parameter, *(a for a, b in self._live.tied.items() if b == parameter)]
+                    raise InvalidInput(f"{name_some(names)} are tied, but their values differ")
+                return
+            if (buffer := self._buffers.get(parameter)) is None:
+                buffer = mapped_zeros(tuple(tensor.shape), self._live.dtype)
+            if not _is_finite(buffer.copy_(tensor)):
+                raise InvalidInput(f"{name!r} has values that are not finite in {buffer.dtype}")
+            self._staged[parameter] = buffer
+
+    def _parameter_for(self, name: str, tensor: Tensor) -> str:
+        parameter = self._resolve(name)
+        shape = list(self._live.shapes[parameter])
+        if not tensor.numel():
+            raise InvalidInput(
+                f"{name!r} is empty, not {shape}: under ZeRO-3 or FSDP, gather each parameter "
+                "before sending it (gathering it is what gives it its values)"
+            )
+        if list(tensor.shape) != shape:
+            raise InvalidInput(f"{name!r} has shape {list(tensor.shape)}; the model's is {shape}")
+        if not tensor.is_floating_point():
+            raise InvalidInput(f"{name!r} has dtype {tensor.dtype}, which is not a float")
+        return parameter
+
+    def _resolve(self, name: str) -> str:
+        parameter = self._live.tied.get(name, name)
+        if parameter not in self._live.shapes:
+            raise InvalidInput(f"the model has no parameter {name!r}")
+        return parameter
+
+    def check(self, partial: bool, checksum: str | None) -> list[str]:
+        """Refuse an update that is incomplete or not what the sender meant. Returns the unsent."""
+        with self._lock:
+            missing = [name for name in self._live.shapes if name not in self._staged]
+            if not self._staged:
+                raise InvalidInput("the update holds no tensors")
+            if missing and not partial:
+                raise InvalidInput(f"the weights are incomplete: missing {name_some(missing)}")
+            staged = dict(self._staged)
+        if checksum is not None:
+            digests = [tensor_digest(name, tensor) for name, tensor in staged.items()]
+            found = format_checksum([*digests, *map(self._live_digest, missing)])
+            if found != checksum.lower():
+                raise InvalidInput(f"the weights would have checksum {found}, not {checksum!r}")
+        return missing
+
+    def apply(self) -> None:
+        """Copy what is staged over the live weights. No step may be running."""
+        with self._lock:
+            for name, tensor in self._staged.items():
+                self._live.write(name, tensor)
+                self._live_digests.pop(name, None)
+            self.open(None)
+
+    def _live_digest(self, name: str) -> int:
+        if name not in self._live_digests:
+            rows, *columns = self._live.shapes[name]
+            step = max(_READ_ELEMENTS // math.prod(columns), 1)
+            self._live_digests[name] = sum(
+                tensor_digest(name, self._live.read(name, start, start + step), start)
+                for start in range(0, rows, step)
+            )
+        return self._live_digests[name]
+
+    def live_checksum(self) -> str:
+        return format_checksum(map(self._live_digest, self._live.shapes))
+
+    def live_rows(self, name: str, count: int) -> Tensor:
+        return self._live.read(self._resolve(name), 0, count)
+
+
+def _is_finite(tensor: Tensor) -> bool:
+    # The extremes show a NaN or an infinity, in one pass and without a mask as large as the tensor.
+    return all(extreme.isfinite() for extreme in tensor.aminmax())

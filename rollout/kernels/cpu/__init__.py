@@ -1,0 +1,128 @@
+"""Numba SIMD kernels. One thread owns each output and adds in a fixed order, so all are exact."""
+
+import math
+
+import numba
+import numpy as np
+import torch
+from torch import Tensor
+
+from rollout.constants import PAGE_SIZE
+from rollout.errors import InvalidInput
+from rollout.kernels.cpu import attention, linear, rowwise, sampling
+from rollout.kernels.cpu.vector import LANES, PANEL
+from rollout.kernels.interface import Batch, Filters, HeadNorm, LayerCache, Matrix
+from rollout.kernels.memory import mapped_zeros
+
+_BIT_VIEWS = {torch.bfloat16: torch.int16, torch.float16: torch.uint16}
+_NO_NORM = HeadNorm(torch.empty(0), torch.empty(0), 0.0)
+
+
+def _bits(weight: Tensor) -> np.ndarray:
+    """Weights as `load_panel` takes them."""
+    return weight.view(_BIT_VIEWS.get(weight.dtype, weight.dtype)).numpy()
+
+
+def _is_paired(matrix: Matrix) -> bool:
+    return matrix.data.dtype == torch.bfloat16
+
+
+class CpuKernels:
+    name = "cpu"
+    device = torch.device("cpu")
+    activation_dtype = torch.float32
+
+    def __init__(self, threads: int | None = None) -> None:
+        most = numba.config.NUMBA_NUM_THREADS
+        self.threads = threads or most
+        if self.threads > most:
+            raise InvalidInput(f"--threads {threads} is more than the {most} cores available")
+        numba.set_num_threads(self.threads)
+
+    def new_matrix(self, rows: int, columns: int, dtype: torch.dtype) -> Matrix:
+        shape = (math.ceil(rows / PANEL), columns, PANEL)
+        return Matrix(mapped_zeros(shape, dtype), rows, columns)
+
+    def write_rows(self, matrix: Matrix, start: int, rows: Tensor) -> None:
+        linear.pack(_bits(rows.contiguous()), start, _is_paired(matrix), _bits(matrix.data))
+
+    def take_rows(self, matrix: Matrix, indices: Tensor) -> Tensor:
+        out = torch.empty(len(indices), matrix.columns, dtype=matrix.data.dtype)
+        linear.take_rows(_bits(matrix.data), indices.numpy(), _is_paired(matrix), _bits(out))
+        return out.float()
+
+    def new_cache(self, pages: int, kv_heads: int, head_size: int) -> LayerCache:
+        padded = head_size + -head_size % LANES
+        return LayerCache(
+            mapped_zeros((pages, kv_heads, head_size, PAGE_SIZE), torch.float32),
+            mapped_zeros((pages, kv_heads, PAGE_SIZE, padded), torch.float32),
+        )
+
+    def linear(self, x: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
+        out = np.empty((x.shape[0], matrix.rows), np.float32)
+        linear.linear(x.numpy(), _bits(matrix.data), out)
+        if bias is not None:
+            out += bias.numpy()
+        return torch.from_numpy(out)
+
+    def add_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
+        out = np.empty(x.shape, np.float32)
+        rowwise.add_norm(x.numpy(), residual.numpy(), weight.numpy(), eps, out)
+        return torch.from_numpy(out)
+
+    def rotate_and_cache(
+        self, qkv: Tensor, angles: Tensor, norm: HeadNorm | None, cache: LayerCache, batch: Batch
+    ) -> Tensor:
+        tokens, all_heads, head_size = qkv.shape
+        queries = np.empty((tokens, all_heads - 2 * cache.keys.shape[1], head_size), np.float32)
+        norm = norm or _NO_NORM
+        rowwise.rotate_and_cache(
+            qkv.numpy(),
+            angles.numpy(),
+            norm.query.numpy(),
+            norm.key.numpy(),
+            norm.eps,
+            batch.positions.numpy(),
+            batch.slots.numpy(),
+            cache.keys.numpy(),
+            cache.values.numpy(),
+            queries,
+        )
+        return torch.from_numpy(queries)
+
+    def attend(self, queries: Tensor, cache: LayerCache, batch: Batch, window: int) -> Tensor:
+        out = np.empty(queries.shape, np.float32)
+        attention.attend(
+            queries.numpy(),
+            cache.keys.numpy(),
+            cache.values.numpy(),
+            batch.positions.numpy(),
+            batch.starts.numpy(),
+            batch.page_table.numpy(),
+            window,
+            self.threads,
+            out,
+        )
+        return torch.from_numpy(out)
+
+    def gated_silu(self, gate_up: Tensor) -> Tensor:
+        out = np.empty((gate_up.shape[0], gate_up.shape[1] // 2), np.float32)
+        rowwise.gated_silu(gate_up.numpy(), out)
+        return torch.from_numpy(out)
+
+    def log_softmax(self, logits: Tensor, temperatures: Tensor) -> Tensor:
+        sampling.log_softmax(logits.numpy(), temperatures.numpy())
+        return logits
+
+    def sample(self, logprobs: Tensor, filters: Filters) -> tuple[Tensor, Tensor]:
+        tokens, floors = np.empty(len(logprobs), np.int64), np.empty(len(logprobs), np.float32)
+        sampling.sample(
+            logprobs.numpy(),
+            filters.top_k.numpy(),
+            filters.top_p.numpy(),
+            filters.min_p.numpy(),
+            filters.uniform.numpy(),
+            tokens,
+            floors,
+        )
+        return torch.from_numpy(tokens), torch.from_numpy(floors)

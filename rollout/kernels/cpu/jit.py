@@ -1,0 +1,29 @@
+"""How the CPU kernels are compiled and where the machine code is kept."""
+
+import hashlib
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numba
+
+
+def _cache_folder() -> Path:
+    # Numba notices edits to a kernel's own file only, not to the helpers compiled into it.
+    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    root = os.environ.get("NUMBA_CACHE_DIR") or Path(home, "rollout", "kernels")
+    return Path(root, hashlib.sha256(sources).hexdigest()[:16])
+
+
+numba.config.CACHE_DIR = str(_cache_folder())  # if it is not writable, Numba picks another
+
+Decorator = Callable[[Callable[..., Any]], Any]
+
+# No `fastmath` anywhere: it would let the compiler reorder sums, and so change bits.
+_OPTIONS = {"nogil": True, "error_model": "numpy"}
+kernel: Decorator = numba.njit(parallel=True, cache=True, **_OPTIONS)
+serial_kernel: Decorator = numba.njit(cache=True, **_OPTIONS)
+helper: Decorator = numba.njit(**_OPTIONS)
+inlined: Decorator = numba.njit(forceinline=True, **_OPTIONS)

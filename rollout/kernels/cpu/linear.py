@@ -1,0 +1,98 @@
+"""Matrix products over packed weights.
+
+A weight of [rows, columns] is packed as [panels, columns, PANEL]: PANEL rows side by side, so that
+a product reads it front to back. Each output is one chain of `fma` over the columns in order,
+whatever the batch, the tile and the thread.
+"""
+
+from typing import Any
+
+import numpy as np
+from numba import prange
+from numpy import ndarray
+
+from rollout.kernels.cpu.jit import helper, inlined, kernel, serial_kernel
+from rollout.kernels.cpu.vector import (
+    PANEL,
+    TILE_ROWS,
+    Tile,
+    add_outer,
+    lane,
+    load_panel,
+    prefetch,
+    splat_panel,
+    store,
+    tiled,
+)
+
+BLOCK_FLOATS = 48 * 1024  # activations that stay in a core's L2 cache while the weights stream by
+PREFETCH_AHEAD = 64 * PANEL
+
+
+@inlined
+def _place(row: int, paired: bool) -> int:
+    """Where a row sits in its panel. `load_panel` unpacks bfloat16 as even places, then odd."""
+    index = row % PANEL
+    return 2 * index % PANEL + 2 * index // PANEL if paired else index
+
+
+@kernel
+def pack(rows: ndarray, start: int, paired: bool, packed: ndarray) -> None:
+    end = start + len(rows)
+    for panel in prange(start // PANEL, (end + PANEL - 1) // PANEL):
+        first = np.int64(panel) * PANEL
+        target = packed[panel]
+        for row in range(max(start, first), min(end, first + PANEL)):
+            source, place = rows[row - start], _place(row, paired)
+            for column in range(len(source)):
+                target[column, place] = source[column]
+
+
+@serial_kernel
+def take_rows(packed: ndarray, indices: ndarray, paired: bool, out: ndarray) -> None:
+    for index, row in enumerate(indices):
+        source, place = packed[row // PANEL], _place(row, paired)
+        for column in range(len(source)):
+            out[index, column] = source[column, place]
+
+
+@helper
+def _multiply_tile(tile: Tile, args: Any) -> None:
+    x, token, packed, panel, out = args
+    columns, rows = x.shape[1], out.shape[1]
+    for column in range(columns):
+        offset = (panel * columns + column) * PANEL
+        prefetch(packed, offset + PREFETCH_AHEAD)
+        tile = add_outer(tile, x, token * columns + column, columns, load_panel(packed, offset))
+    first = panel * PANEL
+    for index in range(len(tile)):
+        if first + PANEL <= rows:
+            store(out, (token + index) * rows + first, tile[index])
+        else:
+            for row in range(first, rows):
+                out[token + index, row] = lane(tile[index], row - first)
+
+
+_multiply = tiled(_multiply_tile)
+
+
+@helper
+def _multiply_panel(x: ndarray, block: Any, packed: ndarray, panel: int, out: ndarray) -> None:
+    token, end = block
+    # Even tiles: 8 tokens are faster as 4 + 4 than as 6 + 2, since a tile of 2 waits on its sums.
+    for tiles_left in range((end - token + TILE_ROWS - 1) // TILE_ROWS, 0, -1):
+        count = (end - token) // tiles_left
+        _multiply(count, splat_panel(0.0), (x, token, packed, panel, out))
+        token += count
+
+
+@kernel
+def linear(x: ndarray, packed: ndarray, out: ndarray) -> None:
+    tokens, columns = x.shape
+    panels = len(packed)
+    most = max(BLOCK_FLOATS // columns // TILE_ROWS, 4) * TILE_ROWS
+    blocks = (tokens + most - 1) // most
+    for task in prange(blocks * panels):
+        block, panel = divmod(np.int64(task), panels)
+        bounds = (tokens * block // blocks, tokens * (block + 1) // blocks)
+        _multiply_panel(x, bounds, packed, panel, out)

@@ -1,0 +1,273 @@
+"""Float32 SIMD vectors for Numba, so that the kernels read as plain Python.
+
+A vector is an LLVM value, which the compiler spreads over as many of the host's registers as it
+needs. Arrays must be C-contiguous, offsets count elements from their start, and nothing checks
+bounds. A tile is a tuple of vectors, one per row, that stays in registers.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils, codegen, config
+from numba.extending import intrinsic, models, overload, register_model
+
+from rollout.constants import PAGE_SIZE
+from rollout.kernels.cpu.jit import inlined
+
+_FEATURES = (config.CPU_FEATURES or codegen.get_host_cpu_features()).split(",")
+
+LANES = PAGE_SIZE
+# A tile of TILE_ROWS x PANEL fills 12 registers with AVX2 or AVX-512 and 24 with NEON:
+# enough independent sums to hide the latency of `fma`, with room left for its operands.
+PANEL = 32 if "+avx512f" in _FEATURES else 16
+TILE_ROWS = 6
+
+Vector = Any  # the annotation of a vector inside compiled code
+Tile = Any
+_FLOAT, _INT = ir.FloatType(), ir.IntType(32)
+
+
+class _VectorType(types.Type):
+    def __init__(self, lanes: int) -> None:
+        super().__init__(f"float32x{lanes}")
+        self.lanes = lanes
+
+
+@register_model(_VectorType)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, kind: _VectorType) -> None:
+        super().__init__(manager, kind, ir.VectorType(_FLOAT, kind.lanes))
+
+
+_VECTOR, _PANEL = _VectorType(LANES), _VectorType(PANEL)
+
+
+def _ints(values: Any) -> ir.Constant:
+    values = list(values)
+    return ir.Constant(ir.VectorType(_INT, len(values)), values)
+
+
+def _repeat(builder: Any, scalar: Any, lanes: int) -> Any:
+    empty = ir.Constant(ir.VectorType(scalar.type, lanes), ir.Undefined)
+    first = builder.insert_element(empty, scalar, _INT(0))
+    return builder.shuffle_vector(first, empty, _ints([0] * lanes))
+
+
+def _address(context: Any, builder: Any, kind: Any, array: Any, offset: Any) -> Any:
+    return builder.gep(context.make_array(kind)(context, builder, array).data, [offset])
+
+
+def _read(builder: Any, address: Any, element: Any, lanes: int) -> Any:
+    kind = ir.VectorType(element, lanes)
+    return builder.load(builder.bitcast(address, kind.as_pointer()), align=1, typ=kind)
+
+
+def _call(builder: Any, name: str, result: Any, args: list[Any]) -> Any:
+    signature = ir.FunctionType(result, [arg.type for arg in args])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), args)
+
+
+def _fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
+    return _call(builder, f"llvm.fma.v{a.type.count}f32", a.type, [a, b, c])
+
+
+def _splat_of(kind: _VectorType) -> Any:
+    def splat(_: Any, value: Any) -> Any:
+        return kind(types.float32), lambda c, builder, s, args: _repeat(builder, *args, kind.lanes)
+
+    return intrinsic(splat)
+
+
+splat, splat_panel = _splat_of(_VECTOR), _splat_of(_PANEL)
+
+
+@intrinsic
+def load(_: Any, array: Any, offset: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return _read(builder, _address(context, builder, array, *args), _FLOAT, LANES)
+
+    return _VECTOR(array, types.intp), emit
+
+
+@intrinsic
+def load_panel(_: Any, array: Any, offset: Any) -> Any:
+    """Widen PANEL weights. Numba has no 16-bit floats: int16 is bfloat16, uint16 is float16."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        address, result = _address(context, builder, array, *args), ir.VectorType(_FLOAT, PANEL)
+        if array.dtype == types.float32:
+            return _read(builder, address, _FLOAT, PANEL)
+        if array.dtype == types.uint16:
+            return builder.fpext(_read(builder, address, ir.HalfType(), PANEL), result)
+        # A bfloat16 is the top half of a float32, so a shift and a mask unpack two per word.
+        pairs = _read(builder, address, _INT, PANEL // 2)
+        even = builder.shl(pairs, _ints([16] * (PANEL // 2)))
+        odd = builder.and_(pairs, _ints([-65536] * (PANEL // 2)))
+        return builder.bitcast(builder.shuffle_vector(even, odd, _ints(range(PANEL))), result)
+
+    return _PANEL(array, types.intp), emit
+
+
+@intrinsic
+def store(_: Any, array: Any, offset: Any, vector: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        address = _address(context, builder, array, args[0], args[1])
+        builder.store(args[2], builder.bitcast(address, args[2].type.as_pointer()), align=1)
+
+    return types.none(array, types.intp, vector), emit
+
+
+@intrinsic
+def prefetch(_: Any, array: Any, offset: Any) -> Any:
+    """Start to fetch a cache line. An offset past the array's end is harmless."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        address = builder.bitcast(_address(context, builder, array, *args), cgutils.voidptr_t)
+        _call(builder, "llvm.prefetch.p0", ir.VoidType(), [address, _INT(0), _INT(3), _INT(1)])
+
+    return types.none(array, types.intp), emit
+
+
+@intrinsic
+def lane(_: Any, vector: Any, index: Any) -> Any:
+    return types.float32(vector, types.intp), lambda c, b, s, args: b.extract_element(*args)
+
+
+@intrinsic
+def with_lane(_: Any, vector: Any, value: Any, index: Any) -> Any:
+    signature = vector(vector, types.float32, types.intp)
+    return signature, lambda c, builder, s, args: builder.insert_element(*args)
+
+
+@intrinsic
+def fma(_: Any, a: Any, b: Any, c: Any) -> Any:
+    return a(a, b, c), lambda context, builder, s, args: _fma(builder, *args)
+
+
+@intrinsic
+def if_less(_: Any, a: Any, b: Any, then: Any, otherwise: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.select(builder.fcmp_ordered("<", args[0], args[1]), args[2], args[3])
+
+    return a(a, b, then, otherwise), emit
+
+
+@intrinsic
+def _low_bits_as_exponent(_: Any, vector: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        bits = builder.bitcast(args[0], ir.VectorType(_INT, LANES))
+        return builder.bitcast(builder.shl(bits, _ints([23] * LANES)), args[0].type)
+
+    return vector(vector), emit
+
+
+@intrinsic
+def add_outer(_: Any, tile: Any, array: Any, offset: Any, stride: Any, vector: Any) -> Any:
+    """The step of every matrix product: `tile[row] += array[offset + row * stride] * vector`."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        sums, data, start, step, factors = args
+        for row in range(tile.count):
+            offset = builder.add(start, builder.mul(step, step.type(row)))
+            scalar = builder.load(_address(context, builder, array, data, offset))
+            scalars, before = _repeat(builder, scalar, vector.lanes), builder.extract_value(sums, row)
+            sums = builder.insert_value(sums, _fma(builder, scalars, factors, before), row)
+        return sums
+
+    return tile(tile, array, types.intp, types.intp, vector), emit
+
+
+def _define_operator(symbol: Callable[..., Any], instruction: str) -> None:
+    @intrinsic
+    def apply(_: Any, a: Any, b: Any) -> Any:
+        return a(a, b), lambda c, builder, s, args: getattr(builder, instruction)(*args)
+
+    on_vectors = lambda a, b: (lambda a, b: apply(a, b)) if isinstance(a, _VectorType) else None  # noqa: E731
+    overload(symbol)(on_vectors)
+
+
+_define_operator(operator.add, "fadd")
+_define_operator(operator.sub, "fsub")
+_define_operator(operator.mul, "fmul")
+_define_operator(operator.truediv, "fdiv")
+
+
+def tiled(body: Any) -> Any:
+    """Turn `body(tile, args)` into `run(rows, start, args)`, compiled for each count of rows."""
+
+    @inlined
+    def run(rows: int, start: Vector, args: Any) -> None:
+        if rows == 1:
+            body((start,), args)
+        elif rows == 2:
+            body((start, start), args)
+        elif rows == 3:
+            body((start, start, start), args)
+        elif rows == 4:
+            body((start, start, start, start), args)
+        elif rows == 5:
+            body((start, start, start, start, start), args)
+        else:
+            body((start, start, start, start, start, start), args)
+
+    return run
+
+
+@inlined
+def load_up_to(row: Any, offset: int, fill: float) -> Vector:
+    """Load from a one-dimensional array, with `fill` in the lanes past its end."""
+    if offset + LANES <= len(row):
+        return load(row, offset)
+    vector = splat(fill)
+    for index in range(len(row) - offset):
+        vector = with_lane(vector, row[offset + index], index)
+    return vector
+
+
+@inlined
+def store_up_to(row: Any, offset: int, vector: Vector) -> None:
+    """Store into a one-dimensional array, dropping the lanes past its end."""
+    if offset + LANES <= len(row):
+        store(row, offset, vector)
+    else:
+        for index in range(len(row) - offset):
+            row[offset + index] = lane(vector, index)
+
+
+@inlined
+def total(vector: Vector) -> float:
+    result = 0.0
+    for index in range(LANES):
+        result += lane(vector, index)
+    return result
+
+
+@inlined
+def largest(row: Any) -> float:
+    peaks = splat(-np.inf)
+    for offset in range(0, len(row), LANES):
+        values = load_up_to(row, offset, -np.inf)
+        peaks = if_less(peaks, values, values, peaks)
+    peak = lane(peaks, 0)
+    for index in range(1, LANES):
+        peak = max(peak, lane(peaks, index))
+    return peak
+
+
+@inlined
+def exp(x: Vector) -> Vector:
+    """Within two units in the last place; zero below -80, so that no product is subnormal."""
+    x = if_less(splat(88.0), x, splat(88.0), x)
+    # Adding 1.5 * 2**23 rounds x / ln 2 to an integer n and leaves n + 127 in the low bits.
+    rounder = splat(12582912.0 + 127.0)
+    shifted = fma(x, splat(1.4426950408889634), rounder)
+    n = shifted - rounder
+    rest = fma(n, splat(2.1219444005469057e-4), fma(n, splat(-0.693359375), x))  # x - n ln 2
+    series = splat(1 / 5040)
+    for coefficient in (1 / 720, 1 / 120, 1 / 24, 1 / 6, 1 / 2, 1.0, 1.0):
+        series = fma(series, rest, splat(coefficient))
+    return if_less(x, splat(-80.0), splat(0.0), series * _low_bits_as_exponent(shifted))

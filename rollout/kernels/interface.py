@@ -1,0 +1,101 @@
+"""What the model and the sampler ask of a device. Each implementation owns its memory layouts."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+
+@dataclass(slots=True)
+class Matrix:
+    """A weight of `rows` x `columns`, in the layout of the kernels that made it."""
+
+    data: Tensor
+    rows: int
+    columns: int
+
+
+@dataclass(slots=True)
+class LayerCache:
+    """One layer's pages of keys and values, in the layout of the kernels that made them."""
+
+    keys: Tensor
+    values: Tensor
+
+
+@dataclass(slots=True)
+class Batch:
+    """The new tokens of several sequences, laid end to end. All tensors are int64."""
+
+    tokens: Tensor  # [tokens]
+    positions: Tensor  # [tokens], each token's place in its sequence
+    slots: Tensor  # [tokens], page * PAGE_SIZE + offset, where its key and value go
+    starts: Tensor  # [sequences + 1], where each sequence's tokens begin
+    page_table: Tensor  # [sequences, pages], padded with zeros
+
+
+@dataclass(slots=True)
+class HeadNorm:
+    """RMSNorm weights, each [head_size], that apply to every query head and key head."""
+
+    query: Tensor
+    key: Tensor
+    eps: float
+
+
+@dataclass(slots=True)
+class Filters:
+    """Which tokens each row may draw, and its random number. All tensors are [rows]."""
+
+    top_k: Tensor  # int64; 1 is greedy, the vocabulary's size is off
+    top_p: Tensor  # float64
+    min_p: Tensor  # float64
+    uniform: Tensor  # float64 in [0, 1)
+
+
+class Kernels(Protocol):
+    name: str
+    device: torch.device
+    activation_dtype: torch.dtype  # also that of biases, norm weights and the cache
+
+    def new_matrix(self, rows: int, columns: int, dtype: torch.dtype) -> Matrix: ...
+
+    def write_rows(self, matrix: Matrix, start: int, rows: Tensor) -> None:
+        """Overwrite the rows from `start` on, in place. `rows` has the matrix's dtype."""
+
+    def take_rows(self, matrix: Matrix, indices: Tensor) -> Tensor:
+        """Look up rows as activations: [indices, columns]."""
+
+    def new_cache(self, pages: int, kv_heads: int, head_size: int) -> LayerCache: ...
+
+    def linear(self, x: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
+        """[tokens, columns] to [tokens, rows]."""
+
+    def add_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
+        """Add `x` to `residual` in place and return the sum's RMSNorm."""
+
+    def rotate_and_cache(
+        self, qkv: Tensor, angles: Tensor, norm: HeadNorm | None, cache: LayerCache, batch: Batch
+    ) -> Tensor:
+        """Normalise and rotate queries and keys, store keys and values, and return the queries.
+
+        qkv: [tokens, heads + 2 * kv_heads, head_size]. angles: [context, head_size], a
+        position's cosines and then its sines. Returns [tokens, heads, head_size].
+        """
+
+    def attend(self, queries: Tensor, cache: LayerCache, batch: Batch, window: int) -> Tensor:
+        """Causal attention over the last `window` cached tokens: [tokens, heads, head_size]."""
+
+    def gated_silu(self, gate_up: Tensor) -> Tensor:
+        """[tokens, 2 * width] to [tokens, width]: SiLU of the first half times the second."""
+
+    def log_softmax(self, logits: Tensor, temperatures: Tensor) -> Tensor:
+        """Float32 log-probabilities of [rows, vocabulary] logits, which it may overwrite."""
+
+    def sample(self, logprobs: Tensor, filters: Filters) -> tuple[Tensor, Tensor]:
+        """Draw a token per row by inverting the distribution function in vocabulary order.
+
+        Top-k, top-p and min-p apply in that order, and each keeps every tie at its cut. Returns
+        the tokens and each row's floor: the kept tokens are those with `logprobs >= floor`.
+        """

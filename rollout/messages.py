@@ -1,0 +1,258 @@
+"""Everything that crosses between the front end and the engine's process."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from rollout.config import Settings
+from rollout.model_spec import ModelSpec
+from rollout.sampling import SamplingParams
+
+InFlight = Literal["abort", "recompute", "keep", "wait"]
+PauseMode = Literal["abort", "retract", "in_place"]
+MemoryTag = Literal["weights", "kv_cache", "cuda_graph"]
+
+
+class Logprobs(Struct, frozen=True):
+    """What to report besides each sampled token's own log-probability."""
+
+    prompt_start: int | None = None  # score the prompt's tokens after this position
+    top: int = 0
+    ids: tuple[int, ...] = ()
+    kept: bool = False  # the ids that passed the filters; the token's value is then among them
+
+
+class Request(Struct, frozen=True):
+    """One sample to generate, checked and with nothing left to default."""
+
+    key: int
+    prompt: list[int]
+    params: SamplingParams
+    seed: int
+    max_new_tokens: int
+    stop_ids: frozenset[int] = frozenset()
+    resumed_tokens: int = 0
+    logprobs: Logprobs = Logprobs()
+    stream_interval: int = 0  # report every so many tokens; 0: only at the end
+
+
+class Token(Struct, array_like=True, gc=False):
+    id: int
+    logprob: float
+    top: list[tuple[float, int]] | None = None
+    chosen: list[float] | None = None  # for `Logprobs.ids`
+    kept: bytes | None = None  # int32 ids
+
+
+class Span(Struct):
+    """The output tokens [start, end) were sampled by this version of the weights."""
+
+    version: str
+    start: int
+    end: int
+
+
+class Finish(Struct, frozen=True):
+    type: Literal["stop", "length", "abort", "error"]
+    matched: int | str | None = None
+    tail: str = ""  # the text from a matched stop's start to the output's end
+    message: str = ""
+
+
+class Output(Struct):
+    """A request's progress: the tokens since its last output, and the rest in full."""
+
+    key: int
+    tokens: list[Token]
+    prompt_scores: list[Token]  # sent once, whole
+    spans: list[Span]
+    version: str
+    cached_tokens: int
+    preemptions: int
+    finish: Finish | None
+
+
+class PageCounts(Struct):
+    total: int
+    free: int
+    cached: int
+    in_use: int
+
+
+class Totals(Struct):
+    """Counts since start-up."""
+
+    computed_tokens: int = 0
+    cached_tokens: int = 0
+    output_tokens: int = 0
+    preemptions: int = 0
+    switches: int = 0
+
+
+class Status(Struct):
+    weight_version: str
+    paused_since: float | None
+    released: list[MemoryTag]
+    running: int
+    held: int
+    pages: PageCounts
+    totals: Totals
+
+
+class Command(Struct, tag=True):
+    """Something for the engine to do. The comment on each says what it answers, if anything."""
+
+
+class Start(Command):  # Started
+    settings: Settings
+    spec: ModelSpec
+    files: list[str]
+    tokenizer_json: str | None
+
+
+class Started(Struct):
+    device: str
+    kernels: str
+    token_budget: int
+
+
+class Submit(Command):
+    requests: list[Request]
+
+
+class Abort(Command):
+    keys: list[int]
+
+
+class Interrupt(Command):  # the number of requests ended
+    pass
+
+
+class Pause(Command):  # the number of requests ended
+    mode: PauseMode
+
+
+class Continue(Command):
+    pass
+
+
+class Flush(Command):
+    pass
+
+
+class Release(Command):
+    tags: list[MemoryTag]
+
+
+class Restore(Command):
+    tags: list[MemoryTag]
+
+
+class Relabel(Command):
+    version: str
+    interrupt: bool
+
+
+class Switch(Command):  # Switched
+    version: str | None
+    in_flight: InFlight
+    frozen: Literal["recompute", "keep"] | None = None  # for `wait`, if nothing can finish
+    interrupted_as: Literal["abort", "length"] = "abort"
+
+
+class Switched(Struct):
+    weight_version: str
+    num_interrupted_requests: int
+    stall_seconds: float
+
+
+class Files(Struct, tag=True):
+    paths: list[str]
+
+
+class Broadcast(Struct, tag=True):
+    group: str
+    names: list[str]
+    dtypes: list[str]
+    shapes: list[list[int]]
+    flattened: bool
+
+
+class WeightCommand(Command):
+    """A command that runs off the step loop, while generation goes on."""
+
+
+class Open(WeightCommand):
+    """Empty the staging copy and take buckets of this transaction only, or of none."""
+
+    transaction: int | None
+
+
+class Stage(WeightCommand):
+    transaction: int | None  # None: receive, so that the sender does not hang, and drop
+    source: Files | Broadcast
+
+
+class Check(WeightCommand):  # the names that the update leaves as they are
+    partial: bool
+    checksum: str | None
+
+
+class Checksum(WeightCommand):  # the digest of the live weights
+    pass
+
+
+class ReadWeight(WeightCommand):  # the first rows of a live parameter
+    name: str
+    rows: int
+
+
+class JoinGroup(WeightCommand):
+    name: str
+    address: str
+    port: int
+    rank_offset: int
+    world_size: int
+    backend: str
+
+
+class LeaveGroup(WeightCommand):
+    name: str
+
+
+class Call(Struct):
+    id: int | None  # None: no answer is wanted
+    command: (
+        Start
+        | Submit
+        | Abort
+        | Interrupt
+        | Pause
+        | Continue
+        | Flush
+        | Release
+        | Restore
+        | Relabel
+        | Switch
+        | Open
+        | Stage
+        | Check
+        | Checksum
+        | ReadWeight
+        | JoinGroup
+        | LeaveGroup
+    )
+
+
+class Answer(Struct):
+    id: int
+    value: Any = None
+    error: tuple[int, str] | None = None  # HTTP status and message
+
+
+class Report(Struct):
+    """All that the engine says. One with a status also shows that the step loop is alive."""
+
+    outputs: list[Output]
+    answers: list[Answer]
+    status: Status | None

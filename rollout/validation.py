@@ -1,0 +1,37 @@
+"""Check users' data against msgspec types, with errors that lead with the field's name."""
+
+import re
+from typing import Any, TypeVar
+
+import msgspec
+
+from rollout.errors import InvalidInput
+
+Kind = TypeVar("Kind")
+
+
+def _explain(error: Exception, within: str) -> InvalidInput:
+    problem, path = str(error), ""
+    if located := re.fullmatch(r"(.*) - at (?:`key` in )?`\$(.*)`", problem, re.DOTALL):
+        problem, path = located.groups()
+    field = (within + path).lstrip(".")
+    return InvalidInput(f"{field}: {problem}" if field else problem)
+
+
+def convert(data: Any, kind: type[Kind], within: str = "", strict: bool = True) -> Kind:
+    try:
+        return msgspec.convert(data, kind, strict=strict, str_keys=True)
+    except (msgspec.ValidationError, UnicodeError) as error:
+        raise _explain(error, within) from None
+
+
+def parse_json(text: bytes | str, what: str) -> Any:
+    try:
+        return msgspec.json.decode(text)
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise InvalidInput(f"{what} is not valid JSON: {error}") from None
+
+
+def without_nulls(fields: dict[str, Any], keep: tuple[str, ...] = ()) -> dict[str, Any]:
+    """Clients send null for a field's default."""
+    return {name: value for name, value in fields.items() if value is not None or name in keep}

@@ -42,10 +42,14 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     device: Annotated[
         Literal["auto", "cpu", "cuda"], described("auto is cuda where there is a GPU")
     ] = "auto"
+    base_gpu_id: Annotated[int, Meta(ge=0, le=LARGEST), described("which GPU to use")] = 0
     kernels: Annotated[
         Literal["auto", "cpu", "reference"], described("auto is cpu on a CPU, else reference")
     ] = "auto"
     threads: Annotated[Count | None, described("CPU threads; default: every core")] = None
+    enable_deterministic_inference: Annotated[
+        bool, described("insist on exact results; the CPU's kernels always give them")
+    ] = False
 
     context_length: Annotated[
         Count | None, described("the most tokens in prompt and output; default: the model's")
@@ -73,6 +77,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     weight_update_timeout: Annotated[
         Seconds, described("seconds of silence after which a weight update fails")
     ] = 600.0
+    enable_memory_saver: Annotated[
+        bool, described("only reported, for clients that check it: memory can always be released")
+    ] = False
 
     host: Annotated[str, described("the address to listen on")] = "127.0.0.1"
     port: Annotated[int, Meta(ge=0, le=65535), described("0 picks a free port")] = 30000

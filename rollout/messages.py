@@ -13,6 +13,11 @@ PauseMode = Literal["abort", "retract", "in_place"]
 MemoryTag = Literal["weights", "kv_cache", "cuda_graph"]
 
 
+def addresses(folder: str) -> tuple[str, str]:
+    """Where calls and reports travel. Only its owner can enter the folder."""
+    return f"ipc://{folder}/calls", f"ipc://{folder}/reports"
+
+
 class Logprobs(Struct, frozen=True):
     """What to report besides each sampled token's own log-probability."""
 
@@ -213,7 +218,7 @@ class JoinGroup(WeightCommand):
     port: int
     rank_offset: int
     world_size: int
-    backend: str
+    backend: Literal["nccl", "gloo"]
 
 
 class LeaveGroup(WeightCommand):

@@ -25,12 +25,13 @@ from rollout.sampling import SamplingParams
 CPU_POOL_SHARE = 0.25  # of free memory: a trainer usually runs on the same machine
 
 
-def _device(name: str) -> torch.device:
-    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+def _device(settings: Settings) -> torch.device:
+    if settings.device == "cpu" or (settings.device == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
-    if not torch.cuda.is_available():
-        raise InvalidInput("--device cuda: torch finds no GPU")
-    return torch.device("cuda", torch.cuda.current_device())
+    if (count := torch.cuda.device_count()) <= settings.base_gpu_id:
+        raise InvalidInput(f"there is no GPU {settings.base_gpu_id}: torch finds {count} GPUs")
+    torch.cuda.set_device(settings.base_gpu_id)
+    return torch.device("cuda", settings.base_gpu_id)
 
 
 def _free_host_bytes() -> int:
@@ -76,8 +77,12 @@ def _load(start: Start, model: Decoder) -> Staging:
 
 
 def build_core(start: Start) -> tuple[Core, Staging, Started]:
-    settings, device = start.settings, _device(start.settings.device)
+    settings, device = start.settings, _device(start.settings)
     kernels = choose_kernels(settings.kernels, device, settings.threads)
+    if settings.enable_deterministic_inference and not kernels.is_exact:
+        raise InvalidInput(f"--enable-deterministic-inference: {kernels.name} kernels are not exact")
+    if kernels.name == "cpu":
+        torch.set_num_threads(1)  # torch only does small jobs, and the kernels need the cores
     model = Decoder(start.spec, kernels)
     staging = _load(start, model)
     runner = Runner(model, staging, _pool_pages(settings, model))

@@ -56,6 +56,7 @@ class Filters:
 
 class Kernels(Protocol):
     name: str
+    is_exact: bool  # a row's result has the same bits in any batch
     device: torch.device
     activation_dtype: torch.dtype  # also that of biases, norm weights and the cache
 

@@ -22,6 +22,7 @@ def _rotate(x: Tensor, angles: Tensor) -> Tensor:
 
 class ReferenceKernels:
     name = "reference"
+    is_exact = False
     activation_dtype = torch.float32
 
     def __init__(self, device: torch.device) -> None:

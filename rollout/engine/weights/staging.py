@@ -18,7 +18,7 @@ class Staging:
     """Holds one transaction's tensors. Safe to call from any thread."""
 
     def __init__(self, live: LiveWeights, device: torch.device) -> None:
-        self._live = live
+        self.live = live
         self._device = device
         self._lock = threading.RLock()
         self._transaction: int | None = None
@@ -46,7 +46,7 @@ class Staging:
                 self._buffers = self._allocate()
 
     def _allocate(self) -> dict[str, Tensor]:
-        shapes, dtype = self._live.shapes, self._live.dtype
+        shapes, dtype = self.live.shapes, self.live.dtype
         sizes = [math.prod(shape) for shape in shapes.values()]
         if self._device.type == "cpu":
             memory = mapped_zeros((sum(sizes),), dtype)
@@ -66,18 +66,18 @@ class Staging:
             self._received.add(name)
             if (twin := self._staged.get(parameter)) is not None:
                 if not torch.equal(twin, tensor.to(twin)):
-                    names = [parameter, *(a for a, b in self._live.tied.items() if b == parameter)]
+                    names = [parameter, *(a for a, b in self.live.tied.items() if b == parameter)]
                     raise InvalidInput(f"{name_some(names)} are tied, but their values differ")
                 return
             if (buffer := self._buffers.get(parameter)) is None:
-                buffer = mapped_zeros(tuple(tensor.shape), self._live.dtype)
+                buffer = mapped_zeros(tuple(tensor.shape), self.live.dtype)
             if not _is_finite(buffer.copy_(tensor)):
                 raise InvalidInput(f"{name!r} has values that are not finite in {buffer.dtype}")
             self._staged[parameter] = buffer
 
     def _parameter_for(self, name: str, tensor: Tensor) -> str:
         parameter = self._resolve(name)
-        shape = list(self._live.shapes[parameter])
+        shape = list(self.live.shapes[parameter])
         if not tensor.numel():
             raise InvalidInput(
                 f"{name!r} is empty, not {shape}: under ZeRO-3 or FSDP, gather each parameter "
@@ -90,15 +90,15 @@ class Staging:
         return parameter
 
     def _resolve(self, name: str) -> str:
-        parameter = self._live.tied.get(name, name)
-        if parameter not in self._live.shapes:
+        parameter = self.live.tied.get(name, name)
+        if parameter not in self.live.shapes:
             raise InvalidInput(f"the model has no parameter {name!r}")
         return parameter
 
     def check(self, partial: bool, checksum: str | None) -> list[str]:
         """Refuse an update that is incomplete or not what the sender meant. Returns the unsent."""
         with self._lock:
-            missing = [name for name in self._live.shapes if name not in self._staged]
+            missing = [name for name in self.live.shapes if name not in self._staged]
             if not self._staged:
                 raise InvalidInput("the update holds no tensors")
             if missing and not partial:
@@ -115,25 +115,25 @@ class Staging:
         """Copy what is staged over the live weights. No step may be running."""
         with self._lock:
             for name, tensor in self._staged.items():
-                self._live.write(name, tensor)
+                self.live.write(name, tensor)
                 self._live_digests.pop(name, None)
             self.open(None)
 
     def _live_digest(self, name: str) -> int:
         if name not in self._live_digests:
-            rows, *columns = self._live.shapes[name]
+            rows, *columns = self.live.shapes[name]
             step = max(_READ_ELEMENTS // math.prod(columns), 1)
             self._live_digests[name] = sum(
-                tensor_digest(name, self._live.read(name, start, start + step), start)
+                tensor_digest(name, self.live.read(name, start, start + step), start)
                 for start in range(0, rows, step)
             )
         return self._live_digests[name]
 
     def live_checksum(self) -> str:
-        return format_checksum(map(self._live_digest, self._live.shapes))
+        return format_checksum(map(self._live_digest, self.live.shapes))
 
     def live_rows(self, name: str, count: int) -> Tensor:
-        return self._live.read(self._resolve(name), 0, count)
+        return self.live.read(self._resolve(name), 0, count)
 
 
 def _is_finite(tensor: Tensor) -> bool:

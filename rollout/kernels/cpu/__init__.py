@@ -29,6 +29,7 @@ def _is_paired(matrix: Matrix) -> bool:
 
 class CpuKernels:
     name = "cpu"
+    is_exact = True
     device = torch.device("cpu")
     activation_dtype = torch.float32
 

@@ -1,0 +1,224 @@
+"""`rollout.Engine`: the server's front end and engine, without HTTP."""
+
+import asyncio
+import os
+import tempfile
+import threading
+import weakref
+from collections.abc import Coroutine, Mapping, Sequence
+from concurrent.futures import Future
+from typing import TYPE_CHECKING, Any, Self, TypeVar
+
+from msgspec.structs import asdict
+
+from rollout.config import Settings
+from rollout.errors import InvalidInput, Unavailable
+from rollout.frontend.frontend import Frontend
+from rollout.frontend.intake import Prompt
+from rollout.frontend.requests import LiveRequest
+from rollout.frontend.text import final_text
+from rollout.frontend.updates import Policy
+from rollout.messages import Files, InFlight, Logprobs
+from rollout.sample import Sample
+from rollout.sampling import Natural, SamplingParams
+from rollout.validation import convert
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Result = TypeVar("Result")
+
+
+async def generate_samples(frontend: Frontend, requests: list[LiveRequest]) -> list[Sample]:
+    submission = frontend.requests.submit(requests)
+    try:
+        return [_sample(frontend, live) for live in await submission.finished()]
+    finally:
+        frontend.requests.abandon(submission)
+
+
+def _sample(frontend: Frontend, live: LiveRequest) -> Sample:
+    request, finish, vocabulary = live.request, live.finish, frontend.vocabulary
+    assert finish is not None and finish.type != "error"
+    ids, is_scored = [token.id for token in live.tokens], request.logprobs.prompt_start is not None
+    return Sample(
+        prompt_ids=list(request.prompt),
+        output_ids=ids,
+        logprobs=[token.logprob for token in live.tokens],
+        versions=[span.version for span in live.latest.spans for _ in range(span.start, span.end)],
+        text=final_text(vocabulary, ids, request.params, finish) if vocabulary else None,
+        finish_reason=finish.type,
+        sampling_seed=request.seed,
+        weight_version=live.latest.version,
+        cached_tokens=live.latest.cached_tokens,
+        prompt_logprobs=[token.logprob for token in live.prompt_scores] if is_scored else None,
+    )
+
+
+def _as_prompts(prompts: Any) -> list[Prompt]:
+    if hasattr(prompts, "tolist"):
+        prompts = prompts.tolist()
+    listed = [prompts] if isinstance(prompts, str) else list(prompts)
+    if listed and isinstance(listed[0], int | dict):
+        listed = [listed]
+    checked: list[Prompt] = []
+    for index, prompt in enumerate(listed):
+        prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt
+        is_chat = isinstance(prompt, list) and prompt and isinstance(prompt[0], dict)
+        kind: Any = list[dict[str, Any]] if is_chat else str | list[int]
+        checked.append(convert(prompt, kind, f"prompts[{index}]"))
+    return checked
+
+
+def _run_loop(settings: Settings, ready: Future[tuple[asyncio.AbstractEventLoop, Frontend]]) -> None:
+    async def main() -> None:
+        try:
+            frontend = Frontend(settings)
+            await frontend.start()
+        except BaseException as error:
+            return ready.set_exception(error)
+        ready.set_result((asyncio.get_running_loop(), frontend))
+        await asyncio.shield(frontend.engine.stopped)
+        # Let every caller hear of it before the loop ends.
+        while others := asyncio.all_tasks() - {asyncio.current_task()}:
+            await asyncio.wait(others)
+
+    asyncio.run(main())
+
+
+def _shut_down(loop: asyncio.AbstractEventLoop, frontend: Frontend, thread: threading.Thread) -> None:
+    if not loop.is_closed():
+        loop.call_soon_threadsafe(frontend.close)
+    if thread is not threading.current_thread():
+        thread.join()
+
+
+class Engine:
+    """Generates in a process of its own. Any thread may call any method.
+
+    >>> with Engine(model_path="HuggingFaceTB/SmolLM2-135M-Instruct") as engine:
+    ...     samples = engine.generate(["Once upon a time"], n=4, max_new_tokens=32)
+    """
+
+    def __init__(self, settings: Settings | None = None, /, **options: Any) -> None:
+        """`options` are fields of `Settings`, and replace those in `settings`."""
+        paths = {k: os.fspath(v) for k, v in options.items() if isinstance(v, os.PathLike)}
+        self.settings = convert((asdict(settings) if settings else {}) | options | paths, Settings)
+        ready: Future[tuple[asyncio.AbstractEventLoop, Frontend]] = Future()
+        thread = threading.Thread(target=_run_loop, args=(self.settings, ready), daemon=True)
+        thread.start()
+        self._loop, self._frontend = ready.result()
+        self._finalizer = weakref.finalize(self, _shut_down, self._loop, self._frontend, thread)
+
+    def _start(self, work: Coroutine[Any, Any, Result]) -> Future[Result]:
+        try:
+            self._frontend.require_ready()
+        except Unavailable:
+            work.close()
+            raise
+        return asyncio.run_coroutine_threadsafe(work, self._loop)
+
+    def submit(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        params: SamplingParams | None = None,
+        /,
+        *,
+        score_prompt: bool = False,
+        resumed_tokens: int = 0,
+        **sampling: Any,
+    ) -> Future[list[Sample]]:
+        """As `generate`, without waiting. Cancelling the future ends its requests."""
+        params = convert((asdict(params) if params else {}) | sampling, SamplingParams)
+        resumed = convert(resumed_tokens, Natural, "resumed_tokens")  # type: ignore[arg-type]
+        intake, logprobs = self._frontend.intake, Logprobs(0 if score_prompt else None)
+        requests = [
+            LiveRequest(request)
+            for prompt in _as_prompts(prompts)
+            for request in intake.requests(intake.encode(prompt), params, logprobs, resumed)
+        ]
+        return self._start(generate_samples(self._frontend, requests))
+
+    def generate(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        params: SamplingParams | None = None,
+        /,
+        *,
+        score_prompt: bool = False,
+        resumed_tokens: int = 0,
+        **sampling: Any,
+    ) -> list[Sample]:
+        """Sample `n` times from each prompt: a text, token ids or chat messages.
+
+        `sampling` are fields of `SamplingParams`. The result is flat, one prompt after another.
+        """
+        future = self.submit(
+            prompts, params, score_prompt=score_prompt, resumed_tokens=resumed_tokens, **sampling
+        )
+        try:
+            return future.result()
+        finally:
+            future.cancel()  # after Ctrl-C, nothing runs on
+
+    def interrupt(self) -> int:
+        """End every request with its partial output, and return how many there were."""
+        return self._start(self._frontend.interrupt()).result()
+
+    def update_weights(
+        self,
+        source: "str | os.PathLike[str] | Mapping[str, Tensor]",
+        *,
+        weight_version: str | None = None,
+        in_flight: InFlight = "abort",
+        partial: bool = False,
+        checksum: str | None = None,
+    ) -> str:
+        """Switch to a checkpoint or a state dict, whole or not at all. Returns the new version."""
+        options = {"weight_version": weight_version, "in_flight": in_flight}
+        policy = convert(options | {"partial": partial, "checksum": checksum}, Policy)
+        if isinstance(source, str | os.PathLike):
+            work = self._frontend.update_from_disk(os.fspath(source), policy)
+        elif isinstance(source, Mapping):
+            work = self._update_from_tensors(source, policy)
+        else:
+            raise InvalidInput("source must be a checkpoint's path or a state dict")
+        switched = self._start(work).result()
+        assert switched is not None
+        return switched.weight_version
+
+    async def _update_from_tensors(self, tensors: "Mapping[str, Tensor]", policy: Policy) -> Any:
+        with tempfile.TemporaryDirectory(dir=self._frontend.engine.folder) as folder:
+            async with self._frontend.updates.bucket() as bucket:
+                bucket.source = Files(await asyncio.to_thread(_save_each, tensors, folder))
+                bucket.policy = policy
+        return bucket.switched
+
+    @property
+    def weight_version(self) -> str:
+        return self._frontend.engine.status.weight_version
+
+    def weights_checksum(self) -> str:
+        return self._start(self._frontend.checksum()).result()[0]
+
+    def close(self) -> None:
+        self._finalizer()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _save_each(tensors: "Mapping[str, Tensor]", folder: str) -> list[str]:
+    """A file for each tensor: safetensors refuses tied ones together, and memory stays small."""
+    from safetensors.torch import save_file
+    from torch import Tensor
+
+    paths = [os.path.join(folder, f"{index}.safetensors") for index in range(len(tensors))]
+    for path, (name, tensor) in zip(paths, tensors.items(), strict=True):
+        if not isinstance(tensor, Tensor):
+            raise InvalidInput(f"{name!r} is not a tensor")
+        save_file({name: tensor.detach().cpu().contiguous()}, path)
+    return paths

@@ -1,0 +1,132 @@
+"""Our end of a trainer's side process group, over NCCL or gloo.
+
+The trainer is rank 0 and hosts the store. The backend is built straight on that store, under the
+key prefixes that trainers' helpers use, so no default process group is needed.
+"""
+
+import math
+import os
+import select
+import socket
+import time
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from rollout.engine.weights.files import NamedTensors
+from rollout.errors import InvalidInput
+from rollout.kernels.memory import mapped_zeros
+from rollout.messages import Broadcast, JoinGroup
+
+LAST_BYTES_SECONDS = 2.0  # what a trainer sent just before it left may still be on its way
+
+
+class GroupLost(InvalidInput):
+    """A broadcast did not arrive, and the group is out of step for good."""
+
+
+def _dtype(name: str) -> torch.dtype:
+    dtype = vars(torch).get(name.removeprefix("torch."))
+    if not isinstance(dtype, torch.dtype):
+        raise InvalidInput(f"dtypes: {name!r} is not a torch dtype")
+    return dtype
+
+
+def _connect(host: str, port: int, timeout: float) -> socket.socket:
+    """The trainer may start listening only after it has asked us to join."""
+    deadline = time.monotonic() + timeout
+    while True:
+        try:
+            return socket.create_connection((host, port), timeout)
+        except ConnectionError:
+            if time.monotonic() > deadline:
+                raise
+            time.sleep(0.02)
+
+
+def _nccl(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any:
+    # By default NCCL's watchdog ends the process on a failure. It must end only the group.
+    os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "2"
+    os.environ["TORCH_NCCL_ENABLE_MONITORING"] = "0"
+    options = dist.ProcessGroupNCCL.Options()
+    options._timeout = timeout
+    return dist.ProcessGroupNCCL(store, rank, size, options)
+
+
+class Group:
+    def __init__(self, join: JoinGroup, device: torch.device, timeout: float) -> None:
+        if join.backend == "nccl" and device.type != "cuda":
+            raise InvalidInput("backend: nccl needs a server on a GPU; use gloo")
+        self._device = device if join.backend == "nccl" else torch.device("cpu")
+        self._timeout = timeout
+        limit = timedelta(seconds=timeout)
+        try:
+            # A connection to the store that only ever closes. It tells of the trainer's death,
+            # which a collective may not notice before its timeout.
+            self._lifeline = _connect(join.address, join.port, timeout)
+            store: dist.Store = dist.TCPStore(join.address, join.port, join.world_size, False, limit)
+            for prefix in (join.name, f"{join.name}/", f"{self._device.type}/"):
+                store = dist.PrefixStore(prefix, store)
+            build: Any = _nccl if join.backend == "nccl" else dist.ProcessGroupGloo
+            self._backend = build(store, join.rank_offset, join.world_size, limit)
+        except (RuntimeError, OSError, UnicodeError) as error:
+            where = f"{join.address!r} port {join.port}"
+            raise InvalidInput(f"cannot join the group at {where}: {error}") from None
+
+    def receive(self, bucket: Broadcast) -> NamedTensors:
+        """Yield each tensor as it arrives. It is valid only until the next one is asked for."""
+        dtypes = [_dtype(name) for name in bucket.dtypes]
+        sizes = [math.prod(s) * d.itemsize for s, d in zip(bucket.shapes, dtypes, strict=True)]
+        memory = self._allocate(sum(sizes) if bucket.flattened else max(sizes))
+        if bucket.flattened:
+            self._fill(memory[: sum(sizes)])
+        start = 0
+        for name, dtype, shape, size in zip(bucket.names, dtypes, bucket.shapes, sizes, strict=True):
+            raw = memory[start : start + size]
+            tensor = (raw.clone() if start % dtype.itemsize else raw).view(dtype).view(shape)
+            if bucket.flattened:
+                start += size
+            else:
+                self._fill(tensor)
+            yield name, tensor
+
+    def _allocate(self, size: int) -> Tensor:
+        try:
+            if self._device.type == "cpu":
+                return mapped_zeros((max(size, 1),), torch.uint8)
+            return torch.empty(size, dtype=torch.uint8, device=self._device)
+        except (OSError, OverflowError, TypeError, RuntimeError):
+            raise GroupLost(f"shapes: there is no memory to receive {size} bytes") from None
+
+    def _fill(self, tensor: Tensor) -> None:
+        options = dist.BroadcastOptions()
+        options.rootRank = 0
+        try:
+            work = self._backend.broadcast([tensor], options)
+            self._await(work)
+            work.wait()  # raises what went wrong, if anything
+        except (RuntimeError, OSError) as error:
+            raise GroupLost(f"the broadcast failed, and its group is closed: {error}") from None
+
+    def _await(self, work: Any) -> None:
+        began = time.monotonic()
+        patience, reason = self._timeout, f"nothing arrived for {self._timeout:g} seconds"
+        while not work.is_completed():
+            if (waited := time.monotonic() - began) > patience:
+                raise TimeoutError(reason)
+            time.sleep(min(waited / 10, 0.01))
+            if waited + LAST_BYTES_SECONDS < patience and self._trainer_has_left():
+                patience, reason = waited + LAST_BYTES_SECONDS, "the trainer has gone"
+
+    def _trainer_has_left(self) -> bool:
+        poller = select.poll()
+        poller.register(self._lifeline, select.POLLIN)
+        return bool(poller.poll(0))
+
+    def close(self) -> None:
+        self._lifeline.close()
+        self._backend.abort()
+        del self._backend

@@ -1,0 +1,105 @@
+"""Carry out the commands about weights, on threads beside the step loop."""
+
+import threading
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from rollout import messages
+from rollout.engine.weights.files import read_files
+from rollout.engine.weights.group import Group, GroupLost
+from rollout.engine.weights.staging import Staging
+from rollout.errors import InvalidInput
+from rollout.messages import Broadcast, Files, JoinGroup, WeightCommand
+
+
+@dataclass
+class _Membership:
+    """A group and its own thread: its calls keep their order, and a stuck one blocks no other."""
+
+    thread: ThreadPoolExecutor
+    group: Group | None = None
+
+    def close(self) -> None:
+        if group := self.group:
+            self.group = None
+            group.close()
+
+
+class Receiver:
+    def __init__(self, staging: Staging, timeout: float) -> None:
+        self._staging = staging
+        self._timeout = timeout
+        self._in_order, self._any_order = self._threads(1), self._threads(8)
+        self._memberships: dict[str, _Membership] = {}
+
+    def _threads(self, count: int) -> ThreadPoolExecutor:
+        device = self._staging.live.device
+        if device.type != "cuda":
+            return ThreadPoolExecutor(count)
+        return ThreadPoolExecutor(count, initializer=torch.cuda.set_device, initargs=(device,))
+
+    def submit(self, command: WeightCommand) -> Future[Any]:
+        """Start a command. Call this from one thread only."""
+        match command:
+            case messages.Open(transaction):
+                return self._in_order.submit(self._staging.open, transaction)
+            case messages.Stage(transaction, Broadcast() as bucket):
+                if member := self._memberships.get(bucket.group):
+                    return member.thread.submit(self._receive, member, transaction, bucket)
+            case messages.JoinGroup():
+                self._leave(command.name)  # a restarted trainer replaces its old group
+                member = self._memberships[command.name] = _Membership(self._threads(1))
+                return member.thread.submit(self._join, member, command)
+            case messages.LeaveGroup(name) if self._leave(name):
+                return self._any_order.submit(lambda: None)
+        return self._any_order.submit(self._execute, command)
+
+    def _execute(self, command: WeightCommand) -> Any:
+        match command:
+            case messages.Stage(transaction, Files(paths)):
+                for name, tensor in read_files(paths):
+                    self._staging.put(transaction, name, tensor)
+            case messages.Check(partial, checksum):
+                return self._staging.check(partial, checksum)
+            case messages.Checksum():
+                return self._staging.live_checksum()
+            case messages.ReadWeight(name, rows):
+                return self._staging.live_rows(name, rows).tolist()
+            case messages.Stage(_, Broadcast(name)) | messages.LeaveGroup(name):
+                raise _no_group(name)
+
+    def _join(self, member: _Membership, command: JoinGroup) -> None:
+        member.group = Group(command, self._staging.live.device, self._timeout)
+
+    def _leave(self, name: str) -> bool:
+        if member := self._memberships.pop(name, None):
+            member.thread.submit(member.close)
+            member.thread.shutdown(wait=False)
+        return member is not None
+
+    def _receive(self, member: _Membership, transaction: int | None, bucket: Broadcast) -> None:
+        """Take the whole bucket even after a bad tensor: the sender would hang otherwise."""
+        if member.group is None:
+            raise _no_group(bucket.group)
+        refusal = None
+        try:
+            for name, tensor in member.group.receive(bucket):
+                try:
+                    if transaction is not None and refusal is None:
+                        self._staging.put(transaction, name, tensor)
+                except InvalidInput as error:
+                    refusal = str(error)
+        except GroupLost as error:
+            refusal = str(error)
+            # Closing can take as long as the collective's timeout, so it comes after the answer.
+            threading.Thread(target=member.group.close, daemon=True).start()
+            member.group = None
+        if refusal is not None:
+            raise InvalidInput(refusal)
+
+
+def _no_group(name: str) -> InvalidInput:
+    return InvalidInput(f"group_name: there is no group {name!r}; call /init_weights_update_group")

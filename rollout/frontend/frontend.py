@@ -1,0 +1,96 @@
+"""The front end: one engine and all that surrounds it. Use it from one event loop."""
+
+import asyncio
+import time
+
+from msgspec import convert
+
+from rollout import messages
+from rollout.config import Settings
+from rollout.constants import PAGE_SIZE
+from rollout.errors import InvalidInput, Unavailable
+from rollout.frontend.intake import Intake
+from rollout.frontend.model import resolve_model
+from rollout.frontend.process import EngineProcess
+from rollout.frontend.requests import LiveRequests
+from rollout.frontend.updates import Policy, Updates
+from rollout.messages import MemoryTag, Switched
+
+FLUSH_RETRY_SECONDS = 0.02
+
+
+class Frontend:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.is_ready = False
+        self.requests = LiveRequests(lambda command: self.engine.send(command))
+        self.engine = EngineProcess(self.requests.absorb, settings.watchdog_timeout)
+        self.engine.stopped.add_done_callback(self._on_stop)
+        self.updates = Updates(self.engine, settings.model_path, settings.weight_update_timeout)
+
+    async def start(self) -> None:
+        try:
+            self.model = await asyncio.to_thread(resolve_model, self.settings)
+            started = await self.engine.call(self.model.start_command())
+        except BaseException:
+            self.close()
+            raise
+        self.started = convert(started, messages.Started)
+        self.vocabulary = self.model.tokenizer.vocabulary if self.model.tokenizer else None
+        self.pool_tokens = self.engine.status.pages.total * PAGE_SIZE
+        self.intake = Intake(self.model, self.pool_tokens)
+        self.is_ready = True
+
+    def close(self) -> None:
+        self.engine.stop("the engine has been closed")
+        self._on_stop(self.engine.stopped)
+
+    def _on_stop(self, stopped: asyncio.Future[str]) -> None:
+        self.is_ready = False
+        self.requests.fail_all(Unavailable(stopped.result()))
+
+    def require_ready(self) -> None:
+        if self.engine.stopped.done():
+            raise Unavailable(self.engine.stopped.result())
+        if not self.is_ready:
+            raise Unavailable("the server is starting")
+
+    async def interrupt(self, pause: bool = False) -> int:
+        return await self.engine.call(messages.Pause("abort") if pause else messages.Interrupt())
+
+    async def abort(self, name: str | None) -> None:
+        """End the requests under an id, or all. Unlike an interrupt, this reaches held ones."""
+        await self.engine.call(messages.Abort(self.requests.keys(name)))
+
+    async def flush(self, patience: float = 0) -> None:
+        deadline = time.monotonic() + patience
+        while True:
+            try:
+                return await self.engine.call(messages.Flush())
+            except InvalidInput:
+                if time.monotonic() >= deadline:
+                    raise
+            await asyncio.sleep(FLUSH_RETRY_SECONDS)
+
+    async def release(self, tags: list[MemoryTag]) -> None:
+        async with self.updates.live_weights:
+            await self.engine.call(messages.Release(tags))
+
+    async def restore(self, tags: list[MemoryTag]) -> None:
+        async with self.updates.live_weights:
+            await self.engine.call(messages.Restore(tags))
+
+    async def checksum(self) -> tuple[str, str]:
+        """The live weights' digest and their version."""
+        async with self.updates.live_weights:
+            return await self.engine.call(messages.Checksum()), self.engine.status.weight_version
+
+    async def read_weight(self, name: str, rows: int) -> list[float] | list[list[float]]:
+        async with self.updates.live_weights:
+            return await self.engine.call(messages.ReadWeight(name, rows))
+
+    async def update_from_disk(self, location: str, policy: Policy) -> Switched | None:
+        async with self.updates.bucket() as bucket:
+            bucket.source = await asyncio.to_thread(self.model.update_from, location)
+            bucket.model_path, bucket.policy = location, policy
+        return bucket.switched

@@ -1,0 +1,110 @@
+"""Check a prompt and its parameters against the model, so that the engine never has to refuse."""
+
+import itertools
+from collections.abc import Collection
+
+from rollout.errors import InvalidInput
+from rollout.frontend.model import Model
+from rollout.frontend.tokenizer import Messages
+from rollout.messages import Logprobs, Request
+from rollout.sampling import SamplingParams, as_list, derive_seed, fresh_seed
+from rollout.stops import compile_stop_regex
+
+Prompt = str | list[int] | Messages
+
+_NO_TOKENIZER = "the server was started with --skip-tokenizer-init"
+_OWN_LOGPROB = Logprobs()
+
+
+class Intake:
+    def __init__(self, model: Model, pool_tokens: int) -> None:
+        self._spec = model.spec
+        self._tokenizer = model.tokenizer
+        self._keys = itertools.count()
+        self._limit, self._limit_name = min(
+            (model.spec.context_length, "the context length"),
+            (pool_tokens, "the KV pool's size (--max-total-tokens)"),
+        )
+
+    def encode(self, prompt: Prompt) -> list[int]:
+        if isinstance(prompt, list) and not (prompt and isinstance(prompt[0], dict)):
+            return prompt  # type: ignore[return-value]
+        if self._tokenizer is None:
+            raise InvalidInput(f"text: send input_ids instead, since {_NO_TOKENIZER}")
+        if not prompt:
+            raise InvalidInput("text: the prompt is empty")
+        return self._tokenizer.encode(prompt)  # type: ignore[arg-type]
+
+    def requests(
+        self,
+        prompt: list[int],
+        params: SamplingParams,
+        logprobs: Logprobs = _OWN_LOGPROB,
+        resumed_tokens: int = 0,
+        stream_interval: int = 0,
+    ) -> list[Request]:
+        """One request for each of the `n` samples."""
+        self.check_params(params)
+        max_new_tokens = self.check_prompt(prompt, params, resumed_tokens)
+        self._check_logprobs(logprobs, len(prompt))
+        stop_ids = [] if params.ignore_eos else self._spec.eos_token_id + (params.stop_token_ids or [])
+        seed = fresh_seed() if params.sampling_seed is None else params.sampling_seed
+        return [
+            Request(
+                key=next(self._keys),
+                prompt=prompt,
+                params=params,
+                seed=seed if params.n == 1 else derive_seed(seed, sample),
+                max_new_tokens=max_new_tokens,
+                stop_ids=frozenset(stop_ids),
+                resumed_tokens=resumed_tokens,
+                logprobs=logprobs,
+                stream_interval=stream_interval,
+            )
+            for sample in range(params.n)
+        ]
+
+    def check_prompt(self, prompt: list[int], params: SamplingParams, resumed: int = 0) -> int:
+        """Returns the most tokens that it may generate."""
+        if not prompt:
+            raise InvalidInput("input_ids: the prompt is empty")
+        self._check_ids("input_ids", prompt)
+        if resumed > len(prompt):
+            raise InvalidInput(f"resumed_tokens: {resumed} is more than the prompt's {len(prompt)}")
+        limit, room = f"{self._limit_name}, {self._limit}", self._limit - len(prompt)
+        if room < 1:
+            raise InvalidInput(f"input_ids: the prompt's {len(prompt)} tokens reach {limit}")
+        most = room if params.max_new_tokens is None else params.max_new_tokens
+        if most > room:
+            raise InvalidInput(
+                f"sampling_params.max_new_tokens: {most} and the prompt's {len(prompt)} tokens "
+                f"exceed {limit}"
+            )
+        if params.min_new_tokens > most + resumed:
+            raise InvalidInput(f"sampling_params.min_new_tokens is above max_new_tokens, {most}")
+        return most
+
+    def check_params(self, params: SamplingParams) -> None:
+        if params.top_k == 0:
+            raise InvalidInput("sampling_params.top_k must be -1 (off) or at least 1")
+        self._check_ids("sampling_params.stop_token_ids", params.stop_token_ids or ())
+        self._check_ids("sampling_params.logit_bias", params.logit_bias or ())
+        for field in ("stop", "stop_regex"):
+            if as_list(getattr(params, field)) and self._tokenizer is None:
+                raise InvalidInput(f"sampling_params.{field} needs text, but {_NO_TOKENIZER}")
+        for pattern in as_list(params.stop_regex):
+            compile_stop_regex(pattern)
+
+    def _check_logprobs(self, logprobs: Logprobs, prompt_length: int) -> None:
+        self._check_ids("token_ids_logprob", logprobs.ids)
+        if logprobs.top > self._spec.vocab_size:
+            raise InvalidInput(f"top_logprobs_num: there are only {self._spec.vocab_size} tokens")
+        if (logprobs.prompt_start or 0) > prompt_length:
+            raise InvalidInput(f"logprob_start_len: the prompt has only {prompt_length} tokens")
+
+    def _check_ids(self, field: str, ids: Collection[int]) -> None:
+        for extreme in (min(ids), max(ids)) if ids else ():
+            if not 0 <= extreme < self._spec.vocab_size:
+                raise InvalidInput(
+                    f"{field}: {extreme} is not a token id; the model has {self._spec.vocab_size}"
+                )

@@ -1,0 +1,66 @@
+"""Find out what the settings name: the model's shape, its files and its tokenizer."""
+
+import logging
+import os
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from rollout.checkpoint import Checkpoint
+from rollout.config import Settings
+from rollout.errors import InvalidInput
+from rollout.frontend.tokenizer import Tokenizer
+from rollout.messages import Files, Start
+from rollout.model_spec import ModelSpec
+
+log = logging.getLogger(__name__)
+
+_DTYPE_ALIASES = {"half": "float16", "float": "float32"}
+# What changes a model's function without changing a shape, so that no check of tensors sees it.
+_FIXED = ("num_attention_heads", "head_dim", "sliding_window", "rms_norm_eps", "rope_parameters")
+
+
+@dataclass(frozen=True)
+class Model:
+    settings: Settings
+    spec: ModelSpec
+    files: list[str]
+    tokenizer: Tokenizer | None
+
+    def start_command(self) -> Start:
+        tokenizer = self.tokenizer.vocabulary.tokenizer.to_str() if self.tokenizer else None
+        return Start(self.settings, self.spec, self.files, tokenizer)
+
+    def update_from(self, location: str) -> Files:
+        """The weights of another checkpoint of this model. Nothing is downloaded for an update."""
+        checkpoint = Checkpoint(location, download=False)
+        files = checkpoint.weight_files(allow_pickle=self.settings.load_format == "pt")
+        if checkpoint.find("config.json"):
+            theirs = checkpoint.spec(self.settings.model_overrides())
+            for key in _FIXED:
+                if (new := getattr(theirs, key)) != (old := getattr(self.spec, key)):
+                    raise InvalidInput(
+                        f"{location!r} is another model: its {key} is {new}, the served one's {old}"
+                    )
+        return Files(files)
+
+
+def resolve_model(settings: Settings) -> Model:
+    checkpoint = Checkpoint(settings.model_path)
+    spec = checkpoint.spec(settings.model_overrides())
+    if settings.dtype != "auto":
+        spec = replace(spec, dtype=_DTYPE_ALIASES.get(settings.dtype, settings.dtype))
+    if length := settings.context_length:
+        if length > spec.context_length:
+            log.warning("--context-length %d is past the model's %d", length, spec.context_length)
+        spec = replace(spec, context_length=length)
+
+    tokenizer, eos_ids = None, set(spec.eos_token_id)
+    if not settings.skip_tokenizer_init:
+        tokenizer = Tokenizer(os.path.expanduser(settings.tokenizer_path or settings.model_path))
+        eos_ids |= set() if tokenizer.eos_id is None else {tokenizer.eos_id}
+    spec = replace(spec, eos_token_id=sorted(i for i in eos_ids if 0 <= i < spec.vocab_size))
+
+    is_dummy = settings.load_format == "dummy"
+    files = [] if is_dummy else checkpoint.weight_files(allow_pickle=settings.load_format == "pt")
+    return Model(settings, spec, files, tokenizer)

@@ -1,0 +1,119 @@
+"""Requests that the engine is working on, and the callers who wait for them."""
+
+import asyncio
+import time
+import uuid
+from collections.abc import AsyncIterator, Callable
+
+from rollout.errors import InvalidInput, RolloutError
+from rollout.messages import Abort, Finish, Output, Request, Submit, Token
+
+
+class LiveRequest:
+    latest: Output  # there is one by the time that a caller sees this request
+
+    def __init__(self, request: Request, name: str | None = None, family: str | None = None) -> None:
+        """`family` is the id that the caller gave, if this is one of several samples under it."""
+        self.request = request
+        self.name = name or uuid.uuid4().hex
+        self.family = family
+        self.tokens: list[Token] = []
+        self.prompt_scores: list[Token] = []
+        self.finish: Finish | None = None
+        self.began = time.monotonic()
+
+    def absorb(self, output: Output) -> None:
+        self.tokens += output.tokens
+        self.prompt_scores += output.prompt_scores
+        self.latest, self.finish = output, output.finish
+
+
+class Submission:
+    """The requests of one call."""
+
+    def __init__(self, requests: list[LiveRequest]) -> None:
+        self.requests = requests
+        self._unfinished = len(requests)
+        self._changed: dict[LiveRequest, None] = {}
+        self._error: RolloutError | None = None
+        self._wake = asyncio.Event()
+
+    def note(self, request: LiveRequest) -> None:
+        self._changed[request] = None
+        self._unfinished -= request.finish is not None
+        if request.finish and request.finish.type == "error":
+            self._error = RolloutError(request.finish.message)
+        self._wake.set()
+
+    def fail(self, error: RolloutError) -> None:
+        self._error = error
+        self._wake.set()
+
+    async def changes(self) -> AsyncIterator[LiveRequest]:
+        """Each request that has news, until all have ended. A slow reader gets news merged."""
+        while self._changed or self._unfinished:
+            if self._error:
+                raise self._error
+            if self._changed:
+                del self._changed[request := next(iter(self._changed))]
+                yield request
+            else:
+                self._wake.clear()
+                await self._wake.wait()
+
+    async def finished(self) -> list[LiveRequest]:
+        async for _ in self.changes():
+            pass
+        return self.requests
+
+
+class LiveRequests:
+    def __init__(self, send: Callable[[Submit | Abort], None]) -> None:
+        self._send = send
+        self._by_key: dict[int, tuple[LiveRequest, Submission]] = {}
+        self._names: set[str] = set()
+
+    def __len__(self) -> int:
+        return len(self._by_key)
+
+    def submit(self, requests: list[LiveRequest]) -> Submission:
+        """Start all of the requests or none. The caller must `abandon` what it does not await."""
+        names: set[str] = set()
+        for live in requests:
+            if live.name in self._names or live.name in names:
+                raise InvalidInput(f"rid: Duplicate request ID {live.name!r}")
+            names.add(live.name)
+        self._send(Submit([live.request for live in requests]))
+        submission = Submission(requests)
+        self._names |= names
+        self._by_key.update((live.request.key, (live, submission)) for live in requests)
+        return submission
+
+    def keys(self, name: str | None = None) -> list[int]:
+        """The requests under an id, or all."""
+        found = self._by_key.items()
+        return [key for key, (live, _) in found if name is None or name in (live.name, live.family)]
+
+    def abandon(self, submission: Submission) -> None:
+        """Nobody waits any more: stop what is still running, and free its ids now."""
+        keys = [live.request.key for live in submission.requests]
+        if keys := [key for key in keys if key in self._by_key]:
+            for key in keys:
+                self._forget(key)
+            self._send(Abort(keys))
+
+    def absorb(self, output: Output) -> None:
+        if found := self._by_key.get(output.key):
+            live, submission = found
+            live.absorb(output)
+            if output.finish:
+                self._forget(output.key)
+            submission.note(live)
+
+    def fail_all(self, error: RolloutError) -> None:
+        for key in list(self._by_key):
+            self._by_key[key][1].fail(error)
+            self._forget(key)
+
+    def _forget(self, key: int) -> None:
+        self._names.remove(self._by_key.pop(key)[0].name)

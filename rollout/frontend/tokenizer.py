@@ -1,0 +1,58 @@
+"""Prompts to token ids: plain text and chat messages."""
+
+from typing import Any
+
+from rollout.detokenizer import Vocabulary
+from rollout.errors import InvalidInput
+
+Messages = list[dict[str, Any]]
+
+
+class Tokenizer:
+    def __init__(self, location: str) -> None:
+        from transformers import AutoTokenizer
+
+        advice = "name one with --tokenizer-path, or start with --skip-tokenizer-init"
+        try:
+            self._auto: Any = AutoTokenizer.from_pretrained(location, trust_remote_code=False)
+            backend = self._auto.backend_tokenizer
+        except Exception as error:  # it raises many kinds
+            reason = " ".join(str(error).split())[:300]
+            raise InvalidInput(f"no tokenizer in {location!r} ({reason}): {advice}") from None
+        if backend.get_vocab_size() <= len(backend.get_added_tokens_decoder()) + 1:
+            # From a config alone, transformers makes an empty tokenizer of the model's kind.
+            raise InvalidInput(f"no tokenizer in {location!r}: {advice}")
+        backend.no_truncation()
+        backend.no_padding()
+        self.vocabulary = Vocabulary(backend)
+        self.eos_id: int | None = self._auto.eos_token_id
+        self._openers = self._find_openers()
+
+    def _find_openers(self) -> tuple[str, ...]:
+        """How a text begins if it has been through the chat template, or has its BOS already."""
+        try:
+            example = self._render([{"role": "user", "content": "a"}])
+        except InvalidInput:
+            example = ""
+        own = [text for text in self.vocabulary.special.values() if example.startswith(text)]
+        return tuple(filter(None, [self._auto.bos_token, *own]))
+
+    def _render(self, messages: Messages) -> str:
+        if not self._auto.chat_template:
+            raise InvalidInput("the tokenizer has no chat template, so it cannot take messages")
+        try:
+            return self._auto.apply_chat_template(
+                messages, add_generation_prompt=True, tokenize=False
+            )
+        except Exception as error:  # templates raise what they like
+            raise InvalidInput(f"the chat template refused the messages: {error}") from None
+
+    def encode(self, prompt: str | Messages) -> list[int]:
+        text = prompt if isinstance(prompt, str) else self._render(prompt)
+        is_bare = isinstance(prompt, str) and not text.startswith(self._openers)
+        try:
+            text.encode()
+        except UnicodeError as error:
+            raise InvalidInput(f"the prompt is not valid Unicode: {error}") from None
+        # The batch form lets other threads run meanwhile.
+        return self.vocabulary.tokenizer.encode_batch([text], add_special_tokens=is_bare)[0].ids

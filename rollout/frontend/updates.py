@@ -1,0 +1,301 @@
+"""Transactions: which buckets belong to one update, and when that update switches.
+
+A `single` transaction is one call. An `explicit` one lies between begin and end. An `implicit`
+one is the buckets that a trainer sends through SGLang's routes during a pause: nothing marks the
+last of them, so it switches when generation is continued.
+"""
+
+import asyncio
+import contextlib
+import itertools
+import logging
+from collections.abc import AsyncIterator
+from dataclasses import dataclass, field
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct, convert
+from msgspec.structs import replace
+
+from rollout import messages
+from rollout.errors import Conflict, InvalidInput, RolloutError, name_some
+from rollout.frontend.process import EngineProcess
+from rollout.messages import Broadcast, Files, InFlight, Switched
+
+log = logging.getLogger(__name__)
+
+Label = Annotated[str, Meta(min_length=1, max_length=256)]
+
+
+class UpdateOptions(Struct, frozen=True, kw_only=True):
+    weight_version: Label | None = None
+    in_flight: InFlight = "abort"
+    partial: bool = False
+    checksum: str | None = None
+
+
+class Policy(UpdateOptions, frozen=True, kw_only=True):
+    """The options, and what SGLang's routes add to them."""
+
+    frozen: Literal["recompute", "keep"] | None = None
+    interrupted_as: Literal["abort", "length"] = "abort"
+    warn_if_partial: bool = False
+
+
+@dataclass(eq=False)
+class _Transaction:
+    id: int
+    kind: Literal["single", "explicit", "implicit"]
+    opened: asyncio.Future[None]
+    version: str | None = None
+    model_path: str | None = None
+    policy: Policy = field(default_factory=Policy)  # for an implicit one, from its buckets
+    groups: set[str] = field(default_factory=set)
+    buckets_in_flight: int = 0
+    is_ending: bool = False
+    may_be_orphaned: bool = False
+    failure: str | None = None
+    timer: asyncio.TimerHandle | None = None
+
+
+@dataclass
+class Bucket:
+    """One update call. The caller fills it in as it reads the call, the source first."""
+
+    source: Files | Broadcast | None = None
+    model_path: str | None = None
+    policy: Policy = field(default_factory=Policy)
+    switched: Switched | None = None  # afterwards, unless the bucket was only staged
+
+
+class Updates:
+    def __init__(self, engine: EngineProcess, model_path: str, timeout: float) -> None:
+        self.model_path = model_path
+        # Held to read or to replace the live weights, or to move their memory.
+        self.live_weights = asyncio.Lock()
+        self._engine = engine
+        self._timeout = timeout
+        self._ids = itertools.count(1)
+        self._current: _Transaction | None = None
+        self._known_groups: set[str] = set()
+        self._continuing = asyncio.Lock()
+
+    def describe(self) -> dict[str, str | None] | None:
+        current = self._current
+        return None if current is None else {"kind": current.kind, "failure": current.failure}
+
+    @contextlib.asynccontextmanager
+    async def bucket(self, joins_pause: bool = False) -> AsyncIterator[Bucket]:
+        """Stage the bucket on leaving the block, and switch if it is an update of its own.
+
+        Its transaction is fixed on entering, before a long upload: if that transaction ends
+        meanwhile, the bucket is refused and not taken for a new update.
+        """
+        bucket, is_sent = Bucket(), False
+        transaction, refusal = self._admit(joins_pause)
+        try:
+            yield bucket
+            if transaction is None:
+                raise refusal or AssertionError
+            await self._prepare(transaction, bucket)
+            is_sent = True
+            await self._engine.call(messages.Stage(transaction.id, bucket.source))  # type: ignore[arg-type]
+            self._require_open(transaction)
+        except BaseException as error:
+            if transaction:
+                self._fail(transaction, str(error) or "a bucket was cut off")
+            if isinstance(bucket.source, Broadcast) and not is_sent:
+                with contextlib.suppress(RolloutError):  # the sender is broadcasting already
+                    await self._engine.call(messages.Stage(None, bucket.source))
+            raise
+        finally:
+            if transaction:
+                transaction.buckets_in_flight -= 1
+                self._watch_for_silence(transaction)
+        if transaction.kind == "single":
+            bucket.switched = await self._commit(transaction, bucket.policy)
+        elif transaction.kind == "implicit" and bucket.policy.in_flight == "abort":
+            await self._engine.call(messages.Interrupt())
+
+    def _admit(self, joins_pause: bool) -> tuple[_Transaction | None, RolloutError | None]:
+        current = self._current
+        if current is None:
+            is_paused = self._engine.status.paused_since is not None
+            current = self._open("implicit" if joins_pause and is_paused else "single")
+        elif current.failure:
+            return None, _has_failed(current)
+        elif current.is_ending or current.kind not in ("explicit", joins_pause and "implicit"):
+            return None, _under_way(current)
+        current.buckets_in_flight += 1
+        self._watch_for_silence(current)
+        return current, None
+
+    async def _prepare(self, transaction: _Transaction, bucket: Bucket) -> None:
+        policy = bucket.policy
+        if isinstance(bucket.source, Broadcast):
+            transaction.groups.add(bucket.source.group)
+        if policy.checksum is not None and transaction.kind != "single":
+            raise InvalidInput("checksum covers the whole update: give it to /end_weight_update")
+        self._label(transaction, policy.weight_version)
+        transaction.model_path = bucket.model_path or transaction.model_path
+        if transaction.policy.frozen != "recompute":  # one bucket that asks for a flush is enough
+            transaction.policy = replace(policy, in_flight="wait")
+        await asyncio.shield(transaction.opened)
+        self._require_open(transaction)
+
+    def begin(self) -> None:
+        current = self._current
+        if current and (current.is_ending or not (current.failure or current.may_be_orphaned)):
+            raise _under_way(current)
+        self._close(current)
+        self._watch_for_silence(self._open("explicit"))
+
+    @contextlib.asynccontextmanager
+    async def ending(self) -> AsyncIterator[None]:
+        """Around reading an end call: one that is refused closes the transaction."""
+        current = self._current
+        try:
+            yield
+        except RolloutError:
+            if current and current.kind == "explicit" and not current.is_ending:
+                self._close(current)
+            raise
+
+    async def end(self, policy: Policy, check_only: bool) -> Switched | None:
+        current = self._current
+        if current is None or current.kind != "explicit":
+            raise InvalidInput("no update is open: call /begin_weight_update first")
+        if current.is_ending:
+            raise _under_way(current)
+        return await self._commit(current, policy, check_only)
+
+    def abort(self) -> bool:
+        """Drop the transaction, and say whether there was one."""
+        if (current := self._current) and current.is_ending:
+            raise Conflict("the update is being checked or switched, and cannot be aborted")
+        self._close(current)
+        return current is not None
+
+    async def pause(self, mode: messages.PauseMode) -> int:
+        if (current := self._current) and current.kind == "implicit" and current.failure:
+            self._close(current)
+        return await self._engine.call(messages.Pause(mode))
+
+    async def unpause(self) -> None:
+        async with self._continuing:
+            if (current := self._current) and current.kind == "implicit":
+                await self._commit(current, current.policy)
+            await self._engine.call(messages.Continue())
+
+    async def relabel(self, version: str, interrupt: bool) -> None:
+        if (current := self._current) and current.kind == "implicit":
+            current.version = version  # it is meant for the weights that have yet to switch
+            version = self._engine.status.weight_version
+        await self._engine.call(messages.Relabel(version, interrupt))
+
+    async def join(self, command: messages.JoinGroup) -> None:
+        """A second join under one name is a restarted trainer: what it left is cleared."""
+        current = self._current
+        if current and not current.is_ending and command.name in self._known_groups:
+            current.may_be_orphaned = True
+            if current.failure or command.name in current.groups:
+                self._close(current)
+        self._known_groups.add(command.name)
+        await self._engine.call(command)
+
+    async def _commit(
+        self, transaction: _Transaction, policy: Policy, check_only: bool = False
+    ) -> Switched | None:
+        try:
+            self._require_open(transaction)
+            if transaction.buckets_in_flight:
+                raise InvalidInput("the update was ended while a bucket was still arriving")
+            self._label(transaction, policy.weight_version if transaction.kind == "explicit" else None)
+            transaction.is_ending = True
+            self._watch_for_silence(transaction)
+            await transaction.opened
+            async with self.live_weights:
+                unsent = await self._engine.call(messages.Check(policy.partial, policy.checksum))
+                if check_only:
+                    return None
+                switch = messages.Switch(
+                    transaction.version, policy.in_flight, policy.frozen, policy.interrupted_as
+                )
+                switched = convert(await self._engine.call(switch), Switched)
+        except RolloutError as error:
+            self._fail(transaction, str(error))
+            if transaction.kind == "explicit":
+                self._close(transaction)
+            raise
+        finally:
+            transaction.is_ending = False
+            self._watch_for_silence(transaction)
+        self._close(transaction)
+        self.model_path = transaction.model_path or self.model_path
+        if unsent and policy.warn_if_partial:
+            log.warning("the update left %s as they were", name_some(unsent))
+        log.info("serving weight version %r", switched.weight_version)
+        return switched
+
+    def _open(self, kind: Literal["single", "explicit", "implicit"]) -> _Transaction:
+        number = next(self._ids)
+        self._current = _Transaction(number, kind, self._engine.call(messages.Open(number)))
+        return self._current
+
+    def _close(self, transaction: _Transaction | None) -> None:
+        if transaction and transaction is self._current:
+            self._current = None
+            self._drop_staged(transaction)
+
+    def _fail(self, transaction: _Transaction, reason: str) -> None:
+        """A failed transaction stays current, so that its later buckets are refused."""
+        if transaction is self._current and not transaction.failure:
+            log.warning("a weight update failed: %r", reason)
+            transaction.failure = reason
+            if transaction.kind == "single":
+                self._current = None
+            self._drop_staged(transaction)
+
+    def _drop_staged(self, transaction: _Transaction) -> None:
+        self._watch_for_silence(transaction)
+        if not self._engine.stopped.done():
+            self._engine.send(messages.Open(None))
+
+    def _watch_for_silence(self, transaction: _Transaction) -> None:
+        """Restart the clock if the next move is the trainer's, and stop it otherwise."""
+        if transaction.timer:
+            transaction.timer.cancel()
+        is_busy = transaction.buckets_in_flight or transaction.is_ending
+        if transaction is self._current and not is_busy and not transaction.failure:
+            reason = f"nothing came for {self._timeout:g} seconds (--weight-update-timeout)"
+            loop = asyncio.get_running_loop()
+            transaction.timer = loop.call_later(self._timeout, self._fail, transaction, reason)
+
+    def _require_open(self, transaction: _Transaction) -> None:
+        if transaction.failure:
+            raise _has_failed(transaction)
+        if transaction is not self._current:
+            raise InvalidInput("the update that this bucket belongs to has ended")
+
+    @staticmethod
+    def _label(transaction: _Transaction, version: str | None) -> None:
+        if version and transaction.version not in (None, version):
+            raise InvalidInput(
+                f"weight_version: one update has two labels, {transaction.version!r} and {version!r}"
+            )
+        transaction.version = version or transaction.version
+
+
+def _has_failed(transaction: _Transaction) -> InvalidInput:
+    anew = "/pause_generation" if transaction.kind == "implicit" else "/begin_weight_update"
+    return InvalidInput(
+        f"this update has failed, and the old weights stay: {transaction.failure}. "
+        f"Start again with {anew}, or call /abort_weight_update"
+    )
+
+
+def _under_way(transaction: _Transaction) -> Conflict:
+    hints = {
+        "explicit": ": finish it with /end_weight_update or /abort_weight_update",
+        "implicit": ": finish it with /continue_generation or /abort_weight_update",
+    }
+    return Conflict(f"another weight update is under way{hints.get(transaction.kind, '')}")

@@ -14,11 +14,11 @@ from msgspec.structs import asdict
 from rollout.config import Settings
 from rollout.errors import InvalidInput, Unavailable
 from rollout.frontend.frontend import Frontend
-from rollout.frontend.intake import Prompt
 from rollout.frontend.requests import LiveRequest
 from rollout.frontend.text import final_text
 from rollout.frontend.updates import Policy
 from rollout.messages import Files, InFlight, Logprobs
+from rollout.prompts import Prompt, as_prompts
 from rollout.sample import Sample
 from rollout.sampling import Natural, SamplingParams
 from rollout.validation import convert
@@ -55,22 +55,9 @@ def _sample(frontend: Frontend, live: LiveRequest) -> Sample:
     )
 
 
-def _as_prompts(prompts: Any) -> list[Prompt]:
-    if hasattr(prompts, "tolist"):
-        prompts = prompts.tolist()
-    listed = [prompts] if isinstance(prompts, str) else list(prompts)
-    if listed and isinstance(listed[0], int | dict):
-        listed = [listed]
-    checked: list[Prompt] = []
-    for index, prompt in enumerate(listed):
-        prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt
-        is_chat = isinstance(prompt, list) and prompt and isinstance(prompt[0], dict)
-        kind: Any = list[dict[str, Any]] if is_chat else str | list[int]
-        checked.append(convert(prompt, kind, f"prompts[{index}]"))
-    return checked
-
-
-def _run_loop(settings: Settings, ready: Future[tuple[asyncio.AbstractEventLoop, Frontend]]) -> None:
+def _run_loop(
+    settings: Settings, ready: Future[tuple[asyncio.AbstractEventLoop, Frontend]]
+) -> None:
     async def main() -> None:
         try:
             frontend = Frontend(settings)
@@ -86,7 +73,9 @@ def _run_loop(settings: Settings, ready: Future[tuple[asyncio.AbstractEventLoop,
     asyncio.run(main())
 
 
-def _shut_down(loop: asyncio.AbstractEventLoop, frontend: Frontend, thread: threading.Thread) -> None:
+def _shut_down(
+    loop: asyncio.AbstractEventLoop, frontend: Frontend, thread: threading.Thread
+) -> None:
     if not loop.is_closed():
         loop.call_soon_threadsafe(frontend.close)
     if thread is not threading.current_thread():
@@ -134,7 +123,7 @@ class Engine:
         intake, logprobs = self._frontend.intake, Logprobs(0 if score_prompt else None)
         requests = [
             LiveRequest(request)
-            for prompt in _as_prompts(prompts)
+            for prompt in as_prompts(prompts)
             for request in intake.requests(intake.encode(prompt), params, logprobs, resumed)
         ]
         return self._start(generate_samples(self._frontend, requests))

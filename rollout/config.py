@@ -12,6 +12,7 @@ from rollout.errors import InvalidInput
 from rollout.validation import convert
 
 CONFIG_FORMAT_VERSION = 1
+SERVER_ONLY = ("host", "port", "served_model_name", "incremental_streaming_output")
 LARGEST = 2**31 - 1
 
 Count = Annotated[int, Meta(ge=1, le=LARGEST)]

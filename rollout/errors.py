@@ -35,3 +35,8 @@ def name_some(names: list[str], limit: int = 5) -> str:
     """List the first few of many names, for a message."""
     listed = ", ".join(map(repr, names[:limit]))
     return listed if len(names) <= limit else f"{listed} and {len(names) - limit} more"
+
+
+def printable(text: str) -> str:
+    """Escape control characters, so that a message which quotes a file cannot drive a terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)

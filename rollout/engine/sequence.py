@@ -77,7 +77,9 @@ class Sequence:
             banned = request.stop_ids if self._too_short_to_stop else frozenset()
             draw = Draw(request.params, uniform(request.seed, end), self._counts, banned)
         tokens = self.tokens[self.computed : end]
-        return Chunk(tokens, self.computed, self.pages, self.shared, request.logprobs, scoring, draw)
+        return Chunk(
+            tokens, self.computed, self.pages, self.shared, request.logprobs, scoring, draw
+        )
 
     def absorb(self, result: Result, version: str) -> None:
         self._scores += result.scores

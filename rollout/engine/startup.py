@@ -69,7 +69,9 @@ def _load(start: Start, model: Decoder) -> Staging:
     staging = Staging(model.weights, torch.device("cpu") if on_host else model.kernels.device)
     is_dummy = start.settings.load_format == "dummy"
     staging.open(0)
-    for name, tensor in dummy_tensors(model.weights.shapes) if is_dummy else read_files(start.files):
+    for name, tensor in (
+        dummy_tensors(model.weights.shapes) if is_dummy else read_files(start.files)
+    ):
         staging.put(0, name, tensor)
     staging.check(partial=False, checksum=None)
     staging.apply()
@@ -80,7 +82,9 @@ def build_core(start: Start) -> tuple[Core, Staging, Started]:
     settings, device = start.settings, _device(start.settings)
     kernels = choose_kernels(settings.kernels, device, settings.threads)
     if settings.enable_deterministic_inference and not kernels.is_exact:
-        raise InvalidInput(f"--enable-deterministic-inference: {kernels.name} kernels are not exact")
+        raise InvalidInput(
+            f"--enable-deterministic-inference: {kernels.name} kernels are not exact"
+        )
     if kernels.name == "cpu":
         torch.set_num_threads(1)  # torch only does small jobs, and the kernels need the cores
     model = Decoder(start.spec, kernels)

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+import uuid
 
 from msgspec import convert
 
@@ -22,6 +23,7 @@ FLUSH_RETRY_SECONDS = 0.02
 class Frontend:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
+        self.id = uuid.uuid4().hex  # lets clients tell a restarted server from the one they knew
         self.is_ready = False
         self.requests = LiveRequests(lambda command: self.engine.send(command))
         self.engine = EngineProcess(self.requests.absorb, settings.watchdog_timeout)

@@ -5,12 +5,10 @@ from collections.abc import Collection
 
 from rollout.errors import InvalidInput
 from rollout.frontend.model import Model
-from rollout.frontend.tokenizer import Messages
 from rollout.messages import Logprobs, Request
+from rollout.prompts import Prompt
 from rollout.sampling import SamplingParams, as_list, derive_seed, fresh_seed
 from rollout.stops import compile_stop_regex
-
-Prompt = str | list[int] | Messages
 
 _NO_TOKENIZER = "the server was started with --skip-tokenizer-init"
 _OWN_LOGPROB = Logprobs()
@@ -21,7 +19,7 @@ class Intake:
         self._spec = model.spec
         self._tokenizer = model.tokenizer
         self._keys = itertools.count()
-        self._limit, self._limit_name = min(
+        self.limit, self._limit_name = min(
             (model.spec.context_length, "the context length"),
             (pool_tokens, "the KV pool's size (--max-total-tokens)"),
         )
@@ -47,7 +45,9 @@ class Intake:
         self.check_params(params)
         max_new_tokens = self.check_prompt(prompt, params, resumed_tokens)
         self._check_logprobs(logprobs, len(prompt))
-        stop_ids = [] if params.ignore_eos else self._spec.eos_token_id + (params.stop_token_ids or [])
+        stop_ids = (
+            [] if params.ignore_eos else self._spec.eos_token_id + (params.stop_token_ids or [])
+        )
         seed = fresh_seed() if params.sampling_seed is None else params.sampling_seed
         return [
             Request(
@@ -71,7 +71,7 @@ class Intake:
         self._check_ids("input_ids", prompt)
         if resumed > len(prompt):
             raise InvalidInput(f"resumed_tokens: {resumed} is more than the prompt's {len(prompt)}")
-        limit, room = f"{self._limit_name}, {self._limit}", self._limit - len(prompt)
+        limit, room = f"{self._limit_name}, {self.limit}", self.limit - len(prompt)
         if room < 1:
             raise InvalidInput(f"input_ids: the prompt's {len(prompt)} tokens reach {limit}")
         most = room if params.max_new_tokens is None else params.max_new_tokens

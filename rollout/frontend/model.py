@@ -1,9 +1,11 @@
 """Find out what the settings name: the model's shape, its files and its tokenizer."""
 
+import hashlib
 import logging
 import os
 from dataclasses import dataclass
 
+from msgspec import json
 from msgspec.structs import replace
 
 from rollout.checkpoint import Checkpoint
@@ -26,6 +28,14 @@ class Model:
     spec: ModelSpec
     files: list[str]
     tokenizer: Tokenizer | None
+
+    @property
+    def config_digest(self) -> str:
+        """Of all that shapes a sample besides the weights, the prompt and the parameters."""
+        shaping = [getattr(self.spec, key) for key in (*_FIXED, "eos_token_id")]
+        if self.tokenizer is None:
+            shaping.append("no text")
+        return hashlib.sha256(json.encode(shaping)).hexdigest()[:16]
 
     def start_command(self) -> Start:
         tokenizer = self.tokenizer.vocabulary.tokenizer.to_str() if self.tokenizer else None

@@ -53,11 +53,15 @@ class EngineProcess:
 
         self._context = zmq.asyncio.Context()
         self._calls, self._reports = self._context.socket(zmq.PUSH), self._context.socket(zmq.PULL)
-        for socket, address in zip((self._calls, self._reports), addresses(self.folder), strict=True):
+        for socket, address in zip(
+            (self._calls, self._reports), addresses(self.folder), strict=True
+        ):
             socket.set_hwm(0)
             socket.bind(address)
         self._process = _spawn(self.folder)
-        self._tasks = [asyncio.create_task(job) for job in (self._read(), self._watch(watchdog_timeout))]
+        self._tasks = [
+            asyncio.create_task(job) for job in (self._read(), self._watch(watchdog_timeout))
+        ]
 
     def send(self, command: Any, call_id: int | None = None) -> None:
         """Send without waiting for an answer. Commands arrive in the order sent."""
@@ -98,7 +102,9 @@ class EngineProcess:
             await asyncio.sleep(TICK_SECONDS)
             self._silent_ticks += hasattr(self, "status")
             if self._silent_ticks * TICK_SECONDS > timeout:
-                return self.stop(f"the engine was stuck for over {timeout:g} s (--watchdog-timeout)")
+                return self.stop(
+                    f"the engine was stuck for over {timeout:g} s (--watchdog-timeout)"
+                )
         how = f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
         self.stop(f"the engine's process {how}")
 

@@ -12,7 +12,9 @@ from rollout.messages import Abort, Finish, Output, Request, Submit, Token
 class LiveRequest:
     latest: Output  # there is one by the time that a caller sees this request
 
-    def __init__(self, request: Request, name: str | None = None, family: str | None = None) -> None:
+    def __init__(
+        self, request: Request, name: str | None = None, family: str | None = None
+    ) -> None:
         """`family` is the id that the caller gave, if this is one of several samples under it."""
         self.request = request
         self.name = name or uuid.uuid4().hex

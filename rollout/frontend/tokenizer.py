@@ -4,8 +4,9 @@ from typing import Any
 
 from rollout.detokenizer import Vocabulary
 from rollout.errors import InvalidInput
+from rollout.prompts import Messages
 
-Messages = list[dict[str, Any]]
+_REPLY = "0reply0marker0"
 
 
 class Tokenizer:
@@ -49,7 +50,22 @@ class Tokenizer:
 
     def encode(self, prompt: str | Messages) -> list[int]:
         text = prompt if isinstance(prompt, str) else self._render(prompt)
-        is_bare = isinstance(prompt, str) and not text.startswith(self._openers)
+        return self._encode(text, isinstance(prompt, str) and not text.startswith(self._openers))
+
+    def encode_after_reply(self, addition: str | Messages) -> list[int]:
+        """What follows the model's reply: its turn's end, the messages, the next turn's start.
+
+        The template sees a stand-in for the conversation, so that it cannot rewrite any of it.
+        """
+        if isinstance(addition, str):
+            return self._encode(addition, is_bare=False)
+        before = [{"role": "user", "content": "a"}, {"role": "assistant", "content": _REPLY}]
+        _, found, text = self._render(before + addition).partition(_REPLY)
+        if not found:
+            raise InvalidInput("the chat template drops earlier replies: append text or ids")
+        return self._encode(text, is_bare=False)
+
+    def _encode(self, text: str, is_bare: bool) -> list[int]:
         try:
             text.encode()
         except UnicodeError as error:

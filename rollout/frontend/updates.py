@@ -209,7 +209,9 @@ class Updates:
             self._require_open(transaction)
             if transaction.buckets_in_flight:
                 raise InvalidInput("the update was ended while a bucket was still arriving")
-            self._label(transaction, policy.weight_version if transaction.kind == "explicit" else None)
+            self._label(
+                transaction, policy.weight_version if transaction.kind == "explicit" else None
+            )
             transaction.is_ending = True
             self._watch_for_silence(transaction)
             await transaction.opened

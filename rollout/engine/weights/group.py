@@ -67,7 +67,9 @@ class Group:
             # A connection to the store that only ever closes. It tells of the trainer's death,
             # which a collective may not notice before its timeout.
             self._lifeline = _connect(join.address, join.port, timeout)
-            store: dist.Store = dist.TCPStore(join.address, join.port, join.world_size, False, limit)
+            store: dist.Store = dist.TCPStore(
+                join.address, join.port, join.world_size, False, limit
+            )
             for prefix in (join.name, f"{join.name}/", f"{self._device.type}/"):
                 store = dist.PrefixStore(prefix, store)
             build: Any = _nccl if join.backend == "nccl" else dist.ProcessGroupGloo
@@ -84,7 +86,9 @@ class Group:
         if bucket.flattened:
             self._fill(memory[: sum(sizes)])
         start = 0
-        for name, dtype, shape, size in zip(bucket.names, dtypes, bucket.shapes, sizes, strict=True):
+        for name, dtype, shape, size in zip(
+            bucket.names, dtypes, bucket.shapes, sizes, strict=True
+        ):
             raw = memory[start : start + size]
             tensor = (raw.clone() if start % dtype.itemsize else raw).view(dtype).view(shape)
             if bucket.flattened:

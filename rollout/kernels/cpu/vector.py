@@ -174,7 +174,10 @@ def add_outer(_: Any, tile: Any, array: Any, offset: Any, stride: Any, vector: A
         for row in range(tile.count):
             offset = builder.add(start, builder.mul(step, step.type(row)))
             scalar = builder.load(_address(context, builder, array, data, offset))
-            scalars, before = _repeat(builder, scalar, vector.lanes), builder.extract_value(sums, row)
+            scalars, before = (
+                _repeat(builder, scalar, vector.lanes),
+                builder.extract_value(sums, row),
+            )
             sums = builder.insert_value(sums, _fma(builder, scalars, factors, before), row)
         return sums
 

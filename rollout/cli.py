@@ -1,0 +1,86 @@
+"""The `rollout` command. Imports nothing heavy before it has read its arguments."""
+
+import argparse
+import logging
+import os
+import sys
+from typing import Any
+
+from rollout.config import SERVER_ONLY, Settings, take
+from rollout.errors import InvalidInput, RolloutError, name_some, printable
+from rollout.flags import add_flags, given_values
+from rollout.offline.options import RunOptions
+from rollout.sglang_flags import screen_sglang_flags
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="rollout", description="Generate rollouts for reinforcement learning."
+    )
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    def command(name: str, summary: str) -> argparse.ArgumentParser:
+        added = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        added.add_argument("--config", metavar="F.yaml", help="a file of settings; flags win")
+        return added
+
+    add_flags(command("serve", "Serve a model over HTTP."), "settings", Settings)
+    run = command("run", "Sample from every prompt in a file.")
+    add_flags(run, "the run", RunOptions)
+    add_flags(run, "the engine", Settings, without=SERVER_ONLY)
+    return parser
+
+
+def _refuse_leftovers(values: dict[str, Any]) -> None:
+    if values:
+        raise InvalidInput(f"the config file has unknown keys: {name_some(list(values))}")
+
+
+def _take_settings(values: dict[str, Any]) -> Settings:
+    if "model_path" not in values:
+        raise InvalidInput("--model-path is required")
+    return take(values, Settings)
+
+
+def _serve(values: dict[str, Any]) -> None:
+    settings = _take_settings(values)
+    _refuse_leftovers(values)
+    logging.getLogger("rollout").setLevel(settings.log_level.upper())
+    # transformers imports torch if it can, which would cost this process seconds and memory.
+    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+    import uvloop
+
+    from rollout.server.app import serve
+
+    uvloop.run(serve(settings))
+
+
+def _run(values: dict[str, Any]) -> None:
+    options = take(values, RunOptions)
+    if options.server and values.keys() & set(Settings.__struct_fields__):
+        raise InvalidInput(
+            f"with --server, the server's settings apply: drop {name_some(list(values))}"
+        )
+    settings = None if options.server else _take_settings(values)
+    _refuse_leftovers(values)
+    from rollout.offline.run import run
+
+    run(options, settings)
+
+
+def main(arguments: list[str] | None = None) -> int:
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    parser = _parser()
+    namespace, unknown = parser.parse_known_args(arguments)
+    command = vars(namespace).pop("command")
+    try:
+        if unknown := screen_sglang_flags(unknown) if command == "serve" else unknown:
+            parser.error(f"unrecognized arguments: {printable(' '.join(unknown))}")
+        (_serve if command == "serve" else _run)(given_values(namespace))
+    except RolloutError as error:
+        print(f"rollout: {printable(str(error))}", file=sys.stderr)
+        return 2 if isinstance(error, InvalidInput) else 1
+    except KeyboardInterrupt:
+        return 130
+    return 0

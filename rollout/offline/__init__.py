@@ -1,0 +1,1 @@
+"""`rollout run`: from a file of prompts to a file of samples."""

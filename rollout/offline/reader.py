@@ -1,0 +1,152 @@
+"""Rows from a file as people and tools save them. The content decides the format."""
+
+import codecs
+import contextlib
+import gzip
+import io
+import json
+import re
+import shutil
+import tempfile
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import IO, Any
+
+from rollout.errors import InvalidInput
+from rollout.offline.table import table_rows
+from rollout.prompts import PROMPT_KEYS, find_column
+
+BLOCK = 2**16
+_SEPARATORS = re.compile(r"[\s,\ufeff]*")
+_JSON = json.JSONDecoder(strict=False)  # raw tabs in strings are common and harmless
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A row, or why there is none. Blank rows give no entry."""
+
+    value: Any
+    line: int | None = None
+    problem: str | None = None
+
+
+def read_entries(path: str, prompt_key: str | None, encoding: str | None) -> Iterator[Entry]:
+    keys = [prompt_key] if prompt_key else list(PROMPT_KEYS)
+    try:
+        with _open_seekable(path) as file:
+            magic = _peek(file, 4)
+            if magic == b"PAR1":
+                yield from _parquet(file)
+            elif magic in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"):
+                raise InvalidInput("it is a workbook or an archive: save it as CSV")
+            else:
+                codec = encoding or _detect_encoding(magic)
+                # Bad bytes survive as surrogates, so that their rows can be named.
+                text = io.TextIOWrapper(file, codec, errors="surrogateescape", newline="")
+                yield from _text(text, path.lower().removesuffix(".gz"), keys)
+    except (OSError, EOFError, LookupError, ValueError, zlib.error) as error:
+        raise InvalidInput(f"cannot read {path}: {error}") from None
+
+
+@contextlib.contextmanager
+def _open_seekable(path: str) -> Iterator[Any]:
+    with contextlib.ExitStack() as stack:
+        file: Any = stack.enter_context(open(path, "rb"))
+        if not file.seekable():  # a pipe
+            shutil.copyfileobj(file, file := stack.enter_context(tempfile.TemporaryFile()))
+            file.seek(0)
+        yield stack.enter_context(gzip.open(file)) if _peek(file, 2) == b"\x1f\x8b" else file
+
+
+def _peek(file: IO[Any], size: int) -> Any:
+    head = file.read(size)
+    file.seek(0)
+    return head
+
+
+def _detect_encoding(head: bytes) -> str:
+    return "utf-8-sig" if head.startswith(codecs.BOM_UTF8) else json.detect_encoding(head)
+
+
+def _parquet(file: IO[bytes]) -> Iterator[Entry]:
+    import pyarrow
+    import pyarrow.parquet
+
+    try:
+        table = pyarrow.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
+        for batch in table.iter_batches(batch_size=256, use_threads=False):
+            rows = batch.to_pylist()
+            yield from (Entry(row) for row in rows if any(v is not None for v in row.values()))
+    except pyarrow.ArrowException as error:
+        raise InvalidInput(f"not a whole Parquet file ({error})") from None
+
+
+def _text(file: IO[str], name: str, keys: list[str]) -> Iterator[Entry]:
+    head = _peek(file, BLOCK).lstrip(" \t\r\n\ufeff")
+    is_lines = name.endswith((".jsonl", ".ndjson"))
+    if head.startswith("[") and not name.endswith((".csv", ".tsv")):
+        holds_a_list_per_line = re.match(r"\[[^\n]*\]\s*\n\s*\[", head)
+        return _json_lines(file, keys) if holds_a_list_per_line else _json_values(file, keys)
+    if head.startswith("{") and not is_lines and not re.match(r"[^\n]*\}\s*(\n|$)", head):
+        return _json_values(file, keys)
+    if re.match(r"\{\s*\n", head):
+        return _json_values(file, keys)
+    if is_lines or head.startswith("{") or name.endswith(".json"):
+        return _json_lines(file, keys)
+    return (Entry(*row) for row in table_rows(file, keys))
+
+
+def _unwrap(value: Any, line: int, keys: list[str]) -> Iterator[Entry]:
+    """The rows of `{"data": [...]}`, or else the value itself."""
+    if isinstance(value, dict) and not any(find_column(value, key) for key in keys):
+        for rows in value.values():
+            first = rows[0] if isinstance(rows, list) and rows else None
+            if isinstance(first, dict) and any(find_column(first, key) for key in keys):
+                yield from map(Entry, rows)
+                return
+    yield Entry(value, line)
+
+
+def _json_lines(file: IO[str], keys: list[str]) -> Iterator[Entry]:
+    for number, line in enumerate(file, 1):
+        if line := line.strip(" \t\r\n\ufeff\x1a"):  # files joined by `cat` keep their BOMs
+            try:
+                yield from _unwrap(_JSON.decode(line.removesuffix(",")), number, keys)
+            except (ValueError, RecursionError) as error:
+                reason = getattr(error, "msg", "too deep or too large")
+                yield Entry(None, number, f"it is not valid JSON: {reason}")
+
+
+def _json_values(file: IO[str], keys: list[str]) -> Iterator[Entry]:
+    """The items of one array, or values one after another, without reading them all at once."""
+    text, at, line, in_array = "", 0, 1, None
+    while True:
+        start = _SEPARATORS.match(text, at).end()  # type: ignore[union-attr]
+        line, at = line + text.count("\n", at, start), start
+        mark = text[at : at + 1]
+        if mark and in_array is None:
+            in_array = mark == "["
+            at += in_array
+            continue
+        if mark == "]" and in_array:
+            in_array, at = None, at + 1
+            continue
+        try:
+            value, end = _JSON.raw_decode(text, at)
+        except RecursionError:
+            raise InvalidInput(f"line {line} is nested too deeply") from None
+        except json.JSONDecodeError as error:
+            # An error near the end of what has been read may only mean that more is to come.
+            is_cut = len(text) - error.pos < 16 or error.msg.startswith("Unterminated")
+            if is_cut and (more := file.read(max(BLOCK, len(text) - at))):
+                text, at = text[at:] + more, 0
+                continue
+            if not mark and not in_array:
+                return
+            line += text.count("\n", at, error.pos)
+            reason = error.msg if mark else "the file ends inside its array"
+            raise InvalidInput(f"line {line} is not valid JSON: {reason}") from None
+        if value is not None:
+            yield from _unwrap(value, line, keys)
+        line, at = line + text.count("\n", at, end), end

@@ -1,0 +1,123 @@
+"""A run from start to end: check the rows, sample what the output lacks, sum up."""
+
+import asyncio
+import contextlib
+import importlib.util
+import os
+import tempfile
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from msgspec.structs import asdict, replace
+from tqdm import tqdm
+
+from rollout.config import Settings
+from rollout.errors import InvalidInput, RolloutError
+from rollout.offline.jobs import Job, Jobs
+from rollout.offline.options import RunOptions
+from rollout.offline.output import OutputFile
+from rollout.offline.reader import read_entries
+from rollout.offline.samplers import Sampler, local_sampler, remote_sampler
+from rollout.offline.summary import summarise
+from rollout.rewards import Reward, Scorer, find_reward
+from rollout.sample import as_record
+from rollout.sampling import SamplingParams, derive_seed
+
+
+def run(options: RunOptions, settings: Settings | None) -> None:
+    """Without `settings`, the samples come from `options.server`."""
+    _check_early(options)
+    reward = find_reward(options.reward, options.answer_key) if options.reward else None
+    try:
+        with contextlib.closing(OutputFile(options.output)) as output:
+            summary = asyncio.run(_run(options, settings, reward, output))
+    except OSError as error:
+        raise RolloutError(f"{error}; what is written stays, and running again continues") from None
+    for name, value in summary.items():
+        print(f"{name:22} {value if isinstance(value, int) else round(value, 4)}")
+    if options.wandb:
+        import wandb
+
+        config = asdict(options) | (asdict(settings) if settings else {})
+        with wandb.init(project=os.environ.get("WANDB_PROJECT", "rollout"), config=config) as board:
+            board.log(summary)
+
+
+def _check_early(options: RunOptions) -> None:
+    """What can be refused before a model is loaded."""
+    if not options.input or not options.output:
+        raise InvalidInput("--input and --output are required")
+    if options.sampling().min_new_tokens > options.max_new_tokens:
+        raise InvalidInput("--min-new-tokens is above --max-new-tokens")
+    if options.wandb and not importlib.util.find_spec("wandb"):
+        raise InvalidInput("--wandb needs the wandb package, which the `train` extra installs")
+    if os.path.isfile(options.input) or not os.path.exists(options.input):  # not a pipe
+        next(read_entries(options.input, options.prompt_key, options.encoding), None)
+
+
+async def _run(
+    options: RunOptions, settings: Settings | None, reward: Reward | None, output: OutputFile
+) -> dict[str, float]:
+    params = replace(options.sampling(), n=1)
+    source = (
+        local_sampler(settings, params)
+        if settings
+        else remote_sampler(options.server or [], params)
+    )
+    with tempfile.TemporaryFile() as spool:
+        async with source as sampler:
+            jobs = Jobs(spool)
+            await jobs.read(options, sampler, reward)
+            done = output.resume(_identity(options, sampler, jobs), jobs.rows, options.n)
+            missing = ((j, k) for j in jobs for k in range(options.n) if not output.has(j.index, k))
+            total, began = (jobs.rows - jobs.invalid) * options.n, time.monotonic()
+            with tqdm(total=total, initial=done, unit="sample", smoothing=0) as bar:
+                tokens = await _generate(missing, options, sampler, reward, output, bar)
+            speed = tokens / (time.monotonic() - began)
+    extras = {"skipped_rows": jobs.invalid, "resumed_samples": done, "tokens_per_second": speed}
+    return summarise(output.finish(), options.n) | extras
+
+
+def _identity(options: RunOptions, sampler: Sampler, jobs: Jobs) -> dict[str, Any]:
+    """All that decides the lines. Defaults are left out, so a new option changes no old file."""
+    defaults = asdict(SamplingParams())
+    chosen = {k: v for k, v in asdict(options.sampling()).items() if v != defaults[k]}
+    named = {"seed": options.seed, "reward": options.reward, "answer_key": options.answer_key}
+    served = {"weights": sampler.served.checksum, "model": sampler.served.config_digest}
+    given = {key: value for key, value in named.items() if value is not None}
+    always = {"n": options.n, "max_new_tokens": options.max_new_tokens}
+    return always | chosen | given | served | {"input": jobs.digest}
+
+
+async def _generate(
+    missing: Iterator[tuple[Job, int]],
+    options: RunOptions,
+    sampler: Sampler,
+    reward: Reward | None,
+    output: OutputFile,
+    bar: "tqdm[Any]",
+) -> int:
+    scorer = Scorer(reward, options.reward_timeout) if reward else None
+    tokens, began = 0, time.monotonic()
+
+    async def work() -> None:
+        nonlocal tokens
+        for job, number in missing:
+            sample = await sampler.sample(job.prompt, derive_seed(options.seed, job.index, number))
+            where = f"row {job.index}, sample {number}"
+            score = await scorer.score(sample, dict(job.data), where) if scorer else None
+            output.write(as_record(sample, job.index, number, score, job.data))
+            tokens += len(sample.output_ids)
+            bar.set_postfix_str(
+                f"{tokens / (time.monotonic() - began):.0f} tokens/s", refresh=False
+            )
+            bar.update()
+
+    try:
+        async with asyncio.TaskGroup() as workers:
+            for _ in range(min(sampler.served.capacity, int(bar.total or 0))):
+                workers.create_task(work())
+    except ExceptionGroup as failures:
+        raise failures.exceptions[0] from None
+    return tokens

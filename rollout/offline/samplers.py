@@ -1,0 +1,109 @@
+"""Where a run's samples come from: an engine of its own, or servers."""
+
+import contextlib
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Protocol
+
+from msgspec.structs import replace
+
+from rollout.api import generate_samples
+from rollout.config import Settings
+from rollout.errors import InvalidInput, RolloutError
+from rollout.frontend.frontend import Frontend
+from rollout.frontend.requests import LiveRequest
+from rollout.prompts import Prompt
+from rollout.sample import Sample
+from rollout.sampling import SamplingParams
+
+if TYPE_CHECKING:
+    from trainer_bridge.client import AsyncRolloutClient
+
+SAMPLES_PER_SERVER = 512
+
+
+@dataclass(frozen=True)
+class Served:
+    checksum: str
+    config_digest: str
+    token_limit: int
+    vocab_size: int
+    capacity: int  # samples to keep in flight
+
+
+class Sampler(Protocol):
+    served: Served
+
+    async def encode(self, prompt: Prompt) -> list[int]: ...
+    async def sample(self, prompt: list[int], seed: int) -> Sample: ...
+
+
+@dataclass
+class _Local:
+    served: Served
+    frontend: Frontend
+    params: SamplingParams
+
+    async def encode(self, prompt: Prompt) -> list[int]:
+        return self.frontend.intake.encode(prompt)
+
+    async def sample(self, prompt: list[int], seed: int) -> Sample:
+        requests = self.frontend.intake.requests(prompt, replace(self.params, sampling_seed=seed))
+        return (await generate_samples(self.frontend, list(map(LiveRequest, requests))))[0]
+
+
+@contextlib.asynccontextmanager
+async def local_sampler(settings: Settings, params: SamplingParams) -> AsyncIterator[Sampler]:
+    frontend = Frontend(settings)
+    try:
+        await frontend.start()
+        frontend.intake.check_params(params)
+        served = Served(
+            checksum=(await frontend.checksum())[0],
+            config_digest=frontend.model.config_digest,
+            token_limit=frontend.intake.limit,
+            vocab_size=frontend.model.spec.vocab_size,
+            capacity=2 * settings.max_running_requests,
+        )
+        yield _Local(served, frontend, params)
+    finally:
+        frontend.close()
+
+
+@dataclass
+class _Remote:
+    served: Served
+    client: "AsyncRolloutClient"
+    params: SamplingParams
+    version: str
+
+    async def encode(self, prompt: Prompt) -> list[int]:
+        return await self.client.tokenize(prompt)
+
+    async def sample(self, prompt: list[int], seed: int) -> Sample:
+        params = replace(self.params, sampling_seed=seed)
+        sample = await self.client.generate(prompt, params, group=hash(tuple(prompt)))
+        if {sample.weight_version, *sample.versions} != {self.version}:
+            raise RolloutError(f"the server's weights are no longer version {self.version!r}")
+        return sample
+
+
+@contextlib.asynccontextmanager
+async def remote_sampler(urls: list[str], params: SamplingParams) -> AsyncIterator[Sampler]:
+    from trainer_bridge.client import AsyncRolloutClient
+
+    async with AsyncRolloutClient(urls, timeout=20) as client:
+        servers = client._fleet.servers
+        infos = [await server.call("GET", "/model_info") for server in servers]
+        weights = [await server.weights() for server in servers]
+        if len(set(weights)) > 1 or len({info["config_digest"] for info in infos}) > 1:
+            raise InvalidInput("the servers hold different weights or versions")
+        client._fleet.expect(weights[0], servers)
+        served = Served(
+            checksum=weights[0].checksum,
+            config_digest=infos[0]["config_digest"],
+            token_limit=min(info["token_limit"] for info in infos),
+            vocab_size=infos[0]["vocab_size"],
+            capacity=SAMPLES_PER_SERVER * len(servers),
+        )
+        yield _Remote(served, client, params, weights[0].version)

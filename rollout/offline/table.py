@@ -1,0 +1,81 @@
+"""Rows from CSV and its relatives: any common delimiter, and a header that need not come first."""
+
+import ast
+import csv
+import itertools
+import json
+from collections.abc import Iterator
+from typing import IO, Any
+
+from rollout.errors import InvalidInput, name_some
+from rollout.prompts import folded
+
+HEADER_WITHIN_LINES = 50
+DELIMITERS = ",;\t|"
+_NO_DELIMITER = "\x1f"  # in a table of one column, commas are text
+
+
+def _find_header(file: IO[str], keys: list[str]) -> tuple[list[str], str, int]:
+    """The column names, the delimiter and the header's line."""
+    wanted, first = set(map(folded, keys)), None
+    for number, line in enumerate(itertools.islice(file, HEADER_WITHIN_LINES), 1):
+        first = first or line.strip()
+        for delimiter in DELIMITERS:
+            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+            names = [cell.strip(" \t\ufeff\xa0") for cell in cells]
+            if wanted & set(map(folded, names)):
+                return names, delimiter if len(names) > 1 else _NO_DELIMITER, number
+    if not first:
+        raise InvalidInput("it is empty")
+    raise InvalidInput(
+        f"no column is called {' or '.join(keys)} (the file begins {first[:80]!r}): "
+        "name the column with --prompt-key"
+    )
+
+
+def _structured(name: str, cell: str) -> Any:
+    """A cell can hold messages or ids, as JSON or as pandas prints them."""
+    is_list = folded(name) in ("messages", "input_ids") and cell.lstrip().startswith("[")
+    if is_list or (cell.lstrip().startswith("[") and ("'role'" in cell or '"role"' in cell)):
+        for parse in (json.loads, ast.literal_eval):
+            try:
+                return parse(cell.strip())
+            except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                continue
+        if is_list:
+            raise InvalidInput(f"{name} is not a JSON list")
+    return cell
+
+
+def _row(names: list[str], cells: list[str], keys: set[str]) -> dict[str, Any]:
+    if any(cell.strip() for cell in cells[len(names) :]):
+        raise InvalidInput(f"it has {len(cells)} cells for {len(names)} columns: check its quotes")
+    pairs = itertools.zip_longest(names, cells[: len(names)], fillvalue="")
+    return {
+        name or f"column_{index + 1}": _structured(name, cell) if folded(name) in keys else cell
+        for index, (name, cell) in enumerate(pairs)
+        if name or cell.strip()
+    }
+
+
+def table_rows(file: IO[str], keys: list[str]) -> Iterator[tuple[Any, int, str | None]]:
+    """Each row that is not blank, its line, and its problem if it has one."""
+    csv.field_size_limit(2**31 - 1)
+    names, delimiter, offset = _find_header(file, keys)
+    used = [folded(name) for name in names if name]
+    if twice := sorted({name for name in used if used.count(name) > 1}):
+        raise InvalidInput(f"the header has {name_some(twice)} twice")
+    reader = csv.reader(file, delimiter=delimiter, skipinitialspace=delimiter != "\t", strict=True)
+    while True:
+        line = offset + reader.line_num + 1
+        try:
+            cells = next(reader, None)
+            if cells is None:
+                return
+            stripped = [cell.strip(" \t\ufeff\xa0\x1a") for cell in cells]
+            if any(stripped) and stripped != names:  # joined files repeat the header
+                yield _row(names, cells, set(map(folded, keys))), line, None
+        except csv.Error as error:
+            yield None, line, f"its quotes are broken: {error}"
+        except InvalidInput as error:
+            yield None, line, str(error)

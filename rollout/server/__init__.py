@@ -1,0 +1,1 @@
+"""The HTTP server: routes by topic, on top of the front end."""

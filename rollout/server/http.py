@@ -1,0 +1,94 @@
+"""What all routes share: JSON through msgspec, errors, and clients that go away."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Coroutine
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+from fastapi import Depends, Request, Response
+from fastapi.responses import StreamingResponse
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Scope, Send
+
+from rollout.errors import InvalidInput
+from rollout.frontend.frontend import Frontend
+from rollout.validation import convert, parse_json, without_nulls
+
+Kind = TypeVar("Kind")
+
+
+async def _ready_frontend(request: Request) -> Frontend:
+    frontend: Frontend = request.app.state.frontend
+    frontend.require_ready()
+    return frontend
+
+
+Ready = Annotated[Frontend, Depends(_ready_frontend)]
+
+
+class Json(Response):
+    media_type = "application/json"
+
+    def render(self, content: Any) -> bytes:
+        return msgspec.json.encode(content)
+
+
+def error_body(message: str, status: int) -> dict[str, Any]:
+    """One body for every failure, with the keys that clients read on any of SGLang's routes."""
+    return {"success": False, "message": message, "error": {"message": message, "code": status}}
+
+
+def success(message: str, **more: Any) -> Json:
+    return Json({"success": True, "message": message, **more})
+
+
+async def read_fields(request: Request) -> dict[str, Any]:
+    """The body's JSON object. No body is an empty object, and null is a field's default."""
+    body = await request.body()
+    fields = parse_json(body, "the body") if body.strip() else None
+    if not isinstance(fields, dict | None):
+        raise InvalidInput("the body must be a JSON object")
+    return without_nulls(fields or {})
+
+
+async def read_body(request: Request, kind: type[Kind]) -> Kind:
+    return convert(await read_fields(request), kind)
+
+
+async def while_connected(receive: Receive, work: Coroutine[Any, Any, Kind]) -> Kind:
+    """Run `work`, but cancel it if the client leaves. The body must have been read."""
+
+    async def disconnect() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+
+    working, watching = asyncio.create_task(work), asyncio.create_task(disconnect())
+    try:
+        await asyncio.wait((working, watching), return_when=asyncio.FIRST_COMPLETED)
+        if not working.done():
+            raise ClientDisconnect
+        return working.result()
+    finally:
+        working.cancel()
+        watching.cancel()
+
+
+class EventStream(StreamingResponse):
+    """Server-sent JSON events. Notices a lost client also while there is nothing to send."""
+
+    def __init__(self, events: AsyncIterator[Any], on_end: Callable[[], None]) -> None:
+        async def encoded() -> AsyncIterator[bytes]:
+            async for event in events:
+                yield b"data: " + msgspec.json.encode(event) + b"\n\n"
+            yield b"data: [DONE]\n\n"
+
+        super().__init__(encoded(), media_type="text/event-stream")
+        self._on_end = on_end
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await while_connected(receive, self.stream_response(send))
+        except ClientDisconnect:
+            pass
+        finally:
+            self._on_end()

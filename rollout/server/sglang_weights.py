@@ -1,0 +1,151 @@
+"""SGLang's routes for weights: spellings of the same transactions, with SGLang's defaults."""
+
+from typing import Annotated, Any, Literal
+
+from fastapi import APIRouter, Request, Response
+from msgspec import Meta, Struct
+
+from rollout import messages
+from rollout.config import Count
+from rollout.errors import InvalidInput
+from rollout.frontend.frontend import Frontend
+from rollout.frontend.updates import Bucket, Label, Policy
+from rollout.server import sources
+from rollout.server.http import Json, Ready, read_body, read_fields, success
+from rollout.server.weights import update_reply
+from rollout.validation import convert
+
+router = APIRouter(tags=["weights, as SGLang spells them"])
+
+
+class SglangOptions(Struct):
+    weight_version: Label | None = None
+    abort_all_requests: bool = False
+    allow_interrupt: bool = False
+    flush_cache: bool = True
+    checksum: str | None = None
+
+
+class JoinBody(Struct):
+    master_address: Annotated[str, Meta(min_length=1)]
+    master_port: Annotated[int, Meta(ge=1, le=65535)]
+    rank_offset: Count
+    world_size: Count
+    group_name: str = sources.DEFAULT_GROUP
+    backend: Literal["nccl", "gloo"] = "nccl"
+
+
+class LeaveBody(Struct):
+    group_name: str = sources.DEFAULT_GROUP
+
+
+class VersionBody(Struct):
+    new_version: Label
+    abort_all_requests: bool = True
+
+
+class ReadBody(Struct):
+    name: str
+    truncate_size: Count = 100
+
+
+class CheckerBody(Struct):
+    action: Literal["checksum"] = "checksum"
+
+
+def _policy(fields: dict[str, Any], partial: bool, strict: bool = True) -> Policy:
+    options = convert(fields, SglangOptions, strict=strict)
+    return Policy(
+        weight_version=options.weight_version,
+        in_flight="abort" if options.abort_all_requests or options.allow_interrupt else "wait",
+        partial=partial,
+        checksum=options.checksum,
+        frozen="recompute" if options.flush_cache else "keep",
+        interrupted_as="length" if options.allow_interrupt else "abort",
+        warn_if_partial=True,
+    )
+
+
+def _reply(frontend: Frontend, bucket: Bucket) -> Response:
+    reply = update_reply(frontend, bucket.switched)
+    return Json(reply | {"num_paused_requests": reply["num_interrupted_requests"]})
+
+
+@router.post("/update_weights_from_disk")
+async def update_weights_from_disk(request: Request, frontend: Ready) -> Response:
+    async with frontend.updates.bucket() as bucket:
+        fields = await read_fields(request)
+        bucket.policy = _policy(fields, partial=False)
+        await sources.read_disk(fields, frontend, bucket)
+    return _reply(frontend, bucket)
+
+
+@router.post("/update_weights_from_tensor")
+async def update_weights_from_tensor(request: Request, frontend: Ready) -> Response:
+    async with sources.uploaded_bucket(request, frontend, joins_pause=True) as bucket:
+        bucket.policy = _policy(dict(request.query_params), partial=True, strict=False)
+    return _reply(frontend, bucket)
+
+
+@router.post("/update_weights_from_distributed")
+async def update_weights_from_distributed(request: Request, frontend: Ready) -> Response:
+    async with frontend.updates.bucket(joins_pause=True) as bucket:
+        fields = await read_fields(request)
+        sources.read_broadcast(fields, bucket)
+        bucket.policy = _policy(fields, partial=True)
+    return _reply(frontend, bucket)
+
+
+@router.post("/init_weights_update_group")
+async def init_weights_update_group(request: Request, frontend: Ready) -> Response:
+    body = convert(await read_fields(request), JoinBody, strict=False)  # the port may be a string
+    if body.rank_offset >= body.world_size:
+        raise InvalidInput(f"rank_offset must be below world_size, {body.world_size}")
+    address = body.master_address.removeprefix("[").removesuffix("]")
+    await frontend.updates.join(
+        messages.JoinGroup(
+            body.group_name,
+            address,
+            body.master_port,
+            body.rank_offset,
+            body.world_size,
+            body.backend,
+        )
+    )
+    return success("joined the group")
+
+
+@router.post("/destroy_weights_update_group")
+async def destroy_weights_update_group(request: Request, frontend: Ready) -> Response:
+    await frontend.engine.call(
+        messages.LeaveGroup((await read_body(request, LeaveBody)).group_name)
+    )
+    return success("left the group")
+
+
+@router.post("/update_weight_version")
+async def update_weight_version(request: Request, frontend: Ready) -> Response:
+    body = await read_body(request, VersionBody)
+    await frontend.updates.relabel(body.new_version, body.abort_all_requests)
+    return success("the version has its new label", new_version=body.new_version)
+
+
+@router.get("/get_weight_version")
+@router.get("/weight_version", include_in_schema=False)
+async def get_weight_version(frontend: Ready) -> Response:
+    return Json({"weight_version": frontend.engine.status.weight_version})
+
+
+@router.post("/get_weights_by_name")
+@router.get("/get_weights_by_name", include_in_schema=False)
+async def get_weights_by_name(request: Request, frontend: Ready) -> Response:
+    body = convert(dict(request.query_params) | await read_fields(request), ReadBody, strict=False)
+    return Json(await frontend.read_weight(body.name, body.truncate_size))
+
+
+@router.post("/weights_checker")
+@router.get("/weights_checker", include_in_schema=False)
+async def weights_checker(request: Request, frontend: Ready) -> Response:
+    await read_body(request, CheckerBody)
+    checksum, version = await frontend.checksum()
+    return success("the live weights' checksum", checksum=checksum, weight_version=version)

@@ -1,0 +1,100 @@
+"""Read where an update's tensors come from: a folder, an upload or a broadcast."""
+
+import asyncio
+import contextlib
+import tempfile
+from collections.abc import AsyncIterator
+from typing import Annotated, Any, Literal
+
+from fastapi import Request
+from msgspec import Meta, Struct
+
+from rollout.errors import InvalidInput
+from rollout.frontend.frontend import Frontend
+from rollout.frontend.updates import Bucket
+from rollout.messages import Broadcast, Files
+from rollout.validation import convert
+
+DEFAULT_GROUP = "weight_update_group"
+WRITE_BYTES = 2**22  # of an upload, gathered for each write to its file
+
+_SEND_SAFETENSORS = (
+    "send safetensors bytes as application/octet-stream, with options in the query string; "
+    "pickled tensors (serialized_named_tensors) are never loaded"
+)
+
+
+class DiskBody(Struct):
+    model_path: Annotated[str, Meta(min_length=1)]
+    load_format: Literal["auto", "safetensors", "pt"] = "auto"
+
+
+class BroadcastBody(Struct):
+    names: Annotated[list[str], Meta(min_length=1)]
+    dtypes: list[str]
+    shapes: list[list[Annotated[int, Meta(ge=0, le=2**40)]]]
+    group_name: str = DEFAULT_GROUP
+    load_format: str | None = None
+
+
+async def read_disk(fields: dict[str, Any], frontend: Frontend, bucket: Bucket) -> None:
+    bucket.model_path = convert(fields, DiskBody).model_path
+    bucket.source = await asyncio.to_thread(frontend.model.update_from, bucket.model_path)
+
+
+def read_broadcast(fields: dict[str, Any], bucket: Bucket) -> None:
+    if "name" in fields and "names" not in fields:  # the old form, with one tensor
+        fields = fields | {f"{key}s": [fields.get(key)] for key in ("name", "dtype", "shape")}
+    body = convert(fields, BroadcastBody)
+    if not len(body.names) == len(body.dtypes) == len(body.shapes):
+        raise InvalidInput("names, dtypes and shapes must have the same length")
+    is_flat = body.load_format == "flattened_bucket"
+    bucket.source = Broadcast(body.group_name, body.names, body.dtypes, body.shapes, is_flat)
+    if body.load_format not in (None, "auto", "direct", "flattened_bucket"):
+        raise InvalidInput(f"load_format: {body.load_format!r} is not supported")
+
+
+def is_upload(request: Request) -> bool:
+    return request.headers.get("content-type", "").lower().startswith("application/octet-stream")
+
+
+def refuse_pickle(fields: dict[str, Any]) -> None:
+    if "serialized_named_tensors" in fields:
+        raise InvalidInput(_SEND_SAFETENSORS)
+
+
+@contextlib.asynccontextmanager
+async def uploaded_bucket(
+    request: Request, frontend: Frontend, joins_pause: bool
+) -> AsyncIterator[Bucket]:
+    """A bucket whose tensors are the body. They pass through a file, so memory stays small."""
+    with tempfile.NamedTemporaryFile(
+        suffix=".upload.safetensors", dir=frontend.engine.folder
+    ) as file:
+        async with frontend.updates.bucket(joins_pause) as bucket:
+            head = await _save(request, file, frontend.settings.weight_update_timeout)
+            if head[8:9] != b"{" or head[6:8] != b"\0\0":  # a header's length, then its JSON
+                raise InvalidInput(f"the body is not safetensors: {_SEND_SAFETENSORS}")
+            bucket.source = Files([file.name])
+            yield bucket
+
+
+async def _save(request: Request, file: Any, timeout: float) -> bytes:
+    """Write the body to `file` and return its first bytes."""
+    head, size, pending = b"", 0, list[bytes]()
+    try:
+        async with asyncio.timeout(timeout) as deadline:
+            async for chunk in request.stream():
+                head += chunk[: 9 - len(head)]
+                pending.append(chunk)
+                if (size := size + len(chunk)) >= WRITE_BYTES:
+                    await asyncio.to_thread(file.writelines, pending)
+                    size, pending = 0, []
+                deadline.reschedule(asyncio.get_running_loop().time() + timeout)
+        file.writelines(pending)
+        file.flush()
+    except TimeoutError:
+        raise InvalidInput(f"the upload stopped for {timeout:g} seconds") from None
+    except OSError as error:
+        raise InvalidInput(f"cannot store the upload (see TMPDIR): {error}") from None
+    return head

@@ -1,0 +1,83 @@
+"""Our own routes for weights: one call for any source, transactions and checksums."""
+
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+from msgspec.structs import asdict
+
+from rollout.errors import InvalidInput, name_some
+from rollout.frontend.frontend import Frontend
+from rollout.frontend.updates import Policy, UpdateOptions
+from rollout.messages import Switched
+from rollout.server import sources
+from rollout.server.http import Json, Ready, read_fields, success
+from rollout.validation import convert
+
+router = APIRouter(tags=["weights"])
+
+_SOURCE_FIELDS = {*sources.DiskBody.__struct_fields__, *sources.BroadcastBody.__struct_fields__}
+
+
+def update_reply(frontend: Frontend, switched: Switched | None) -> dict[str, Any]:
+    message = "the new weights are serving" if switched else "staged; the old weights are serving"
+    outcome = switched or Switched(frontend.engine.status.weight_version, 0, 0.0)
+    return {"success": True, "message": message} | asdict(outcome)
+
+
+def _policy(fields: dict[str, Any], others: set[str], strict: bool = True) -> Policy:
+    # A misspelt `checksum` or `in_flight` must not pass for a default.
+    if unknown := sorted(fields.keys() - others - set(UpdateOptions.__struct_fields__)):
+        raise InvalidInput(f"unknown fields: {name_some(unknown)}")
+    return Policy(**asdict(convert(fields, UpdateOptions, strict=strict)))
+
+
+@router.post("/update_weights")
+async def update_weights(request: Request, frontend: Ready) -> Response:
+    if sources.is_upload(request):
+        async with sources.uploaded_bucket(request, frontend, joins_pause=False) as bucket:
+            bucket.policy = _policy(dict(request.query_params), set(), strict=False)
+        return Json(update_reply(frontend, bucket.switched))
+
+    async with frontend.updates.bucket() as bucket:
+        fields = await read_fields(request)
+        sources.refuse_pickle(fields)
+        if "names" in fields:
+            sources.read_broadcast(fields, bucket)
+        if ("names" in fields) == ("model_path" in fields):
+            raise InvalidInput(
+                "give one source: model_path; names, dtypes and shapes; "
+                "or safetensors bytes as application/octet-stream"
+            )
+        if "model_path" in fields:
+            await sources.read_disk(fields, frontend, bucket)
+        bucket.policy = _policy(fields, _SOURCE_FIELDS)
+    return Json(update_reply(frontend, bucket.switched))
+
+
+@router.post("/begin_weight_update")
+async def begin_weight_update(request: Request, frontend: Ready) -> Response:
+    if (await read_fields(request)).get("selector", "all") not in ("all", "target"):
+        raise InvalidInput("selector: there is one model to update; use all")
+    frontend.updates.begin()
+    return success("an update is open")
+
+
+@router.post("/end_weight_update")
+async def end_weight_update(request: Request, frontend: Ready) -> Response:
+    async with frontend.updates.ending():
+        fields = await read_fields(request)
+        check_only = convert(fields.get("check_only", False), bool, "check_only")
+        switched = await frontend.updates.end(_policy(fields, {"check_only"}), check_only)
+    return Json(update_reply(frontend, switched))
+
+
+@router.post("/abort_weight_update")
+async def abort_weight_update(frontend: Ready) -> Response:
+    return success("the update is dropped" if frontend.updates.abort() else "no update was open")
+
+
+@router.get("/weights_checksum")
+async def weights_checksum(frontend: Ready) -> Response:
+    checksum, version = await frontend.checksum()
+    about = {"dtype": frontend.model.spec.dtype, "server_id": frontend.id}
+    return Json({"checksum": checksum, "weight_version": version} | about)

@@ -119,7 +119,7 @@ class Engine:
     ) -> Future[list[Sample]]:
         """As `generate`, without waiting. Cancelling the future ends its requests."""
         params = convert((asdict(params) if params else {}) | sampling, SamplingParams)
-        resumed = convert(resumed_tokens, Natural, "resumed_tokens")  # type: ignore[arg-type]
+        resumed = convert(resumed_tokens, Natural, "resumed_tokens")
         intake, logprobs = self._frontend.intake, Logprobs(0 if score_prompt else None)
         requests = [
             LiveRequest(request)

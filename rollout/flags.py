@@ -23,7 +23,7 @@ def add_flags(
             continue
         shape, text = field.type, ""
         if isinstance(shape, inspect.Metadata):
-            shape, text = shape.type, (shape.extra_json_schema or {}).get("description", "")
+            text, shape = (shape.extra_json_schema or {}).get("description", ""), shape.type
         if isinstance(shape, inspect.UnionType):
             shape = next(each for each in shape.types if not isinstance(each, inspect.NoneType))
         options: dict[str, Any] = {"metavar": "N" if isinstance(shape, inspect.IntType) else "X"}

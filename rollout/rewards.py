@@ -59,7 +59,7 @@ class AnswerReward:
         if not self.is_numeric:
             return str(found[0]).strip()
         # Only a marked answer may be prose: of "3,5" or "2 or 3", no one number is the answer.
-        *before, answer = _MARKER.split(_plain(str(found[0])))
+        answer = _MARKER.split(_plain(str(found[0])))[-1]
         if len(_NUMBER.findall(answer)) != 1 or (number := final_number(answer)) is None:
             raise InvalidInput(f"its answer {found[0]!r:.60} is not one number, like 1234.5")
         return number

@@ -138,7 +138,8 @@ def _serve(link: Link) -> None:
     from rollout.engine.weights.receiver import Receiver
 
     first = link.receive()
-    assert isinstance(start := first.command, messages.Start) and first.id is not None
+    start = first.command
+    assert isinstance(start, messages.Start) and first.id is not None
     try:
         core, staging, started = build_core(start)
     except (RolloutError, MemoryError, OSError) as error:

@@ -31,7 +31,7 @@ class Intake:
             raise InvalidInput(f"text: send input_ids instead, since {_NO_TOKENIZER}")
         if not prompt:
             raise InvalidInput("text: the prompt is empty")
-        return self._tokenizer.encode(prompt)  # type: ignore[arg-type]
+        return self._tokenizer.encode(prompt)
 
     def requests(
         self,

@@ -282,7 +282,7 @@ class Updates:
     def _label(transaction: _Transaction, version: str | None) -> None:
         if version and transaction.version not in (None, version):
             raise InvalidInput(
-                f"weight_version: one update has two labels, {transaction.version!r} and {version!r}"
+                f"weight_version: two labels, {transaction.version!r} and {version!r}"
             )
         transaction.version = version or transaction.version
 

@@ -65,7 +65,8 @@ class OutputFile:
                 line = msgspec.json.decode(text, type=Line)
             except (msgspec.DecodeError, AttributeError, UnicodeError, RecursionError):
                 raise self._foreign(number) from None
-            yield start, start := start + len(text), line
+            yield start, start + len(text), line
+            start += len(text)
 
     def _foreign(self, number: int) -> InvalidInput:
         return InvalidInput(

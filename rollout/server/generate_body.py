@@ -110,7 +110,7 @@ def _each(field: str, value: Value | list[Value], count: int) -> list[Value]:
 
 def _chosen_ids(body: GenerateBody, count: int) -> list[tuple[int, ...]]:
     field, ids = "token_ids_logprob", body.token_ids_logprob
-    lists = _each(field, ids if _is_nested(ids) else [ids] * count, count)
+    lists: list[Any] = _each(field, ids, count) if _is_nested(ids) else [ids] * count
     return [convert(each or (), tuple[int, ...], field) for each in lists]
 
 

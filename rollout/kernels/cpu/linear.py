@@ -40,7 +40,7 @@ def _place(row: int, paired: bool) -> int:
 def pack(rows: ndarray, start: int, paired: bool, packed: ndarray) -> None:
     end = start + len(rows)
     for panel in prange(start // PANEL, (end + PANEL - 1) // PANEL):
-        first = np.int64(panel) * PANEL
+        first = int(np.int64(panel)) * PANEL
         target = packed[panel]
         for row in range(max(start, first), min(end, first + PANEL)):
             source, place = rows[row - start], _place(row, paired)

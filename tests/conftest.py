@@ -1,0 +1,60 @@
+import os
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import settings
+
+os.environ |= {
+    "GLOO_SOCKET_IFNAME": "lo",
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "WANDB_ERROR_REPORTING": "false",
+    "WANDB_MODE": "offline",
+}
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def _checkpoint(factory, seed):
+    from tests.support.models import make_model, save_model, weights_of
+
+    model = make_model("llama", seed, attention_bias=True)
+    path = save_model(model, factory.mktemp("model"))
+    return SimpleNamespace(model=model, path=path, weights=weights_of(model))
+
+
+@pytest.fixture(scope="session")
+def a(tmp_path_factory):
+    return _checkpoint(tmp_path_factory, seed=1)
+
+
+@pytest.fixture(scope="session")
+def b(tmp_path_factory):
+    return _checkpoint(tmp_path_factory, seed=2)
+
+
+@pytest.fixture(scope="session")
+def _shared_server(a):
+    from tests.support.server import Server
+
+    with Server(a.path) as running:
+        yield running
+        assert "Traceback" not in running.log()
+
+
+@pytest.fixture
+def server(_shared_server, a):
+    """The shared server, idle and serving checkpoint A as version "a"."""
+    _shared_server.reset(a.path)
+    yield _shared_server
+    _shared_server.ok("/abort_request", abort_all=True)
+    assert _shared_server.info()["kv_pages"]["in_use"] == 0
+
+
+@pytest.fixture(scope="session")
+def server_b(b):
+    """A server that started on checkpoint B. Tests leave it as it is."""
+    from tests.support.server import Server
+
+    with Server(b.path) as running:
+        yield running

@@ -1,0 +1,103 @@
+"""Each CPU kernel against the reference, on sizes that are no multiple of a vector."""
+
+import os
+import platform
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from rollout.kernels import choose_kernels
+from tests.kernels.cases import attention_case, filters, run_attention
+
+CPU = torch.device("cpu")
+fast, reference = choose_kernels("cpu", CPU), choose_kernels("reference", CPU)
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+def packed(kernels, weight):
+    matrix = kernels.new_matrix(*weight.shape, weight.dtype)
+    for start in (len(weight) // 3, 0):  # in two parts, as fused projections arrive
+        kernels.write_rows(matrix, start, weight[start : None if start else len(weight) // 3 + 1])
+    return matrix
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+@pytest.mark.parametrize(("rows", "columns"), [(1, 1), (37, 50), (128, 64), (301, 2100)])
+def test_linear(dtype, rows, columns):
+    weight, bias = (torch.randn(rows, columns) / columns**0.5).to(dtype), torch.randn(rows)
+    x, matrix = torch.randn(61, columns), packed(fast, weight)
+    whole = fast.linear(x, matrix, bias)
+    expected = reference.linear(x, packed(reference, weight), bias)
+    torch.testing.assert_close(whole, expected, atol=2e-5, rtol=1e-5)
+    for count in range(1, 14):
+        assert torch.equal(fast.linear(x[5 : 5 + count], matrix, bias), whole[5 : 5 + count])
+    assert torch.equal(fast.take_rows(matrix, torch.arange(rows)), weight.float())
+
+
+@pytest.mark.parametrize("width", [1, 15, 64, 100])
+def test_norm_and_activation(width):
+    x, weight, residual = torch.randn(5, width), torch.randn(width), torch.randn(5, width)
+    twin = residual.clone()
+    expected = reference.add_norm(x, twin, weight, 1e-5)
+    torch.testing.assert_close(fast.add_norm(x, residual, weight, 1e-5), expected)
+    assert torch.equal(residual, twin)
+    gate_up = torch.randn(5, 2 * width) * torch.tensor([[0.1], [1], [10], [100], [1000]])
+    torch.testing.assert_close(fast.gated_silu(gate_up), reference.gated_silu(gate_up))
+
+
+@pytest.mark.parametrize("window", [1, 7, 40, 10**6])
+@pytest.mark.parametrize(("heads", "kv_heads", "size"), [(4, 4, 8), (9, 3, 64), (7, 1, 24)])
+def test_rotary_and_attention(heads, kv_heads, size, window):
+    case = attention_case(heads, kv_heads, size, spans=[(0, 50), (99, 100), (17, 33), (0, 1)])
+    expected = run_attention(reference, case, window)
+    torch.testing.assert_close(run_attention(fast, case, window), expected, atol=2e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("vocabulary", [5, 300, 49157])
+def test_log_softmax(vocabulary):
+    logits, temperatures = torch.randn(4, vocabulary) * 5, torch.tensor([1, 0.6, 1.5, 0.05])
+    logits[:, 3] = -torch.inf
+    expected = reference.log_softmax(logits, temperatures)
+    ours = fast.log_softmax(logits, temperatures)
+    torch.testing.assert_close(ours, expected, atol=1e-4, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("top_k", "top_p", "min_p"),
+    [
+        (301, 1, 0),
+        (1, 1, 0),
+        (7, 1, 0),
+        (301, 0.8, 0),
+        (301, 1, 0.1),
+        (40, 0.7, 0.2),
+        (301, 1e-9, 0),
+    ],
+)
+def test_sampling_keeps_the_same_tokens_and_draws_the_same(top_k, top_p, min_p):
+    logprobs = (torch.randn(200, 301) * 2).round(decimals=1).log_softmax(-1)  # with many ties
+    chosen = filters(200, top_k, top_p, min_p)
+    (tokens, floors), (expected, cuts) = (k.sample(logprobs, chosen) for k in (fast, reference))
+    assert torch.equal(logprobs >= floors[:, None], logprobs >= cuts[:, None])
+    assert torch.equal(tokens, expected)
+
+
+def test_draws_follow_the_distribution():
+    probabilities, rows = torch.tensor([0.5, 0.0, 0.3, 0.15, 0.05]), 20000
+    tokens, _ = fast.sample(probabilities.log().repeat(rows, 1), filters(rows, 5, 1, 0))
+    assert (tokens.bincount() / rows - probabilities).abs().max() < 0.012
+    assert 1 not in tokens
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="needs another x86 vector width")
+def test_linear_at_the_narrower_vector_width():
+    narrow = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c"}
+    command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", "test_linear and dtype0"]
+    result = subprocess.run(command, env=os.environ | narrow, capture_output=True, text=True)
+    assert "4 passed" in result.stdout, result.stdout

@@ -1,0 +1,44 @@
+"""An engine's core in the test's own process, stepped by hand."""
+
+from rollout import SamplingParams, Settings
+from rollout.engine.startup import build_core
+from rollout.frontend.intake import Intake
+from rollout.frontend.model import resolve_model
+from rollout.messages import Logprobs
+
+
+class Local:
+    def __init__(self, path, **settings):
+        settings = {"skip_tokenizer_init": True, "max_total_tokens": 4096} | settings
+        model = resolve_model(Settings(model_path=str(path), **settings))
+        self.core, self.staging, _ = build_core(model.start_command())
+        self.intake = Intake(model, settings["max_total_tokens"])
+        self.tokens, self.scores, self.last = {}, {}, {}
+
+    def submit(self, prompt, logprobs=None, resumed=0, **params):
+        params = SamplingParams(**{"ignore_eos": True, "max_new_tokens": 24} | params)
+        (request,) = self.intake.requests(prompt, params, logprobs or Logprobs(), resumed)
+        self.core.submit([request])
+        return request.key
+
+    def run(self, steps=10**9):
+        while self.core.can_step and steps:
+            self.core.step()
+            steps -= 1
+        for output in self.core.take_outputs():
+            self.tokens.setdefault(output.key, []).extend(output.tokens)
+            self.scores.setdefault(output.key, []).extend(output.prompt_scores)
+            self.last[output.key] = output
+
+    def generate(self, prompt, **params):
+        key = self.submit(prompt, **params)
+        self.run()
+        return self.tokens[key]
+
+
+def ids(tokens):
+    return [token.id for token in tokens]
+
+
+def values(tokens):
+    return [token.logprob for token in tokens]

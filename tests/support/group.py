@@ -42,7 +42,9 @@ class Trainer:
         self.group, _ = _new_process_group_helper(
             2, 0, [], dist.Backend("gloo"), store, group_name=name, timeout=limit
         )
-        _world.pg_group_ranks[self.group] = {0: 0, 1: 1}
+        # Tests stand for many trainers in one process, so the name must be free again.
+        del _world.pg_names[self.group]
+        torch._C._distributed_c10d._unregister_process_group(name)
         assert joining.result().status_code == 200, joining.result().text
 
     def announce(self, tensors, route="/update_weights", **options):
@@ -50,7 +52,7 @@ class Trainer:
         return background.submit(self.post, route, **body)
 
     def broadcast(self, tensor):
-        dist.broadcast(tensor, group=self.group, group_src=0)
+        self.group.broadcast(tensor, 0).wait()
 
     def send(self, tensors, route="/update_weights", **options):
         answer, parts = self.announce(tensors, route, **options), list(tensors.values())

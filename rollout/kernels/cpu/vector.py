@@ -77,7 +77,9 @@ def _fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
 
 def _splat_of(kind: _VectorType) -> Any:
     def splat(_: Any, value: Any) -> Any:
-        return kind(types.float32), lambda c, builder, s, args: _repeat(builder, args[0], kind.lanes)
+        return kind(types.float32), lambda c, builder, s, args: _repeat(
+            builder, args[0], kind.lanes
+        )
 
     return intrinsic(splat)
 

@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: install demo test lint
+.PHONY: install demo test lint conformance
 
 install: $(INSTALLED)
 
@@ -23,3 +23,15 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# AReaL's own client, in an environment of its own.
+conformance: install .venv-areal/.installed
+	GLOO_SOCKET_IFNAME=lo RAY_USAGE_STATS_ENABLED=0 WANDB_MODE=disabled \
+		.venv-areal/bin/python conformance/areal_client.py $(BIN)/rollout
+
+.venv-areal/.installed: conformance/requirements.txt
+	$(BIN)/python -m venv .venv-areal
+	.venv-areal/bin/pip install --quiet $$(grep '^torch==' constraints.txt)
+	.venv-areal/bin/pip install --quiet --requirement $<
+	.venv-areal/bin/pip install --quiet --no-deps --ignore-requires-python areal==1.0.4 torchdata==0.11.0
+	touch $@

@@ -1,11 +1,6 @@
-"""Our end of a trainer's side process group, over NCCL or gloo.
-
-The trainer is rank 0 and hosts the store. The backend is built straight on that store, under the
-key prefixes that trainers' helpers use, so no default process group is needed.
-"""
+"""A server's end of a trainer's side group: join it, and receive buckets with a deadline."""
 
 import math
-import os
 import select
 import socket
 import time
@@ -20,6 +15,7 @@ from rollout.engine.weights.files import NamedTensors
 from rollout.errors import InvalidInput
 from rollout.kernels.memory import mapped_zeros
 from rollout.messages import Broadcast, JoinGroup
+from rollout.side_group import build_backend, start_broadcast
 
 LAST_BYTES_SECONDS = 2.0  # what a trainer sent just before it left may still be on its way
 
@@ -47,15 +43,6 @@ def _connect(host: str, port: int, timeout: float) -> socket.socket:
             time.sleep(0.02)
 
 
-def _nccl(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any:
-    # By default NCCL's watchdog ends the process on a failure. It must end only the group.
-    os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "2"
-    os.environ["TORCH_NCCL_ENABLE_MONITORING"] = "0"
-    options = dist.ProcessGroupNCCL.Options()
-    options._timeout = timeout
-    return dist.ProcessGroupNCCL(store, rank, size, options)
-
-
 class Group:
     def __init__(self, join: JoinGroup, device: torch.device, timeout: float) -> None:
         if join.backend == "nccl" and device.type != "cuda":
@@ -67,13 +54,10 @@ class Group:
             # A connection to the store that only ever closes. It tells of the trainer's death,
             # which a collective may not notice before its timeout.
             self._lifeline = _connect(join.address, join.port, timeout)
-            store: dist.Store = dist.TCPStore(
-                join.address, join.port, join.world_size, False, limit
+            store = dist.TCPStore(join.address, join.port, join.world_size, False, limit)
+            self._backend = build_backend(
+                join.backend, store, join.name, join.rank_offset, join.world_size, limit
             )
-            for prefix in (join.name, f"{join.name}/", f"{self._device.type}/"):
-                store = dist.PrefixStore(prefix, store)
-            build: Any = _nccl if join.backend == "nccl" else dist.ProcessGroupGloo
-            self._backend = build(store, join.rank_offset, join.world_size, limit)
         except (RuntimeError, OSError, UnicodeError) as error:
             where = f"{join.address!r} port {join.port}"
             raise InvalidInput(f"cannot join the group at {where}: {error}") from None
@@ -106,10 +90,8 @@ class Group:
             raise GroupLost(f"shapes: there is no memory to receive {size} bytes") from None
 
     def _fill(self, tensor: Tensor) -> None:
-        options = dist.BroadcastOptions()
-        options.rootRank = 0
         try:
-            work = self._backend.broadcast([tensor], options)
+            work = start_broadcast(self._backend, tensor)
             self._await(work)
             work.wait()  # raises what went wrong, if anything
         except (RuntimeError, OSError) as error:

@@ -45,7 +45,15 @@ class CpuKernels:
         return Matrix(mapped_zeros(shape, dtype), rows, columns)
 
     def write_rows(self, matrix: Matrix, start: int, rows: Tensor) -> None:
-        linear.pack(_bits(rows.contiguous()), start, _is_paired(matrix), _bits(matrix.data))
+        source, packed, paired = _bits(rows.contiguous()), _bits(matrix.data), _is_paired(matrix)
+        # Generation stands still while weights are packed, so the usual case has a faster kernel.
+        whole = 0
+        if source.itemsize == 2 and start % PANEL == 0 and matrix.columns % 2 == 0:
+            whole = len(source) // PANEL * PANEL
+            words = packed[start // PANEL : (start + whole) // PANEL].view(np.uint32)
+            words = words.reshape(-1, matrix.columns // 2, 2, PANEL // 2)
+            linear.pack_halves(source.view(np.uint32), paired, words)
+        linear.pack(source[whole:], start + whole, paired, packed)
 
     def take_rows(self, matrix: Matrix, indices: Tensor) -> Tensor:
         out = torch.empty(len(indices), matrix.columns, dtype=matrix.data.dtype)

@@ -48,6 +48,19 @@ def pack(rows: ndarray, start: int, paired: bool, packed: ndarray) -> None:
                 target[column, place] = source[column]
 
 
+@kernel
+def pack_halves(rows: ndarray, paired: bool, packed: ndarray) -> None:
+    """`pack` for whole panels of 16-bit weights, seen as 32-bit words: four weights per turn."""
+    for panel in prange(len(packed)):
+        first, target = np.int64(panel) * PANEL, packed[panel]
+        for word in range(PANEL // 2):
+            low = rows[first + (word if paired else 2 * word)]
+            high = rows[first + (word + PANEL // 2 if paired else 2 * word + 1)]
+            for pair in range(len(low)):
+                target[pair, 0, word] = low[pair] & 0xFFFF | high[pair] << 16
+                target[pair, 1, word] = low[pair] >> 16 | high[pair] & 0xFFFF0000
+
+
 @serial_kernel
 def take_rows(packed: ndarray, indices: ndarray, paired: bool, out: ndarray) -> None:
     for index, row in enumerate(indices):

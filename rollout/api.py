@@ -20,7 +20,7 @@ from rollout.frontend.updates import Policy
 from rollout.messages import Files, InFlight, Logprobs
 from rollout.prompts import Prompt, as_prompts
 from rollout.sample import Sample
-from rollout.sampling import Natural, SamplingParams
+from rollout.sampling import Natural, SamplingParams, checked_params
 from rollout.validation import convert
 
 if TYPE_CHECKING:
@@ -118,7 +118,7 @@ class Engine:
         **sampling: Any,
     ) -> Future[list[Sample]]:
         """As `generate`, without waiting. Cancelling the future ends its requests."""
-        params = convert((asdict(params) if params else {}) | sampling, SamplingParams)
+        params = checked_params(params, sampling)
         resumed = convert(resumed_tokens, Natural, "resumed_tokens")
         intake, logprobs = self._frontend.intake, Logprobs(0 if score_prompt else None)
         requests = [

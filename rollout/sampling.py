@@ -1,10 +1,12 @@
 """Sampling parameters, and the hashes that stand in for a random number generator."""
 
 import secrets
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta
+
+from rollout.validation import convert
 
 GREEDY_BELOW = 1e-6
 MAX_STOPS = 32
@@ -47,6 +49,11 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_f
     @property
     def penalises(self) -> bool:
         return bool(self.frequency_penalty or self.presence_penalty or self.repetition_penalty != 1)
+
+
+def checked_params(params: SamplingParams | None, changes: dict[str, Any]) -> SamplingParams:
+    """A struct's constructor checks nothing."""
+    return convert((msgspec.structs.asdict(params) if params else {}) | changes, SamplingParams)
 
 
 def as_list(stops: Stops) -> list[str]:

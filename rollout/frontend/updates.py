@@ -9,6 +9,7 @@ import asyncio
 import contextlib
 import itertools
 import logging
+import uuid
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
@@ -46,6 +47,7 @@ class _Transaction:
     id: int
     kind: Literal["single", "explicit", "implicit"]
     opened: asyncio.Future[None]
+    token: str = field(default_factory=lambda: uuid.uuid4().hex)
     version: str | None = None
     model_path: str | None = None
     policy: Policy = field(default_factory=Policy)  # for an implicit one, from its buckets
@@ -84,14 +86,17 @@ class Updates:
         return None if current is None else {"kind": current.kind, "failure": current.failure}
 
     @contextlib.asynccontextmanager
-    async def bucket(self, joins_pause: bool = False) -> AsyncIterator[Bucket]:
+    async def bucket(
+        self, joins_pause: bool = False, token: str | None = None
+    ) -> AsyncIterator[Bucket]:
         """Stage the bucket on leaving the block, and switch if it is an update of its own.
 
         Its transaction is fixed on entering, before a long upload: if that transaction ends
-        meanwhile, the bucket is refused and not taken for a new update.
+        meanwhile, the bucket is refused and not taken for a new update. With the `token` from
+        `begin`, that also holds for a bucket that is late, or finds a restarted server.
         """
         bucket, is_sent = Bucket(), False
-        transaction, refusal = self._admit(joins_pause)
+        transaction, refusal = self._admit(joins_pause, token)
         try:
             yield bucket
             if transaction is None:
@@ -116,8 +121,12 @@ class Updates:
         elif transaction.kind == "implicit" and bucket.policy.in_flight == "abort":
             await self._engine.call(messages.Interrupt())
 
-    def _admit(self, joins_pause: bool) -> tuple[_Transaction | None, RolloutError | None]:
+    def _admit(
+        self, joins_pause: bool, token: str | None
+    ) -> tuple[_Transaction | None, RolloutError | None]:
         current = self._current
+        if token is not None and (current is None or current.token != token):
+            return None, _not_open()
         if current is None:
             is_paused = self._engine.status.paused_since is not None
             current = self._open("implicit" if joins_pause and is_paused else "single")
@@ -142,17 +151,20 @@ class Updates:
         await asyncio.shield(transaction.opened)
         self._require_open(transaction)
 
-    def begin(self) -> None:
+    def begin(self) -> str:
         current = self._current
         if current and (current.is_ending or not (current.failure or current.may_be_orphaned)):
             raise _under_way(current)
         self._close(current)
-        self._watch_for_silence(self._open("explicit"))
+        self._watch_for_silence(transaction := self._open("explicit"))
+        return transaction.token
 
     @contextlib.asynccontextmanager
-    async def ending(self) -> AsyncIterator[None]:
+    async def ending(self, token: str | None) -> AsyncIterator[None]:
         """Around reading an end call: one that is refused closes the transaction."""
         current = self._current
+        if token is not None and (current is None or current.token != token):
+            raise _not_open()
         try:
             yield
         except RolloutError:
@@ -285,6 +297,10 @@ class Updates:
                 f"weight_version: two labels, {transaction.version!r} and {version!r}"
             )
         transaction.version = version or transaction.version
+
+
+def _not_open() -> InvalidInput:
+    return InvalidInput("transaction_id: that update has ended, or this server has restarted")
 
 
 def _has_failed(transaction: _Transaction) -> InvalidInput:

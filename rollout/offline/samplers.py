@@ -93,17 +93,16 @@ async def remote_sampler(urls: list[str], params: SamplingParams) -> AsyncIterat
     from trainer_bridge.client import AsyncRolloutClient
 
     async with AsyncRolloutClient(urls, timeout=20) as client:
-        servers = client._fleet.servers
+        weights = await client._fleet.expect_what_they_hold()
+        servers = client._fleet.current
         infos = [await server.call("GET", "/model_info") for server in servers]
-        weights = [await server.weights() for server in servers]
-        if len(set(weights)) > 1 or len({info["config_digest"] for info in infos}) > 1:
-            raise InvalidInput("the servers hold different weights or versions")
-        client._fleet.expect(weights[0], servers)
+        if len({info["config_digest"] for info in infos}) > 1:
+            raise InvalidInput("the servers hold different models")
         served = Served(
-            checksum=weights[0].checksum,
+            checksum=weights.checksum,
             config_digest=infos[0]["config_digest"],
             token_limit=min(info["token_limit"] for info in infos),
             vocab_size=infos[0]["vocab_size"],
             capacity=SAMPLES_PER_SERVER * len(servers),
         )
-        yield _Remote(served, client, params, weights[0].version)
+        yield _Remote(served, client, params, weights.version)

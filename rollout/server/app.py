@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import logging
-import resource
 import signal
 import socket
 from collections.abc import Iterator
@@ -17,6 +16,7 @@ from rollout.errors import InvalidInput, RolloutError, Unavailable
 from rollout.frontend.frontend import Frontend
 from rollout.server import control, generate, info, sglang_weights, tokens, weights, workers
 from rollout.server.http import Json, error_body
+from rollout.system import allow_many_connections
 
 log = logging.getLogger(__name__)
 
@@ -49,9 +49,7 @@ class _Server(uvicorn.Server):
 
 
 def _listen(host: str, port: int) -> socket.socket:
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    allow_many_connections()
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         return socket.create_server((host.strip("[]"), port), family=family, backlog=BACKLOG)

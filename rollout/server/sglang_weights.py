@@ -73,7 +73,7 @@ def _reply(frontend: Frontend, bucket: Bucket) -> Response:
 
 @router.post("/update_weights_from_disk")
 async def update_weights_from_disk(request: Request, frontend: Ready) -> Response:
-    async with frontend.updates.bucket() as bucket:
+    async with frontend.updates.bucket(token=sources.transaction_of(request)) as bucket:
         fields = await read_fields(request)
         bucket.policy = _policy(fields, partial=False)
         await sources.read_disk(fields, frontend, bucket)
@@ -89,7 +89,7 @@ async def update_weights_from_tensor(request: Request, frontend: Ready) -> Respo
 
 @router.post("/update_weights_from_distributed")
 async def update_weights_from_distributed(request: Request, frontend: Ready) -> Response:
-    async with frontend.updates.bucket(joins_pause=True) as bucket:
+    async with frontend.updates.bucket(True, sources.transaction_of(request)) as bucket:
         fields = await read_fields(request)
         sources.read_broadcast(fields, bucket)
         bucket.policy = _policy(fields, partial=True)

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import tempfile
 from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Annotated, Any, Literal
 
 from fastapi import Request
@@ -13,10 +14,13 @@ from rollout.errors import InvalidInput
 from rollout.frontend.frontend import Frontend
 from rollout.frontend.updates import Bucket
 from rollout.messages import Broadcast, Files
+from rollout.system import yield_to_generation
 from rollout.validation import convert
 
 DEFAULT_GROUP = "weight_update_group"
 WRITE_BYTES = 2**22  # of an upload, gathered for each write to its file
+
+_writers = ThreadPoolExecutor(4, initializer=yield_to_generation)
 
 _SEND_SAFETENSORS = (
     "send safetensors bytes as application/octet-stream, with options in the query string; "
@@ -54,6 +58,10 @@ def read_broadcast(fields: dict[str, Any], bucket: Bucket) -> None:
         raise InvalidInput(f"load_format: {body.load_format!r} is not supported")
 
 
+def transaction_of(request: Request) -> str | None:
+    return request.query_params.get("transaction_id")
+
+
 def is_upload(request: Request) -> bool:
     return request.headers.get("content-type", "").lower().startswith("application/octet-stream")
 
@@ -71,7 +79,7 @@ async def uploaded_bucket(
     with tempfile.NamedTemporaryFile(
         suffix=".upload.safetensors", dir=frontend.engine.folder
     ) as file:
-        async with frontend.updates.bucket(joins_pause) as bucket:
+        async with frontend.updates.bucket(joins_pause, transaction_of(request)) as bucket:
             head = await _save(request, file, frontend.settings.weight_update_timeout)
             if head[8:9] != b"{" or head[6:8] != b"\0\0":  # a header's length, then its JSON
                 raise InvalidInput(f"the body is not safetensors: {_SEND_SAFETENSORS}")
@@ -82,15 +90,16 @@ async def uploaded_bucket(
 async def _save(request: Request, file: Any, timeout: float) -> bytes:
     """Write the body to `file` and return its first bytes."""
     head, size, pending = b"", 0, list[bytes]()
+    loop = asyncio.get_running_loop()
     try:
         async with asyncio.timeout(timeout) as deadline:
             async for chunk in request.stream():
                 head += chunk[: 9 - len(head)]
                 pending.append(chunk)
                 if (size := size + len(chunk)) >= WRITE_BYTES:
-                    await asyncio.to_thread(file.writelines, pending)
+                    await loop.run_in_executor(_writers, file.writelines, pending)
                     size, pending = 0, []
-                deadline.reschedule(asyncio.get_running_loop().time() + timeout)
+                deadline.reschedule(loop.time() + timeout)
         file.writelines(pending)
         file.flush()
     except TimeoutError:

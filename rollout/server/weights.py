@@ -35,10 +35,10 @@ def _policy(fields: dict[str, Any], others: set[str], strict: bool = True) -> Po
 async def update_weights(request: Request, frontend: Ready) -> Response:
     if sources.is_upload(request):
         async with sources.uploaded_bucket(request, frontend, joins_pause=False) as bucket:
-            bucket.policy = _policy(dict(request.query_params), set(), strict=False)
+            bucket.policy = _policy(dict(request.query_params), {"transaction_id"}, strict=False)
         return Json(update_reply(frontend, bucket.switched))
 
-    async with frontend.updates.bucket() as bucket:
+    async with frontend.updates.bucket(token=sources.transaction_of(request)) as bucket:
         fields = await read_fields(request)
         sources.refuse_pickle(fields)
         if "names" in fields:
@@ -58,13 +58,12 @@ async def update_weights(request: Request, frontend: Ready) -> Response:
 async def begin_weight_update(request: Request, frontend: Ready) -> Response:
     if (await read_fields(request)).get("selector", "all") not in ("all", "target"):
         raise InvalidInput("selector: there is one model to update; use all")
-    frontend.updates.begin()
-    return success("an update is open")
+    return success("an update is open", transaction_id=frontend.updates.begin())
 
 
 @router.post("/end_weight_update")
 async def end_weight_update(request: Request, frontend: Ready) -> Response:
-    async with frontend.updates.ending():
+    async with frontend.updates.ending(sources.transaction_of(request)):
         fields = await read_fields(request)
         check_only = convert(fields.get("check_only", False), bool, "check_only")
         switched = await frontend.updates.end(_policy(fields, {"check_only"}), check_only)

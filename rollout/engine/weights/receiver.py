@@ -13,6 +13,7 @@ from rollout.engine.weights.group import Group, GroupLost
 from rollout.engine.weights.staging import Staging
 from rollout.errors import InvalidInput
 from rollout.messages import Broadcast, Files, JoinGroup, WeightCommand
+from rollout.system import yield_to_generation
 
 
 @dataclass
@@ -36,10 +37,12 @@ class Receiver:
         self._memberships: dict[str, _Membership] = {}
 
     def _threads(self, count: int) -> ThreadPoolExecutor:
-        device = self._staging.live.device
-        if device.type != "cuda":
-            return ThreadPoolExecutor(count)
-        return ThreadPoolExecutor(count, initializer=torch.cuda.set_device, initargs=(device,))
+        return ThreadPoolExecutor(count, initializer=self._prepare_thread)
+
+    def _prepare_thread(self) -> None:
+        if (device := self._staging.live.device).type == "cuda":
+            torch.cuda.set_device(device)
+        yield_to_generation()
 
     def submit(self, command: WeightCommand) -> Future[Any]:
         """Start a command. Call this from one thread only."""

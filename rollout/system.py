@@ -1,0 +1,23 @@
+"""What we ask of the operating system: file descriptors and priorities."""
+
+import contextlib
+import os
+import resource
+import sys
+
+BACKGROUND_NICENESS = 5
+
+
+def allow_many_connections() -> None:
+    """Every request in flight holds a file descriptor, and 1,024 is a common soft limit."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+
+def yield_to_generation() -> None:
+    """Lower this thread's priority. A CPU kernel waits for its slowest thread, so an equal rival
+    on one core slows the whole step. Only Linux has a priority for each thread.
+    """
+    if sys.platform == "linux":
+        os.nice(BACKGROUND_NICENESS)

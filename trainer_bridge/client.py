@@ -1,0 +1,220 @@
+"""The client for asyncio: samples that outlast interrupts and servers, and control by hand."""
+
+import asyncio
+import contextlib
+import os
+from collections.abc import AsyncIterator, Hashable, Sequence
+from typing import Any, Self
+
+from msgspec.structs import replace
+
+from rollout.errors import Conflict, InvalidInput
+from rollout.messages import InFlight, PauseMode
+from rollout.prompts import Messages, Prompt, as_prompt, as_prompts
+from rollout.sample import Sample
+from rollout.sampling import SamplingParams, checked_params, derive_seed, fresh_seed
+from rollout.system import allow_many_connections
+from trainer_bridge.fleet import Fleet, gather_or_cancel
+from trainer_bridge.server import ServerLost
+from trainer_bridge.transaction import Push, Transaction
+
+
+class AsyncRolloutClient:
+    def __init__(
+        self,
+        urls: str | Sequence[str],
+        *,
+        timeout: float = 60.0,
+        max_retries: int = 5,
+        max_in_flight: int = 4096,
+    ) -> None:
+        """`timeout` is how long a server may be silent, and how long to wait for a usable one.
+
+        A request is sent again at most `max_retries` times in a row after losing its server.
+        """
+        if timeout <= 0 or max_retries < 0 or max_in_flight < 1:
+            raise InvalidInput(
+                "timeout and max_in_flight must be positive, max_retries not negative"
+            )
+        self._fleet = Fleet([urls] if isinstance(urls, str) else list(urls), timeout)
+        self._max_retries = max_retries
+        self._slots = asyncio.Semaphore(max_in_flight)
+        allow_many_connections()
+
+    async def _post(self, route: str, body: dict[str, Any], group: Hashable = None) -> Any:
+        """Send to a current server, and to another if that one is lost."""
+        retries = 0
+        while True:
+            server = await self._fleet.choose(group)
+            # With its id, a server refuses the request if it has restarted since it was checked.
+            known = {"server_id": server.id} if self._fleet.expected else {}
+            server.load += 1
+            try:
+                return await server.call("POST", route, body | known)
+            except (ServerLost, Conflict) as error:
+                if isinstance(error, Conflict) and known.get("server_id") == server.id:
+                    server.set_aside("it has restarted")
+                if (retries := retries + 1) > self._max_retries:
+                    raise
+            finally:
+                server.load -= 1
+
+    async def tokenize(self, prompt: Prompt, *, after_reply: bool = False) -> list[int]:
+        """A prompt's ids. With `after_reply`, the ids that follow a reply of the model's."""
+        checked: Any = as_prompt(prompt, "the prompt")
+        if isinstance(checked[0], int):
+            return checked
+        given: dict[str, str | Messages] = {
+            "prompt" if isinstance(checked, str) else "messages": checked
+        }
+        async with self._slots:
+            return (await self._post("/tokenize", given | {"after_reply": after_reply}))["tokens"]
+
+    async def generate(
+        self,
+        prompt: Prompt,
+        params: SamplingParams | None = None,
+        /,
+        *,
+        resume: bool = True,
+        group: Hashable = None,
+        **sampling: Any,
+    ) -> Sample:
+        """One sample. After an interrupt it goes on exactly, unless `resume` is false.
+
+        Samples in flight under one `group` go to one server.
+        """
+        params = checked_params(params, sampling)
+        if params.n != 1:
+            raise InvalidInput("generate returns one sample: use generate_many for n above 1")
+        seed = fresh_seed() if params.sampling_seed is None else params.sampling_seed
+        group = object() if group is None else group
+        with self._fleet.member_of(group):
+            ids = await self.tokenize(prompt)
+            async with self._slots:
+                return await self._sample(ids, replace(params, sampling_seed=seed), resume, group)
+
+    async def _sample(
+        self, prompt: list[int], params: SamplingParams, resume: bool, group: Hashable
+    ) -> Sample:
+        ids: list[int] = []
+        logprobs: list[float] = []
+        versions: list[str | None] = []
+        most, cached = params.max_new_tokens, None
+        while True:
+            left = None if most is None else most - len(ids)
+            body = {
+                "input_ids": prompt + ids,
+                "sampling_params": replace(params, max_new_tokens=left),
+                "resumed_tokens": len(ids),
+                "return_logprob": True,
+                "return_resumed_text": True,
+            }
+            reply = await self._post("/generate", body, group)
+            meta = reply["meta_info"]
+            ids += reply["output_ids"]
+            logprobs += [entry[0] for entry in meta["output_token_logprobs"]]
+            for span in meta["weight_versions"]:
+                versions += [span["version"]] * (span["end"] - span["start"])
+            cached = meta["cached_tokens"] if cached is None else cached
+            reason = meta["finish_reason"]["type"]
+            if reason == "length" and len(ids) < (most or 0):
+                reason = "abort"  # an update with `allow_interrupt` calls it a length
+            if reason != "abort" or not resume:
+                return Sample(
+                    prompt_ids=prompt,
+                    output_ids=ids,
+                    logprobs=logprobs,
+                    versions=versions,
+                    text=reply.get("text"),
+                    finish_reason=reason,
+                    sampling_seed=meta["sampling_seed"],
+                    weight_version=versions[-1] or "" if versions else meta["weight_version"],
+                    cached_tokens=cached,
+                )
+
+    async def generate_many(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        params: SamplingParams | None = None,
+        /,
+        *,
+        resume: bool = True,
+        **sampling: Any,
+    ) -> list[Sample]:
+        """`n` samples of each prompt, all at once. The result is flat, one prompt after another."""
+        checked = checked_params(params, sampling)
+        encoded = await gather_or_cancel(map(self.tokenize, as_prompts(prompts)))
+
+        def one(number: int) -> SamplingParams:
+            seed = checked.sampling_seed
+            is_derived = seed is not None and checked.n > 1
+            return replace(
+                checked, n=1, sampling_seed=derive_seed(seed or 0, number) if is_derived else seed
+            )
+
+        groups = [(ids, object()) for ids in encoded]
+        return await gather_or_cancel(
+            self.generate(ids, one(number), resume=resume, group=group)
+            for ids, group in groups
+            for number in range(checked.n)
+        )
+
+    async def _on_all(self, route: str, **body: Any) -> list[Any]:
+        """Call every server that answers. A refusal is raised once the others have been served."""
+        calls = [server.call("POST", route, body) for server in await self._fleet.survey()]
+        outcomes = await asyncio.gather(*calls, return_exceptions=True)
+        reached = [each for each in outcomes if not isinstance(each, ServerLost)] or outcomes
+        for outcome in reached:
+            if isinstance(outcome, BaseException):
+                raise outcome
+        return reached
+
+    async def interrupt(self, *, pause: bool = False) -> int:
+        """End the requests in flight on all servers, and return how many there were."""
+        replies = await self._on_all("/interrupt", pause=pause)
+        return sum(reply["num_interrupted_requests"] for reply in replies)
+
+    async def pause(self, mode: PauseMode = "abort") -> None:
+        await self._on_all("/pause_generation", mode=mode)
+
+    async def resume(self) -> None:
+        await self._on_all("/continue_generation")
+
+    @contextlib.asynccontextmanager
+    async def paused(self, mode: PauseMode = "abort") -> AsyncIterator[None]:
+        """Pause for a block, and resume even if it raises."""
+        try:
+            await self.pause(mode)
+            yield
+        finally:
+            await self.resume()
+
+    async def update_weights(
+        self,
+        model_path: str | os.PathLike[str],
+        *,
+        weight_version: str | None = None,
+        in_flight: InFlight = "abort",
+        checksum: str | None = None,
+    ) -> Push:
+        """Switch all servers to a checkpoint that they can read, or none of them."""
+        transaction = Transaction(self._fleet, await self._fleet.survey())
+        switches = max(info["totals"]["switches"] for info in transaction.servers.values())
+        version = str(switches + 1 if weight_version is None else weight_version)
+        try:
+            await transaction.begin()
+            await transaction.stage({"model_path": os.fspath(model_path)})
+            return await transaction.commit(version, in_flight, checksum)
+        except BaseException:
+            await transaction.abort()
+            raise
+
+    async def close(self) -> None:
+        await self._fleet.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()

@@ -1,0 +1,45 @@
+"""The trainer's ranks. Rank 0 talks to the servers, and all learn how that went."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+
+from rollout.errors import RolloutError, error_for
+
+Result = TypeVar("Result")
+
+
+def rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+def count() -> int:
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def on_first(action: Callable[[], Result]) -> Result:
+    """Collective: rank 0 runs `action`, and every rank gets its result or raises its error."""
+    if count() == 1:
+        return action()
+    outcome: list[Any] = [None, None]
+    try:
+        if rank() == 0:
+            outcome[0] = action()
+    except BaseException as error:
+        is_ours = isinstance(error, RolloutError)
+        outcome[1] = getattr(error, "status", 500), str(error) if is_ours else repr(error)
+        raise
+    finally:
+        dist.broadcast_object_list(outcome, src=0)
+    if outcome[1]:
+        raise error_for(*outcome[1])
+    return outcome[0]
+
+
+def from_all(value: Result) -> list[Result]:
+    if count() == 1:
+        return [value]
+    values: list[Any] = [None] * count()
+    dist.all_gather_object(values, value)
+    return values

@@ -15,6 +15,8 @@ $(INSTALLED): pyproject.toml constraints.txt
 
 demo: install
 	$(BIN)/python examples/interrupt_and_update.py
+	$(BIN)/torchrun --master-addr 127.0.0.1 examples/grpo.py --config configs/grpo-smollm2.yaml \
+		--output "$$(mktemp -d -t rollout-demo-XXXXXX)" --set steps=6 held_out=128 save_every=0
 
 test: install
 	$(BIN)/pytest

@@ -200,9 +200,7 @@ def main():
     tokenizer, rng = AutoTokenizer.from_pretrained(MODEL), random.Random(0)
     prompts = [workloads.story(rng, tokenizer, 32) for _ in range(LOAD)]
     bare = bare_broadcast(weights, 2 * repeats)
-    print(
-        f"{sum(t.nbytes for t in weights.values()) / 1e6:.0f} MB; a bare gloo broadcast: {bare:.3f} s"
-    )
+    print(f"{sum(t.nbytes for t in weights.values()) / 1e6:.0f} MB; bare broadcast {bare:.3f} s")
 
     with (
         serving(MODEL, "--incremental-streaming-output") as (url, pid),
@@ -213,9 +211,7 @@ def main():
             update = functools.partial(sender.update, source)
             extra = extra_memory(pid, update) / BUCKET_BYTES
             idle = statistics.median(update()[0] for _ in range(2 * repeats))
-            print(
-                f"{source}: idle {idle:.3f} s ({idle / bare:.1f} x bare), {extra:.2f} buckets of memory"
-            )
+            print(f"{source}: idle {idle:.3f} s ({idle / bare:.1f} x bare), +{extra:.2f} buckets")
             normal = 0.0
             for in_flight, is_slow in [("keep", False), ("keep", True), ("recompute", False)]:
                 if is_slow and source == "disk":

@@ -1,4 +1,4 @@
-# SmolLM2 learns to answer small sums with the number alone, on a CPU, with one rank.
+# SmolLM2 learns to complete small sums and differences, on a CPU, with one rank.
 format_version: 1
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 task: arithmetic

@@ -137,6 +137,7 @@ def main():
                 save_checkpoint(engine, config, step + 1, stream)
     if dist.get_rank() == 0:
         plot_rewards(config.output)
+        print(f"Metrics, samples and the plot are in {config.output}")
     dist.destroy_process_group()
 
 

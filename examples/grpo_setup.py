@@ -7,6 +7,7 @@ import json
 import signal
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 from typing import Any, Literal
 
@@ -17,6 +18,9 @@ import yaml
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 PR_SET_PDEATHSIG = 1
+
+# DeepSpeed would repeat these at every collective.
+warnings.filterwarnings("ignore", "`torch.distributed.* is deprecated", FutureWarning)
 
 
 class Config(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
@@ -96,7 +100,7 @@ def _end_with_the_trainer():
 
 @contextlib.contextmanager
 def servers(config):
-    """The servers' URLs. A server of our own starts on dummy weights: the first push replaces them."""
+    """The servers' URLs. Our own starts on dummy weights, which the first push replaces."""
     urls, process = [config.servers], None
     try:
         if not config.servers and dist.get_rank() == 0:

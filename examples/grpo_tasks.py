@@ -36,13 +36,13 @@ def successor(config):
 
 
 def arithmetic(config):
-    """Small sums and differences. The answer is the number alone, up to the end of the line."""
+    """Small sums and differences. The last number on the line must be the result."""
     rows = [
-        {"prompt": f"Q: What is {a} {sign} {b}?\nA:", "answer": a + b if sign == "+" else a - b}
+        {"prompt": f"Math fact: {a} {sign} {b} =", "answer": a + b if sign == "+" else a - b}
         for a, b, sign in itertools.product(range(1, 41), range(1, 13), "+-")
         if sign == "+" or a >= b
     ]
-    return Task(*_split(rows, config), "exact_match", {"stop": "\n"})
+    return Task(*_split(rows, config), "numeric", {"stop": "\n"})
 
 
 def files(config):

@@ -2,7 +2,7 @@
 
 import statistics
 from dataclasses import dataclass, field, fields, replace
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -35,14 +35,13 @@ class Batch:
     def __len__(self) -> int:
         return len(self.rows)
 
-    def _tensors(self) -> dict[str, Tensor]:
+    def _tensors(self) -> dict[str, Any]:
         values = {each.name: getattr(self, each.name) for each in fields(self)}
         return {name: value for name, value in values.items() if isinstance(value, Tensor)}
 
     def to(self, device: torch.device | str) -> Self:
-        return replace(
-            self, **{name: tensor.to(device) for name, tensor in self._tensors().items()}
-        )  # type: ignore[arg-type]
+        moved = {name: tensor.to(device) for name, tensor in self._tensors().items()}
+        return replace(self, **moved)
 
     def micro_batches(self, size: int) -> list[Self]:
         """Parts of `size` rows of like length, without spare padding. All ranks get as many."""
@@ -54,7 +53,7 @@ class Batch:
                 for name, tensor in self._tensors().items()
             }
             reasons = [self.finish_reasons[row] for row in chosen.tolist()]
-            parts.append(replace(self, finish_reasons=reasons, **tensors))  # type: ignore[arg-type]
+            parts.append(replace(self, finish_reasons=reasons, **tensors))
         return parts
 
     def compare(self, logprobs: Tensor) -> float | None:

@@ -58,7 +58,8 @@ class RunLog:
                 raise InvalidInput(
                     "W&B needs the wandb package, which the `train` extra installs"
                 ) from None
-            self._board = wandb.init(**{"dir": str(self._folder)} | wandb_options)
+            options: dict[str, Any] = {"dir": str(self._folder)} | wandb_options
+            self._board = wandb.init(**options)
 
     def step(
         self, step: int, batch: Batch, push: Push | None = None, **more: float

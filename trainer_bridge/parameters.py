@@ -51,10 +51,10 @@ def _unwrap(model: Any) -> nn.Module:
     while list(model._modules) in (["module"], ["_orig_mod"]):
         model = next(model.children())
     if hasattr(model, "peft_config") and hasattr(model, "get_base_model"):
-        kinds = {str(config.peft_type.value) for config in model.peft_config.values()}  # type: ignore[operator, union-attr]
+        kinds = {str(config.peft_type.value) for config in model.peft_config.values()}
         if kinds != {"LORA"}:
             raise InvalidInput(f"of PEFT's methods only LoRA can be merged, not {sorted(kinds)}")
-        return model.get_base_model()  # type: ignore[operator]
+        return model.get_base_model()
     return model
 
 

@@ -142,7 +142,7 @@ class RolloutStream:
         return groups, version
 
     def _wait(self, poll: Callable[[], Coroutine[Any, Any, Result | None]]) -> Result:
-        """Collective: poll on rank 0 until there is a result, and push again if no server is left."""
+        """Collective: poll on rank 0 until there is a result, and push if no server is left."""
         deadline = time.monotonic() + self._batch_timeout
 
         async def one_round() -> tuple[Result | None, bool]:

@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: install demo test lint conformance
+.PHONY: install demo test lint conformance kernel-report gpu-check nccl-check
 
 install: $(INSTALLED)
 
@@ -29,11 +29,21 @@ lint: install
 # AReaL's own client, in an environment of its own.
 conformance: install .venv-areal/.installed
 	GLOO_SOCKET_IFNAME=lo RAY_USAGE_STATS_ENABLED=0 WANDB_MODE=disabled \
-		.venv-areal/bin/python conformance/areal_client.py $(BIN)/rollout
+		.venv-areal/bin/python checks/areal_client.py $(BIN)/rollout
 
-.venv-areal/.installed: conformance/requirements.txt
+.venv-areal/.installed: checks/areal_requirements.txt
 	$(BIN)/python -m venv .venv-areal
 	.venv-areal/bin/pip install --quiet $$(grep '^torch==' constraints.txt)
 	.venv-areal/bin/pip install --quiet --requirement $<
 	.venv-areal/bin/pip install --quiet --no-deps --ignore-requires-python areal==1.0.4 torchdata==0.11.0
 	touch $@
+
+kernel-report: install
+	$(BIN)/python -m checks.kernel_report
+
+# These two use the environment as it is, since a GPU machine may have no network.
+gpu-check:
+	$(PYTHON) -m checks.gpu_check
+
+nccl-check:
+	$(PYTHON) -m checks.nccl_check

@@ -10,7 +10,7 @@ n: 8
 max_new_tokens: 4
 max_staleness: 1
 
-learning_rate: 0.00002
+learning_rate: 0.000004
 micro_batch: 64
 zero_stage: 0
 save_every: 30

@@ -45,11 +45,11 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     ] = "auto"
     base_gpu_id: Annotated[int, Meta(ge=0, le=LARGEST), described("which GPU to use")] = 0
     kernels: Annotated[
-        Literal["auto", "cpu", "reference"], described("auto is cpu on a CPU, else reference")
+        Literal["auto", "cpu", "triton", "reference"], described("auto is cpu or triton, by device")
     ] = "auto"
     threads: Annotated[Count | None, described("CPU threads; default: every core")] = None
     enable_deterministic_inference: Annotated[
-        bool, described("insist on exact results; the CPU's kernels always give them")
+        bool, described("exact results on a GPU; a CPU always gives them")
     ] = False
 
     context_length: Annotated[
@@ -60,14 +60,19 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
         described("the KV pool's size in tokens; default: from free memory"),
     ] = None
     mem_fraction_static: Annotated[
-        float, Meta(gt=0, le=1), described("the share of a GPU's memory for weights and KV pool")
-    ] = 0.8
+        float, Meta(gt=0, le=1), described("the share of a GPU's memory to fill")
+    ] = 0.9
     max_running_requests: Annotated[Count, described("the most sequences in a batch")] = 256
     chunked_prefill_size: Annotated[
         Annotated[int, Meta(ge=-1, le=LARGEST)] | None,
         described("tokens per step; -1 is the context length; default: 512 on a CPU, else 8192"),
     ] = None
     disable_radix_cache: Annotated[bool, described("do not share or keep prefixes")] = False
+    disable_cuda_graph: Annotated[bool, described("launch every kernel from Python")] = False
+    cuda_graph_max_bs: Annotated[Count, described("the largest batch to run as a graph")] = 256
+    disable_overlap_schedule: Annotated[
+        bool, described("do not plan a step while a GPU runs the one before")
+    ] = False
     watchdog_timeout: Annotated[
         Seconds, described("stop if one step takes more seconds than this")
     ] = 300.0

@@ -10,9 +10,9 @@ log = logging.getLogger(__name__)
 # They tune SGLang's internals or its logging. A checkpoint's code is never run, whatever
 # --trust-remote-code says, and requests without a seed always get a fresh one.
 _HARMLESS = """
-    attention-backend cuda-graph-bs cuda-graph-max-bs decode-log-interval disable-cuda-graph
+    attention-backend cuda-graph-bs decode-log-interval
     disable-cuda-graph-padding disable-custom-all-reduce disable-outlines-disk-cache
-    disable-overlap-schedule dist-init-addr enable-dp-attention enable-draft-weights-cpu-backup
+    dist-init-addr enable-dp-attention enable-draft-weights-cpu-backup
     enable-ep-moe enable-metrics enable-mixed-chunk enable-nan-detection enable-nccl-nvls
     enable-p2p-check enable-torch-compile enable-weights-cpu-backup file-storage-path gpu-id-step
     load-balance-method log-level-http log-requests log-requests-level lora-backend

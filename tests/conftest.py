@@ -2,6 +2,7 @@ import os
 from types import SimpleNamespace
 
 import pytest
+import torch
 from hypothesis import settings
 
 os.environ |= {
@@ -11,6 +12,8 @@ os.environ |= {
     "WANDB_ERROR_REPORTING": "false",
     "WANDB_MODE": "offline",
 }
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

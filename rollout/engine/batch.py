@@ -2,13 +2,17 @@
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from rollout.constants import PAGE_SIZE
+from rollout.engine import cuda
 from rollout.engine.plan import Chunk
 from rollout.kernels.interface import Batch
 
 
-def build_batch(plan: list[Chunk], scratch_page: int, device: torch.device) -> Batch:
+def build_batch(
+    plan: list[Chunk], scratch_page: int, device: torch.device, last_draws: Tensor | None = None
+) -> Batch:
     """Keys and values that a shared page holds already are written to `scratch_page` instead."""
     lengths = np.array([len(chunk.tokens) for chunk in plan])
     starts = np.concatenate([[0], lengths.cumsum()])
@@ -24,4 +28,8 @@ def build_batch(plan: list[Chunk], scratch_page: int, device: torch.device) -> B
 
     tokens = np.array([token for chunk in plan for token in chunk.tokens])
     arrays = (tokens, positions, pages * PAGE_SIZE + positions % PAGE_SIZE, starts, page_table)
-    return Batch(*(torch.from_numpy(array).to(device) for array in arrays))
+    batch = Batch(*(cuda.upload(array, np.int64, device) for array in arrays))
+    if last_draws is not None and tokens.min() < 0:
+        drawn = last_draws.index_select(0, (~batch.tokens).clamp(min=0))
+        batch.tokens = torch.where(batch.tokens < 0, drawn, batch.tokens)
+    return batch

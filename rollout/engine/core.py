@@ -1,10 +1,12 @@
 """The step loop's state: stepping, the gates that hold requests, and the switch of weights.
 
-Every method runs on the step loop, between two steps.
+Every method runs on the step loop. With overlap, one step stays launched between calls of `step`,
+so that the device works while the host plans. Whatever changes a request's fate collects it first.
 """
 
 import time
 from concurrent.futures import Future
+from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
 from rollout.detokenizer import Vocabulary
@@ -33,14 +35,26 @@ class Device(Protocol):
     def set_released(self, tags: set[MemoryTag]) -> None: ...
 
 
+@dataclass(slots=True)
+class _Step:
+    sequences: list[Sequence]
+    launched: Any
+
+
 class Core:
     def __init__(
-        self, runner: Device, scheduler: Scheduler, vocabulary: Vocabulary | None = None
+        self,
+        runner: Device,
+        scheduler: Scheduler,
+        vocabulary: Vocabulary | None = None,
+        overlaps: bool = False,
     ) -> None:
         self.runner = runner
         self.scheduler = scheduler
         self.version = "0"
         self._vocabulary = vocabulary
+        self._overlaps = overlaps
+        self._launched: _Step | None = None
         self._outputs: list[Output] = []
         self._held: list[Sequence] = []  # arrived while a gate was shut; unknown to the scheduler
         self._paused_since: float | None = None
@@ -53,7 +67,7 @@ class Core:
 
     @property
     def can_step(self) -> bool:
-        return not self._is_frozen and not self.scheduler.is_idle
+        return bool(self._launched) or not (self._is_frozen or self.scheduler.is_idle)
 
     def status(self) -> Status:
         return Status(
@@ -71,22 +85,43 @@ class Core:
         return outputs
 
     def step(self) -> None:
+        if self._launched and not all(s.can_be_planned_ahead for s in self._launched.sequences):
+            self._collect()
         plan = self.scheduler.plan()
-        sequences, version = self.scheduler.running[: len(plan)], self.version
-        results = self.runner.collect(self.runner.launch(plan))
-        for sequence, result in zip(sequences, results, strict=True):
-            sequence.absorb(result, version)
+        step = _Step(list(plan), self.runner.launch(list(plan.values()))) if plan else None
+        self._collect()
+        self._launched = step
+        for row, sequence in enumerate(each for each, chunk in plan.items() if chunk.draw):
+            sequence.drawing = row
+        if not self._overlaps:
+            self._collect()
+        self._settle()
+
+    def _collect(self) -> None:
+        """The version cannot have changed since the launch: a switch or a new label collects."""
+        if (step := self._launched) is None:
+            return
+        self._launched, ended = None, []
+        for sequence, result in zip(
+            step.sequences, self.runner.collect(step.launched), strict=True
+        ):
+            sequence.drawing = None
+            if sequence.finish:
+                continue  # it stopped in the step before, when this one was already launched
+            sequence.absorb(result, self.version)
             self.scheduler.totals.output_tokens += result.token is not None
             if sequence.has_news:
-                self._outputs.append(sequence.report(version))
-        self.scheduler.remove(sequence for sequence in sequences if sequence.finish)
-        self._settle()
+                self._outputs.append(sequence.report(self.version))
+            if sequence.finish:
+                ended.append(sequence)
+        self.scheduler.remove(ended)
 
     def submit(self, requests: list[Request]) -> None:
         self._held += [Sequence(request, self._vocabulary) for request in requests]
         self._settle()
 
     def abort(self, keys: list[int]) -> None:
+        self._collect()
         wanted = set(keys)
         sequences = [s for s in self.scheduler.sequences + self._held if s.request.key in wanted]
         self._held = [sequence for sequence in self._held if sequence.request.key not in wanted]
@@ -100,6 +135,7 @@ class Core:
         return count
 
     def pause(self, mode: PauseMode) -> int:
+        self._collect()
         self._paused_since = self._paused_since or time.time()
         if mode == "retract":
             self.scheduler.preempt_all()
@@ -125,6 +161,7 @@ class Core:
         self._set_released(self._released - set(tags))
 
     def relabel(self, version: str, interrupt: bool) -> None:
+        self._collect()
         if interrupt:
             self._end_all("abort")
         self.version = version
@@ -153,6 +190,7 @@ class Core:
             self._held.clear()
 
     def _switch_now(self, command: Switch) -> Switched:
+        self._collect()
         began = time.perf_counter()
         policy = command.frozen if command.in_flight == "wait" else command.in_flight
         interrupted = self._end_all(command.interrupted_as) if policy == "abort" else 0
@@ -171,6 +209,8 @@ class Core:
         self._settle()
 
     def _require_no_kv_in_use(self, action: str) -> None:
+        self._collect()
+        self._settle()
         if self.scheduler.running or self.can_step:
             raise InvalidInput(
                 f"cannot {action} with {len(self.scheduler.sequences)} requests in flight: "
@@ -178,6 +218,7 @@ class Core:
             )
 
     def _end_all(self, kind: Literal["abort", "length"]) -> int:
+        self._collect()
         sequences = self.scheduler.sequences
         self._end(sequences, Finish(kind, message="Interrupted"))
         return len(sequences)

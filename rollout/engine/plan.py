@@ -28,7 +28,7 @@ class Scoring:
 class Chunk:
     """Consecutive tokens of one sequence."""
 
-    tokens: list[int]
+    tokens: list[int]  # ~row stands for the token that the step before is still drawing in that row
     start: int  # the first token's position
     pages: list[int]
     shared: int  # positions below this are in pages that others wrote: read them, never write

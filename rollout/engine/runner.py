@@ -1,12 +1,15 @@
 """Run plans on a device. Owns the model, the KV pool and the staging copy."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from rollout.engine import sampler
+from rollout.engine import cuda, sampler
 from rollout.engine.batch import build_batch
+from rollout.engine.graphs import DecodeGraphs
 from rollout.engine.models.decoder import Decoder
 from rollout.engine.plan import Chunk, Result
 from rollout.engine.weights.staging import Staging
@@ -20,18 +23,33 @@ class Launched:
     plan: list[Chunk]
     scores: list[list[sampler.Picks]]  # per chunk
     drawn: sampler.Picks | None  # a row for each chunk that draws
+    wait: Callable[[], None]
 
 
 class Runner:
-    def __init__(self, model: Decoder, staging: Staging, pages: int) -> None:
+    def __init__(self, model: Decoder, staging: Staging, pages: int, graph_rows: int = 0) -> None:
+        """Decodes of up to `graph_rows` sequences run as graphs."""
         self.model = model
         self.staging = staging
         self.pages = pages
+        self._device = model.kernels.device
+        self._graph_rows = graph_rows
+        self._graphs: DecodeGraphs | None = None
         self._caches = model.new_caches(pages + 1)  # the last page takes writes that nobody reads
+        self._last_draws: Tensor | None = None
+        self._capture()
+
+    def _capture(self) -> None:
+        if self._graph_rows and self._graphs is None:
+            self._graphs = DecodeGraphs(self.model, self._caches, self.pages, self._graph_rows)
 
     def launch(self, plan: list[Chunk]) -> Launched:
-        kernels = self.model.kernels
-        hidden = self.model.forward(build_batch(plan, self.pages, kernels.device), self._caches)
+        """Queue a step. Nothing here waits for the device or reads a value from it."""
+        batch = build_batch(plan, self.pages, self._device, self._last_draws)
+        if self._graphs and self._graphs.fits(batch):
+            hidden = self._graphs.forward(batch)
+        else:
+            hidden = self.model.forward(batch, self._caches)
         scores, rows, draws, wanted, start = [], [], [], [], 0
         for chunk in plan:
             scores.append(self._score(chunk, hidden, start))
@@ -40,10 +58,13 @@ class Runner:
                 rows.append(start - 1)
                 draws.append(chunk.draw)
                 wanted.append(chunk.logprobs)
-        if not draws:
-            return Launched(plan, scores, None)
-        logits = self.model.logits(hidden[rows])
-        return Launched(plan, scores, sampler.sample(kernels, logits, draws, wanted))
+        drawn = None
+        if draws:
+            if len(rows) < len(hidden):
+                hidden = hidden.index_select(0, cuda.upload(rows, np.int64, self._device))
+            drawn = sampler.sample(self.model.kernels, self.model.logits(hidden), draws, wanted)
+        self._last_draws = drawn.ids if drawn else None
+        return Launched(plan, scores, drawn, cuda.fence(self._device))
 
     def _score(self, chunk: Chunk, hidden: Tensor, start: int) -> list[sampler.Picks]:
         if chunk.scoring is None:
@@ -56,7 +77,8 @@ class Runner:
         return blocks
 
     def collect(self, launched: Launched) -> list[Result]:
-        """Wait for the device and read the results, one per chunk."""
+        """Wait for that step and read its results, one per chunk."""
+        launched.wait()
         drawn = iter(launched.drawn.tokens() if launched.drawn else ())
         return [
             Result(
@@ -71,12 +93,15 @@ class Runner:
 
     def set_released(self, tags: set[MemoryTag]) -> None:
         """Give back the memory of `tags`, and take all other memory again."""
-        device = self.model.kernels.device
+        if tags:
+            self._graphs = None  # they hold the addresses of the weights and of the pool
         if "kv_cache" in tags:
             self._caches = []
-        self.model.weights.move(torch.device("cpu") if "weights" in tags else device)
+        self.model.weights.move(torch.device("cpu") if "weights" in tags else self._device)
         self.staging.reserve("weights" not in tags)
         if "kv_cache" not in tags and not self._caches:
             self._caches = self.model.new_caches(self.pages + 1)
-        if device.type == "cuda":
-            torch.cuda.empty_cache()
+        if not tags:
+            self._capture()
+        cuda.fence(self._device)()  # other threads read the weights on streams of their own
+        cuda.return_unused_memory(self._device)

@@ -4,25 +4,35 @@ The order is penalties, logit bias, banned stops, temperature, log-softmax, and 
 So a reported log-probability is the one before top-k, top-p and min-p.
 """
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from rollout.engine.cuda import download, upload
 from rollout.engine.plan import Draw
 from rollout.kernels.interface import Filters, Kernels
 from rollout.messages import Logprobs, Token
 from rollout.sampling import GREEDY_BELOW, SamplingParams
 
 
+def _ids(ids: Collection[int], beside: Tensor) -> Tensor:
+    return upload(list(ids), np.int64, beside.device)
+
+
+def _floats(values: Collection[float], beside: Tensor) -> Tensor:
+    return upload(list(values), np.float32, beside.device)
+
+
 @dataclass(slots=True)
 class _Extras:
     """What one row's request asked for besides the token's own value."""
 
-    top: tuple[Tensor, Tensor] | None = None  # values and ids
+    top: tuple[Tensor, ...] | None = None  # values and ids
     chosen: Tensor | None = None
-    kept: tuple[Tensor, Tensor] | None = None
+    kept: tuple[Tensor, Tensor] | None = None  # a mask over the vocabulary, and the log of its mass
 
     def add_to(self, token: Token) -> None:
         if self.top is not None:
@@ -30,19 +40,18 @@ class _Extras:
         if self.chosen is not None:
             token.chosen = self.chosen.tolist()
         if self.kept is not None:
-            values, ids = (tensor.cpu().numpy() for tensor in self.kept)
-            token.kept = ids.astype("<i4").tobytes()
-            token.logprob -= float(np.logaddexp.reduce(values.astype(np.float64)))
+            token.kept = np.flatnonzero(self.kept[0].numpy()).astype("<i4").tobytes()
+            token.logprob -= self.kept[1].item()
 
 
 class Picks:
-    """One token per row, still on the device. Holds nothing as wide as the vocabulary."""
+    """One token per row, on its way to the host. Holds no floats as wide as the vocabulary."""
 
     def __init__(
         self, logprobs: Tensor, ids: Tensor, wanted: list[Logprobs], floors: Tensor | None = None
     ) -> None:
-        self._ids = ids
-        self._values = logprobs.gather(1, ids[:, None])[:, 0]
+        self.ids = ids  # on the device
+        self._ids, self._values = download(ids), download(logprobs.gather(1, ids[:, None])[:, 0])
         self._extras: dict[int, _Extras] = {}
         for index, options in enumerate(wanted):
             if not (options.top or options.ids or options.kept):
@@ -50,12 +59,12 @@ class Picks:
             # Row by row: with one `topk` for the batch, the order of ties would depend on it.
             row, extras = logprobs[index], self._extras.setdefault(index, _Extras())
             if options.top:
-                extras.top = row.topk(options.top)
+                extras.top = tuple(map(download, row.topk(options.top)))
             if options.ids:
-                extras.chosen = row[list(options.ids)]
+                extras.chosen = download(row.index_select(0, _ids(options.ids, row)))
             if options.kept and floors is not None:
-                kept = ((row >= floors[index]) & (row > -torch.inf)).nonzero()[:, 0]
-                extras.kept = row[kept], kept
+                kept = row.where(row >= floors[index], -torch.inf)
+                extras.kept = download(kept > -torch.inf), download(kept.double().logsumexp(0))
 
     def tokens(self) -> list[Token]:
         tokens = list(map(Token, self._ids.tolist(), self._values.tolist()))
@@ -68,14 +77,16 @@ def _adjust(logits: Tensor, draw: Draw) -> None:
     """Change one row in place. Each operation rounds once, so the result is the same anywhere."""
     params = draw.params
     if draw.counts:
-        seen, counts = list(draw.counts), logits.new_tensor(list(draw.counts.values()))
-        values = logits[seen] - counts * params.frequency_penalty - params.presence_penalty
+        seen, counts = _ids(draw.counts, logits), _floats(draw.counts.values(), logits)
+        values = (
+            logits.gather(0, seen) - counts * params.frequency_penalty - params.presence_penalty
+        )
         factor = params.repetition_penalty
-        logits[seen] = torch.where(values < 0, values * factor, values / factor)
-    if params.logit_bias:
-        logits[list(params.logit_bias)] += logits.new_tensor(list(params.logit_bias.values()))
+        logits.scatter_(0, seen, torch.where(values < 0, values * factor, values / factor))
+    if bias := params.logit_bias:
+        logits.scatter_add_(0, _ids(bias, logits), _floats(bias.values(), logits))
     if draw.banned:
-        logits[list(draw.banned)] = -torch.inf
+        logits.scatter_(0, _ids(draw.banned, logits), -torch.inf)
 
 
 def _is_greedy(params: SamplingParams) -> bool:
@@ -93,13 +104,13 @@ def sample(kernels: Kernels, logits: Tensor, draws: list[Draw], wanted: list[Log
         if draw.counts or draw.params.logit_bias or draw.banned:
             _adjust(logits[index], draw)
     params = [draw.params for draw in draws]
-    temperatures = logits.new_tensor([1.0 if _is_greedy(p) else p.temperature for p in params])
+    temperatures = _floats([1.0 if _is_greedy(p) else p.temperature for p in params], logits)
     logprobs = kernels.log_softmax(logits, temperatures)
     filters = Filters(
-        top_k=logits.new_tensor([_top_k(p, logits.shape[1]) for p in params], dtype=torch.int64),
-        top_p=logits.new_tensor([p.top_p for p in params], dtype=torch.float64),
-        min_p=logits.new_tensor([p.min_p for p in params], dtype=torch.float64),
-        uniform=logits.new_tensor([draw.uniform for draw in draws], dtype=torch.float64),
+        top_k=_ids([_top_k(p, logits.shape[1]) for p in params], logits),
+        top_p=upload([p.top_p for p in params], np.float64, logits.device),
+        min_p=upload([p.min_p for p in params], np.float64, logits.device),
+        uniform=upload([draw.uniform for draw in draws], np.float64, logits.device),
     )
     ids, floors = kernels.sample(logprobs, filters)
     return Picks(logprobs, ids, wanted, floors)
@@ -108,5 +119,4 @@ def sample(kernels: Kernels, logits: Tensor, draws: list[Draw], wanted: list[Log
 def score(kernels: Kernels, logits: Tensor, targets: list[int], wanted: Logprobs) -> Picks:
     """The model's own log-probabilities of known tokens: no temperature, no penalties."""
     logprobs = kernels.log_softmax(logits, logits.new_ones(len(targets)))
-    ids = logits.new_tensor(targets, dtype=torch.int64)
-    return Picks(logprobs, ids, [wanted] * len(targets))
+    return Picks(logprobs, _ids(targets, logits), [wanted] * len(targets))

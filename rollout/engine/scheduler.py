@@ -16,7 +16,7 @@ from rollout.messages import Totals
 
 
 def _pages_for(sequence: Sequence) -> int:
-    return -(-len(sequence.tokens) // PAGE_SIZE)
+    return -(-sequence.length // PAGE_SIZE)
 
 
 class Scheduler:
@@ -37,21 +37,23 @@ class Scheduler:
     def is_idle(self) -> bool:
         return not self.running and not self.waiting
 
-    def plan(self) -> list[Chunk]:
-        """Plan a step, and count its tokens as computed. Chunk i belongs to `running[i]`."""
-        chunks: list[Chunk] = []
-        budget, may_admit = self._budget, True
+    def plan(self) -> dict[Sequence, Chunk]:
+        """Plan a step, and count its tokens as computed."""
+        chunks: dict[Sequence, Chunk] = {}
+        budget, may_admit, index = self._budget, True, 0
         while budget:
-            if len(chunks) == len(self.running) and not (may_admit and self._admit_next()):
+            if index == len(self.running) and not (may_admit and self._admit_next()):
                 break
-            sequence = self.running[len(chunks)]
-            if _pages_for(sequence) - len(sequence.pages) > self.cache.available():
+            sequence = self.running[index]
+            if sequence.is_drawing_its_last:
+                index += 1
+            elif _pages_for(sequence) - len(sequence.pages) > self.cache.available():
                 # The youngest gives way. It is not in this plan yet, so nobody counts on its work.
                 self._preempt_youngest()
                 may_admit = False
-                continue
-            chunks.append(self._advance(sequence, budget))
-            budget -= len(chunks[-1].tokens)
+            else:
+                chunk = chunks[sequence] = self._advance(sequence, budget)
+                budget, index = budget - len(chunk.tokens), index + 1
         self.totals.computed_tokens += self._budget - budget
         return chunks
 
@@ -77,11 +79,11 @@ class Scheduler:
     def _advance(self, sequence: Sequence, budget: int) -> Chunk:
         while len(sequence.pages) < _pages_for(sequence):
             sequence.pages.append(self.cache.allocate())
-        end = min(len(sequence.tokens), sequence.computed + budget)
+        end = min(sequence.length, sequence.computed + budget)
         # Pages that this step completes are published before it runs. A layer stores the whole
         # batch's keys before it attends, so the rest of a group can use them in the same step.
         if self._share and sequence.epoch == self.cache.epoch:
-            for index in range(sequence.published, end // PAGE_SIZE):
+            for index in range(sequence.published, min(end, len(sequence.tokens)) // PAGE_SIZE):
                 if not self.cache.publish(sequence.tokens, sequence.pages, index):
                     sequence.shared = (index + 1) * PAGE_SIZE
                 sequence.published = index + 1

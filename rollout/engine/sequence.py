@@ -26,6 +26,7 @@ class Sequence:
         self.epoch = -1  # the prefix cache's, at admission
         self.cached_tokens: int | None = None  # the first admission's head start
         self.preemptions = 0
+        self.drawing: int | None = None  # its row in a step that is launched but not collected
 
         params, earlier = request.params, request.prompt[self._own_start :]
         self._counts = Counter(earlier) if params.penalises else None
@@ -46,8 +47,21 @@ class Sequence:
         return len(self.tokens) - len(self.request.prompt)
 
     @property
-    def _too_short_to_stop(self) -> bool:
-        return len(self.tokens) - self._own_start < self.request.params.min_new_tokens
+    def length(self) -> int:
+        """Counting the token that is being drawn."""
+        return len(self.tokens) + (self.drawing is not None)
+
+    @property
+    def is_drawing_its_last(self) -> bool:
+        return self.drawing is not None and self.new_tokens + 1 == self.request.max_new_tokens
+
+    @property
+    def can_be_planned_ahead(self) -> bool:
+        """Whether its next chunk is known before the results of its last."""
+        return self._counts is None and bool(self.request.max_new_tokens) and not self._unscored
+
+    def _is_too_short(self, length: int) -> bool:
+        return length - self._own_start < self.request.params.min_new_tokens
 
     @property
     def _unscored(self) -> range:
@@ -73,10 +87,12 @@ class Sequence:
         if (unscored := self._unscored) and unscored.start < end:
             targets = request.prompt[unscored.start + 1 : end + 1]
             scoring = Scoring(unscored.start - self.computed, targets)
-        if end == len(self.tokens) and request.max_new_tokens:
-            banned = request.stop_ids if self._too_short_to_stop else frozenset()
+        if end == self.length and request.max_new_tokens:
+            banned = request.stop_ids if self._is_too_short(end) else frozenset()
             draw = Draw(request.params, uniform(request.seed, end), self._counts, banned)
         tokens = self.tokens[self.computed : end]
+        if self.drawing is not None and end == self.length:
+            tokens.append(~self.drawing)
         return Chunk(
             tokens, self.computed, self.pages, self.shared, request.logprobs, scoring, draw
         )
@@ -89,8 +105,8 @@ class Sequence:
         elif token is not None:
             self._append(token, version)
             self.finish = self._stop_after(token.id)
-        elif self.computed == len(self.tokens):
-            self.finish = Finish("length")  # it asked for no tokens
+        elif not self.request.max_new_tokens and self.computed == len(self.tokens):
+            self.finish = Finish("length")
 
     def _append(self, token: Token, version: str) -> None:
         if not self._spans or self._spans[-1].version != version:
@@ -103,7 +119,7 @@ class Sequence:
 
     def _stop_after(self, token: int) -> Finish | None:
         matched = self._stops.push(token) if self._stops else None
-        if matched and not self._too_short_to_stop:
+        if matched and not self._is_too_short(len(self.tokens)):
             return matched
         if token in self.request.stop_ids:
             return Finish("stop", matched=token)

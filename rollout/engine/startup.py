@@ -10,10 +10,11 @@ from tokenizers import Tokenizer
 from rollout.config import Settings
 from rollout.constants import PAGE_SIZE
 from rollout.detokenizer import Vocabulary
+from rollout.engine import cuda
 from rollout.engine.core import Core
 from rollout.engine.models.decoder import Decoder
-from rollout.engine.plan import Chunk, Draw
-from rollout.engine.runner import Runner
+from rollout.engine.plan import Chunk, Draw, Scoring
+from rollout.engine.runner import SCORING_ROWS, Runner
 from rollout.engine.scheduler import Scheduler
 from rollout.engine.weights.files import dummy_tensors, read_files
 from rollout.engine.weights.staging import Staging
@@ -42,20 +43,46 @@ def _free_host_bytes() -> int:
     return free
 
 
-def _pool_pages(settings: Settings, model: Decoder) -> int:
+def largest_step(budget: int, sequences: int, context: int) -> list[Chunk]:
+    """The plan that needs the most memory: all the tokens, and logits for all the sequences.
+
+    It uses page 0 throughout, so it runs on a pool of one page.
+    """
+    sequences, plan = min(sequences, budget), list[Chunk]()
+    draw = Draw(SamplingParams(), 0.5, None, frozenset())
+    for still_to_come in reversed(range(sequences)):
+        length = min(budget - still_to_come, context)
+        scoring = None if plan else Scoring(0, [0] * min(length, 2 * SCORING_ROWS))
+        plan.append(
+            Chunk([0] * length, 0, [0] * -(-length // PAGE_SIZE), 0, Logprobs(), scoring, draw)
+        )
+        budget -= length
+    return plan
+
+
+def _warm_up(model: Decoder, staging: Staging, plan: list[Chunk]) -> None:
+    """A step compiles its kernels or loads them from disk, so that no request waits for that."""
+    runner = Runner(model, staging, pages=1)
+    runner.collect(runner.launch(plan))
+
+
+def _pool_pages(settings: Settings, model: Decoder, staging: Staging, budget: int) -> int:
     if settings.max_total_tokens is not None:
         return settings.max_total_tokens // PAGE_SIZE
-    if model.kernels.device.type == "cuda":
-        torch.cuda.empty_cache()
-        free, total = torch.cuda.mem_get_info()
-        room = free - total * (1 - settings.mem_fraction_static)
-    else:
+    context, device = model.spec.context_length, model.kernels.device
+
+    def at_worst() -> None:
+        _warm_up(model, staging, largest_step(budget, settings.max_running_requests, context))
+
+    if (room := cuda.room_beside(at_worst, device, settings.mem_fraction_static)) is None:
         room = _free_host_bytes() * CPU_POOL_SHARE
     affordable = int(room // (model.cache_bytes_per_token * PAGE_SIZE))
     if affordable < 1:
-        raise InvalidInput("no memory is left for the KV pool after the weights and their staging")
-    usable = settings.max_running_requests * (model.spec.context_length // PAGE_SIZE + 1)
-    return min(affordable, usable)
+        raise InvalidInput(
+            "no memory is left for the KV pool after the weights, their staging copy and a step: "
+            "see --weight-staging, --mem-fraction-static and --chunked-prefill-size"
+        )
+    return min(affordable, settings.max_running_requests * (context // PAGE_SIZE + 1))
 
 
 def _token_budget(settings: Settings, model: Decoder) -> int:
@@ -65,13 +92,12 @@ def _token_budget(settings: Settings, model: Decoder) -> int:
 
 
 def _load(start: Start, model: Decoder) -> Staging:
+    device, is_dummy = model.kernels.device, start.settings.load_format == "dummy"
     on_host = start.settings.weight_staging == "host"
-    staging = Staging(model.weights, torch.device("cpu") if on_host else model.kernels.device)
-    is_dummy = start.settings.load_format == "dummy"
+    staging = Staging(model.weights, torch.device("cpu") if on_host else device)
     staging.open(0)
-    for name, tensor in (
-        dummy_tensors(model.weights.shapes) if is_dummy else read_files(start.files)
-    ):
+    source = dummy_tensors(model.weights.shapes, device) if is_dummy else read_files(start.files)
+    for name, tensor in source:
         staging.put(0, name, tensor)
     staging.check(partial=False, checksum=None)
     staging.apply()
@@ -80,23 +106,22 @@ def _load(start: Start, model: Decoder) -> Staging:
 
 def build_core(start: Start) -> tuple[Core, Staging, Started]:
     settings, device = start.settings, _device(start.settings)
-    kernels = choose_kernels(settings.kernels, device, settings.threads)
-    if settings.enable_deterministic_inference and not kernels.is_exact:
-        raise InvalidInput(
-            f"--enable-deterministic-inference: {kernels.name} kernels are not exact"
-        )
+    is_exact, dtype = settings.enable_deterministic_inference, getattr(torch, start.spec.dtype)
+    kernels = choose_kernels(settings.kernels, device, dtype, is_exact, settings.threads)
     if kernels.name == "cpu":
         torch.set_num_threads(1)  # torch only does small jobs, and the kernels need the cores
     model = Decoder(start.spec, kernels)
-    staging = _load(start, model)
-    runner = Runner(model, staging, _pool_pages(settings, model))
-    # One step compiles the kernels or loads them from disk, so that no request waits for that.
-    draw = Draw(SamplingParams(), 0.5, None, frozenset())
-    runner.collect(runner.launch([Chunk([0], 0, [runner.pages], 0, Logprobs(), None, draw)]))
+    staging, budget = _load(start, model), _token_budget(settings, model)
+    for tokens in (1, 2):  # a decode and a prefill
+        _warm_up(model, staging, largest_step(tokens, 1, start.spec.context_length))
 
-    budget, share = _token_budget(settings, model), not settings.disable_radix_cache
-    scheduler = Scheduler(runner.pages, budget, settings.max_running_requests, share)
+    pages, running = _pool_pages(settings, model, staging, budget), settings.max_running_requests
+    has_graphs = kernels.is_asynchronous and not settings.disable_cuda_graph
+    runner = Runner(model, staging, pages, min(settings.cuda_graph_max_bs, running) * has_graphs)
+    scheduler = Scheduler(pages, budget, running, share=not settings.disable_radix_cache)
     vocabulary = None
     if start.tokenizer_json is not None:
         vocabulary = Vocabulary(Tokenizer.from_str(start.tokenizer_json))
-    return Core(runner, scheduler, vocabulary), staging, Started(device.type, kernels.name, budget)
+    overlaps = kernels.is_asynchronous and not settings.disable_overlap_schedule
+    core = Core(runner, scheduler, vocabulary, overlaps)
+    return core, staging, Started(device.type, kernels.name, budget)

@@ -1,18 +1,35 @@
 """Tensor operations behind one interface, with an implementation chosen once per device."""
 
+import importlib.util
+
 import torch
 
 from rollout.errors import InvalidInput
 from rollout.kernels.interface import Kernels
 
 
-def choose_kernels(name: str, device: torch.device, threads: int | None = None) -> Kernels:
+def choose_kernels(
+    name: str,
+    device: torch.device,
+    dtype: torch.dtype = torch.float32,
+    is_exact: bool = False,
+    threads: int | None = None,
+) -> Kernels:
+    """With `is_exact`, a row's result has the same bits in any batch."""
     if name == "auto":
-        name = "cpu" if device.type == "cpu" else "reference"
+        name = "cpu" if device.type == "cpu" else "triton"
     if name == "reference":
+        if is_exact:
+            raise InvalidInput("--enable-deterministic-inference: reference kernels are not exact")
         from rollout.kernels.reference import ReferenceKernels
 
         return ReferenceKernels(device)
+    if name == "triton":
+        if not importlib.util.find_spec("triton"):
+            raise InvalidInput("--kernels triton needs Triton, which torch's CUDA builds bring")
+        from rollout.kernels.triton import TritonKernels
+
+        return TritonKernels(device, dtype, is_exact)
     if device.type != "cpu":
         raise InvalidInput(f"--kernels cpu cannot run on --device {device.type}")
     from rollout.kernels.cpu import CpuKernels

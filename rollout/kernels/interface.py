@@ -56,7 +56,7 @@ class Filters:
 
 class Kernels(Protocol):
     name: str
-    is_exact: bool  # a row's result has the same bits in any batch
+    is_asynchronous: bool  # calls only queue work, so graphs and planning ahead pay
     device: torch.device
     activation_dtype: torch.dtype  # also that of biases, norm weights and the cache
 
@@ -72,6 +72,9 @@ class Kernels(Protocol):
 
     def linear(self, x: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
         """[tokens, columns] to [tokens, rows]."""
+
+    def logits(self, x: Tensor, matrix: Matrix) -> Tensor:
+        """`linear` with a float32 result."""
 
     def add_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
         """Add `x` to `residual` in place and return the sum's RMSNorm."""

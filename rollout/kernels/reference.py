@@ -22,7 +22,7 @@ def _rotate(x: Tensor, angles: Tensor) -> Tensor:
 
 class ReferenceKernels:
     name = "reference"
-    is_exact = False
+    is_asynchronous = False
     activation_dtype = torch.float32
 
     def __init__(self, device: torch.device) -> None:
@@ -43,6 +43,9 @@ class ReferenceKernels:
 
     def linear(self, x: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
         return F.linear(x, matrix.data.float(), bias)
+
+    def logits(self, x: Tensor, matrix: Matrix) -> Tensor:
+        return self.linear(x, matrix)
 
     def add_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
         return _rms_norm(residual.add_(x), weight, eps)
@@ -95,4 +98,5 @@ class ReferenceKernels:
 
         mass = (logprobs.double().exp() * (logprobs >= floors)).cumsum(-1)
         drawn = (mass <= filters.uniform[:, None] * mass[:, -1:]).sum(-1)
+        drawn = drawn.clamp(max=logprobs.shape[1] - 1)
         return torch.where(filters.top_k == 1, logprobs.argmax(-1), drawn), floors[:, 0]

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import tempfile
+import time
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Annotated, Any, Literal
@@ -18,6 +19,7 @@ from rollout.system import yield_to_generation
 from rollout.validation import convert
 
 DEFAULT_GROUP = "weight_update_group"
+REST_PER_WORK = 3
 WRITE_BYTES = 2**22  # of an upload, gathered for each write to its file
 
 _writers = ThreadPoolExecutor(4, initializer=yield_to_generation)
@@ -80,17 +82,18 @@ async def uploaded_bucket(
         suffix=".upload.safetensors", dir=frontend.engine.folder
     ) as file:
         async with frontend.updates.bucket(joins_pause, transaction_of(request)) as bucket:
-            head = await _save(request, file, frontend.settings.weight_update_timeout)
+            head = await _save(request, file, frontend)
             if head[8:9] != b"{" or head[6:8] != b"\0\0":  # a header's length, then its JSON
                 raise InvalidInput(f"the body is not safetensors: {_SEND_SAFETENSORS}")
             bucket.source = Files([file.name])
             yield bucket
 
 
-async def _save(request: Request, file: Any, timeout: float) -> bytes:
+async def _save(request: Request, file: Any, frontend: Frontend) -> bytes:
     """Write the body to `file` and return its first bytes."""
     head, size, pending = b"", 0, list[bytes]()
-    loop = asyncio.get_running_loop()
+    loop, timeout = asyncio.get_running_loop(), frontend.settings.weight_update_timeout
+    rested_at = time.thread_time()
     try:
         async with asyncio.timeout(timeout) as deadline:
             async for chunk in request.stream():
@@ -98,7 +101,12 @@ async def _save(request: Request, file: Any, timeout: float) -> bytes:
                 pending.append(chunk)
                 if (size := size + len(chunk)) >= WRITE_BYTES:
                     await loop.run_in_executor(_writers, file.writelines, pending)
-                    size, pending = 0, []
+                    if frontend.requests and frontend.started.device == "cpu":
+                        # At full speed, an upload takes the cores that generation runs on.
+                        await asyncio.sleep(
+                            min(REST_PER_WORK * (time.thread_time() - rested_at), 0.02)
+                        )
+                    size, pending, rested_at = 0, [], time.thread_time()
                 deadline.reschedule(loop.time() + timeout)
         file.writelines(pending)
         file.flush()

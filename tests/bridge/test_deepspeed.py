@@ -28,7 +28,9 @@ def torchrun(*arguments):
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
     command += ["--master-addr", "127.0.0.1", "--master-port", free_port(), *arguments]
     output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    return subprocess.Popen(list(map(str, command)), cwd=ROOT, env=os.environ | ENVIRONMENT, **output)
+    return subprocess.Popen(
+        list(map(str, command)), cwd=ROOT, env=os.environ | ENVIRONMENT, **output
+    )
 
 
 def finished(process):
@@ -38,7 +40,9 @@ def finished(process):
 
 
 def start_grpo(folder, *flags):
-    return torchrun("examples/grpo.py", "--config", "configs/grpo-tiny.yaml", "--output", folder, *flags)
+    return torchrun(
+        "examples/grpo.py", "--config", "configs/grpo-tiny.yaml", "--output", folder, *flags
+    )
 
 
 def grpo(folder, *flags):
@@ -76,10 +80,23 @@ def test_without_pushes_it_does_not(tmp_path):
 def test_its_checkpoint_can_be_evaluated_as_the_guide_says(learned, tmp_path):
     checkpoints, model = learned[0] / "checkpoints", tmp_path / "model"
     shutil.copytree(learned[0] / "policy", model)
-    convert = [sys.executable, checkpoints / "zero_to_fp32.py", checkpoints, model, "--safe_serialization"]
+    convert = [
+        sys.executable,
+        checkpoints / "zero_to_fp32.py",
+        checkpoints,
+        model,
+        "--safe_serialization",
+    ]
     subprocess.run(convert, check=True, env=os.environ | ENVIRONMENT)
     (tmp_path / "in.jsonl").write_text("".join(f'{{"input_ids": [{i}, 3, 5]}}\n' for i in range(8)))
-    flags = ["--input", tmp_path / "in.jsonl", "--output", tmp_path / "out.jsonl", "--model-path", model]
+    flags = [
+        "--input",
+        tmp_path / "in.jsonl",
+        "--output",
+        tmp_path / "out.jsonl",
+        "--model-path",
+        model,
+    ]
     flags += ["--skip-tokenizer-init", "--n", 1, "--max-new-tokens", 1, "--temperature", 0]
     assert main(["run", *map(str, flags)]) == 0
     lines = map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines())

@@ -26,7 +26,11 @@ def make_engine(stage, with_lora=False):
     if with_lora:
         model = peft.get_peft_model(model, peft.LoraConfig(r=4, target_modules="all-linear"))
     zero = {"stage": stage, "stage3_param_persistence_threshold": 0, "reduce_bucket_size": 10**5}
-    config = {"train_micro_batch_size_per_gpu": 3, "zero_optimization": zero, "zero_allow_untested_optimizer": True}
+    config = {
+        "train_micro_batch_size_per_gpu": 3,
+        "zero_optimization": zero,
+        "zero_allow_untested_optimizer": True,
+    }
     optimizer = torch.optim.Adam([p for p in model.parameters() if p.requires_grad], 0.01)
     return deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
 
@@ -71,7 +75,10 @@ def check_that_errors_reach_every_rank(client, engine):
             stream.next_batch(groups=3)
         with pytest.raises(RolloutError, match="ZeroDivisionError"):
             stream.next_batch(groups=2)
-    with RolloutClient("127.0.0.1:1", timeout=0.5) as lonely, pytest.raises(RolloutError, match="no server"):
+    with (
+        RolloutClient("127.0.0.1:1", timeout=0.5) as lonely,
+        pytest.raises(RolloutError, match="no server"),
+    ):
         WeightSync(lonely, engine)
 
 

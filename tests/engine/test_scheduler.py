@@ -16,9 +16,12 @@ from rollout.errors import InvalidInput
 from rollout.messages import Request, Switch, Token
 from rollout.sampling import SamplingParams, uniform
 
+STOP = 2
+
 
 def next_token(tokens, number):
-    return hash((tuple(tokens), number)) % 2
+    value = hash((tuple(tokens), number))
+    return STOP if value % 37 == 0 else value % 2
 
 
 class FakeRunner:
@@ -34,10 +37,13 @@ class FakeRunner:
     def launch(self, plan):
         assert 0 < sum(len(chunk.tokens) for chunk in plan) <= self.budget
         for chunk in plan:
-            for position, token in enumerate(chunk.tokens, chunk.start):
+            for position, given in enumerate(chunk.tokens, chunk.start):
+                token = given if given >= 0 else self.drawn[~given]
                 if position >= chunk.shared:
                     self.slots[self.slot(chunk, position)] = token, self.weights
-        return [Result([], self.draw(chunk) if chunk.draw else None) for chunk in plan]
+        results = [Result([], self.draw(chunk) if chunk.draw else None) for chunk in plan]
+        self.drawn = [result.token.id for result in results if result.token]
+        return results
 
     def draw(self, chunk):
         end = chunk.start + len(chunk.tokens)
@@ -61,10 +67,13 @@ class Traffic(RuleBasedStateMachine):
         pages=st.integers(6, 14),
         budget=st.sampled_from([3, 20, 200]),
         running=st.sampled_from([2, 100]),
+        overlaps=st.booleans(),
         share=st.sampled_from([True, True, False]),
     )
-    def start(self, pages, budget, running, share):
-        self.core = Core(FakeRunner(budget), Scheduler(pages, budget, running, share))
+    def start(self, pages, budget, running, overlaps, share):
+        self.core = Core(
+            FakeRunner(budget), Scheduler(pages, budget, running, share), None, overlaps
+        )
         self.open, self.made, self.kept, self.keys = {}, {}, set(), 0
         self.history, self.switching = [[0] * 40, [0] * 20 + [1] * 20], None
 
@@ -72,7 +81,10 @@ class Traffic(RuleBasedStateMachine):
     def fork(self, data, length, new, n):
         prompt = data.draw(st.sampled_from(self.history))[:length]
         for key in range(self.keys, self.keys + n):
-            self.open[key], self.made[key] = Request(key, prompt, SamplingParams(), key, new), []
+            self.open[key], self.made[key] = (
+                Request(key, prompt, SamplingParams(), key, new, frozenset([STOP])),
+                [],
+            )
             self.core.submit([self.open[key]])
         self.keys += n
 
@@ -134,7 +146,8 @@ class Traffic(RuleBasedStateMachine):
                 assert token.logprob == 0 or output.key in self.kept
                 tokens.append(token.id)
             assert sum(span.end - span.start for span in output.spans) == len(output.tokens)
-            assert output.finish.type == "abort" or len(output.tokens) == request.max_new_tokens
+            assert STOP not in tokens[len(request.prompt) : -1]
+            assert output.finish.type != "length" or len(output.tokens) == request.max_new_tokens
             self.history.append(tokens)
 
     def teardown(self):

@@ -26,28 +26,30 @@ def attention_case(heads, kv_heads, size, spans):
     )
 
 
-def run_attention(kernels, case, window):
-    """Cache what comes before each span, and attend for the span."""
-    dtype, total = kernels.activation_dtype, sum(map(len, case.pages))
+def run_attention(kernels, case, window, writer=None):
+    """Cache what comes before each span, and attend for the span. `writer` may do the caching."""
+    device, dtype, total = kernels.device, kernels.activation_dtype, sum(map(len, case.pages))
     cache = kernels.new_cache(total + 1, case.kv_heads, case.angles.shape[1])
     cache.keys.fill_(torch.nan)  # slots that were never written must not leak in
     cache.values.fill_(torch.nan)
-    norm = None if case.norms is None else HeadNorm(*case.norms.to(dtype), 1e-6)
+    norm = None if case.norms is None else HeadNorm(*case.norms.to(device, dtype), 1e-6)
     for spans in ([(0, start) for start, _ in case.spans], case.spans):
         parts = [p for p in zip(spans, case.pages, case.qkv, strict=True) if p[0][0] < p[0][1]]
         plan = [
             Chunk([0] * (end - start), start, pages, 0, Logprobs(), None, None)
             for (start, end), pages, _ in parts
         ]
-        batch = build_batch(plan, total, kernels.device)
-        qkv = torch.cat([qkv[start:end] for (start, end), _, qkv in parts]).to(dtype)
-        queries = kernels.rotate_and_cache(qkv, case.angles, norm, cache, batch)
+        batch = build_batch(plan, total, device)
+        qkv = torch.cat([qkv[start:end] for (start, end), _, qkv in parts]).to(device, dtype)
+        queries = (writer or kernels).rotate_and_cache(
+            qkv, case.angles.to(device), norm, cache, batch
+        )
     return kernels.attend(queries, cache, batch, window).float()
 
 
-def filters(rows, top_k, top_p, min_p):
+def filters(rows, top_k, top_p, min_p, device="cpu"):
     def column(value):
-        return torch.full((rows,), value, dtype=torch.float64)
+        return torch.full((rows,), value, dtype=torch.float64, device=device)
 
-    uniform = torch.rand(rows, dtype=torch.float64)
+    uniform = torch.rand(rows, dtype=torch.float64, device=device)
     return Filters(column(top_k).long(), column(top_p), column(min_p), uniform)

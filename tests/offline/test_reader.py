@@ -57,7 +57,9 @@ def test_the_same_rows_however_they_are_saved(tmp_path, name, text, codec):
 
 def test_gzip_another_encoding_and_one_column(tmp_path):
     assert [e.value for e in read(tmp_path, "a.jsonl.gz", gzip.compress(LINES.encode()))] == ROWS
-    (entry,) = read(tmp_path, "a.csv", "Question\ncafé, please\n".encode("cp1252"), "question", "cp1252")
+    (entry,) = read(
+        tmp_path, "a.csv", "Question\ncafé, please\n".encode("cp1252"), "question", "cp1252"
+    )
     assert split_row(entry.value, "question") == ("café, please", {})
 
 

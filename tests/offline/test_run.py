@@ -34,7 +34,9 @@ def files(tmp_path):
 
 @pytest.fixture
 def run(server, files):
-    return lambda *flags: main(["run", "--server", server.url, *files, "--n", "4", "--max-new-tokens", "12", *flags])
+    return lambda *flags: main(
+        ["run", "--server", server.url, *files, "--n", "4", "--max-new-tokens", "12", *flags]
+    )
 
 
 def test_lines_and_summary(run, server, a, tmp_path, capsys):
@@ -48,7 +50,9 @@ def test_lines_and_summary(run, server, a, tmp_path, capsys):
         prompt, ids = line["prompt_ids"], line["output_ids"]
         assert gap(line["logprobs"], logprobs_of(a.model, prompt, ids, 0.8)) < 1e-3
         assert line["text"] == tokenizer().decode(ids, skip_special_tokens=True)
-    replay = server.generate(prompt, temperature=0.8, max_new_tokens=12, sampling_seed=line["sampling_seed"])
+    replay = server.generate(
+        prompt, temperature=0.8, max_new_tokens=12, sampling_seed=line["sampling_seed"]
+    )
     assert pairs(replay) == (ids, line["logprobs"])
     figures = {name: float(value) for name, value in map(str.split, summary)}
     assert figures["reward_mean"] == figures["pass@1"] == sum(x["reward"] for x in lines) / 16
@@ -67,7 +71,9 @@ def test_a_killed_run_finishes_with_the_same_lines(run, a, files, tmp_path):
     assert output.read_bytes().count(b"\n") < 96
     output.write_bytes(output.read_bytes()[:-20])
     subprocess.run(command, check=True)
-    assert [x | {"weight_version": "a"} for x in lines_of(output)] == lines_of(tmp_path / "unbroken.jsonl")
+    assert [x | {"weight_version": "a"} for x in lines_of(output)] == lines_of(
+        tmp_path / "unbroken.jsonl"
+    )
 
 
 @pytest.mark.parametrize("kept", [0, 5, 100, -1])
@@ -82,14 +88,21 @@ def test_other_settings_prompts_or_weights_are_not_mixed_in(run, server, b, tmp_
     run()
     whole = (tmp_path / "out.jsonl").read_bytes()
     (tmp_path / "other.jsonl").write_text('{"prompt": "other"}')
-    for flags, cause in [(["--top-p", "0.5"], "--top-p"), (["--seed", "1"], "--seed (0, now 1)"), (["--input", str(tmp_path / "other.jsonl")], "other prompts")]:
+    for flags, cause in [
+        (["--top-p", "0.5"], "--top-p"),
+        (["--seed", "1"], "--seed (0, now 1)"),
+        (["--input", str(tmp_path / "other.jsonl")], "other prompts"),
+    ]:
         assert run(*flags) == 2 and cause in capsys.readouterr().err
     server.ok("/update_weights", model_path=b.path, weight_version="a")
     assert run() == 2 and "other weights" in capsys.readouterr().err
     assert (tmp_path / "out.jsonl").read_bytes() == whole
 
 
-@pytest.mark.parametrize("content", [b"notes", b'{"prompt": "a"}\n', b"\xff\n", b"[]\n", b'{"format_version":1,"step":0}\n'])
+@pytest.mark.parametrize(
+    "content",
+    [b"notes", b'{"prompt": "a"}\n', b"\xff\n", b"[]\n", b'{"format_version":1,"step":0}\n'],
+)
 def test_an_unrelated_file_is_left_alone(run, tmp_path, content):
     (tmp_path / "out.jsonl").write_bytes(content)
     assert run() == 2 and (tmp_path / "out.jsonl").read_bytes() == content
@@ -116,8 +129,20 @@ def test_a_reward_that_raises_stops_the_run(run, capsys):
 
 
 def test_flags_win_over_the_config_and_wandb_gets_the_summary(server, files, tmp_path):
-    (tmp_path / "run.yaml").write_text(f"n: 2\nmax-new-tokens: 50\nserver: ['{server.url}']\nwandb: true\n")
-    command = [sys.executable, "-m", "rollout", "run", "--config", "run.yaml", *files, "--max-new-tokens", "1"]
+    (tmp_path / "run.yaml").write_text(
+        f"n: 2\nmax-new-tokens: 50\nserver: ['{server.url}']\nwandb: true\n"
+    )
+    command = [
+        sys.executable,
+        "-m",
+        "rollout",
+        "run",
+        "--config",
+        "run.yaml",
+        *files,
+        "--max-new-tokens",
+        "1",
+    ]
     subprocess.run(command, cwd=tmp_path, check=True)
     assert [len(line["output_ids"]) for line in lines_of(tmp_path / "out.jsonl")] == [1] * 8
     (stored,) = tmp_path.glob("wandb/offline-run-*/*.wandb")

@@ -79,4 +79,4 @@ class Decoder:
         return kernels.add_norm(x, residual, self._norm, eps)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self.kernels.linear(hidden, self._head)
+        return self.kernels.logits(hidden, self._head)

@@ -39,9 +39,9 @@ def read_files(paths: list[str]) -> NamedTensors:
             raise InvalidInput(f"cannot read {path}: {error}") from None
 
 
-def dummy_tensors(shapes: dict[str, tuple[int, ...]]) -> NamedTensors:
-    """Random weights that are the same on every start."""
+def dummy_tensors(shapes: dict[str, tuple[int, ...]], device: torch.device) -> NamedTensors:
+    """Random weights that are the same on every start, for one kind of device."""
     for name, shape in shapes.items():
-        generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
-        noise = torch.empty(shape).uniform_(-0.035, 0.035, generator=generator)
+        generator = torch.Generator(device).manual_seed(zlib.crc32(name.encode()))
+        noise = torch.empty(shape, device=device).uniform_(-0.035, 0.035, generator=generator)
         yield name, noise.add_(1) if "norm" in name else noise

@@ -5,9 +5,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
 from rollout import messages
+from rollout.engine import cuda
 from rollout.engine.weights.files import read_files
 from rollout.engine.weights.group import Group, GroupLost
 from rollout.engine.weights.staging import Staging
@@ -40,8 +39,7 @@ class Receiver:
         return ThreadPoolExecutor(count, initializer=self._prepare_thread)
 
     def _prepare_thread(self) -> None:
-        if (device := self._staging.live.device).type == "cuda":
-            torch.cuda.set_device(device)
+        cuda.use_side_stream(self._staging.live.device)
         yield_to_generation()
 
     def submit(self, command: WeightCommand) -> Future[Any]:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from rollout.checksum import format_checksum, tensor_digest
+from rollout.engine import cuda
 from rollout.engine.weights.live import LiveWeights
 from rollout.errors import InvalidInput, name_some
 from rollout.kernels.memory import mapped_zeros
@@ -117,6 +118,7 @@ class Staging:
             for name, tensor in self._staged.items():
                 self.live.write(name, tensor)
                 self._live_digests.pop(name, None)
+            cuda.fence(self.live.device)()  # before another stream may stage the next update
             self.open(None)
 
     def _live_digest(self, name: str) -> int:

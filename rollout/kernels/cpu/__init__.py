@@ -29,7 +29,7 @@ def _is_paired(matrix: Matrix) -> bool:
 
 class CpuKernels:
     name = "cpu"
-    is_exact = True
+    is_asynchronous = False
     device = torch.device("cpu")
     activation_dtype = torch.float32
 
@@ -73,6 +73,9 @@ class CpuKernels:
         if bias is not None:
             out += bias.numpy()
         return torch.from_numpy(out)
+
+    def logits(self, x: Tensor, matrix: Matrix) -> Tensor:
+        return self.linear(x, matrix)
 
     def add_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
         out = np.empty(x.shape, np.float32)

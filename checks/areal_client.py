@@ -1,6 +1,6 @@
 """Drive a server with AReaL's own, unmodified client: generate, pause, update over gloo, continue.
 
-Runs in AReaL's environment: `python conformance/areal_client.py PATH/TO/rollout`.
+Runs in AReaL's environment: `python checks/areal_client.py PATH/TO/rollout`.
 """
 
 import asyncio

@@ -1,0 +1,168 @@
+"""Push from a ZeRO-3 trainer to a server under load, and kill the trainer in mid-broadcast.
+
+With two GPUs, the trainer takes GPU 0, the server GPU 1, and the group is NCCL. `--gloo` runs the
+same on the CPU with a toy model.
+"""
+
+import argparse
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from checks.shapes import QWEN3_06B, TOY
+from trainer_bridge import RolloutClient, WeightSync
+from trainer_bridge.group import Group
+
+PUSHES = 3
+RECOVERY_SECONDS = 30
+
+
+def train(folder, url, version, dies):
+    """A trainer's life. It leaves its last checksum in the folder."""
+    import deepspeed
+
+    deepspeed.init_distributed("nccl" if torch.cuda.is_available() else "gloo")
+    model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder))
+    bucket_bytes = 2 * model.num_parameters() // 8
+    zero = {"stage": 3, "stage3_param_persistence_threshold": 0, "reduce_bucket_size": 10**7}
+    config = {
+        "train_batch_size": 1,
+        "zero_optimization": zero,
+        "zero_allow_untested_optimizer": True,
+    }
+    optimizer = torch.optim.Adam(model.parameters(), 1e-3)
+    engine = deepspeed.initialize(
+        model=model, optimizer=optimizer, config=config | {"bf16": {"enabled": True}}
+    )[0]
+    with RolloutClient(url) as client:
+        sync = WeightSync(client, engine, version=version, bucket_bytes=bucket_bytes)
+        for _ in range(PUSHES):
+            ids = torch.randint(50, (1, 16), device=engine.device)
+            engine.backward(engine(ids, labels=ids).loss)
+            engine.step()
+            push = sync.push()
+            print(f"pushed in {push.seconds:.2f} s, stalled {push.stall_seconds * 1e3:.0f} ms")
+        with open(f"{folder}/checksum", "w") as file:
+            file.write(push.checksum)
+        if dies:
+            die_in_second_broadcast()
+            sync.push()
+        sync.close()
+
+
+def die_in_second_broadcast():
+    """The server has staged one bucket and been told of the next, but gets none of its bytes."""
+    broadcast = Group.broadcast
+
+    def die(*_):
+        time.sleep(0.5)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    def first(*args):
+        Group.broadcast = die
+        broadcast(*args)
+
+    Group.broadcast = first
+
+
+def run_trainer(*arguments):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = str(probe.getsockname()[1])
+    place = {
+        "RANK": "0",
+        "LOCAL_RANK": "0",
+        "WORLD_SIZE": "1",
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": port,
+    }
+    command = [sys.executable, "-u", "-m", "checks.nccl_check", "--trainer", json.dumps(arguments)]
+    return subprocess.run(command, env=os.environ | place, timeout=300).returncode
+
+
+def check(passed, what):
+    print(("ok      " if passed else "FAILED  ") + what, flush=True)
+    if not passed:
+        raise SystemExit(1)
+
+
+def keep_busy(url, done):
+    versions = set()
+    with RolloutClient(url, timeout=20) as client:
+        while not done.is_set():
+            samples = client.generate_many([[1, 2, 3]], n=32, max_new_tokens=32, ignore_eos=True)
+            if any(len(sample.output_ids) != 32 for sample in samples):
+                raise SystemExit("a sample was cut short")
+            versions |= {version for sample in samples for version in sample.versions}
+    return versions
+
+
+def exercise(folder, url, http):
+    def holds_the_last_push(version):
+        live = http.get("/weights_checksum").json()
+        with open(f"{folder}/checksum") as file:
+            return (live["weight_version"], live["checksum"]) == (str(version), file.read())
+
+    check(run_trainer(folder, url, 1, True) == -signal.SIGKILL, "a trainer pushed and was killed")
+    deadline = time.monotonic() + RECOVERY_SECONDS
+    while not (update := http.get("/server_info").json()["weight_update"])["failure"]:
+        if time.monotonic() > deadline:
+            break
+        time.sleep(0.1)
+    check(update["failure"], f"the server gave the update up: {str(update['failure'])[:70]}")
+    check(holds_the_last_push(1 + PUSHES), "it serves the last whole push, bit for bit")
+    check(run_trainer(folder, url, 100, False) == 0, "a new trainer joined under the same name")
+    check(holds_the_last_push(100 + PUSHES), "the server has its weights")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--gloo", action="store_true")
+    parser.add_argument("--trainer", type=json.loads, help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.trainer:
+        return train(*args.trainer)
+    if args.gloo:
+        os.environ |= {
+            "CUDA_VISIBLE_DEVICES": "",
+            "DS_ACCELERATOR": "cpu",
+            "GLOO_SOCKET_IFNAME": "lo",
+        }
+    elif torch.cuda.device_count() < 2:
+        raise SystemExit("NCCL needs two GPUs; --gloo runs on the CPU")
+
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(1) as pool:
+        AutoConfig.for_model(
+            **(TOY if args.gloo else QWEN3_06B) | {"dtype": "bfloat16"}
+        ).save_pretrained(folder)
+        command = [sys.executable, "-m", "rollout", "serve", "--model-path", folder, "--port", "0"]
+        command += ["--load-format", "dummy", "--skip-tokenizer-init", "--log-level", "warning"]
+        command += ["--threads", "1"] if args.gloo else ["--base-gpu-id", "1"]
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+            done = threading.Event()
+            try:
+                url = server.stdout.readline().split()[-1]
+                load = pool.submit(keep_busy, url, done)
+                exercise(folder, url, httpx.Client(base_url=url, timeout=60, trust_env=False))
+                done.set()
+                versions = load.result()
+                check(
+                    len(versions) > 2, f"sampling went on throughout, on {len(versions)} versions"
+                )
+            finally:
+                done.set()
+                server.terminate()
+
+
+if __name__ == "__main__":
+    main()

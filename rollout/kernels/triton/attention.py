@@ -1,0 +1,186 @@
+"""Paged attention with an online softmax, for any mix of prefill and decode.
+
+A tile is ROWS (token, head) pairs of one sequence that read the same keys, so grouped heads fill
+the tensor cores even in a decode. Blocks of keys begin at fixed positions, and a block that a row
+may not see leaves its sums exactly as they were: the rows beside it change no bit.
+
+A few long decodes would leave most of a GPU idle. So their keys are split every SPLIT positions
+and dealt round to WORKERS programs, whose partial results a second kernel merges in order.
+"""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from rollout.constants import PAGE_SIZE
+from rollout.kernels.interface import Batch, LayerCache
+from rollout.kernels.triton.launch import launch
+
+SPLIT = 256
+WORKERS = 16
+
+
+@triton.jit
+def _sequence_of(
+    tile: tl.tensor,
+    starts: tl.tensor,
+    sequences: tl.tensor,
+    GROUP: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> tl.tensor:
+    """Sequence s begins at tile `starts[s] * GROUP // ROWS + s`, which leaves room for its last."""
+    low, high = sequences * 0, sequences
+    while high - low > 1:
+        middle = (low + high) // 2
+        is_before = tl.load(starts + middle) * GROUP // ROWS + middle <= tile
+        low, high = tl.where(is_before, middle, low), tl.where(is_before, high, middle)
+    return low
+
+
+@triton.jit(do_not_specialize=["sequences", "table_width", "window"])
+def attend_kernel(
+    queries: tl.tensor,  # [tokens, heads, SIZE]
+    keys: tl.tensor,  # [slots, KV_HEADS, SIZE]
+    values: tl.tensor,
+    positions: tl.tensor,
+    starts: tl.tensor,
+    page_table: tl.tensor,
+    out: tl.tensor,  # [tokens, heads, WORKERS, SIZE]
+    log_totals: tl.tensor,  # [tokens, heads, WORKERS], if there are several workers
+    sequences: tl.tensor,
+    table_width: tl.tensor,
+    window: tl.tensor,
+    scale: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    SIZE: tl.constexpr,
+    PADDED: tl.constexpr,
+    PAGE: tl.constexpr,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+    SPLIT: tl.constexpr,
+    WORKERS: tl.constexpr,
+) -> None:
+    tile, kv_head, worker = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    sequence = _sequence_of(tile, starts, sequences, GROUP, ROWS)
+    start = tl.load(starts + sequence)
+    count = (tl.load(starts + sequence + 1) - start).to(tl.int32)
+    first_pair = (tile - (start * GROUP // ROWS + sequence).to(tl.int32)) * ROWS
+    origin = tl.load(positions + start).to(tl.int32)
+    end = origin + tl.minimum((first_pair + ROWS - 1) // GROUP + 1, count)
+    if (first_pair >= count * GROUP) | (worker * SPLIT >= end):
+        return
+    begin = tl.maximum(origin + first_pair // GROUP + 1 - window, 0)
+
+    pairs, features = first_pair + tl.arange(0, ROWS), tl.arange(0, PADDED)
+    is_row, is_feature = pairs < count * GROUP, (features < SIZE)[None, :]
+    own = origin + pairs // GROUP
+    heads = ((start + pairs // GROUP) * KV_HEADS + kv_head) * GROUP + pairs % GROUP  # 64 bits
+    query = tl.load(queries + heads[:, None] * SIZE + features, is_row[:, None] & is_feature, 0.0)
+    pages = page_table + sequence.to(tl.int64) * table_width
+
+    peak = tl.full([ROWS], -1e30, tl.float32)  # finite, so that an unseen block scales by exactly 1
+    total = tl.zeros([ROWS], tl.float32)
+    sums = tl.zeros([ROWS, PADDED], tl.float32)
+    # One flat loop over this worker's blocks, which lets the compiler load ahead.
+    ROUND: tl.constexpr = SPLIT * WORKERS
+    BLOCKS: tl.constexpr = SPLIT // KEYS
+    begun = tl.minimum(tl.maximum(begin % ROUND - worker * SPLIT, 0), SPLIT) // KEYS
+    ended = tl.cdiv(tl.minimum(tl.maximum(end % ROUND - worker * SPLIT, 0), SPLIT), KEYS)
+    for block in range(begin // ROUND * BLOCKS + begun, end // ROUND * BLOCKS + ended):
+        seen = block // BLOCKS * ROUND + worker * SPLIT + block % BLOCKS * KEYS + tl.arange(0, KEYS)
+        slots = tl.load(pages + seen // PAGE, seen < end, 0) * PAGE + seen % PAGE  # 64 bits
+        places = (slots[:, None] * KV_HEADS + kv_head) * SIZE + features
+        is_stored = (seen < end)[:, None] & is_feature
+        key = tl.load(keys + places, is_stored, 0.0)
+        scores = tl.dot(query, tl.trans(key), input_precision="ieee") * scale
+        distance = own[:, None] - seen[None, :]
+        scores = tl.where((distance >= 0) & (distance < window), scores, -float("inf"))
+        new_peak = tl.maximum(peak, tl.max(scores, 1))
+        weights, shrink = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
+        value = tl.load(values + places, is_stored, 0.0)
+        sums = tl.dot(
+            weights.to(value.dtype), value, sums * shrink[:, None], input_precision="ieee"
+        )
+        peak, total = new_peak, total * shrink + tl.sum(weights, 1)
+
+    total = tl.maximum(total, 1e-30)  # a worker may have had no key inside the window
+    parts = heads * WORKERS + worker
+    result = (sums / total[:, None]).to(out.dtype.element_ty)
+    tl.store(out + parts[:, None] * SIZE + features, result, is_row[:, None] & is_feature)
+    if WORKERS > 1:
+        tl.store(log_totals + parts, peak + tl.log2(total), is_row)
+
+
+@triton.jit
+def merge_kernel(
+    parts: tl.tensor,
+    log_totals: tl.tensor,
+    positions: tl.tensor,
+    out: tl.tensor,
+    HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    PADDED: tl.constexpr,
+    SPLIT: tl.constexpr,
+    WORKERS: tl.constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    head, workers, features = (
+        token * HEADS + tl.program_id(1),
+        tl.arange(0, WORKERS),
+        tl.arange(0, PADDED),
+    )
+    has_run, places = workers * SPLIT <= tl.load(positions + token), head * WORKERS + workers
+    logs = tl.load(log_totals + places, has_run, -float("inf"))
+    weights = tl.exp2(logs - tl.max(logs, 0))
+    part = tl.load(
+        parts + places[:, None] * SIZE + features, has_run[:, None] & (features < SIZE), 0.0
+    )
+    result = tl.sum(part * weights[:, None], 0) / tl.sum(weights, 0)
+    tl.store(out + head * SIZE + features, result.to(out.dtype.element_ty), features < SIZE)
+
+
+def attend(queries: Tensor, cache: LayerCache, batch: Batch, window: int, is_exact: bool) -> Tensor:
+    """If `is_exact`, one specialisation serves every batch, so no bit depends on the batch."""
+    tokens, heads, size = queries.shape
+    sequences, kv_heads = len(batch.page_table), cache.keys.shape[1]
+    group, padded = heads // kv_heads, max(triton.next_power_of_2(size), 16)
+    is_decode = tokens == sequences
+    rows = 16 if is_exact or is_decode else 64
+    workers = WORKERS if is_decode and not is_exact else 1
+    out = parts = log_totals = torch.empty_like(queries)
+    if workers > 1:
+        parts = queries.new_empty((tokens, heads, workers, size), dtype=torch.float32)
+        log_totals = parts.new_empty((tokens, heads, workers))
+    shape = {"SIZE": size, "PADDED": padded, "SPLIT": SPLIT, "WORKERS": workers}
+    is_wide = padded * queries.element_size() > 256
+    launch(
+        attend_kernel,
+        (tokens * group // rows + sequences, kv_heads, workers),
+        *(queries, cache.keys, cache.values, batch.positions, batch.starts, batch.page_table),
+        *(parts, log_totals, sequences, batch.page_table.stride(0), window),
+        size**-0.5 * math.log2(math.e),
+        **shape,
+        KV_HEADS=kv_heads,
+        GROUP=group,
+        PAGE=PAGE_SIZE,
+        ROWS=rows,
+        KEYS=32 if is_wide else 64,
+        num_warps=8 if is_wide and rows > 16 else 4,
+        num_stages=2,
+    )
+    if workers > 1:
+        launch(
+            merge_kernel,
+            (tokens, heads),
+            parts,
+            log_totals,
+            batch.positions,
+            out,
+            **shape,
+            HEADS=heads,
+        )
+    return out

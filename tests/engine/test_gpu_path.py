@@ -1,0 +1,198 @@
+"""The logic that a GPU needs, run on the CPU: static buffers, padding, and planning ahead."""
+
+import os
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from checks.shapes import TOY
+from rollout.engine.models.decoder import Decoder
+from rollout.engine.plan import Chunk, Draw, Scoring
+from rollout.engine.runner import Runner
+from rollout.engine.startup import largest_step
+from rollout.kernels import choose_kernels
+from rollout.kernels.cpu import CpuKernels
+from rollout.kernels.triton.launch import recording
+from rollout.messages import Logprobs, Switch
+from rollout.model_spec import read_spec
+from rollout.sampling import SamplingParams
+from tests.bridge.test_deepspeed import ENVIRONMENT
+from tests.support.local import Local, ids, values
+from tests.support.models import gap, logprobs_of, make_model, random_ids, save_model, weights_of
+from tests.support.server import Server, pairs
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture
+def like_a_gpu(monkeypatch):
+    """Builds engines with graphs and overlap, on the exact CPU kernels."""
+
+    def build(*args, **settings):
+        with monkeypatch.context() as patch:
+            patch.setattr(CpuKernels, "is_asynchronous", True)
+            return Local(*args, cuda_graph_max_bs=10, **settings)
+
+    return build
+
+
+def traffic(local):
+    """Staggered requests that end by length or by a stop that no plan can foresee."""
+    generator, keys = random.Random(0), []
+    for seed in range(40):
+        params = {"sampling_seed": seed, "max_new_tokens": generator.choice([0, 1, 2, 17, 60])}
+        params |= {"ignore_eos": False, "stop_token_ids": list(range(10, 20)), "top_p": 0.9}
+        params |= {
+            "min_new_tokens": min(3, params["max_new_tokens"]),
+            "presence_penalty": float(seed == 30),
+        }
+        wanted = Logprobs(prompt_start=0 if seed % 13 == 0 else None, top=2, kept=seed % 5 == 0)
+        keys.append(
+            local.submit(random_ids(generator.randrange(1, 50), seed % 3), wanted, **params)
+        )
+        local.run(steps=generator.randrange(3))
+    local.run()
+    assert local.core.status().pages.in_use == 0
+    return [(local.tokens[key], local.scores[key], local.last[key].finish) for key in keys]
+
+
+@pytest.mark.parametrize("settings", [{}, {"max_total_tokens": 144, "chunked_prefill_size": 11}])
+def test_graphs_and_overlap_give_the_bits_of_the_plain_loop(a, like_a_gpu, settings):
+    expected, local = traffic(Local(a.path)), like_a_gpu(a.path, **settings)
+    runner, padded, ahead = local.core.runner, [], []
+    launch, forward = runner.launch, runner._graphs.forward
+    runner.launch = lambda plan: ahead.extend(c.tokens[-1] < 0 for c in plan) or launch(plan)
+    runner._graphs.forward = lambda batch: padded.append(len(batch.tokens) == 3) or forward(batch)
+    assert traffic(local) == expected
+    assert any(padded) and sum(ahead) > 100
+    assert sum(finish.type == "stop" for *_, finish in expected) > 5
+    assert bool(settings) == (local.core.scheduler.totals.preemptions > 0)
+
+
+def update(local, weights, in_flight):
+    local.staging.open(1)
+    for name, tensor in weights.items():
+        local.staging.put(1, name, tensor)
+    return local.core.switch(Switch("b", in_flight))
+
+
+@pytest.mark.parametrize("in_flight", ["abort", "recompute", "keep", "wait"])
+def test_aborts_and_updates_that_land_in_flight(a, b, like_a_gpu, in_flight):
+    def story(local):
+        keys = [local.submit(random_ids(20 + seed), sampling_seed=seed) for seed in range(4)]
+        local.run(steps=5)
+        local.core.abort(keys[:1])
+        local.run(steps=6)
+        update(local, b.weights, in_flight)
+        keys.append(local.submit(random_ids(20), sampling_seed=9))
+        local.run()
+        return [(local.tokens[key], local.last[key].spans, local.last[key].finish) for key in keys]
+
+    assert story(like_a_gpu(a.path)) == story(Local(a.path))
+
+
+def test_an_update_keeps_addresses_and_a_release_makes_new_graphs(a, b, like_a_gpu):
+    def addresses():
+        return [tensor.data_ptr() for tensor in runner.model.weights._tensors]
+
+    local, prompt = like_a_gpu(a.path), random_ids(20)
+    runner = local.core.runner
+    before, graphs = addresses(), runner._graphs
+    update(local, b.weights, "keep")
+    assert addresses() == before and runner._graphs is graphs
+    for tag in ("kv_cache", "weights", "cuda_graph"):
+        local.core.release([tag])
+        assert runner._graphs is None
+        local.core.restore([tag])
+        tokens = local.generate(prompt)
+        assert (
+            runner._graphs and gap(values(tokens), logprobs_of(b.model, prompt, ids(tokens))) < 1e-3
+        )
+
+
+@pytest.mark.parametrize("graph_rows", [0, 4])
+def test_a_step_reads_no_value_back(graph_rows):
+    """Meta tensors have no values, so any read of one raises."""
+    kernels = choose_kernels("triton", torch.device("meta"), torch.float16)
+    params = SamplingParams(top_p=0.5, top_k=5, presence_penalty=1, logit_bias={1: 1.0})
+    draw, wanted = Draw(params, 0.5, {3: 1}, frozenset([2])), Logprobs(top=2, ids=(1,), kept=True)
+    with recording() as launches:
+        runner = Runner(Decoder(read_spec(TOY, {}, {}), kernels), None, 4, graph_rows)
+        runner.launch([Chunk([1, 2], 0, [0], 0, wanted, Scoring(0, [2]), draw)])
+        launched = runner.launch(
+            [Chunk([token], 2, [0], 0, wanted, None, draw) for token in (~0, 5, 6)]
+        )
+    assert "merge_kernel" in {launch.kernel.__name__ for launch in launches}
+    with pytest.raises(NotImplementedError, match="meta"):
+        runner.collect(launched)
+
+
+@pytest.mark.parametrize(
+    ("budget", "sequences", "context"), [(512, 256, 4096), (512, 8, 100), (5, 256, 100)]
+)
+def test_the_step_that_sizes_the_pool_is_the_largest_and_runs(a, budget, sequences, context):
+    plan, runner = largest_step(budget, sequences, context), Local(a.path).core.runner
+    assert sum(len(chunk.tokens) for chunk in plan) == budget
+    results = runner.collect(runner.launch(plan))
+    assert sum(result.token is not None for result in results) == min(budget, sequences)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-3), ("float16", 3e-2)])
+def test_the_whole_server_on_triton_matches_transformers(tmp_path, dtype, tolerance):
+    windowed = {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1}
+    old, new = (
+        make_model("qwen3", seed, head_dim=16, **windowed).half().float() for seed in (1, 2)
+    )
+    flags = [
+        "--kernels",
+        "triton",
+        "--dtype",
+        dtype,
+        "--context-length",
+        "64",
+        "--cuda-graph-max-bs",
+        "4",
+    ]
+    with Server(save_model(old, tmp_path), *flags) as server:
+        prompts = [random_ids(length) for length in (3, 17, 40)]
+        for model in (old, new):
+            server.upload(weights_of(model))
+            replies = server.generate(
+                prompts, max_new_tokens=4, ignore_eos=True, top_p=0.9, sampling_seed=1
+            )
+            for prompt, (tokens, logprobs) in zip(prompts, map(pairs, replies), strict=True):
+                assert (
+                    len(tokens) == 4
+                    and gap(logprobs, logprobs_of(model, prompt, tokens)) < tolerance
+                )
+
+
+def run_check(*arguments):
+    command, environment = [sys.executable, *arguments], os.environ | ENVIRONMENT
+    result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def test_every_specialisation_compiles_without_faults():
+    report = run_check("-m", "checks.kernel_report")
+    for chip in ("sm_80", "sm_90", "sm_100"):
+        lines = [line for line in report.splitlines() if line.startswith(chip)]
+        assert len({line.split()[1] for line in lines}) == 8
+        assert all(
+            any(f"attend size={size} " in line for line in lines) for size in (64, 96, 128, 256)
+        )
+
+
+def test_the_gpu_check_at_toy_size_without_http_packages():
+    hide = "import sys; sys.modules |= dict.fromkeys(['fastapi', 'uvicorn', 'zmq', 'numba'])"
+    output = run_check("-c", f"{hide}; from checks.gpu_check import main; main()", "--toy")
+    assert output.count("ok      ") == 15 and "of the limit" in output and "transformers" in output
+
+
+def test_the_nccl_check_over_gloo():
+    assert run_check("-m", "checks.nccl_check", "--gloo").count("ok      ") == 6

@@ -13,7 +13,6 @@ import itertools
 import multiprocessing
 import os
 import random
-import socket
 import statistics
 import threading
 import time
@@ -30,20 +29,12 @@ from serving import MODEL, serving
 from transformers import AutoTokenizer
 
 from rollout.checkpoint import Checkpoint
-from rollout.side_group import build_backend, start_broadcast
+from rollout.side_group import build_backend, host_store, start_broadcast
 
 LOAD = 32
 BUCKET_BYTES = 64 * 2**20
 LIMIT = timedelta(seconds=300)
 pool = ThreadPoolExecutor(4)
-
-
-def host_store():
-    listener = socket.create_server(("127.0.0.1", 0))
-    port = listener.getsockname()[1]
-    return dist.TCPStore(
-        "127.0.0.1", port, 2, True, LIMIT, False, master_listen_fd=listener.detach()
-    )
 
 
 def bare_receiver(port, shapes, repeats):
@@ -59,7 +50,10 @@ def bare_receiver(port, shapes, repeats):
 
 def bare_broadcast(weights, repeats):
     """The same tensors to a process that only receives them, into memory that it has ready."""
-    store, shapes = host_store(), [(tensor.shape, tensor.dtype) for tensor in weights.values()]
+    store, shapes = (
+        host_store("127.0.0.1", 0, LIMIT),
+        [(tensor.shape, tensor.dtype) for tensor in weights.values()],
+    )
     context = multiprocessing.get_context("spawn")
     (peer := context.Process(target=bare_receiver, args=(store.port, shapes, repeats))).start()
     backend, times = build_backend("gloo", store, "bare", 0, 2, LIMIT), []
@@ -87,7 +81,7 @@ class Sender:
                 self.buckets.append({})
             self.buckets[-1][name] = tensor
         self.bodies, self.count = [safetensors.torch.save(b) for b in self.buckets], len(weights)
-        store = host_store()
+        store = host_store("127.0.0.1", 0, LIMIT)
         place = {"master_address": "127.0.0.1", "master_port": store.port, "rank_offset": 1}
         joined = pool.submit(
             self.post, "/init_weights_update_group", **place, world_size=2, backend="gloo"

@@ -7,8 +7,8 @@ import random
 import torch
 
 from rollout.config import Settings
-from rollout.engine.startup import build_core
-from rollout.messages import Request, Start, Switch
+from rollout.engine.startup import build_core, build_runner
+from rollout.messages import Place, Request, Start, Switch
 from rollout.model_spec import read_spec
 from rollout.sampling import SamplingParams
 
@@ -28,7 +28,9 @@ class Driver:
         free_memory()
         self.spec = read_spec(config, {}, {})
         options = {"model_path": "random", "load_format": "dummy", "kernels": "triton"} | settings
-        self.core, self.staging, _ = build_core(Start(Settings(**options), self.spec, [], None))
+        start = Start(Settings(**options), self.spec, [], None)
+        runner, started = build_runner(start, Place())
+        self.core, self.staging = build_core(start, runner, started), runner.staging
         self._keys = itertools.count()
 
     def submit(self, prompts, new_tokens, **params):
@@ -47,11 +49,11 @@ class Driver:
 
     def weights(self):
         live = self.staging.live
-        return {name: live.read(name, 0, shape[0]) for name, shape in live.shapes.items()}
+        return {name: live.read(name, 0, shape[0]) for name, shape in live.full_shapes.items()}
 
     def update(self, weights):
         self.staging.open(1)
         for name, tensor in weights.items():
             self.staging.put(1, name, tensor)
-        self.staging.check(partial=False, checksum=None)
+        self.staging.check(partial=False)
         return self.core.switch(Switch(None, "recompute")).result()

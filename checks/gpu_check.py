@@ -101,7 +101,7 @@ def check_engine(config, device, lengths, new_tokens):
     graphs = Driver(config, **exact, chunked_prefill_size=max(lengths) // 3)
     check(
         graphs.generate(prompts, new_tokens) == alone,
-        "exact: graphs, overlap and chunks equal eager",
+        "exact: graphs and overlap equal eager",
     )
     check(graphs.generate(prompts, new_tokens) == alone, "exact: cached equals computed")
 
@@ -130,7 +130,7 @@ def check_engine(config, device, lengths, new_tokens):
 def report_speed(models, device, batches, prompt, steps, side, deadline):
     limits = gpu_speed.measure_limits(device, side)
     print(
-        f"limits: {limits[0] / 1e9:.0f} GB/s, {limits[1] / 1e12:.3g} TFLOP/s; prompts of {prompt} tokens"
+        f"limits: {limits[0] / 1e9:.0f} GB/s, {limits[1] / 1e12:.3g} TFLOP/s; prompts of {prompt}"
     )
     workload = (batches, prompt, steps)
 

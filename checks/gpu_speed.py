@@ -39,7 +39,7 @@ def measure_limits(device, side):
 
 def ideal_step(model, batch, context, limits):
     """The longer of reading the weights and KV once, and of the products with the weights."""
-    sizes = {name: math.prod(shape) for name, shape in model.weights.shapes.items()}
+    sizes = {name: math.prod(shape) for name, shape in model.weights.full_shapes.items()}
     unread = 0 if model.spec.tie_word_embeddings else sizes["model.embed_tokens.weight"]
     weights = sum(sizes.values()) - unread
     read = weights * model.weights.dtype.itemsize + batch * context * model.cache_bytes_per_token

@@ -31,6 +31,9 @@ def train_on(engine, batch, config):
     rewards = batch.rewards.view(-1, config.n)
     advantages = (rewards - rewards.mean(1, True)) / (rewards.std(1, keepdim=True) + 1e-4)
     parts, total = batch.micro_batches(config.micro_batch), 0.0
+    # The parts come sorted by length. Each update should see short and long samples alike.
+    updates = config.updates_per_batch
+    parts = [part for update in range(updates) for part in parts[update::updates]]
     # A mean over all ranks' tokens. DeepSpeed divides by the ranks and the parts of an update.
     scale = dist.get_world_size() * len(parts) / max(batch.stats["tokens"], 1)
     anchors = [None] * len(parts)

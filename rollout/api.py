@@ -179,7 +179,9 @@ class Engine:
     async def _update_from_tensors(self, tensors: "Mapping[str, Tensor]", policy: Policy) -> Any:
         with tempfile.TemporaryDirectory(dir=self._frontend.engine.folder) as folder:
             async with self._frontend.updates.bucket() as bucket:
-                bucket.source = Files(await asyncio.to_thread(_save_each, tensors, folder))
+                bucket.source = Files(
+                    await asyncio.to_thread(_save_each, tensors, folder), is_private=True
+                )
                 bucket.policy = policy
         return bucket.switched
 

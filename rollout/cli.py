@@ -48,6 +48,10 @@ def _serve(values: dict[str, Any]) -> None:
     logging.getLogger("rollout").setLevel(settings.log_level.upper())
     # transformers imports torch if it can, which would cost this process seconds and memory.
     sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+    if settings.node_rank:
+        from rollout.frontend.node import run_node
+
+        return run_node(settings)
     import uvloop
 
     from rollout.server.app import serve

@@ -12,10 +12,11 @@ from rollout.errors import InvalidInput
 from rollout.validation import convert
 
 CONFIG_FORMAT_VERSION = 1
-SERVER_ONLY = ("host", "port", "served_model_name", "incremental_streaming_output")
+SERVER_ONLY = ("node_rank", "host", "port", "served_model_name", "incremental_streaming_output")
 LARGEST = 2**31 - 1
 
 Count = Annotated[int, Meta(ge=1, le=LARGEST)]
+Ranks = Annotated[int, Meta(ge=1, le=1024)]
 Seconds = Annotated[float, Meta(gt=0, le=1e6)]
 
 
@@ -43,14 +44,25 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     device: Annotated[
         Literal["auto", "cpu", "cuda"], described("auto is cuda where there is a GPU")
     ] = "auto"
-    base_gpu_id: Annotated[int, Meta(ge=0, le=LARGEST), described("which GPU to use")] = 0
+    base_gpu_id: Annotated[int, Meta(ge=0, le=LARGEST), described("the first GPU to use")] = 0
     kernels: Annotated[
         Literal["auto", "cpu", "triton", "reference"], described("auto is cpu or triton, by device")
     ] = "auto"
-    threads: Annotated[Count | None, described("CPU threads; default: every core")] = None
+    threads: Annotated[
+        Count | None, described("CPU threads of each rank; default: its share of the cores")
+    ] = None
     enable_deterministic_inference: Annotated[
         bool, described("exact results on a GPU; a CPU always gives them")
     ] = False
+
+    tp_size: Annotated[Ranks, described("ranks that share each copy of the model")] = 1
+    dp_size: Annotated[Ranks, described("copies of the model behind one front end")] = 1
+    nnodes: Annotated[Ranks, described("machines that the ranks are spread over")] = 1
+    node_rank: Annotated[int, Meta(ge=0), described("this machine's number; 0 serves")] = 0
+    dist_init_addr: Annotated[
+        Annotated[str, Meta(pattern=r"^.+:[0-9]{1,5}$")] | None,
+        described("HOST:PORT of node 0, where the nodes meet"),
+    ] = None
 
     context_length: Annotated[
         Count | None, described("the most tokens in prompt and output; default: the model's")
@@ -100,6 +112,12 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     def __post_init__(self) -> None:
         if self.chunked_prefill_size == 0:
             raise InvalidInput("chunked_prefill_size must be -1 or at least 1")
+        if self.node_rank >= self.nnodes or self.tp_size % self.nnodes:
+            raise InvalidInput("nnodes must divide tp_size, and node_rank must be below nnodes")
+        if self.nnodes > 1 and (self.dist_init_addr is None or self.dp_size > 1):
+            raise InvalidInput(
+                "several nodes need dist_init_addr, and hold one replica (dp_size 1)"
+            )
         self.model_overrides()
 
     def model_overrides(self) -> dict[str, Any]:

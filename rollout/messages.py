@@ -12,10 +12,29 @@ InFlight = Literal["abort", "recompute", "keep", "wait"]
 PauseMode = Literal["abort", "retract", "in_place"]
 MemoryTag = Literal["weights", "kv_cache", "cuda_graph"]
 
+FROZEN = "in_flight is wait, but a pause has frozen requests"
+
 
 def addresses(folder: str) -> tuple[str, str]:
     """Where calls and reports travel. Only its owner can enter the folder."""
     return f"ipc://{folder}/calls", f"ipc://{folder}/reports"
+
+
+class Place(Struct, frozen=True):
+    """A process's place in its server."""
+
+    folder: str = ""  # its replica's, for sockets
+    replica: int = 0
+    rank: int = 0
+    ranks: int = 1
+    gpu: int = 0
+    threads: int | None = None
+    meeting: str | None = None  # host and port, if the ranks are on several nodes
+    files: list[str] | None = None  # the checkpoint, where this node keeps it
+
+    @property
+    def in_server(self) -> int:
+        return self.replica * self.ranks + self.rank
 
 
 class Logprobs(Struct, frozen=True):
@@ -99,6 +118,7 @@ class Status(Struct):
     paused_since: float | None
     released: list[MemoryTag]
     running: int
+    queued: int
     held: int
     pages: PageCounts
     totals: Totals
@@ -118,7 +138,9 @@ class Start(Command):  # Started
 class Started(Struct):
     device: str
     kernels: str
+    is_asynchronous: bool
     token_budget: int
+    pages: int
 
 
 class Submit(Command):
@@ -164,6 +186,10 @@ class Switch(Command):  # Switched
     frozen: Literal["recompute", "keep"] | None = None  # for `wait`, if nothing can finish
     interrupted_as: Literal["abort", "length"] = "abort"
 
+    @property
+    def may_refuse(self) -> bool:
+        return self.in_flight == "wait" and self.frozen is None
+
 
 class Switched(Struct):
     weight_version: str
@@ -173,6 +199,11 @@ class Switched(Struct):
 
 class Files(Struct, tag=True):
     paths: list[str]
+    is_private: bool = False  # written by the front end, so only its node has them
+
+
+class Inline(Struct, tag=True):
+    contents: list[bytes]  # of safetensors files
 
 
 class Broadcast(Struct, tag=True):
@@ -195,19 +226,30 @@ class Open(WeightCommand):
 
 class Stage(WeightCommand):
     transaction: int | None  # None: receive, so that the sender does not hang, and drop
-    source: Files | Broadcast
+    source: Files | Inline | Broadcast
 
 
-class Check(WeightCommand):  # the names that the update leaves as they are
+class Share(Struct):
+    """A rank's part of the weights' digest, or all ranks' together."""
+
+    digest: int
+    unsent: list[str]  # the names that the update leaves as they are
+
+    @property
+    def checksum(self) -> str:
+        return f"{self.digest:016x}"
+
+
+class Check(WeightCommand):  # Share, of the weights as they would be
     partial: bool
-    checksum: str | None
+    with_digest: bool
 
 
-class Checksum(WeightCommand):  # the digest of the live weights
+class Checksum(WeightCommand):  # Share, of the live weights
     pass
 
 
-class ReadWeight(WeightCommand):  # the first rows of a live parameter
+class ReadWeight(WeightCommand):  # each rank's first column, and its block of the first rows
     name: str
     rows: int
 
@@ -223,6 +265,20 @@ class JoinGroup(WeightCommand):
 
 class LeaveGroup(WeightCommand):
     name: str
+
+
+class Launch(Command):
+    """This and the next two go from rank 0 to the other ranks."""
+
+    plan: bytes  # a list of `Chunk`, which only the engine knows
+
+
+class Apply(Command):
+    pass
+
+
+class SetReleased(Command):
+    tags: set[MemoryTag]
 
 
 class Call(Struct):
@@ -246,6 +302,9 @@ class Call(Struct):
         | ReadWeight
         | JoinGroup
         | LeaveGroup
+        | Launch
+        | Apply
+        | SetReleased
     )
 
 

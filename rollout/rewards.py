@@ -27,17 +27,22 @@ MOST_AT_ONCE = 32
 _DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d{1,100})(?:\.\d{1,100})?|\.\d{1,100}"
 _NUMBER = re.compile(rf"(?:(?<![\w)])-)?(?:{_DIGITS})(?:[eE][-+]?\d{{1,3}}|/[1-9]\d{{0,99}})?")
 _FRACTION = re.compile(r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}")
+_DECORATION = re.compile(r"\\?[$%]|\\[,!]|\^\{?\\circ\}?|\\text\{[^{}\d]*\}")
 _MARKER = re.compile(r"####|\\boxed\{|<answer>")
 
 
 def _plain(text: str) -> str:
     text = _FRACTION.sub(r"\1/\2", text).replace("\N{MINUS SIGN}", "-").replace("{,}", ",")
-    return text.replace("\\$", "").replace("$", "")
+    return _DECORATION.sub("", text)
 
 
 def final_number(text: str) -> Fraction | None:
     """The first number after the last `####`, `\\boxed{` or `<answer>`, or else the last of all."""
     *before, marked = _MARKER.split(_plain(text))
+    if before and text.rfind("\\boxed{") == max(map(text.rfind, ("####", "\\boxed{", "<answer>"))):
+        marked = marked.partition("}")[0].rpartition("=")[2].strip()
+        if not _NUMBER.fullmatch(marked):  # 2\pi is not 2
+            return None
     if not (numbers := _NUMBER.findall(marked)):
         return None
     top, _, bottom = numbers[0 if before else -1].replace(",", "")[:400].partition("/")
@@ -54,14 +59,23 @@ class AnswerReward:
     def expected(self, row: Row) -> str | Fraction:
         keys = [self.key] if self.key else ANSWER_KEYS
         found = [value for key in keys if (value := _look_up(row, key)) not in (None, "")]
-        if not found or not isinstance(found[0], str | int | float):
+        answer = found[0] if found else None
+        if isinstance(answer, float):  # pandas writes whole numbers as floats, and gaps as NaN
+            answer = (
+                None
+                if not math.isfinite(answer)
+                else int(answer)
+                if answer.is_integer()
+                else answer
+            )
+        if not isinstance(answer, str | int | float):
             raise InvalidInput(f"it has no {keys[0]}: name the column with --answer-key")
         if not self.is_numeric:
-            return str(found[0]).strip()
+            return str(answer).strip()
         # Only a marked answer may be prose: of "3,5" or "2 or 3", no one number is the answer.
-        answer = _MARKER.split(_plain(str(found[0])))[-1]
-        if len(_NUMBER.findall(answer)) != 1 or (number := final_number(answer)) is None:
-            raise InvalidInput(f"its answer {found[0]!r:.60} is not one number, like 1234.5")
+        is_clear = _MARKER.search(str(answer)) or _NUMBER.fullmatch(_plain(str(answer)).strip())
+        if not is_clear or (number := final_number(str(answer))) is None:
+            raise InvalidInput(f"its answer {answer!r:.60} is not one number, like 1234.5")
         return number
 
     def __call__(self, sample: Sample, row: Row) -> float:
@@ -119,7 +133,7 @@ class Scorer:
             try:
                 async with asyncio.timeout(self._timeout) as limit:
                     value = await asyncio.wrap_future(self._start(sample, row))
-                    value = await value if inspect.isawaitable(value) else value
+                    value = await contained(value) if inspect.isawaitable(value) else value
             except Exception as error:
                 hung = f"took over {self._timeout:g} seconds"
                 what = hung if limit.expired() else f"raised {error!r}"
@@ -140,6 +154,16 @@ class Scorer:
 
         threading.Thread(target=run, daemon=True).start()
         return done
+
+
+async def contained(work: Awaitable[Any]) -> Any:
+    """Await a user's code, whose `sys.exit` or stray cancellation must not end our event loop."""
+    try:
+        return await work
+    except (SystemExit, asyncio.CancelledError) as error:
+        if (task := asyncio.current_task()) and task.cancelling():
+            raise
+        raise RuntimeError(repr(error)) from error
 
 
 def checked_reward(value: Any, where: str) -> float:

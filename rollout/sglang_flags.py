@@ -12,7 +12,7 @@ log = logging.getLogger(__name__)
 _HARMLESS = """
     attention-backend cuda-graph-bs decode-log-interval
     disable-cuda-graph-padding disable-custom-all-reduce disable-outlines-disk-cache
-    dist-init-addr enable-dp-attention enable-draft-weights-cpu-backup
+    enable-dp-attention enable-draft-weights-cpu-backup
     enable-ep-moe enable-metrics enable-mixed-chunk enable-nan-detection enable-nccl-nvls
     enable-p2p-check enable-torch-compile enable-weights-cpu-backup file-storage-path gpu-id-step
     load-balance-method log-level-http log-requests log-requests-level lora-backend
@@ -23,12 +23,8 @@ _HARMLESS = """
 """
 # They would change results or the layout: each is taken only with the value that changes nothing.
 _ONLY: dict[str, str | None] = {
-    "tp-size": "1",
-    "dp-size": "1",
     "pp-size": "1",
     "ep-size": "1",
-    "nnodes": "1",
-    "node-rank": "0",
     "cpu-offload-gb": "0",
     "kv-cache-dtype": "auto",
     "tokenizer-mode": "auto",

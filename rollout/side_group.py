@@ -1,10 +1,11 @@
-"""The process group between a trainer and its servers, over NCCL or gloo.
+"""Process groups over NCCL or gloo: a trainer with its servers, or the ranks of a replica.
 
-The trainer is rank 0 and hosts the store. The backend is built straight on that store, under the
+Rank 0 hosts the store. The backend is built straight on that store, under the
 key prefixes that AReaL's, slime's and SGLang's helpers use, so no default group is needed.
 """
 
 import os
+import socket
 from datetime import timedelta
 from typing import Any
 
@@ -12,14 +13,43 @@ import torch.distributed as dist
 from torch import Tensor
 
 
+def address_towards(host: str) -> str:
+    """Our address on the route to a host. Connecting a datagram socket sends nothing."""
+    family, kind, _, _, target = socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM)[0]
+    with socket.socket(family, kind) as probe:
+        probe.connect(target)
+        return probe.getsockname()[0]
+
+
+def host_store(address: str, port: int, timeout: timedelta) -> dist.TCPStore:
+    """A store that listens at one address, not on every interface. Port 0 picks a free one."""
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    listener = socket.create_server((address, port), family=family)
+    port = listener.getsockname()[1]
+    return dist.TCPStore(
+        address, port, None, True, timeout, False, master_listen_fd=listener.detach()
+    )
+
+
 def build_backend(
-    kind: str, store: dist.Store, name: str, rank: int, size: int, timeout: timedelta
+    kind: str,
+    store: dist.Store,
+    name: str,
+    rank: int,
+    size: int,
+    timeout: timedelta,
+    address: str = "127.0.0.1",
 ) -> Any:
-    """Over gloo, this returns once every rank has called it."""
+    """Over gloo, this listens at `address` and returns once every rank has called it."""
     for prefix in (name, f"{name}/", "cuda/" if kind == "nccl" else "cpu/"):
         store = dist.PrefixStore(prefix, store)
-    if kind == "gloo":
+    if kind == "gloo" and "GLOO_SOCKET_IFNAME" in os.environ:
         return dist.ProcessGroupGloo(store, rank, size, timeout)
+    if kind == "gloo":  # left alone, it would listen wherever the host's name points
+        gloo: Any = dist.ProcessGroupGloo
+        chosen = gloo._Options()
+        chosen._devices, chosen._timeout = [gloo.create_device(hostname=address)], timeout
+        return gloo(store, rank, size, chosen)
     options = dist.ProcessGroupNCCL.Options()
     options._timeout = timeout
     # By default NCCL's watchdog ends the process on a failure. Here it must end only the group.

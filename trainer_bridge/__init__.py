@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from trainer_bridge.client import AsyncRolloutClient
     from trainer_bridge.conversation import Conversation
     from trainer_bridge.log import RunLog
+    from trainer_bridge.ray_fleet import RayFleet
     from trainer_bridge.stream import RolloutStream
     from trainer_bridge.sync import WeightSync
 
@@ -16,6 +17,7 @@ __all__ = [
     "AsyncRolloutClient",
     "Batch",
     "Conversation",
+    "RayFleet",
     "RolloutClient",
     "RolloutStream",
     "RunLog",
@@ -26,6 +28,7 @@ _HOMES = {
     "AsyncRolloutClient": "client",
     "Batch": "batch",
     "Conversation": "conversation",
+    "RayFleet": "ray_fleet",
     "RolloutClient": "blocking",
     "RolloutStream": "stream",
     "RunLog": "log",

@@ -10,12 +10,14 @@ from msgspec.structs import replace
 
 from rollout.errors import InvalidInput, RolloutError
 from rollout.prompts import Row, split_row
-from rollout.rewards import Scorer, checked_reward
+from rollout.rewards import Scorer, checked_reward, contained
 from rollout.sample import Sample
 from rollout.sampling import SamplingParams, derive_seed
 from trainer_bridge.client import AsyncRolloutClient
 from trainer_bridge.conversation import Conversation, OutOfTokens
 from trainer_bridge.fleet import NoCurrentServer, gather_or_cancel
+
+RETRY_SECONDS = 0.5
 
 Episode = Callable[[Conversation, Row], Awaitable[float | None]]
 
@@ -90,9 +92,14 @@ class Episodes:
             raise InvalidInput(f"row {index}: {error}") from error
         return Group(number, index, data, [s for s, _ in scored], [r for _, r in scored])
 
-    async def _sample(
+    async def _sample(self, *task: Any) -> tuple[Sample, float]:
+        while (scored := await self._attempt(*task)) is None:
+            pass
+        return scored
+
+    async def _attempt(
         self, prompt: list[int], params: SamplingParams, data: Row, home: object, where: str
-    ) -> tuple[Sample, float]:
+    ) -> tuple[Sample, float] | None:
         budget = self.max_tokens
         if self.episode and (room := self.token_limit - len(prompt)) > 0:
             budget = min(budget or room, room)
@@ -101,7 +108,7 @@ class Episodes:
         try:
             async with asyncio.timeout(self.timeout) as limit:
                 if self.episode:
-                    reward = await self.episode(conversation, dict(data))
+                    reward = await contained(self.episode(conversation, dict(data)))
                 else:
                     await conversation.generate()
         except OutOfTokens:
@@ -112,6 +119,10 @@ class Episodes:
             if not limit.expired():
                 raise RolloutError(f"the episode raised {error!r} on {where}") from error
             cut_by = "timeout"
+        is_starved = not conversation.sample().output_ids or not self.client._fleet.current
+        if cut_by == "timeout" and is_starved:  # the servers' fault, and no result of the policy's
+            await asyncio.sleep(RETRY_SECONDS)
+            return None
         sample = replace(conversation.sample(), **{"finish_reason": cut_by} if cut_by else {})
         if reward is not None:
             return sample, checked_reward(reward, where)

@@ -1,6 +1,6 @@
 """The trainer's end of the side group through which it broadcasts to its servers."""
 
-import socket
+import itertools
 import threading
 import time
 from collections.abc import Callable
@@ -9,26 +9,15 @@ from datetime import timedelta
 from typing import Any
 
 import httpx
-import torch.distributed as dist
 from torch import Tensor
 
-from rollout.side_group import build_backend, start_broadcast
+from rollout.side_group import address_towards, build_backend, host_store, start_broadcast
 from trainer_bridge.blocking import RolloutClient
 from trainer_bridge.fleet import gather_or_cancel
 from trainer_bridge.server import Server, ServerLost
 
 NAME = "trainer_bridge"
 LIMIT = timedelta(minutes=10)
-
-
-def _address_towards(url: str) -> str:
-    """Our address on the route to a server. Connecting a datagram socket sends nothing."""
-    family, kind, _, _, target = socket.getaddrinfo(httpx.URL(url).host, 9, type=socket.SOCK_DGRAM)[
-        0
-    ]
-    with socket.socket(family, kind) as probe:
-        probe.connect(target)
-        return probe.getsockname()[0]
 
 
 def _in_background(action: Callable[[], Any]) -> Future[Any]:
@@ -55,26 +44,23 @@ def _await(is_done: Callable[[], bool], servers: Future[Any]) -> None:
 
 class Group:
     def __init__(
-        self, client: RolloutClient, servers: list[Server], backend: str, address: str | None
+        self, client: RolloutClient, servers: dict[Server, int], backend: str, address: str | None
     ) -> None:
-        address, size = address or _address_towards(servers[0].url), len(servers) + 1
-        family = socket.AF_INET6 if ":" in address else socket.AF_INET
-        listener = socket.create_server((address, 0), family=family)  # not on every interface
-        port = listener.getsockname()[1]
-        store = dist.TCPStore(
-            address, port, size, True, LIMIT, False, master_listen_fd=listener.detach()
-        )
-        body = {"master_address": address, "master_port": port, "world_size": size}
+        """`servers` says how many ranks each has."""
+        address = address or address_towards(httpx.URL(next(iter(servers)).url).host)
+        *offsets, size = itertools.accumulate(servers.values(), initial=1)
+        store = host_store(address, 0, LIMIT)
+        body = {"master_address": address, "master_port": store.port, "world_size": size}
         body |= {"group_name": NAME, "backend": backend}
 
         async def join() -> None:
             await gather_or_cancel(
                 server.call("POST", "/init_weights_update_group", body | {"rank_offset": rank})
-                for rank, server in enumerate(servers, 1)
+                for rank, server in zip(offsets, servers, strict=True)
             )
 
         joined = client._start(join())
-        built = _in_background(lambda: build_backend(backend, store, NAME, 0, size, LIMIT))
+        built = _in_background(lambda: build_backend(backend, store, NAME, 0, size, LIMIT, address))
         try:
             _await(built.done, joined)
             self._backend = [built.result()]

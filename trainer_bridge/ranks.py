@@ -1,5 +1,6 @@
 """The trainer's ranks. Rank 0 talks to the servers, and all learn how that went."""
 
+import pickle
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -25,7 +26,7 @@ def on_first(action: Callable[[], Result]) -> Result:
     outcome: list[Any] = [None, None]
     try:
         if rank() == 0:
-            outcome[0] = action()
+            outcome[0] = pickle.dumps(action())  # here, where a failure still reaches the others
     except BaseException as error:
         is_ours = isinstance(error, RolloutError)
         outcome[1] = getattr(error, "status", 500), str(error) if is_ours else repr(error)
@@ -34,7 +35,7 @@ def on_first(action: Callable[[], Result]) -> Result:
         dist.broadcast_object_list(outcome, src=0)
     if outcome[1]:
         raise error_for(*outcome[1])
-    return outcome[0]
+    return pickle.loads(outcome[0])
 
 
 def from_all(value: Result) -> list[Result]:

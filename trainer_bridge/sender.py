@@ -62,10 +62,9 @@ class Sender:
             if members != before:
                 self.close()
             self._is_group_old = self._group is not None
+            ranks = {server: info["num_gpus"] for server, info in servers.items()}
             backend = "nccl" if on_gpus else "gloo"
-            self._group = self._group or group.Group(
-                self._client, list(servers), backend, self._address
-            )
+            self._group = self._group or group.Group(self._client, ranks, backend, self._address)
         elif self._transport == "disk":
             if self._root:
                 os.makedirs(self._root, exist_ok=True)

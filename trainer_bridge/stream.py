@@ -6,8 +6,9 @@ from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import wait
 from typing import Any, Self, TypeVar
 
-from rollout.errors import InvalidInput, RolloutError
-from rollout.rewards import Reward, Scorer, find_reward
+from rollout.errors import InvalidInput, RolloutError, name_some
+from rollout.prompts import split_row
+from rollout.rewards import AnswerReward, Reward, Scorer, find_reward
 from rollout.sampling import SamplingParams, checked_params, derive_seed
 from trainer_bridge import ranks
 from trainer_bridge.batch import Batch, build_batch, share_of
@@ -21,6 +22,19 @@ ROUND_SECONDS = 1.0  # the other ranks hear from rank 0 this often, so no collec
 _HELD_OUT = -2  # in place of an epoch
 
 Result = TypeVar("Result")
+
+
+def _check_rows(rows: Sequence[Any], prompt_key: str | None, reward: Reward | None) -> None:
+    problems = []
+    for index, row in enumerate(rows):
+        try:
+            data = split_row(row, prompt_key)[1]
+            if isinstance(reward, AnswerReward):
+                reward.expected(data)
+        except InvalidInput as error:
+            problems.append(f"row {index}: {error}")
+    if problems:
+        raise InvalidInput(f"{len(problems)} prompts are invalid: {name_some(problems)}")
 
 
 class RolloutStream:
@@ -66,6 +80,8 @@ class RolloutStream:
         self._prompts, self._seed, self._batch_timeout = prompts, seed, batch_timeout
         self._params = checked_params(None, sampling | {"n": n})
         reward = find_reward(reward) if isinstance(reward, str) else reward
+        if isinstance(prompts, list | tuple):  # a lazy data set is checked as it is read
+            _check_rows(prompts, prompt_key, reward)
         scorer = Scorer(reward, reward_timeout) if reward else None
         self._episodes = Episodes(
             client._async, scorer, episode, max_episode_tokens, episode_timeout, prompt_key

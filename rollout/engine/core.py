@@ -15,6 +15,7 @@ from rollout.engine.scheduler import Scheduler
 from rollout.engine.sequence import Sequence
 from rollout.errors import Conflict, InvalidInput
 from rollout.messages import (
+    FROZEN,
     Finish,
     MemoryTag,
     Output,
@@ -75,6 +76,7 @@ class Core:
             paused_since=self._paused_since,
             released=sorted(self._released),
             running=len(self.scheduler.running),
+            queued=len(self.scheduler.waiting),
             held=len(self._held),
             pages=self.scheduler.cache.counts(),
             totals=self.scheduler.totals,
@@ -115,6 +117,10 @@ class Core:
             if sequence.finish:
                 ended.append(sequence)
         self.scheduler.remove(ended)
+
+    def come_to_rest(self) -> None:
+        self._collect()
+        self._settle()
 
     def submit(self, requests: list[Request]) -> None:
         self._held += [Sequence(request, self._vocabulary) for request in requests]
@@ -181,8 +187,8 @@ class Core:
             if command.in_flight == "wait" and self.can_step:
                 return
             self._waiting_switch = None
-            if command.in_flight == "wait" and not self.scheduler.is_idle and not command.frozen:
-                done.set_exception(Conflict("in_flight is wait, but a pause has frozen requests"))
+            if command.may_refuse and not self.scheduler.is_idle:
+                done.set_exception(Conflict(FROZEN))
             else:
                 done.set_result(self._switch_now(command))
         if not self._is_frozen:
@@ -209,8 +215,7 @@ class Core:
         self._settle()
 
     def _require_no_kv_in_use(self, action: str) -> None:
-        self._collect()
-        self._settle()
+        self.come_to_rest()
         if self.scheduler.running or self.can_step:
             raise InvalidInput(
                 f"cannot {action} with {len(self.scheduler.sequences)} requests in flight: "

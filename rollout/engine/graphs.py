@@ -30,11 +30,14 @@ class DecodeGraphs:
         device, width = model.kernels.device, -(-model.spec.context_length // PAGE_SIZE)
         self._scratch_page = scratch_page
         self._sizes = ladder(largest)
-        self._static = Batch(
-            *(torch.zeros(largest, dtype=torch.int64, device=device) for _ in range(3)),
-            starts=torch.arange(largest + 1, device=device),
-            page_table=torch.zeros(largest, width, dtype=torch.int64, device=device),
+        tokens, positions, slots = (
+            torch.zeros(largest, dtype=torch.int64, device=device) for _ in range(3)
         )
+        starts, page_table = (
+            torch.arange(largest + 1, device=device),
+            tokens.new_zeros(largest, width),
+        )
+        self._static = Batch(tokens, positions, slots, starts, page_table)
         dtype = model.kernels.activation_dtype
         hidden = self._hidden = torch.zeros(
             largest, model.spec.hidden_size, dtype=dtype, device=device

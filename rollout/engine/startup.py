@@ -11,28 +11,30 @@ from rollout.config import Settings
 from rollout.constants import PAGE_SIZE
 from rollout.detokenizer import Vocabulary
 from rollout.engine import cuda
-from rollout.engine.core import Core
+from rollout.engine.core import Core, Device
+from rollout.engine.meeting import Meeting
 from rollout.engine.models.decoder import Decoder
 from rollout.engine.plan import Chunk, Draw, Scoring
 from rollout.engine.runner import SCORING_ROWS, Runner
 from rollout.engine.scheduler import Scheduler
 from rollout.engine.weights.files import dummy_tensors, read_files
 from rollout.engine.weights.staging import Staging
-from rollout.errors import InvalidInput
+from rollout.errors import InvalidInput, RolloutError
 from rollout.kernels import choose_kernels
-from rollout.messages import Logprobs, Start, Started
+from rollout.messages import Logprobs, Place, Start, Started
 from rollout.sampling import SamplingParams
 
+START_FAILURES = (RolloutError, MemoryError, OSError, torch.OutOfMemoryError)
 CPU_POOL_SHARE = 0.25  # of free memory: a trainer usually runs on the same machine
 
 
-def _device(settings: Settings) -> torch.device:
+def _device(settings: Settings, gpu: int) -> torch.device:
     if settings.device == "cpu" or (settings.device == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
-    if (count := torch.cuda.device_count()) <= settings.base_gpu_id:
-        raise InvalidInput(f"there is no GPU {settings.base_gpu_id}: torch finds {count} GPUs")
-    torch.cuda.set_device(settings.base_gpu_id)
-    return torch.device("cuda", settings.base_gpu_id)
+    if (count := torch.cuda.device_count()) <= gpu:
+        raise InvalidInput(f"there is no GPU {gpu}: torch finds {count} GPUs")
+    torch.cuda.set_device(gpu)
+    return torch.device("cuda", gpu)
 
 
 def _free_host_bytes() -> int:
@@ -75,8 +77,10 @@ def _pool_pages(settings: Settings, model: Decoder, staging: Staging, budget: in
         _warm_up(model, staging, largest_step(budget, settings.max_running_requests, context))
 
     if (room := cuda.room_beside(at_worst, device, settings.mem_fraction_static)) is None:
-        room = _free_host_bytes() * CPU_POOL_SHARE
-    affordable = int(room // (model.cache_bytes_per_token * PAGE_SIZE))
+        room = _free_host_bytes() * CPU_POOL_SHARE / (settings.tp_size * settings.dp_size)
+    affordable = model.ranks.smallest(
+        int(room // (model.cache_bytes_per_token * PAGE_SIZE)), device
+    )
     if affordable < 1:
         raise InvalidInput(
             "no memory is left for the KV pool after the weights, their staging copy and a step: "
@@ -96,32 +100,42 @@ def _load(start: Start, model: Decoder) -> Staging:
     on_host = start.settings.weight_staging == "host"
     staging = Staging(model.weights, torch.device("cpu") if on_host else device)
     staging.open(0)
-    source = dummy_tensors(model.weights.shapes, device) if is_dummy else read_files(start.files)
+    source = (
+        dummy_tensors(model.weights.full_shapes, device) if is_dummy else read_files(start.files)
+    )
     for name, tensor in source:
         staging.put(0, name, tensor)
-    staging.check(partial=False, checksum=None)
+    staging.check(partial=False)
     staging.apply()
     return staging
 
 
-def build_core(start: Start) -> tuple[Core, Staging, Started]:
-    settings, device = start.settings, _device(start.settings)
+def build_runner(
+    start: Start, place: Place, meeting: Meeting | None = None
+) -> tuple[Runner, Started]:
+    """Every rank of a replica does this at once."""
+    settings, device = start.settings, _device(start.settings, place.gpu)
     is_exact, dtype = settings.enable_deterministic_inference, getattr(torch, start.spec.dtype)
-    kernels = choose_kernels(settings.kernels, device, dtype, is_exact, settings.threads)
+    kernels = choose_kernels(settings.kernels, device, dtype, is_exact, place.threads)
     if kernels.name == "cpu":
         torch.set_num_threads(1)  # torch only does small jobs, and the kernels need the cores
-    model = Decoder(start.spec, kernels)
+    model = Decoder(start.spec, kernels, meeting.ranks(device, is_exact) if meeting else None)
     staging, budget = _load(start, model), _token_budget(settings, model)
     for tokens in (1, 2):  # a decode and a prefill
         _warm_up(model, staging, largest_step(tokens, 1, start.spec.context_length))
 
-    pages, running = _pool_pages(settings, model, staging, budget), settings.max_running_requests
-    has_graphs = kernels.is_asynchronous and not settings.disable_cuda_graph
-    runner = Runner(model, staging, pages, min(settings.cuda_graph_max_bs, running) * has_graphs)
-    scheduler = Scheduler(pages, budget, running, share=not settings.disable_radix_cache)
-    vocabulary = None
+    pages, graph_rows = _pool_pages(settings, model, staging, budget), 0
+    if kernels.is_asynchronous and not settings.disable_cuda_graph:
+        graph_rows = min(settings.cuda_graph_max_bs, settings.max_running_requests)
+    started = Started(device.type, kernels.name, kernels.is_asynchronous, budget, pages)
+    return Runner(model, staging, pages, graph_rows), started
+
+
+def build_core(start: Start, runner: Device, started: Started) -> Core:
+    settings, vocabulary = start.settings, None
     if start.tokenizer_json is not None:
         vocabulary = Vocabulary(Tokenizer.from_str(start.tokenizer_json))
-    overlaps = kernels.is_asynchronous and not settings.disable_overlap_schedule
-    core = Core(runner, scheduler, vocabulary, overlaps)
-    return core, staging, Started(device.type, kernels.name, budget)
+    share, running = not settings.disable_radix_cache, settings.max_running_requests
+    scheduler = Scheduler(started.pages, started.token_budget, running, share)
+    overlaps = started.is_asynchronous and not settings.disable_overlap_schedule
+    return Core(runner, scheduler, vocabulary, overlaps)

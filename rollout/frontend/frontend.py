@@ -1,8 +1,10 @@
 """The front end: one engine and all that surrounds it. Use it from one event loop."""
 
 import asyncio
+import operator
 import time
 import uuid
+from typing import Any
 
 from msgspec import convert
 
@@ -12,7 +14,7 @@ from rollout.constants import PAGE_SIZE
 from rollout.errors import InvalidInput, Unavailable
 from rollout.frontend.intake import Intake
 from rollout.frontend.model import resolve_model
-from rollout.frontend.process import EngineProcess
+from rollout.frontend.replicas import Replicas
 from rollout.frontend.requests import LiveRequests
 from rollout.frontend.updates import Policy, Updates
 from rollout.messages import MemoryTag, Switched
@@ -22,24 +24,25 @@ FLUSH_RETRY_SECONDS = 0.02
 
 class Frontend:
     def __init__(self, settings: Settings) -> None:
+        if settings.node_rank:
+            raise InvalidInput("node_rank: start the other nodes with `rollout serve`")
         self.settings = settings
         self.id = uuid.uuid4().hex  # lets clients tell a restarted server from the one they knew
         self.is_ready = False
         self.requests = LiveRequests(lambda command: self.engine.send(command))
-        self.engine = EngineProcess(self.requests.absorb, settings.watchdog_timeout)
+        self.engine = Replicas(settings, self.requests.absorb)
         self.engine.stopped.add_done_callback(self._on_stop)
         self.updates = Updates(self.engine, settings.model_path, settings.weight_update_timeout)
 
     async def start(self) -> None:
         try:
             self.model = await asyncio.to_thread(resolve_model, self.settings)
-            started = await self.engine.call(self.model.start_command())
+            self.started = await self.engine.start(self.model.start_command())
         except BaseException:
             self.close()
             raise
-        self.started = convert(started, messages.Started)
         self.vocabulary = self.model.tokenizer.vocabulary if self.model.tokenizer else None
-        self.pool_tokens = self.engine.status.pages.total * PAGE_SIZE
+        self.pool_tokens = self.started.pages * PAGE_SIZE  # of one replica
         self.intake = Intake(self.model, self.pool_tokens)
         self.is_ready = True
 
@@ -85,11 +88,16 @@ class Frontend:
     async def checksum(self) -> tuple[str, str]:
         """The live weights' digest and their version."""
         async with self.updates.live_weights:
-            return await self.engine.call(messages.Checksum()), self.engine.status.weight_version
+            share = convert(await self.engine.call(messages.Checksum()), messages.Share)
+            return share.checksum, self.engine.status.weight_version
 
-    async def read_weight(self, name: str, rows: int) -> list[float] | list[list[float]]:
+    async def read_weight(self, name: str, rows: int) -> list[Any]:
         async with self.updates.live_weights:
-            return await self.engine.call(messages.ReadWeight(name, rows))
+            blocks = await self.engine.call(messages.ReadWeight(name, rows))
+        found: list[Any] = []
+        for first_column, values in blocks:  # in rank order
+            found = list(map(operator.add, found, values)) if first_column else found + values
+        return found
 
     async def update_from_disk(self, location: str, policy: Policy) -> Switched | None:
         async with self.updates.bucket() as bucket:

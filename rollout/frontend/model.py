@@ -12,6 +12,7 @@ from rollout.checkpoint import Checkpoint
 from rollout.config import Settings
 from rollout.errors import InvalidInput
 from rollout.frontend.tokenizer import Tokenizer
+from rollout.layout import check_tp_size
 from rollout.messages import Files, Start
 from rollout.model_spec import ModelSpec
 
@@ -64,6 +65,8 @@ def resolve_model(settings: Settings) -> Model:
         if length > spec.context_length:
             log.warning("--context-length %d is past the model's %d", length, spec.context_length)
         spec = replace(spec, context_length=length)
+
+    check_tp_size(settings.tp_size, spec)
 
     tokenizer, eos_ids = None, set(spec.eos_token_id)
     if not settings.skip_tokenizer_init:

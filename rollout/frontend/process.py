@@ -1,4 +1,4 @@
-"""Start the engine's process, talk to it, and notice when it dies or hangs."""
+"""Start a replica's processes, talk to its rank 0, and notice when one dies or hangs."""
 
 import asyncio
 import itertools
@@ -15,36 +15,59 @@ import msgspec
 import zmq
 import zmq.asyncio
 
+from rollout.config import Settings
 from rollout.errors import Unavailable, error_for
-from rollout.messages import Call, Output, Report, Status, addresses
+from rollout.layout import places
+from rollout.messages import Call, Output, Place, Report, Status, addresses
 
+WORKER = "rollout.engine.worker"
 TICK_SECONDS = 0.1
 LONGEST_SOCKET_FOLDER = 70  # a socket's path holds about 100 bytes
 
 
-def _private_folder() -> str:
+def private_folder() -> str:
     is_short = len(os.fsencode(tempfile.gettempdir())) <= LONGEST_SOCKET_FOLDER
     return tempfile.mkdtemp(prefix="rollout-", dir=None if is_short else "/tmp")
 
 
-def _spawn(folder: str) -> subprocess.Popen[bytes]:
+def _spawn(place: Place) -> subprocess.Popen[bytes]:
     # The same package as ours, and not one that happens to lie in the working folder (-P).
     root = str(Path(__file__).parents[2])
     path = [] if root in sys.path[1:] else [root]
     path += filter(None, [os.environ.get("PYTHONPATH")])
     return subprocess.Popen(
-        [sys.executable, "-P", "-m", "rollout.engine.worker", folder],
+        [sys.executable, "-P", "-m", WORKER, msgspec.json.encode(place).decode()],
         stdin=subprocess.PIPE,  # it exits when this closes
         env=os.environ | {"PYTHONPATH": os.pathsep.join(path)},
         start_new_session=True,  # Ctrl-C is ours to handle
     )
 
 
+class RankProcesses:
+    def __init__(self, places: list[Place]) -> None:
+        self._processes = {place.rank: _spawn(place) for place in places}
+
+    def ended(self) -> str | None:
+        for rank, process in self._processes.items():
+            if (code := process.poll()) is not None:
+                how = f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
+                return f"the engine's process (rank {rank}) {how}"
+        return None
+
+    def kill(self) -> None:
+        for process in self._processes.values():
+            process.kill()
+        for process in self._processes.values():
+            process.communicate()  # closes its input and reaps it
+
+
 class EngineProcess:
     status: Status  # the latest; there is one as soon as `Start` is answered
 
-    def __init__(self, on_output: Callable[[Output], None], watchdog_timeout: float) -> None:
-        self.folder = _private_folder()
+    def __init__(
+        self, settings: Settings, replica: int, on_output: Callable[[Output], None]
+    ) -> None:
+        self.folder = private_folder()
         self.stopped: asyncio.Future[str] = asyncio.Future()  # with the reason
         self._on_output = on_output
         self._ids = itertools.count()
@@ -58,9 +81,10 @@ class EngineProcess:
         ):
             socket.set_hwm(0)
             socket.bind(address)
-        self._process = _spawn(self.folder)
+        self._ranks = RankProcesses(places(settings, replica, self.folder))
         self._tasks = [
-            asyncio.create_task(job) for job in (self._read(), self._watch(watchdog_timeout))
+            asyncio.create_task(job)
+            for job in (self._read(), self._watch(settings.watchdog_timeout))
         ]
 
     def send(self, command: Any, call_id: int | None = None) -> None:
@@ -98,15 +122,14 @@ class EngineProcess:
     async def _watch(self, timeout: float) -> None:
         # Ticks are counted, not seconds: if this process was itself held up, the engine is not
         # to blame. Loading may take any time.
-        while (code := self._process.poll()) is None:
+        while (reason := self._ranks.ended()) is None:
             await asyncio.sleep(TICK_SECONDS)
             self._silent_ticks += hasattr(self, "status")
             if self._silent_ticks * TICK_SECONDS > timeout:
                 return self.stop(
                     f"the engine was stuck for over {timeout:g} s (--watchdog-timeout)"
                 )
-        how = f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
-        self.stop(f"the engine's process {how}")
+        self.stop(reason)
 
     def stop(self, reason: str) -> None:
         if self.stopped.done():
@@ -117,8 +140,7 @@ class EngineProcess:
         for awaited in self._awaited.values():
             if not awaited.done():
                 awaited.set_exception(Unavailable(reason))
-        with self._process:  # closes its input and reaps it
-            self._process.kill()
+        self._ranks.kill()
         self._calls.close(linger=0)
         self._reports.close(linger=0)
         self._context.term()

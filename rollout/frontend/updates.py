@@ -19,7 +19,7 @@ from msgspec.structs import replace
 
 from rollout import messages
 from rollout.errors import Conflict, InvalidInput, RolloutError, name_some
-from rollout.frontend.process import EngineProcess
+from rollout.frontend.replicas import Replicas
 from rollout.messages import Broadcast, Files, InFlight, Switched
 
 log = logging.getLogger(__name__)
@@ -63,6 +63,7 @@ class _Transaction:
 class Bucket:
     """One update call. The caller fills it in as it reads the call, the source first."""
 
+    group: str | None = None
     source: Files | Broadcast | None = None
     model_path: str | None = None
     policy: Policy = field(default_factory=Policy)
@@ -70,7 +71,7 @@ class Bucket:
 
 
 class Updates:
-    def __init__(self, engine: EngineProcess, model_path: str, timeout: float) -> None:
+    def __init__(self, engine: Replicas, model_path: str, timeout: float) -> None:
         self.model_path = model_path
         # Held to read or to replace the live weights, or to move their memory.
         self.live_weights = asyncio.Lock()
@@ -108,9 +109,8 @@ class Updates:
         except BaseException as error:
             if transaction:
                 self._fail(transaction, str(error) or "a bucket was cut off")
-            if isinstance(bucket.source, Broadcast) and not is_sent:
-                with contextlib.suppress(RolloutError):  # the sender is broadcasting already
-                    await self._engine.call(messages.Stage(None, bucket.source))
+            if bucket.group is not None and not is_sent:
+                await self._unblock_sender(bucket.group, bucket.source)
             raise
         finally:
             if transaction:
@@ -121,6 +121,13 @@ class Updates:
         elif transaction.kind == "implicit" and bucket.policy.in_flight == "abort":
             await self._engine.call(messages.Interrupt())
 
+    async def _unblock_sender(self, group: str, source: Files | Broadcast | None) -> None:
+        """It is broadcasting already. What is not received would pass for its next bucket."""
+        with contextlib.suppress(RolloutError):
+            await self._engine.call(
+                messages.Stage(None, source) if source else messages.LeaveGroup(group)
+            )
+
     def _admit(
         self, joins_pause: bool, token: str | None
     ) -> tuple[_Transaction | None, RolloutError | None]:
@@ -128,7 +135,7 @@ class Updates:
         if token is not None and (current is None or current.token != token):
             return None, _not_open()
         if current is None:
-            is_paused = self._engine.status.paused_since is not None
+            is_paused = self._engine.status.paused_since and not self._continuing.locked()
             current = self._open("implicit" if joins_pause and is_paused else "single")
         elif current.failure:
             return None, _has_failed(current)
@@ -180,8 +187,10 @@ class Updates:
             raise _under_way(current)
         return await self._commit(current, policy, check_only)
 
-    def abort(self) -> bool:
+    def abort(self, token: str | None = None) -> bool:
         """Drop the transaction, and say whether there was one."""
+        if self._current and token not in (None, self._current.token):
+            return False
         if (current := self._current) and current.is_ending:
             raise Conflict("the update is being checked or switched, and cannot be aborted")
         self._close(current)
@@ -199,10 +208,11 @@ class Updates:
             await self._engine.call(messages.Continue())
 
     async def relabel(self, version: str, interrupt: bool) -> None:
-        if (current := self._current) and current.kind == "implicit":
-            current.version = version  # it is meant for the weights that have yet to switch
-            version = self._engine.status.weight_version
-        await self._engine.call(messages.Relabel(version, interrupt))
+        async with self._continuing:
+            if (current := self._current) and current.kind == "implicit":
+                current.version = version  # it is meant for the weights that have yet to switch
+                version = self._engine.status.weight_version
+            await self._engine.call(messages.Relabel(version, interrupt))
 
     async def join(self, command: messages.JoinGroup) -> None:
         """A second join under one name is a restarted trainer: what it left is cleared."""
@@ -228,7 +238,7 @@ class Updates:
             self._watch_for_silence(transaction)
             await transaction.opened
             async with self.live_weights:
-                unsent = await self._engine.call(messages.Check(policy.partial, policy.checksum))
+                unsent = await self._check(policy)
                 if check_only:
                     return None
                 switch = messages.Switch(
@@ -249,6 +259,15 @@ class Updates:
             log.warning("the update left %s as they were", name_some(unsent))
         log.info("serving weight version %r", switched.weight_version)
         return switched
+
+    async def _check(self, policy: Policy) -> list[str]:
+        command = messages.Check(policy.partial, with_digest=policy.checksum is not None)
+        found = convert(await self._engine.call(command), messages.Share)
+        if policy.checksum is not None and found.checksum != policy.checksum.lower():
+            raise InvalidInput(
+                f"the weights would have checksum {found.checksum}, not {policy.checksum!r}"
+            )
+        return found.unsent
 
     def _open(self, kind: Literal["single", "explicit", "implicit"]) -> _Transaction:
         number = next(self._ids)

@@ -14,7 +14,7 @@ from rollout.errors import InvalidInput
 from rollout.sample import FORMAT_VERSION
 
 _MISSING = -1
-_LINE_START = b'{"format_version":'
+_LINE_START = b'{"format_version":%d,"index":' % FORMAT_VERSION
 _MEANINGS = {
     "weights": "other weights (checksum {old}, now {new})",
     "model": "another model configuration",

@@ -4,6 +4,7 @@ import codecs
 import contextlib
 import gzip
 import io
+import itertools
 import json
 import re
 import shutil
@@ -13,7 +14,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import IO, Any
 
-from rollout.errors import InvalidInput
+from rollout.errors import InvalidInput, name_some
 from rollout.offline.table import table_rows
 from rollout.prompts import PROMPT_KEYS, find_column
 
@@ -44,7 +45,7 @@ def read_entries(path: str, prompt_key: str | None, encoding: str | None) -> Ite
                 codec = encoding or _detect_encoding(magic)
                 # Bad bytes survive as surrogates, so that their rows can be named.
                 text = io.TextIOWrapper(file, codec, errors="surrogateescape", newline="")
-                yield from _text(text, path.lower().removesuffix(".gz"), keys)
+                yield from _unwrap(_text(text, path.lower().removesuffix(".gz"), keys), keys)
     except (OSError, EOFError, LookupError, ValueError, zlib.error) as error:
         raise InvalidInput(f"cannot read {path}: {error}") from None
 
@@ -87,38 +88,42 @@ def _text(file: IO[str], name: str, keys: list[str]) -> Iterator[Entry]:
     is_lines = name.endswith((".jsonl", ".ndjson"))
     if head.startswith("[") and not name.endswith((".csv", ".tsv")):
         holds_a_list_per_line = re.match(r"\[[^\n]*\]\s*\n\s*\[", head)
-        return _json_lines(file, keys) if holds_a_list_per_line else _json_values(file, keys)
+        return _json_lines(file) if holds_a_list_per_line else _json_values(file)
     if head.startswith("{") and not is_lines and not re.match(r"[^\n]*\}\s*(\n|$)", head):
-        return _json_values(file, keys)
+        return _json_values(file)
     if re.match(r"\{\s*\n", head):
-        return _json_values(file, keys)
+        return _json_values(file)
     if is_lines or head.startswith("{") or name.endswith(".json"):
-        return _json_lines(file, keys)
+        return _json_lines(file)
     return (Entry(*row) for row in table_rows(file, keys))
 
 
-def _unwrap(value: Any, line: int, keys: list[str]) -> Iterator[Entry]:
-    """The rows of `{"data": [...]}`, or else the value itself."""
-    if isinstance(value, dict) and not any(find_column(value, key) for key in keys):
-        for rows in value.values():
-            first = rows[0] if isinstance(rows, list) and rows else None
-            if isinstance(first, dict) and any(find_column(first, key) for key in keys):
-                yield from map(Entry, rows)
-                return
-    yield Entry(value, line)
+def _unwrap(entries: Iterator[Entry], keys: list[str]) -> Iterator[Entry]:
+    """A file that holds only `{"data": [...]}` stands for the rows in that list."""
+
+    def is_row(value: Any) -> bool:
+        return isinstance(value, dict) and any(find_column(value, key) for key in keys)
+
+    head = list(itertools.islice(entries, 2))
+    if len(head) == 1 and isinstance(only := head[0].value, dict) and not is_row(only):
+        lists = [key for key, v in only.items() if isinstance(v, list) and v and is_row(v[0])]
+        if len(lists) > 1:
+            raise InvalidInput(f"it holds several lists of rows, {name_some(lists)}: keep one")
+        head = list(map(Entry, only[lists[0]])) if lists else head
+    return itertools.chain(head, entries)
 
 
-def _json_lines(file: IO[str], keys: list[str]) -> Iterator[Entry]:
+def _json_lines(file: IO[str]) -> Iterator[Entry]:
     for number, line in enumerate(file, 1):
         if line := line.strip(" \t\r\n\ufeff\x1a"):  # files joined by `cat` keep their BOMs
             try:
-                yield from _unwrap(_JSON.decode(line.removesuffix(",")), number, keys)
+                yield Entry(_JSON.decode(line.removesuffix(",")), number)
             except (ValueError, RecursionError) as error:
                 reason = getattr(error, "msg", "too deep or too large")
                 yield Entry(None, number, f"it is not valid JSON: {reason}")
 
 
-def _json_values(file: IO[str], keys: list[str]) -> Iterator[Entry]:
+def _json_values(file: IO[str]) -> Iterator[Entry]:
     """The items of one array, or values one after another, without reading them all at once."""
     text, at, line, in_array = "", 0, 1, None
     while True:
@@ -148,5 +153,5 @@ def _json_values(file: IO[str], keys: list[str]) -> Iterator[Entry]:
             reason = error.msg if mark else "the file ends inside its array"
             raise InvalidInput(f"line {line} is not valid JSON: {reason}") from None
         if value is not None:
-            yield from _unwrap(value, line, keys)
+            yield Entry(value, line)
         line, at = line + text.count("\n", at, end), end

@@ -1,15 +1,17 @@
 """Where a run's samples come from: an engine of its own, or servers."""
 
+import asyncio
 import contextlib
+import time
 from collections.abc import AsyncIterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol
 
 from msgspec.structs import replace
 
 from rollout.api import generate_samples
 from rollout.config import Settings
-from rollout.errors import InvalidInput, RolloutError
+from rollout.errors import InvalidInput, RolloutError, Unavailable
 from rollout.frontend.frontend import Frontend
 from rollout.frontend.requests import LiveRequest
 from rollout.prompts import Prompt
@@ -63,7 +65,7 @@ async def local_sampler(settings: Settings, params: SamplingParams) -> AsyncIter
             config_digest=frontend.model.config_digest,
             token_limit=frontend.intake.limit,
             vocab_size=frontend.model.spec.vocab_size,
-            capacity=2 * settings.max_running_requests,
+            capacity=2 * settings.max_running_requests * settings.dp_size,
         )
         yield _Local(served, frontend, params)
     finally:
@@ -76,6 +78,8 @@ class _Remote:
     client: "AsyncRolloutClient"
     params: SamplingParams
     version: str
+    _looking: asyncio.Lock = field(default_factory=asyncio.Lock)
+    _looked_at: float = 0.0
 
     async def encode(self, prompt: Prompt) -> list[int]:
         return await self.client.tokenize(prompt)
@@ -83,9 +87,28 @@ class _Remote:
     async def sample(self, prompt: list[int], seed: int) -> Sample:
         params = replace(self.params, sampling_seed=seed)
         sample = await self.client.generate(prompt, params, group=hash(tuple(prompt)))
-        if {sample.weight_version, *sample.versions} != {self.version}:
-            raise RolloutError(f"the server's weights are no longer version {self.version!r}")
+        if {sample.weight_version, *sample.versions} != {
+            self.version
+        } or not await self._unchanged():
+            raise RolloutError("the server's weights have changed during the run")
         return sample
+
+    async def _unchanged(self) -> bool:
+        """An update may keep its label. One look at the checksums serves all samples before it."""
+        fleet, now = self.client._fleet, time.monotonic()
+        async with self._looking:
+            if self._looked_at < now:
+                began = time.monotonic()
+                for server in fleet.current:
+                    with contextlib.suppress(Unavailable):
+                        reply = await server.call("GET", "/weights_checksum")
+                        if (
+                            reply["server_id"] == server.id
+                            and reply["checksum"] != self.served.checksum
+                        ):
+                            return False
+                self._looked_at = began
+        return True
 
 
 @contextlib.asynccontextmanager

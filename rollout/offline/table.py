@@ -15,8 +15,8 @@ DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"  # in a table of one column, commas are text
 
 
-def _find_header(file: IO[str], keys: list[str]) -> tuple[list[str], str, int]:
-    """The column names, the delimiter and the header's line."""
+def _find_header(file: IO[str], keys: list[str]) -> tuple[list[str], str, bool, int]:
+    """The column names, the delimiter, whether spaces follow it, and the header's line."""
     wanted, first = set(map(folded, keys)), None
     for number, line in enumerate(itertools.islice(file, HEADER_WITHIN_LINES), 1):
         first = first or line.strip()
@@ -24,7 +24,8 @@ def _find_header(file: IO[str], keys: list[str]) -> tuple[list[str], str, int]:
             cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
             names = [cell.strip(" \t\ufeff\xa0") for cell in cells]
             if wanted & set(map(folded, names)):
-                return names, delimiter if len(names) > 1 else _NO_DELIMITER, number
+                is_spaced = f"{delimiter} " in line
+                return names, delimiter if len(names) > 1 else _NO_DELIMITER, is_spaced, number
     if not first:
         raise InvalidInput("it is empty")
     raise InvalidInput(
@@ -33,22 +34,27 @@ def _find_header(file: IO[str], keys: list[str]) -> tuple[list[str], str, int]:
     )
 
 
+def _python_list(cell: str) -> Any:
+    return ast.literal_eval(cell.replace("}\n {", "}, {"))  # NumPy prints no commas
+
+
 def _structured(name: str, cell: str) -> Any:
     """A cell can hold messages or ids, as JSON or as pandas prints them."""
     is_list = folded(name) in ("messages", "input_ids") and cell.lstrip().startswith("[")
     if is_list or (cell.lstrip().startswith("[") and ("'role'" in cell or '"role"' in cell)):
-        for parse in (json.loads, ast.literal_eval):
+        for parse in (json.loads, _python_list):
             try:
                 return parse(cell.strip())
             except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
                 continue
-        if is_list:
+        if is_list or cell.lstrip().startswith("[{"):
             raise InvalidInput(f"{name} is not a JSON list")
     return cell
 
 
 def _row(names: list[str], cells: list[str], keys: set[str]) -> dict[str, Any]:
-    if any(cell.strip() for cell in cells[len(names) :]):
+    is_fence = len(cells) == 1 and cells[0].strip() == "```"
+    if is_fence or any(cell.strip() for cell in cells[len(names) :]):
         raise InvalidInput(f"it has {len(cells)} cells for {len(names)} columns: check its quotes")
     pairs = itertools.zip_longest(names, cells[: len(names)], fillvalue="")
     return {
@@ -61,11 +67,11 @@ def _row(names: list[str], cells: list[str], keys: set[str]) -> dict[str, Any]:
 def table_rows(file: IO[str], keys: list[str]) -> Iterator[tuple[Any, int, str | None]]:
     """Each row that is not blank, its line, and its problem if it has one."""
     csv.field_size_limit(2**31 - 1)
-    names, delimiter, offset = _find_header(file, keys)
+    names, delimiter, is_spaced, offset = _find_header(file, keys)
     used = [folded(name) for name in names if name]
     if twice := sorted({name for name in used if used.count(name) > 1}):
         raise InvalidInput(f"the header has {name_some(twice)} twice")
-    reader = csv.reader(file, delimiter=delimiter, skipinitialspace=delimiter != "\t", strict=True)
+    reader = csv.reader(file, delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
     while True:
         line = offset + reader.line_num + 1
         try:

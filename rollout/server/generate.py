@@ -25,10 +25,11 @@ INLINE_CHARACTERS = 4096  # longer texts and batches are tokenised off the event
 @router.post("/generate")
 @router.put("/generate", include_in_schema=False)
 async def generate(request: Request, frontend: Ready) -> Response:
-    body = read_generate_body(await read_fields(request))
-    if body.server_id not in (None, frontend.id):
-        raise Conflict("server_id: this server has restarted, and may hold other weights")
+    fields = await read_fields(request)
     try:
+        body = read_generate_body(fields)
+        if body.server_id not in (None, frontend.id):
+            raise Conflict("server_id: this server has restarted, and may hold other weights")
         if isinstance(body.text, list) or len(body.text or "") > INLINE_CHARACTERS:
             lives, is_list = await asyncio.to_thread(build_requests, body, frontend.intake)
         else:
@@ -37,7 +38,7 @@ async def generate(request: Request, frontend: Ready) -> Response:
             raise InvalidInput("return_text_in_logprobs: the server has no tokenizer")
         submission = frontend.requests.submit(lives)
     except InvalidInput as error:
-        if not body.stream:
+        if fields.get("stream") is not True:
             raise
         return EventStream(_refusal(error), lambda: None)
 

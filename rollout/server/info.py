@@ -17,7 +17,7 @@ router = APIRouter(tags=["information"])
 
 # What clients read from SGLang to learn a server's layout.
 _LAYOUT = {
-    **dict.fromkeys(("tp_size", "dp_size", "pp_size", "ep_size", "moe_dp_size", "num_gpus"), 1),
+    **dict.fromkeys(("pp_size", "ep_size", "moe_dp_size"), 1),
     "disaggregation_mode": "null",
     "encoder_only": False,
     "enable_return_routed_experts": False,
@@ -80,6 +80,7 @@ async def server_info(frontend: Ready) -> Response:
     resolved = {
         "model_path": frontend.updates.model_path,
         "served_model_name": _served_name(frontend),
+        "num_gpus": frontend.settings.tp_size * frontend.settings.dp_size,
         "dtype": spec.dtype,
         "context_length": spec.context_length,
         "device": frontend.started.device,

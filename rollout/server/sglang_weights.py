@@ -99,8 +99,13 @@ async def update_weights_from_distributed(request: Request, frontend: Ready) -> 
 @router.post("/init_weights_update_group")
 async def init_weights_update_group(request: Request, frontend: Ready) -> Response:
     body = convert(await read_fields(request), JoinBody, strict=False)  # the port may be a string
-    if body.rank_offset >= body.world_size:
-        raise InvalidInput(f"rank_offset must be below world_size, {body.world_size}")
+    if (
+        body.rank_offset + (ranks := frontend.settings.tp_size * frontend.settings.dp_size)
+        > body.world_size
+    ):
+        raise InvalidInput(f"rank_offset and this server's {ranks} ranks exceed world_size")
+    if body.backend == "nccl" and frontend.started.device != "cuda":
+        raise InvalidInput("backend: nccl needs a server on a GPU; use gloo")
     address = body.master_address.removeprefix("[").removesuffix("]")
     await frontend.updates.join(
         messages.JoinGroup(

@@ -49,6 +49,7 @@ async def read_disk(fields: dict[str, Any], frontend: Frontend, bucket: Bucket) 
 
 
 def read_broadcast(fields: dict[str, Any], bucket: Bucket) -> None:
+    bucket.group = str(fields.get("group_name", DEFAULT_GROUP))
     if "name" in fields and "names" not in fields:  # the old form, with one tensor
         fields = fields | {f"{key}s": [fields.get(key)] for key in ("name", "dtype", "shape")}
     body = convert(fields, BroadcastBody)
@@ -85,7 +86,7 @@ async def uploaded_bucket(
             head = await _save(request, file, frontend)
             if head[8:9] != b"{" or head[6:8] != b"\0\0":  # a header's length, then its JSON
                 raise InvalidInput(f"the body is not safetensors: {_SEND_SAFETENSORS}")
-            bucket.source = Files([file.name])
+            bucket.source = Files([file.name], is_private=True)
             yield bucket
 
 

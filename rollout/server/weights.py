@@ -31,6 +31,11 @@ def _policy(fields: dict[str, Any], others: set[str], strict: bool = True) -> Po
     return Policy(**asdict(convert(fields, UpdateOptions, strict=strict)))
 
 
+def _refuse_query(request: Request) -> None:
+    if misplaced := sorted(request.query_params.keys() - {"transaction_id"}):
+        raise InvalidInput(f"{name_some(misplaced)} must be in the JSON body, not in the query")
+
+
 @router.post("/update_weights")
 async def update_weights(request: Request, frontend: Ready) -> Response:
     if sources.is_upload(request):
@@ -50,6 +55,7 @@ async def update_weights(request: Request, frontend: Ready) -> Response:
             )
         if "model_path" in fields:
             await sources.read_disk(fields, frontend, bucket)
+        _refuse_query(request)
         bucket.policy = _policy(fields, _SOURCE_FIELDS)
     return Json(update_reply(frontend, bucket.switched))
 
@@ -65,14 +71,16 @@ async def begin_weight_update(request: Request, frontend: Ready) -> Response:
 async def end_weight_update(request: Request, frontend: Ready) -> Response:
     async with frontend.updates.ending(sources.transaction_of(request)):
         fields = await read_fields(request)
+        _refuse_query(request)
         check_only = convert(fields.get("check_only", False), bool, "check_only")
         switched = await frontend.updates.end(_policy(fields, {"check_only"}), check_only)
     return Json(update_reply(frontend, switched))
 
 
 @router.post("/abort_weight_update")
-async def abort_weight_update(frontend: Ready) -> Response:
-    return success("the update is dropped" if frontend.updates.abort() else "no update was open")
+async def abort_weight_update(request: Request, frontend: Ready) -> Response:
+    was_open = frontend.updates.abort(sources.transaction_of(request))
+    return success("the update is dropped" if was_open else "no update was open")
 
 
 @router.get("/weights_checksum")

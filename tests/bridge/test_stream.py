@@ -20,6 +20,10 @@ def parity(sample, row):
     return sample.output_ids[0] % 2
 
 
+async def leave(*_):
+    raise SystemExit
+
+
 @pytest.fixture
 def sync(client, policy):
     return WeightSync(client, policy, "tensor")
@@ -128,6 +132,7 @@ def test_filtering_replaces_groups_and_raises_if_it_never_ends(client, sync):
         (lambda *_: 1 / 0, "ZeroDivisionError"),
         (lambda *_: threading.Event().wait(30), "took over 0.3 seconds"),
         (lambda *_: asyncio.sleep(30), "took over 0.3 seconds"),
+        (leave, "SystemExit"),
         (lambda *_: None, "returned None"),
         (lambda *_: math.nan, "returned nan"),
     ],
@@ -231,3 +236,15 @@ def test_the_log_holds_figures_and_samples_also_in_wandb(client, sync, policy, t
     RunLog(tmp_path, resume_at=1)
     assert len((tmp_path / "metrics.jsonl").read_text().splitlines()) == 1
     assert [path.name for path in (tmp_path / "samples").iterdir()] == ["000000.jsonl"]
+
+
+def test_an_episode_that_the_servers_starved_is_not_scored(server, client, sync):
+    server.ok("/pause_generation")
+    threading.Timer(1.5, server.ok, ["/continue_generation"]).start()
+    with RolloutStream(client, ROWS, lambda *_: 1, episode_timeout=1, **SHORT) as stream:
+        assert stream.next_batch(groups=1).finish_reasons == ["length"] * 3
+
+
+def test_bad_rows_are_named_at_once(client):
+    with pytest.raises(ValueError, match=r"row 10: .* is empty"):
+        RolloutStream(client, [*ROWS, {"prompt": ""}], parity)

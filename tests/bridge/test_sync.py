@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from rollout import RolloutError
-from tests.support.models import gap, logprobs_of, make_model, random_ids, save_model
+from tests.support.models import gap, logprobs_of, make_model, random_ids, rounded, save_model
 from tests.support.server import Server, wait_until
 from trainer_bridge import RolloutClient, WeightSync
 from trainer_bridge.sender import Sender
@@ -144,5 +144,6 @@ def test_tied_weights_go_once_and_in_the_servers_dtype(tmp_path, monkeypatch):
         )
         assert "lm_head.weight" not in names and len(names) == len(set(names))
         assert (
-            gap_to(new.bfloat16().float(), client) < 5e-2 and server.info()["dtype"] == "bfloat16"
+            gap_to(rounded(new, torch.bfloat16), client) < 1e-3
+            and server.info()["dtype"] == "bfloat16"
         )

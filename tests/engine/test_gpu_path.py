@@ -22,7 +22,15 @@ from rollout.model_spec import read_spec
 from rollout.sampling import SamplingParams
 from tests.bridge.test_deepspeed import ENVIRONMENT
 from tests.support.local import Local, ids, values
-from tests.support.models import gap, logprobs_of, make_model, random_ids, save_model, weights_of
+from tests.support.models import (
+    gap,
+    logprobs_of,
+    make_model,
+    random_ids,
+    rounded,
+    save_model,
+    weights_of,
+)
 from tests.support.server import Server, pairs
 
 ROOT = Path(__file__).parents[2]
@@ -145,7 +153,8 @@ def test_the_step_that_sizes_the_pool_is_the_largest_and_runs(a, budget, sequenc
 def test_the_whole_server_on_triton_matches_transformers(tmp_path, dtype, tolerance):
     windowed = {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1}
     old, new = (
-        make_model("qwen3", seed, head_dim=16, **windowed).half().float() for seed in (1, 2)
+        rounded(make_model("qwen3", seed, head_dim=16, **windowed), torch.float16)
+        for seed in (1, 2)
     )
     flags = [
         "--kernels",

@@ -90,6 +90,7 @@ def test_broken_rows_are_named_by_line(tmp_path, name, text, lines):
         ("a.csv", "question,answer\n1,2\n", "--prompt-key"),
         ("a.csv", "prompt,Prompt\n1,2\n", "twice"),
         ("a.csv", "", "empty"),
+        ("a.json", json.dumps({"train": ROWS, "test": ROWS}), "several lists"),
         ("a.xlsx", b"PK\x03\x04...", "save it as CSV"),
         ("a.parquet", b"PAR1 cut short", "Parquet"),
     ],
@@ -114,3 +115,12 @@ def test_a_file_is_never_held_whole(tmp_path, name):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert are_equal and peak < (tmp_path / name).stat().st_size / 5
+
+
+def test_cells_and_nested_rows_are_not_misread(tmp_path):
+    text = "prompt,n\n    return x,1\n"
+    text += """"[{'role': 'a', 'content': 'b'}\n {'role': 'c', 'content': 'd'}]",2"""
+    indented, printed = (entry.value["prompt"] for entry in read(tmp_path, "a.csv", text))
+    assert indented == "    return x" and [message["role"] for message in printed] == ["a", "c"]
+    row = {"question": "q", "examples": ROWS}
+    assert [e.value for e in read(tmp_path, "a.jsonl", f"{json.dumps(row)}\n" * 2)] == [row, row]

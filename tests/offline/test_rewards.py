@@ -17,6 +17,8 @@ from rollout.rewards import find_reward
         ("#### 18\nThat took 3 steps", "9 * 2 = 18\n#### 18", 1),
         (r"so \boxed{\frac{1}{2}} of 10", 0.5, 1),
         ("<answer>-5</answer>", "-5", 1),
+        (r"\boxed{2\sqrt{3}}", 2, 0),
+        (r"\boxed{x = 10,\!000 \text{ km}}", 10000.0, 1),
         ("pages 3-5", 5, 1),
         ("1,2,3", 3, 1),
         ("10000001", 10000000, 0),
@@ -34,7 +36,12 @@ def test_exact_match_and_where_answers_are_found():
     sample = SimpleNamespace(text=" Paris\n")
     assert find_reward("exact_match")(sample, {"reward_model": {"ground_truth": "Paris"}}) == 1
     assert find_reward("exact_match", "a.b")(sample, {"a": {"b": "paris"}}) == 0
-    for row, cause in [({}, "--answer-key"), ({"answer": "3,5"}, "not one number")]:
+    for row, cause in [
+        ({}, "--answer-key"),
+        ({"answer": "3,5"}, "not one number"),
+        ({"answer": r"2\pi"}, "not one number"),
+        ({"answer": float("nan")}, "no answer"),
+    ]:
         with pytest.raises(InvalidInput, match=cause):
             find_reward("numeric")(sample, row)
     with pytest.raises(InvalidInput, match="no_such_module"):

@@ -8,7 +8,7 @@ import pytest
 
 from rollout.cli import main
 from tests.support.models import gap, logprobs_of, tokenizer
-from tests.support.server import pairs, wait_until
+from tests.support.server import background, pairs, wait_until
 
 ROWS = [
     {"prompt": "plain", "topic": "a"},
@@ -101,7 +101,7 @@ def test_other_settings_prompts_or_weights_are_not_mixed_in(run, server, b, tmp_
 
 @pytest.mark.parametrize(
     "content",
-    [b"notes", b'{"prompt": "a"}\n', b"\xff\n", b"[]\n", b'{"format_version":1,"step":0}\n'],
+    [b"notes", b'{"prompt": "a"}\n', b"\xff\n", b"[]\n", b'{"format_version": 1, "rows": 3}'],
 )
 def test_an_unrelated_file_is_left_alone(run, tmp_path, content):
     (tmp_path / "out.jsonl").write_bytes(content)
@@ -147,3 +147,12 @@ def test_flags_win_over_the_config_and_wandb_gets_the_summary(server, files, tmp
     assert [len(line["output_ids"]) for line in lines_of(tmp_path / "out.jsonl")] == [1] * 8
     (stored,) = tmp_path.glob("wandb/offline-run-*/*.wandb")
     assert b"length_mean" in stored.read_bytes()
+
+
+def test_an_update_under_the_same_label_stops_a_run(run, server, b, capsys):
+    server.ok("/pause_generation")
+    running = background.submit(run)
+    wait_until(lambda: server.info()["num_held_reqs"])
+    server.ok("/update_weights", model_path=b.path, weight_version="a")
+    server.ok("/continue_generation")
+    assert running.result() == 1 and "weights have changed" in capsys.readouterr().err

@@ -1,17 +1,19 @@
 """An engine's core in the test's own process, stepped by hand."""
 
 from rollout import SamplingParams, Settings
-from rollout.engine.startup import build_core
+from rollout.engine.startup import build_core, build_runner
 from rollout.frontend.intake import Intake
 from rollout.frontend.model import resolve_model
-from rollout.messages import Logprobs
+from rollout.messages import Logprobs, Place
 
 
 class Local:
     def __init__(self, path, **settings):
-        settings = {"skip_tokenizer_init": True, "max_total_tokens": 4096} | settings
+        settings = {"skip_tokenizer_init": True, "max_total_tokens": 4096, "threads": 1} | settings
         model = resolve_model(Settings(model_path=str(path), **settings))
-        self.core, self.staging, _ = build_core(model.start_command())
+        start = model.start_command()
+        runner, started = build_runner(start, Place(threads=settings.get("threads")))
+        self.core, self.staging = build_core(start, runner, started), runner.staging
         self.intake = Intake(model, settings["max_total_tokens"])
         self.tokens, self.scores, self.last = {}, {}, {}
 

@@ -66,6 +66,13 @@ def save_model(model, folder, **options):
     return str(folder)
 
 
+def rounded(model, dtype):
+    """Only the parameters: `model.to` would also round the rotary frequencies."""
+    for parameter in model.parameters():
+        parameter.data = parameter.data.to(dtype).float()
+    return model
+
+
 def weights_of(model):
     return {name: parameter.detach().clone() for name, parameter in model.named_parameters()}
 

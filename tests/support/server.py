@@ -50,7 +50,8 @@ class Server:
         self.http = httpx.Client(
             base_url=self.url, timeout=DEADLINE, limits=limits, trust_env=False
         )
-        (self.worker,) = psutil.Process(self.process.pid).children()
+        self.workers = psutil.Process(self.process.pid).children()
+        self.worker = self.workers[0]
 
     def __enter__(self):
         return self

@@ -121,3 +121,13 @@ def test_bad_joins_and_announcements(server, trainer):
         ({"shapes": [[2**40] * 2]}, "no memory"),
     ]:
         assert_refused(trainer.announce({HEAD: torch.ones(1)}, **change).result(), cause)
+        # Its broadcast may be on the way, and must not be taken for the next bucket's.
+        assert_refused(trainer.announce({HEAD: torch.ones(1)}).result(), "no group")
+        trainer = Trainer(server.post)
+
+
+def test_a_broadcast_that_is_shorter_than_declared_is_refused(server, trainer, serving, b):
+    answer = trainer.announce({HEAD: b.weights[HEAD]}, partial=True)
+    trainer.broadcast(b.weights[HEAD].bfloat16())
+    assert_refused(answer.result(), "not finite")
+    assert serving() == "A"

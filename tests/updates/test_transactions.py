@@ -160,3 +160,29 @@ def test_silence_fails_a_transaction_and_a_broadcast(a, b):
         assert_refused(trainer.announce(b.weights).result(), "group is closed")
         assert server.checksum() == before
         assert Trainer(server.post).send(b.weights).status_code == 200
+
+
+def test_calls_that_race_a_continue(server, b):
+    for _ in range(20):
+        server.ok("/pause_generation")
+        server.upload(b.weights, TENSOR, weight_version="new")
+        racing = [background.submit(server.post, "/continue_generation")]
+        server.ok("/update_weight_version", new_version="newest")
+        racing.pop().result()
+        assert server.info()["weight_version"] == "newest"
+        server.ok("/pause_generation")
+        racing = [background.submit(server.post, "/continue_generation")]
+        server.upload(b.weights, TENSOR)
+        racing.pop().result()
+        assert (server.info()["weight_update"] or {"failure": "none is open"})["failure"]
+        server.ok("/abort_weight_update")
+
+
+def test_a_transaction_id_binds_its_calls(server, b):
+    stale = server.ok("/begin_weight_update")["transaction_id"]
+    server.ok("/abort_weight_update")
+    assert_refused(server.upload(b.weights, transaction_id=stale), "has ended")
+    server.ok("/begin_weight_update")
+    server.ok(f"/abort_weight_update?transaction_id={stale}")
+    assert server.info()["weight_update"]
+    assert_refused(server.post("/end_weight_update?checksum=0"), "JSON body")

@@ -4,21 +4,24 @@ import torch
 from torch import Tensor
 
 from rollout.engine.models.rotary import rotary_table
+from rollout.engine.parallel import Ranks, whole
 from rollout.engine.weights.live import LiveWeights
 from rollout.kernels.interface import Batch, HeadNorm, Kernels, LayerCache
 from rollout.model_spec import ModelSpec
 
 
 class Layer:
-    def __init__(self, spec: ModelSpec, weights: LiveWeights, index: int) -> None:
-        hidden, inner = spec.hidden_size, spec.intermediate_size
-        q_size = spec.num_attention_heads * spec.head_dim
-        kv_size = spec.num_key_value_heads * spec.head_dim
+    """Each rank has some heads and some of the MLP, and so computes partial sums of both."""
+
+    def __init__(self, spec: ModelSpec, weights: LiveWeights, ranks: Ranks, index: int) -> None:
+        hidden, inner = whole(spec.hidden_size), ranks.part(spec.intermediate_size)
+        q_size = ranks.part(spec.num_attention_heads, spec.head_dim)
+        kv_size = ranks.part(spec.num_key_value_heads, spec.head_dim)
         prefix = f"model.layers.{index}"
         attention, mlp = f"{prefix}.self_attn", f"{prefix}.mlp"
 
         self.window = spec.sliding_window[index] or spec.context_length
-        self.attention_norm = weights.vector(f"{prefix}.input_layernorm.weight", hidden)
+        self.attention_norm = weights.vector(f"{prefix}.input_layernorm.weight", hidden.size)
         qkv = {"q_proj": q_size, "k_proj": kv_size, "v_proj": kv_size}
         self.qkv = weights.linear(attention, qkv, hidden, spec.qkv_bias)
         self.head_norm = None
@@ -29,54 +32,65 @@ class Layer:
                 spec.rms_norm_eps,
             )
         self.output = weights.linear(attention, {"o_proj": hidden}, q_size, spec.output_bias)
-        self.mlp_norm = weights.vector(f"{prefix}.post_attention_layernorm.weight", hidden)
+        self.mlp_norm = weights.vector(f"{prefix}.post_attention_layernorm.weight", hidden.size)
         gate_up = {"gate_proj": inner, "up_proj": inner}
         self.gate_up = weights.linear(mlp, gate_up, hidden, spec.mlp_bias)
         self.down = weights.linear(mlp, {"down_proj": hidden}, inner, spec.mlp_bias)
 
 
 class Decoder:
-    def __init__(self, spec: ModelSpec, kernels: Kernels) -> None:
+    def __init__(self, spec: ModelSpec, kernels: Kernels, ranks: Ranks | None = None) -> None:
         self.spec = spec
         self.kernels = kernels
-        self.weights = weights = LiveWeights(kernels, getattr(torch, spec.dtype))
+        self.ranks = ranks = ranks or Ranks()
+        self.weights = weights = LiveWeights(kernels, getattr(torch, spec.dtype), ranks.rank)
+        self._kv_heads = ranks.part(spec.num_key_value_heads).size
+        self._vocabulary, hidden = ranks.part(spec.vocab_size), whole(spec.hidden_size)
 
         embedding, head = "model.embed_tokens.weight", "lm_head.weight"
-        self._embedding = weights.matrix({embedding: spec.vocab_size}, spec.hidden_size)
-        self._layers = [Layer(spec, weights, index) for index in range(len(spec.sliding_window))]
+        self._embedding = weights.matrix({embedding: self._vocabulary}, hidden)
+        self._layers = [Layer(spec, weights, ranks, i) for i in range(len(spec.sliding_window))]
         self._norm = weights.vector("model.norm.weight", spec.hidden_size)
         if spec.tie_word_embeddings:
             self._head = self._embedding
             weights.tied[head] = embedding
         else:
-            self._head = weights.matrix({head: spec.vocab_size}, spec.hidden_size)
+            self._head = weights.matrix({head: self._vocabulary}, hidden)
         table = rotary_table(spec.rope_parameters, spec.head_dim, spec.context_length)
         self._angles = table.to(kernels.device)
 
     @property
     def cache_bytes_per_token(self) -> int:
-        values = len(self._layers) * 2 * self.spec.num_key_value_heads * self.spec.head_dim
+        values = len(self._layers) * 2 * self._kv_heads * self.spec.head_dim
         return values * self.kernels.activation_dtype.itemsize
 
     def new_caches(self, pages: int) -> list[LayerCache]:
-        heads, size = self.spec.num_key_value_heads, self.spec.head_dim
+        heads, size = self._kv_heads, self.spec.head_dim
         return [self.kernels.new_cache(pages, heads, size) for _ in self._layers]
+
+    def _embed(self, tokens: Tensor) -> Tensor:
+        if self.ranks.count == 1:
+            return self.kernels.take_rows(self._embedding, tokens)
+        rows = tokens - self._vocabulary.start
+        own = rows.clamp(0, self._vocabulary.size - 1)
+        return self.ranks.add(self.kernels.take_rows(self._embedding, own) * (own == rows)[:, None])
 
     def forward(self, batch: Batch, caches: list[LayerCache]) -> Tensor:
         """The final hidden states, [tokens, hidden]. Stores the batch's keys and values."""
         kernels, eps, tokens = self.kernels, self.spec.rms_norm_eps, len(batch.tokens)
-        x = kernels.take_rows(self._embedding, batch.tokens)
+        x = self._embed(batch.tokens)
         residual = torch.zeros_like(x)
         for layer, cache in zip(self._layers, caches, strict=True):
             x = kernels.add_norm(x, residual, layer.attention_norm, eps)
             qkv = kernels.linear(x, *layer.qkv).view(tokens, -1, self.spec.head_dim)
             queries = kernels.rotate_and_cache(qkv, self._angles, layer.head_norm, cache, batch)
             x = kernels.attend(queries, cache, batch, layer.window)
-            x = kernels.linear(x.view(tokens, -1), *layer.output)
+            x = self.ranks.add(kernels.linear(x.view(tokens, -1), *layer.output))
 
             x = kernels.add_norm(x, residual, layer.mlp_norm, eps)
-            x = kernels.linear(kernels.gated_silu(kernels.linear(x, *layer.gate_up)), *layer.down)
+            x = kernels.gated_silu(kernels.linear(x, *layer.gate_up))
+            x = self.ranks.add(kernels.linear(x, *layer.down))
         return kernels.add_norm(x, residual, self._norm, eps)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self.kernels.logits(hidden, self._head)
+        return self.ranks.join(self.kernels.logits(hidden, self._head), self.spec.vocab_size)

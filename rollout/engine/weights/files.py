@@ -1,7 +1,12 @@
-"""Named tensors from checkpoint files, one at a time."""
+"""Named tensors from checkpoint files, one at a time, and only the block that a rank needs."""
 
+import json
+import os
+import tempfile
 import zlib
 from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from safetensors import safe_open
@@ -9,16 +14,52 @@ from torch import Tensor
 
 from rollout.errors import InvalidInput
 
-NamedTensors = Iterator[tuple[str, Tensor]]
-
 _DERIVED = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached")
+_FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A tensor in an open safetensors file, whose own reader would read all of it for any slice."""
+
+    path: str
+    descriptor: int
+    offset: int
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    def __getitem__(self, index: tuple[slice, ...]) -> Tensor:
+        block = torch.empty([each.stop - each.start for each in index], dtype=self.dtype)
+        stride, size = self.shape[1] if len(index) > 1 else 1, self.dtype.itemsize
+        first = index[0].start * stride + sum(each.start for each in index[1:])
+        is_contiguous = block.shape[1:] == self.shape[1:]
+        runs = block.view(1 if is_contiguous else len(block), -1).view(torch.uint8).numpy()
+        for row, run in enumerate(runs):
+            self._fill(run.data, self.offset + (first + row * stride) * size)
+        return block
+
+    def _fill(self, memory: memoryview, offset: int) -> None:
+        while len(memory):
+            if not (count := os.preadv(self.descriptor, [memory], offset)):
+                raise InvalidInput(f"cannot read {self.path}: it was cut short while being read")
+            memory, offset = memory[count:], offset + count
+
+
+NamedTensors = Iterator[tuple[str, Tensor | Stored]]
 
 
 def _read_safetensors(path: str) -> NamedTensors:
     # Not mapped: a trainer that rewrites a mapped file would kill this process with SIGBUS.
-    with safe_open(path, "pt", backend="pread") as file:
-        for name in file.offset_keys():
-            yield name, file.get_tensor(name)
+    with open(path, "rb") as raw, safe_open(path, "pt", backend="pread") as checked:
+        length = int.from_bytes(raw.read(8), "little")
+        header: dict[str, Any] = json.loads(raw.read(length))
+        for name in checked.offset_keys():
+            entry = header[name]
+            if dtype := _FLOATS.get(entry["dtype"]):
+                offset = 8 + length + entry["data_offsets"][0]
+                yield name, Stored(path, raw.fileno(), offset, tuple(entry["shape"]), dtype)
+            else:
+                yield name, checked.get_tensor(name)
 
 
 def _read_pickled(path: str) -> NamedTensors:
@@ -37,6 +78,13 @@ def read_files(paths: list[str]) -> NamedTensors:
             yield from (item for item in read(path) if not item[0].endswith(_DERIVED))
         except Exception as error:  # damaged files raise many kinds
             raise InvalidInput(f"cannot read {path}: {error}") from None
+
+
+def read_bytes(content: bytes) -> NamedTensors:
+    with tempfile.NamedTemporaryFile(suffix=".safetensors") as file:
+        file.write(content)
+        file.flush()
+        yield from read_files([file.name])
 
 
 def dummy_tensors(shapes: dict[str, tuple[int, ...]], device: torch.device) -> NamedTensors:

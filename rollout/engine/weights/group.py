@@ -27,7 +27,7 @@ class GroupLost(InvalidInput):
 def _dtype(name: str) -> torch.dtype:
     dtype = vars(torch).get(name.removeprefix("torch."))
     if not isinstance(dtype, torch.dtype):
-        raise InvalidInput(f"dtypes: {name!r} is not a torch dtype")
+        raise GroupLost(f"dtypes: {name!r} is not a torch dtype, so the group is closed")
     return dtype
 
 
@@ -44,9 +44,9 @@ def _connect(host: str, port: int, timeout: float) -> socket.socket:
 
 
 class Group:
-    def __init__(self, join: JoinGroup, device: torch.device, timeout: float) -> None:
-        if join.backend == "nccl" and device.type != "cuda":
-            raise InvalidInput("backend: nccl needs a server on a GPU; use gloo")
+    def __init__(
+        self, join: JoinGroup, rank_in_server: int, device: torch.device, timeout: float
+    ) -> None:
         self._device = device if join.backend == "nccl" else torch.device("cpu")
         self._timeout = timeout
         limit = timedelta(seconds=timeout)
@@ -55,8 +55,9 @@ class Group:
             # which a collective may not notice before its timeout.
             self._lifeline = _connect(join.address, join.port, timeout)
             store = dist.TCPStore(join.address, join.port, join.world_size, False, limit)
+            rank, own_address = join.rank_offset + rank_in_server, self._lifeline.getsockname()[0]
             self._backend = build_backend(
-                join.backend, store, join.name, join.rank_offset, join.world_size, limit
+                join.backend, store, join.name, rank, join.world_size, limit, own_address
             )
         except (RuntimeError, OSError, UnicodeError) as error:
             where = f"{join.address!r} port {join.port}"
@@ -90,6 +91,8 @@ class Group:
             raise GroupLost(f"shapes: there is no memory to receive {size} bytes") from None
 
     def _fill(self, tensor: Tensor) -> None:
+        # gloo takes a message that is shorter than declared. It then leaves this NaN for the check.
+        tensor.flatten().view(torch.uint8)[-8:].fill_(0xFF)
         try:
             work = start_broadcast(self._backend, tensor)
             self._await(work)

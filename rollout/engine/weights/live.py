@@ -1,7 +1,7 @@
 """The weights that a model computes with, reachable by their Hugging Face names.
 
-A model declares its weights here, fused and packed as its kernels like them. Each checkpoint
-tensor is a range of rows in one of them, and is overwritten in place.
+A model declares its weights here, fused and packed as its kernels like them. This rank's block of
+each checkpoint tensor is a range of rows in one of them, and is overwritten in place.
 """
 
 from dataclasses import dataclass
@@ -9,73 +9,97 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from rollout.engine.parallel import Part, whole
 from rollout.kernels.interface import Kernels, Matrix
 
 
 @dataclass(frozen=True)
-class _Place:
+class Block:
+    """This rank's share of a parameter."""
+
+    parts: tuple[Part, ...]
+    is_owned: bool  # of all ranks that hold it, one answers for it
     storage: Matrix | Tensor
-    start: int
+    start: int  # the first row in `storage`
+
+    @property
+    def full_shape(self) -> tuple[int, ...]:
+        return tuple(part.total for part in self.parts)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(part.size for part in self.parts)
+
+    @property
+    def corner(self) -> tuple[int, int]:
+        return self.parts[0].start, sum(part.start for part in self.parts[1:])
 
 
 class LiveWeights:
-    def __init__(self, kernels: Kernels, dtype: torch.dtype) -> None:
+    def __init__(self, kernels: Kernels, dtype: torch.dtype, rank: int = 0) -> None:
         self.dtype = dtype
         self.device = kernels.device
-        self.shapes: dict[str, tuple[int, ...]] = {}
-        self.tied: dict[str, str] = {}  # another name for a parameter, to the one in `shapes`
+        self.blocks: dict[str, Block] = {}
+        self.tied: dict[str, str] = {}  # another name for a parameter, to the one in `blocks`
         self._kernels = kernels
-        self._places: dict[str, _Place] = {}
+        self._rank = rank
         self._tensors: list[Tensor] = []
 
-    def _declare(self, storage: Matrix | Tensor, parts: dict[str, int], *columns: int) -> None:
+    @property
+    def full_shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: block.full_shape for name, block in self.blocks.items()}
+
+    def _declare(self, storage: Matrix | Tensor, stack: dict[str, Part], *columns: Part) -> None:
         self._tensors.append(storage.data if isinstance(storage, Matrix) else storage)
         start = 0
-        for name, rows in parts.items():
-            self.shapes[name] = (rows, *columns)
-            self._places[name] = _Place(storage, start)
-            start += rows
+        for name, rows in stack.items():
+            parts = (rows, *columns)
+            is_owned = self._rank == 0 or any(part.is_first_copy for part in parts)
+            self.blocks[name] = Block(parts, is_owned, storage, start)
+            start += rows.size
 
-    def matrix(self, parts: dict[str, int], columns: int) -> Matrix:
-        """One matrix of the named tensors, stacked, each with so many rows."""
-        matrix = self._kernels.new_matrix(sum(parts.values()), columns, self.dtype)
-        self._declare(matrix, parts, columns)
+    def matrix(self, stack: dict[str, Part], columns: Part) -> Matrix:
+        """One matrix of these rows of the named tensors, stacked."""
+        rows = sum(part.size for part in stack.values())
+        matrix = self._kernels.new_matrix(rows, columns.size, self.dtype)
+        self._declare(matrix, stack, columns)
         return matrix
 
-    def _stacked_vector(self, parts: dict[str, int]) -> Tensor:
-        dtype = self._kernels.activation_dtype
-        vector = torch.zeros(sum(parts.values()), dtype=dtype, device=self.device)
-        self._declare(vector, parts)
+    def _stacked_vector(self, stack: dict[str, Part]) -> Tensor:
+        size = sum(part.size for part in stack.values())
+        vector = torch.zeros(size, dtype=self._kernels.activation_dtype, device=self.device)
+        self._declare(vector, stack)
         return vector
 
     def vector(self, name: str, size: int) -> Tensor:
-        return self._stacked_vector({name: size})
+        return self._stacked_vector({name: whole(size)})
 
     def linear(
-        self, prefix: str, parts: dict[str, int], columns: int, bias: bool
+        self, prefix: str, stack: dict[str, Part], columns: Part, has_bias: bool
     ) -> tuple[Matrix, Tensor | None]:
         """The fused weight and bias of several projections of one input."""
 
-        def named(kind: str) -> dict[str, int]:
-            return {f"{prefix}.{part}.{kind}": rows for part, rows in parts.items()}
+        def named(kind: str) -> dict[str, Part]:
+            return {f"{prefix}.{name}.{kind}": rows for name, rows in stack.items()}
 
         matrix = self.matrix(named("weight"), columns)
-        return matrix, self._stacked_vector(named("bias")) if bias else None
+        bias = self._stacked_vector(named("bias")) if has_bias else None
+        return matrix, None if columns.start else bias  # partial sums get their bias once
 
     def write(self, name: str, tensor: Tensor) -> None:
-        place = self._places[name]
-        if isinstance(place.storage, Matrix):
-            self._kernels.write_rows(place.storage, place.start, tensor)
+        block = self.blocks[name]
+        if isinstance(block.storage, Matrix):
+            self._kernels.write_rows(block.storage, block.start, tensor)
         else:
-            place.storage[place.start : place.start + len(tensor)] = tensor
+            block.storage[block.start : block.start + len(tensor)] = tensor
 
     def read(self, name: str, start: int, stop: int) -> Tensor:
-        """Rows of a parameter, in the serving dtype."""
-        place = self._places[name]
-        rows = torch.arange(start, min(stop, self.shapes[name][0])) + place.start
-        if isinstance(place.storage, Matrix):
-            return self._kernels.take_rows(place.storage, rows).to(self.dtype)
-        return place.storage[rows].to(self.dtype)
+        """Rows of this rank's block, in the serving dtype."""
+        block = self.blocks[name]
+        rows = torch.arange(start, min(stop, block.shape[0])) + block.start
+        if isinstance(block.storage, Matrix):
+            return self._kernels.take_rows(block.storage, rows).to(self.dtype)
+        return block.storage[rows].to(self.dtype)
 
     def move(self, device: torch.device) -> None:
         for tensor in self._tensors:

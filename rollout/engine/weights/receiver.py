@@ -7,7 +7,7 @@ from typing import Any
 
 from rollout import messages
 from rollout.engine import cuda
-from rollout.engine.weights.files import read_files
+from rollout.engine.weights.files import read_bytes, read_files
 from rollout.engine.weights.group import Group, GroupLost
 from rollout.engine.weights.staging import Staging
 from rollout.errors import InvalidInput
@@ -29,7 +29,8 @@ class _Membership:
 
 
 class Receiver:
-    def __init__(self, staging: Staging, timeout: float) -> None:
+    def __init__(self, staging: Staging, timeout: float, rank_in_server: int) -> None:
+        self._rank_in_server = rank_in_server
         self._staging = staging
         self._timeout = timeout
         self._in_order, self._any_order = self._threads(1), self._threads(8)
@@ -43,7 +44,7 @@ class Receiver:
         yield_to_generation()
 
     def submit(self, command: WeightCommand) -> Future[Any]:
-        """Start a command. Call this from one thread only."""
+        """Start a command."""
         match command:
             case messages.Open(transaction):
                 return self._in_order.submit(self._staging.open, transaction)
@@ -63,17 +64,23 @@ class Receiver:
             case messages.Stage(transaction, Files(paths)):
                 for name, tensor in read_files(paths):
                     self._staging.put(transaction, name, tensor)
-            case messages.Check(partial, checksum):
-                return self._staging.check(partial, checksum)
+            case messages.Stage(transaction, messages.Inline(contents)):
+                for content in contents:
+                    for name, tensor in read_bytes(content):
+                        self._staging.put(transaction, name, tensor)
+            case messages.Check(partial, with_digest):
+                return self._staging.check(partial, with_digest)
             case messages.Checksum():
-                return self._staging.live_checksum()
+                return messages.Share(self._staging.digest({}), [])
             case messages.ReadWeight(name, rows):
-                return self._staging.live_rows(name, rows).tolist()
+                return self._staging.live_rows(name, rows)
             case messages.Stage(_, Broadcast(name)) | messages.LeaveGroup(name):
                 raise _no_group(name)
 
     def _join(self, member: _Membership, command: JoinGroup) -> None:
-        member.group = Group(command, self._staging.live.device, self._timeout)
+        member.group = Group(
+            command, self._rank_in_server, self._staging.live.device, self._timeout
+        )
 
     def _leave(self, name: str) -> bool:
         if member := self._memberships.pop(name, None):

@@ -2,15 +2,18 @@
 
 import math
 import threading
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from rollout.checksum import format_checksum, tensor_digest
+from rollout.checksum import tensor_digest
 from rollout.engine import cuda
+from rollout.engine.weights.files import Stored
 from rollout.engine.weights.live import LiveWeights
 from rollout.errors import InvalidInput, name_some
 from rollout.kernels.memory import mapped_zeros
+from rollout.messages import Share
 
 _READ_ELEMENTS = 2**20  # of the live weights at once
 
@@ -47,7 +50,7 @@ class Staging:
                 self._buffers = self._allocate()
 
     def _allocate(self) -> dict[str, Tensor]:
-        shapes, dtype = self.live.shapes, self.live.dtype
+        shapes, dtype = {n: b.shape for n, b in self.live.blocks.items()}, self.live.dtype
         sizes = [math.prod(shape) for shape in shapes.values()]
         if self._device.type == "cpu":
             memory = mapped_zeros((sum(sizes),), dtype)
@@ -56,9 +59,10 @@ class Staging:
         parts = zip(shapes.items(), memory.split(sizes), strict=True)
         return {name: part.view(shape) for (name, shape), part in parts}
 
-    def put(self, transaction: int | None, name: str, tensor: Tensor) -> None:
-        """Cast a tensor into the staging copy, or say what is wrong with it."""
-        parameter = self._parameter_for(name, tensor)
+    def put(self, transaction: int | None, name: str, sent: Tensor | Stored) -> None:
+        """Cast this rank's block of a tensor into the staging copy, or say what is wrong."""
+        parameter = self._parameter_for(name, sent)
+        tensor = sent[tuple(part.slice for part in self.live.blocks[parameter].parts)]
         with self._lock:
             if transaction is None or transaction != self._transaction:
                 raise InvalidInput("the update that this bucket belongs to has ended")
@@ -76,41 +80,47 @@ class Staging:
                 raise InvalidInput(f"{name!r} has values that are not finite in {buffer.dtype}")
             self._staged[parameter] = buffer
 
-    def _parameter_for(self, name: str, tensor: Tensor) -> str:
+    def _parameter_for(self, name: str, tensor: Tensor | Stored) -> str:
         parameter = self._resolve(name)
-        shape = list(self.live.shapes[parameter])
-        if not tensor.numel():
+        shape = list(self.live.blocks[parameter].full_shape)
+        if 0 in tensor.shape:
             raise InvalidInput(
                 f"{name!r} is empty, not {shape}: under ZeRO-3 or FSDP, gather each parameter "
                 "before sending it (gathering it is what gives it its values)"
             )
         if list(tensor.shape) != shape:
             raise InvalidInput(f"{name!r} has shape {list(tensor.shape)}; the model's is {shape}")
-        if not tensor.is_floating_point():
+        if not tensor.dtype.is_floating_point:
             raise InvalidInput(f"{name!r} has dtype {tensor.dtype}, which is not a float")
         return parameter
 
     def _resolve(self, name: str) -> str:
         parameter = self.live.tied.get(name, name)
-        if parameter not in self.live.shapes:
+        if parameter not in self.live.blocks:
             raise InvalidInput(f"the model has no parameter {name!r}")
         return parameter
 
-    def check(self, partial: bool, checksum: str | None) -> list[str]:
-        """Refuse an update that is incomplete or not what the sender meant. Returns the unsent."""
+    def check(self, partial: bool, with_digest: bool = False) -> Share:
+        """Refuse an update that is incomplete."""
         with self._lock:
-            missing = [name for name in self.live.shapes if name not in self._staged]
+            missing = [name for name in self.live.blocks if name not in self._staged]
             if not self._staged:
                 raise InvalidInput("the update holds no tensors")
             if missing and not partial:
                 raise InvalidInput(f"the weights are incomplete: missing {name_some(missing)}")
             staged = dict(self._staged)
-        if checksum is not None:
-            digests = [tensor_digest(name, tensor) for name, tensor in staged.items()]
-            found = format_checksum([*digests, *map(self._live_digest, missing)])
-            if found != checksum.lower():
-                raise InvalidInput(f"the weights would have checksum {found}, not {checksum!r}")
-        return missing
+        return Share(self.digest(staged) if with_digest else 0, missing)
+
+    def digest(self, replaced: dict[str, Tensor]) -> int:
+        """This rank's share for the live weights, with some of them `replaced`."""
+        shares = (
+            tensor_digest(name, replaced[name], *block.corner)
+            if name in replaced
+            else self._live_digest(name)
+            for name, block in self.live.blocks.items()
+            if block.is_owned
+        )
+        return sum(shares) % 2**64
 
     def apply(self) -> None:
         """Copy what is staged over the live weights. No step may be running."""
@@ -123,19 +133,22 @@ class Staging:
 
     def _live_digest(self, name: str) -> int:
         if name not in self._live_digests:
-            rows, *columns = self.live.shapes[name]
+            block = self.live.blocks[name]
+            (rows, *columns), (top, left) = block.shape, block.corner
             step = max(_READ_ELEMENTS // math.prod(columns), 1)
             self._live_digests[name] = sum(
-                tensor_digest(name, self.live.read(name, start, start + step), start)
+                tensor_digest(name, self.live.read(name, start, start + step), top + start, left)
                 for start in range(0, rows, step)
             )
         return self._live_digests[name]
 
-    def live_checksum(self) -> str:
-        return format_checksum(map(self._live_digest, self.live.shapes))
-
-    def live_rows(self, name: str, count: int) -> Tensor:
-        return self.live.read(self._resolve(name), 0, count)
+    def live_rows(self, name: str, count: int) -> list[tuple[int, list[Any]]]:
+        """This rank's block of a parameter's first rows, if it has one, behind its first column."""
+        block = self.live.blocks[parameter := self._resolve(name)]
+        top, left = block.corner
+        if not block.is_owned or count <= top:
+            return []
+        return [(left, self.live.read(parameter, 0, count - top).tolist())]
 
 
 def _is_finite(tensor: Tensor) -> bool:

@@ -168,7 +168,7 @@ def attend(queries: Tensor, cache: LayerCache, batch: Batch, window: int, is_exa
         GROUP=group,
         PAGE=PAGE_SIZE,
         ROWS=rows,
-        KEYS=32 if is_wide else 64,
+        KEYS=32 if is_wide or rows * padded > 4096 else 64,  # more would spill registers
         num_warps=8 if is_wide and rows > 16 else 4,
         num_stages=2,
     )

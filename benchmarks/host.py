@@ -1,0 +1,111 @@
+"""The host's ceiling: the scheduler and one front end, with a runner that computes nothing.
+
+python benchmarks/host.py
+"""
+
+import asyncio
+import os
+import random
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+from types import SimpleNamespace
+
+from serving import MODEL
+
+from rollout.engine.core import Core
+from rollout.engine.plan import Result
+from rollout.engine.scheduler import Scheduler
+from rollout.messages import Request, Started, Token
+from rollout.sampling import SamplingParams
+
+PROMPT, REPLY, CLIENTS, REQUESTS = 256, 512, 512, 2048
+
+
+class FakeRunner:
+    staging = SimpleNamespace(live=None)
+
+    def launch(self, plan):
+        return plan
+
+    def collect(self, plan):
+        return [
+            Result([], c.draw and Token(int(c.draw.uniform * 40000), -c.draw.uniform)) for c in plan
+        ]
+
+
+def prompt(seed):
+    return random.Random(seed).choices(range(40000), k=PROMPT)
+
+
+def step_seconds(running):
+    """Planning and absorbing one decode step, with the prefix cache on."""
+    core = Core(FakeRunner(), Scheduler(running * 64, 8192, running), overlaps=True)
+    core.submit([Request(key, prompt(key), SamplingParams(), key, REPLY) for key in range(running)])
+    while core.scheduler.waiting:
+        core.step()
+    times = []
+    for _ in range(8):  # 16 steps at a time, since a sequence fills a page in so many
+        began = time.perf_counter()
+        for _ in range(16):
+            core.step()
+        times.append((time.perf_counter() - began) / 16)
+    return statistics.median(times)
+
+
+async def front_end_tokens_per_second(url):
+    from trainer_bridge import AsyncRolloutClient
+
+    async with AsyncRolloutClient(url, max_in_flight=CLIENTS) as client:
+        prompts, began = [prompt(seed) for seed in range(REQUESTS)], time.perf_counter()
+        samples = await client.generate_many(prompts, max_new_tokens=REPLY, ignore_eos=True)
+        seconds = time.perf_counter() - began
+    assert all(len(sample.logprobs) == REPLY and sample.text for sample in samples)
+    return REQUESTS * REPLY / seconds
+
+
+def as_worker():
+    from rollout.engine import startup, worker
+
+    startup.build_runner = lambda *_: (FakeRunner(), Started("cpu", "fake", False, 8192, 2**15))
+    worker.main()
+
+
+def as_server():
+    from rollout import cli
+    from rollout.frontend import process
+
+    process.WORKER = "host"
+    cli.main(
+        [
+            "serve",
+            "--model-path",
+            MODEL,
+            "--load-format",
+            "dummy",
+            "--port",
+            "0",
+            "--log-level",
+            "error",
+        ]
+    )
+
+
+def main():
+    for running in (256, 1024, 4096):
+        print(f"{running:5} sequences: {step_seconds(running) * 1e3:5.2f} ms per step", flush=True)
+    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parent)}
+    command = [sys.executable, __file__, "serve"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as server:
+        try:
+            speed = asyncio.run(front_end_tokens_per_second(server.stdout.readline().split()[-1]))
+            print(f"one front end: {speed:,.0f} output tokens/s")
+        finally:
+            server.terminate()
+
+
+if __name__ == "__main__":
+    role = sys.argv[1] if sys.argv[1:] else None
+    main() if role is None else as_server() if role == "serve" else as_worker()

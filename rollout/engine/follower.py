@@ -1,0 +1,57 @@
+"""A rank other than 0: it runs the plans that rank 0 sends, on its own part of the weights."""
+
+import queue
+import threading
+from functools import partial
+
+import msgspec
+
+from rollout import messages
+from rollout.engine.link import Link, in_background
+from rollout.engine.meeting import Meeting
+from rollout.engine.plan import Chunk
+from rollout.engine.startup import START_FAILURES, build_runner
+from rollout.engine.weights.receiver import Receiver
+from rollout.messages import Answer, Call, Place, Report, WeightCommand
+
+
+def follow(place: Place) -> None:
+    meeting = Meeting(place)
+    calls_at, reports_at = (
+        meeting.store.get(f"{n}/{place.rank}").decode() for n in ("calls", "reports")
+    )
+    link = Link((calls_at, reports_at), peer="rank 0")
+    first = link.receive()
+    start = first.command
+    assert isinstance(start, messages.Start)
+    if place.files is not None:
+        start.files = place.files
+    try:
+        runner, _ = build_runner(start, place, meeting)
+    except START_FAILURES as error:
+        link.send(
+            Report([], [Answer(first.id or 0, error=(400, f"rank {place.rank}: {error}"))], None)
+        )
+        threading.Event().wait()  # until rank 0 has passed that on, and ends
+    receiver = Receiver(runner.staging, start.settings.weight_update_timeout, place.in_server)
+    calls: queue.SimpleQueue[Call] = queue.SimpleQueue()
+
+    def receive() -> None:
+        while call := link.receive():
+            if isinstance(call.command, WeightCommand):
+                receiver.submit(call.command).add_done_callback(partial(link.answer, call))
+            else:
+                calls.put(call)
+
+    in_background(receive)
+    plans = msgspec.msgpack.Decoder(list[Chunk])
+    while call := calls.get():
+        match call.command:
+            case messages.Launch(plan):
+                runner.launch(plans.decode(plan))  # it draws the same tokens, for the next step
+            case messages.Apply():
+                runner.switch_weights()
+            case messages.SetReleased(tags):
+                runner.set_released(tags)
+        if call.id is not None:
+            link.send(Report([], [Answer(call.id)], None))

@@ -1,0 +1,135 @@
+"""Rank 0's side of tensor parallelism: it schedules, and the other ranks repeat what it does."""
+
+import itertools
+import threading
+from concurrent.futures import Future
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import zmq
+
+from rollout import messages
+from rollout.engine.core import Device
+from rollout.engine.link import in_background, new_socket
+from rollout.engine.meeting import Meeting
+from rollout.engine.plan import Chunk, Result
+from rollout.errors import error_for
+from rollout.messages import Call, MemoryTag, Place, Report, Share, WeightCommand
+
+
+class _Follower:
+    def __init__(self, rank: int, is_remote: bool, place: Place, meeting: Meeting) -> None:
+        self.is_remote = is_remote
+        self._calls, reports = new_socket(zmq.PUSH, f"rank {rank}"), new_socket(zmq.PULL)
+        host = f"[{meeting.address}]" if ":" in meeting.address else meeting.address
+        for name, socket in (("calls", self._calls), ("reports", reports)):
+            socket.ipv6 = ":" in meeting.address
+            socket.bind(f"tcp://{host}:*" if is_remote else f"ipc://{place.folder}/{name}{rank}")
+            meeting.store.set(f"{name}/{rank}", socket.getsockopt_string(zmq.LAST_ENDPOINT))
+        self._ids, self._sending = itertools.count(), threading.Lock()
+        self._awaited: dict[int, Future[Any]] = {}
+        in_background(partial(self._read, reports))
+
+    def send(self, data: bytes) -> None:
+        with self._sending:
+            self._calls.send(data)
+
+    def call(self, command: Any) -> Future[Any]:
+        answer = self._awaited[number := next(self._ids)] = Future()
+        self.send(msgspec.msgpack.encode(Call(number, command)))
+        return answer
+
+    def _read(self, reports: zmq.Socket[bytes]) -> None:
+        while True:
+            for answer in msgspec.msgpack.decode(reports.recv(), type=Report).answers:
+                awaited = self._awaited.pop(answer.id)
+                if answer.error:
+                    awaited.set_exception(error_for(*answer.error))
+                else:
+                    awaited.set_result(answer.value)
+
+
+class Team:
+    def __init__(self, place: Place, meeting: Meeting, nodes: int) -> None:
+        per_node = place.ranks // nodes
+        self._followers = [
+            _Follower(r, r >= per_node, place, meeting) for r in range(1, place.ranks)
+        ]
+
+    def send(self, command: Any) -> None:
+        data = msgspec.msgpack.encode(Call(None, command))
+        for follower in self._followers:
+            follower.send(data)
+
+    def call(self, command: Any) -> list[Future[Any]]:
+        return [follower.call(command) for follower in self._followers]
+
+    def share(self, command: WeightCommand, own: Future[Any]) -> Future[Any]:
+        """Have every rank do what this one does. The answer waits for all, and any may refuse."""
+        remote = command
+        if any(follower.is_remote for follower in self._followers):
+            remote = _self_contained(command)
+        parts = [
+            own,
+            *(each.call(remote if each.is_remote else command) for each in self._followers),
+        ]
+        done: Future[Any] = Future()
+        arrivals = itertools.count(1)
+
+        def note(_: Future[Any]) -> None:
+            if next(arrivals) == len(parts):
+                try:
+                    done.set_result(_combine(command, [part.result() for part in parts]))
+                except Exception as error:
+                    done.set_exception(error)
+
+        for part in parts:
+            part.add_done_callback(note)
+        return done
+
+
+def _self_contained(command: WeightCommand) -> WeightCommand:
+    """Another node cannot read the files of an upload."""
+    match command:
+        case messages.Stage(transaction, messages.Files(paths, is_private=True)):
+            return messages.Stage(
+                transaction, messages.Inline([Path(p).read_bytes() for p in paths])
+            )
+    return command
+
+
+def _combine(command: WeightCommand, answers: list[Any]) -> Any:
+    if isinstance(command, messages.Check | messages.Checksum):
+        shares = [msgspec.convert(answer, Share) for answer in answers]
+        return Share(sum(share.digest for share in shares) % 2**64, shares[0].unsent)
+    if isinstance(command, messages.ReadWeight):
+        return [block for blocks in answers for block in blocks]
+    return None
+
+
+class TeamRunner:
+    """A runner whose every action is also the other ranks'."""
+
+    def __init__(self, own: Device, team: Team) -> None:
+        self._own, self._team = own, team
+
+    def launch(self, plan: list[Chunk]) -> Any:
+        self._team.send(messages.Launch(msgspec.msgpack.encode(plan)))
+        return self._own.launch(plan)
+
+    def collect(self, launched: Any) -> list[Result]:
+        return self._own.collect(launched)
+
+    def switch_weights(self) -> None:
+        others = self._team.call(messages.Apply())
+        self._own.switch_weights()
+        for other in others:
+            other.result()
+
+    def set_released(self, tags: set[MemoryTag]) -> None:
+        others = self._team.call(messages.SetReleased(tags))
+        self._own.set_released(tags)
+        for other in others:
+            other.result()

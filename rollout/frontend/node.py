@@ -1,0 +1,27 @@
+"""A node other than 0: it runs its ranks, and serves no HTTP."""
+
+import shutil
+import time
+
+from msgspec.structs import replace
+
+from rollout.checkpoint import Checkpoint
+from rollout.config import Settings
+from rollout.errors import Unavailable
+from rollout.frontend.process import TICK_SECONDS, RankProcesses, private_folder
+from rollout.layout import places
+
+
+def run_node(settings: Settings) -> None:
+    """All other settings are node 0's. This node finds the model's files for itself."""
+    is_dummy, is_pickled = (settings.load_format == name for name in ("dummy", "pt"))
+    files = None if is_dummy else Checkpoint(settings.model_path).weight_files(is_pickled)
+    folder = private_folder()
+    ranks = RankProcesses([replace(place, files=files) for place in places(settings, 0, folder)])
+    try:
+        while (reason := ranks.ended()) is None:
+            time.sleep(TICK_SECONDS)
+        raise Unavailable(reason)
+    finally:
+        ranks.kill()
+        shutil.rmtree(folder, ignore_errors=True)

@@ -20,6 +20,7 @@ from rollout.engine.plan import Result
 from rollout.engine.scheduler import Scheduler
 from rollout.messages import Request, Started, Token
 from rollout.sampling import SamplingParams
+from rollout.system import calm_the_collector
 
 PROMPT, REPLY, CLIENTS, REQUESTS = 256, 512, 512, 2048
 
@@ -41,7 +42,7 @@ def prompt(seed):
 
 
 def step_seconds(running):
-    """Planning and absorbing one decode step, with the prefix cache on."""
+    """Planning and absorbing one decode step, with the prefix cache on and the runner included."""
     core = Core(FakeRunner(), Scheduler(running * 64, 8192, running), overlaps=True)
     core.submit([Request(key, prompt(key), SamplingParams(), key, REPLY) for key in range(running)])
     while core.scheduler.waiting:
@@ -94,6 +95,7 @@ def as_server():
 
 
 def main():
+    calm_the_collector()  # as an engine does
     for running in (256, 1024, 4096):
         print(f"{running:5} sequences: {step_seconds(running) * 1e3:5.2f} ms per step", flush=True)
     environment = os.environ | {"PYTHONPATH": str(Path(__file__).parent)}

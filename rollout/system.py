@@ -1,6 +1,7 @@
-"""What we ask of the operating system: file descriptors and priorities."""
+"""Process-wide settings: file descriptors, priorities and garbage collection."""
 
 import contextlib
+import gc
 import os
 import resource
 import sys
@@ -21,3 +22,12 @@ def yield_to_generation() -> None:
     """
     if sys.platform == "linux":
         os.nice(BACKGROUND_NICENESS)
+
+
+def calm_the_collector() -> None:
+    """Call after start-up. By default, Python walks every long-lived object again and again, and
+    a step's time would grow faster than its batch.
+    """
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(100_000, 20, 100)

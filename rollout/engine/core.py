@@ -103,19 +103,17 @@ class Core:
         """The version cannot have changed since the launch: a switch or a new label collects."""
         if (step := self._launched) is None:
             return
-        self._launched, ended = None, []
+        self._launched, totals, ended = None, self.scheduler.totals, list[Sequence]()
         for sequence, result in zip(
             step.sequences, self.runner.collect(step.launched), strict=True
         ):
             sequence.drawing = None
             if sequence.finish:
                 continue  # it stopped in the step before, when this one was already launched
-            sequence.absorb(result, self.version)
-            self.scheduler.totals.output_tokens += result.token is not None
-            if sequence.has_news:
+            totals.output_tokens += result.token is not None
+            if sequence.absorb(result, self.version):
                 self._outputs.append(sequence.report(self.version))
-            if sequence.finish:
-                ended.append(sequence)
+                ended += [sequence] if sequence.finish else []
         self.scheduler.remove(ended)
 
     def come_to_rest(self) -> None:

@@ -23,6 +23,7 @@ from rollout.engine.team import Team, TeamRunner
 from rollout.engine.weights.receiver import Receiver
 from rollout.errors import RolloutError
 from rollout.messages import Answer, Call, Command, Place, Report, WeightCommand, addresses
+from rollout.system import calm_the_collector
 
 STATUS_SECONDS = 0.05  # between reports while steps have nothing else to say
 HEARTBEAT_SECONDS = 1.0
@@ -169,5 +170,6 @@ def lead(place: Place) -> None:
                 case _:
                     loop.submit(call)
 
+    calm_the_collector()
     in_background(receive)
     loop.run()

@@ -1,13 +1,15 @@
-"""One step's work and its results, as plain records between the scheduler and the runner."""
+"""One step's work and its results, as plain records between the scheduler and the runner.
 
-from dataclasses import dataclass
+Thousands are made per step and none is in a cycle, so the garbage collector need not see them.
+"""
+
+from msgspec import Struct
 
 from rollout.messages import Logprobs, Token
 from rollout.sampling import SamplingParams
 
 
-@dataclass(slots=True)
-class Draw:
+class Draw(Struct, array_like=True, gc=False):
     """Sample the token that follows a chunk."""
 
     params: SamplingParams
@@ -16,16 +18,14 @@ class Draw:
     banned: frozenset[int]
 
 
-@dataclass(slots=True)
-class Scoring:
+class Scoring(Struct, array_like=True, gc=False):
     """Report the log-probability of `targets[i]` after the chunk's token `first + i`."""
 
     first: int
     targets: list[int]
 
 
-@dataclass(slots=True)
-class Chunk:
+class Chunk(Struct, array_like=True, gc=False):
     """Consecutive tokens of one sequence."""
 
     tokens: list[int]  # ~row stands for the token that the step before is still drawing in that row
@@ -37,8 +37,7 @@ class Chunk:
     draw: Draw | None
 
 
-@dataclass(slots=True)
-class Result:
+class Result(Struct, array_like=True, gc=False):
     """What came of a chunk."""
 
     scores: list[Token]

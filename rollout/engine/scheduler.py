@@ -45,15 +45,19 @@ class Scheduler:
             if index == len(self.running) and not (may_admit and self._admit_next()):
                 break
             sequence = self.running[index]
-            if sequence.is_drawing_its_last:
-                index += 1
-            elif _pages_for(sequence) - len(sequence.pages) > self.cache.available():
+            length = sequence.length
+            if length == sequence.longest and sequence.drawing is not None:
+                index += 1  # its last token is on the way
+            elif length <= len(sequence.pages) * PAGE_SIZE or self._grow(sequence):
+                end = min(length, sequence.computed + budget)
+                budget, index = budget - (end - sequence.computed), index + 1
+                if end >= (sequence.published + 1) * PAGE_SIZE:
+                    self._publish(sequence, end)
+                chunks[sequence], sequence.computed = sequence.chunk(end), end
+            else:
                 # The youngest gives way. It is not in this plan yet, so nobody counts on its work.
                 self._preempt_youngest()
                 may_admit = False
-            else:
-                chunk = chunks[sequence] = self._advance(sequence, budget)
-                budget, index = budget - len(chunk.tokens), index + 1
         self.totals.computed_tokens += self._budget - budget
         return chunks
 
@@ -76,20 +80,23 @@ class Scheduler:
             self.totals.cached_tokens += sequence.computed
         return True
 
-    def _advance(self, sequence: Sequence, budget: int) -> Chunk:
-        while len(sequence.pages) < _pages_for(sequence):
-            sequence.pages.append(self.cache.allocate())
-        end = min(sequence.length, sequence.computed + budget)
-        # Pages that this step completes are published before it runs. A layer stores the whole
-        # batch's keys before it attends, so the rest of a group can use them in the same step.
+    def _grow(self, sequence: Sequence) -> bool:
+        if (missing := _pages_for(sequence) - len(sequence.pages)) > self.cache.available():
+            return False
+        sequence.pages += [self.cache.allocate() for _ in range(missing)]
+        return True
+
+    def _publish(self, sequence: Sequence, end: int) -> None:
+        """Pages that this step completes are published before it runs, if their tokens are known.
+
+        A layer stores the whole batch's keys before it attends, so the rest of a group can use
+        them in the same step.
+        """
         if self._share and sequence.epoch == self.cache.epoch:
             for index in range(sequence.published, min(end, len(sequence.tokens)) // PAGE_SIZE):
                 if not self.cache.publish(sequence.tokens, sequence.pages, index):
                     sequence.shared = (index + 1) * PAGE_SIZE
                 sequence.published = index + 1
-        chunk = sequence.chunk(end)
-        sequence.computed = end
-        return chunk
 
     def _release(self, sequence: Sequence) -> None:
         self.cache.release(sequence.pages)

@@ -1,4 +1,7 @@
-"""A request inside the engine: its tokens, how many are computed, and when it ends."""
+"""A request inside the engine: its tokens, how many are computed, and when it ends.
+
+`chunk` and `absorb` run for every sequence at every step, so they compare counts made beforehand.
+"""
 
 import math
 from collections import Counter
@@ -10,12 +13,14 @@ from rollout.sampling import as_list, uniform
 from rollout.stops import StopMatcher
 
 _NOT_FINITE = Finish("error", message="the logits are not finite: check the weights and penalties")
+_NO_IDS: frozenset[int] = frozenset()
 
 
 class Sequence:
     def __init__(self, request: Request, vocabulary: Vocabulary | None = None) -> None:
         self.request = request
         self.tokens = list(request.prompt)
+        self.longest = len(request.prompt) + request.max_new_tokens
         self.finish: Finish | None = None
 
         # The scheduler's part.
@@ -28,19 +33,16 @@ class Sequence:
         self.preemptions = 0
         self.drawing: int | None = None  # its row in a step that is launched but not collected
 
-        params, earlier = request.params, request.prompt[self._own_start :]
-        self._counts = Counter(earlier) if params.penalises else None
+        # Its output begins before the prompt's end if it was resumed.
+        params, own_start = request.params, len(request.prompt) - request.resumed_tokens
+        self._shortest = own_start + params.min_new_tokens
+        self._counts = Counter(request.prompt[own_start:]) if params.penalises else None
         self._stops = None
         if vocabulary is not None and (as_list(params.stop) or as_list(params.stop_regex)):
-            self._stops = StopMatcher(vocabulary, params, earlier)
-        self._scores: list[Token] = []
+            self._stops = StopMatcher(vocabulary, params, request.prompt[own_start:])
         self._unreported: list[Token] = []
         self._spans: list[Span] = []
-
-    @property
-    def _own_start(self) -> int:
-        """Where this sample's output begins, counting what it made before it was resumed."""
-        return len(self.request.prompt) - self.request.resumed_tokens
+        self.forget_scores()
 
     @property
     def new_tokens(self) -> int:
@@ -52,24 +54,9 @@ class Sequence:
         return len(self.tokens) + (self.drawing is not None)
 
     @property
-    def is_drawing_its_last(self) -> bool:
-        return self.drawing is not None and self.new_tokens + 1 == self.request.max_new_tokens
-
-    @property
     def can_be_planned_ahead(self) -> bool:
         """Whether its next chunk is known before the results of its last."""
-        return self._counts is None and bool(self.request.max_new_tokens) and not self._unscored
-
-    def _is_too_short(self, length: int) -> bool:
-        return length - self._own_start < self.request.params.min_new_tokens
-
-    @property
-    def _unscored(self) -> range:
-        """The positions whose logits are still needed to score the prompt."""
-        start = self.request.logprobs.prompt_start
-        if start is None:
-            return range(0)
-        return range(start + len(self._scores), len(self.request.prompt) - 1)
+        return self._counts is None and not self._unscored and self.request.max_new_tokens > 0
 
     @property
     def first_needed(self) -> int:
@@ -79,34 +66,38 @@ class Sequence:
     def forget_scores(self) -> None:
         """Score the prompt again, so that one set of weights scores it all and samples next."""
         if not self.new_tokens:
-            self._scores.clear()
+            start, self._scores = self.request.logprobs.prompt_start, list[Token]()
+            # The positions whose logits are still needed for that.
+            self._unscored = range(0) if start is None else range(start, len(self.tokens) - 1)
 
     def chunk(self, end: int) -> Chunk:
         """The work of computing up to position `end`."""
-        request, scoring, draw = self.request, None, None
+        request, start, scoring, draw = self.request, self.computed, None, None
         if (unscored := self._unscored) and unscored.start < end:
-            targets = request.prompt[unscored.start + 1 : end + 1]
-            scoring = Scoring(unscored.start - self.computed, targets)
+            scoring = Scoring(unscored.start - start, request.prompt[unscored.start + 1 : end + 1])
+        tokens = self.tokens[start:end]
         if end == self.length and request.max_new_tokens:
-            banned = request.stop_ids if self._is_too_short(end) else frozenset()
+            banned = request.stop_ids if end < self._shortest else _NO_IDS
             draw = Draw(request.params, uniform(request.seed, end), self._counts, banned)
-        tokens = self.tokens[self.computed : end]
-        if self.drawing is not None and end == self.length:
-            tokens.append(~self.drawing)
-        return Chunk(
-            tokens, self.computed, self.pages, self.shared, request.logprobs, scoring, draw
-        )
+            if self.drawing is not None:
+                tokens.append(~self.drawing)
+        return Chunk(tokens, start, self.pages, self.shared, request.logprobs, scoring, draw)
 
-    def absorb(self, result: Result, version: str) -> None:
-        self._scores += result.scores
+    def absorb(self, result: Result, version: str) -> bool:
+        """Take a step's result, and say whether there is something to report."""
+        if scores := result.scores:
+            self._scores += scores
+            self._unscored = self._unscored[len(scores) :]
         token = result.token
-        if any(math.isnan(each.logprob) for each in (*result.scores, token) if each):
+        if (token and math.isnan(token.logprob)) or (
+            scores and math.isnan(sum(s.logprob for s in scores))
+        ):
             self.finish = _NOT_FINITE
         elif token is not None:
             self._append(token, version)
-            self.finish = self._stop_after(token.id)
         elif not self.request.max_new_tokens and self.computed == len(self.tokens):
             self.finish = Finish("length")
+        return self.finish is not None or 0 < self.request.stream_interval <= len(self._unreported)
 
     def _append(self, token: Token, version: str) -> None:
         if not self._spans or self._spans[-1].version != version:
@@ -117,17 +108,13 @@ class Sequence:
         if self._counts is not None:
             self._counts[token.id] += 1
 
-    def _stop_after(self, token: int) -> Finish | None:
-        matched = self._stops.push(token) if self._stops else None
-        if matched and not self._is_too_short(len(self.tokens)):
-            return matched
-        if token in self.request.stop_ids:
-            return Finish("stop", matched=token)
-        return Finish("length") if self.new_tokens == self.request.max_new_tokens else None
-
-    @property
-    def has_news(self) -> bool:
-        return self.finish is not None or 0 < self.request.stream_interval <= len(self._unreported)
+        matched = self._stops.push(token.id) if self._stops else None
+        if matched and len(self.tokens) >= self._shortest:
+            self.finish = matched
+        elif token.id in self.request.stop_ids:
+            self.finish = Finish("stop", matched=token.id)
+        elif len(self.tokens) == self.longest:
+            self.finish = Finish("length")
 
     def report(self, current_version: str) -> Output:
         tokens, self._unreported = self._unreported, []

@@ -30,7 +30,7 @@ Result = TypeVar("Result")
 
 
 async def generate_samples(frontend: Frontend, requests: list[LiveRequest]) -> list[Sample]:
-    submission = frontend.requests.submit(requests)
+    submission = await frontend.submit(requests)
     try:
         return [_sample(frontend, live) for live in await submission.finished()]
     finally:

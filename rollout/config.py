@@ -12,11 +12,19 @@ from rollout.errors import InvalidInput
 from rollout.validation import convert
 
 CONFIG_FORMAT_VERSION = 1
-SERVER_ONLY = ("node_rank", "host", "port", "served_model_name", "incremental_streaming_output")
+SERVER_ONLY = (
+    *("node_rank", "host", "port", "served_model_name", "incremental_streaming_output"),
+    *("allow_auto_truncate", "tool_call_parser", "reasoning_parser", "logit_processors"),
+    *("max_sessions", "log_interval", "log_requests", "log_requests_level", "profile_dir"),
+)
 LARGEST = 2**31 - 1
 
 Count = Annotated[int, Meta(ge=1, le=LARGEST)]
 Ranks = Annotated[int, Meta(ge=1, le=1024)]
+LogLevel = Literal["debug", "info", "warning", "error", "critical"]
+RequestsLevel = Annotated[int, Meta(ge=0, le=3)]
+ToolParser = Literal["hermes", "qwen", "qwen25", "llama3", "mistral"]
+ReasoningParser = Literal["qwen3", "deepseek-r1"]
 Seconds = Annotated[float, Meta(gt=0, le=1e6)]
 
 
@@ -105,9 +113,24 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     incremental_streaming_output: Annotated[
         bool, described("stream only what is new in each event")
     ] = False
-    log_level: Annotated[
-        Literal["debug", "info", "warning", "error", "critical"], described("what to log")
-    ] = "info"
+    allow_auto_truncate: Annotated[
+        bool, described("cut a prompt's end, or max_new_tokens, instead of refusing")
+    ] = False
+    tool_call_parser: Annotated[ToolParser | None, described("how the model writes calls")] = None
+    reasoning_parser: Annotated[ReasoningParser | None, described("how it marks reasoning")] = None
+    logit_processors: Annotated[
+        list[Annotated[str, Meta(pattern=r"^[\w-]+=.+:\w+$")]] | None,
+        described("NAME=module:function, for requests to choose from"),
+    ] = None
+    max_sessions: Annotated[Count, described("the most sessions open at once")] = 1024
+
+    log_level: Annotated[LogLevel, described("what to log")] = "info"
+    log_interval: Annotated[Seconds, described("seconds between lines of throughput")] = 10.0
+    log_requests: Annotated[bool, described("log each finished request")] = False
+    log_requests_level: Annotated[
+        RequestsLevel, described("0: counts; 1: and parameters; 2: and some text; 3: all text")
+    ] = 0
+    profile_dir: Annotated[str | None, described("where traces go; default: no profiling")] = None
 
     def __post_init__(self) -> None:
         if self.chunked_prefill_size == 0:
@@ -119,6 +142,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
                 "several nodes need dist_init_addr, and hold one replica (dp_size 1)"
             )
         self.model_overrides()
+
+    def processors(self) -> dict[str, str]:
+        return dict(each.split("=", 1) for each in self.logit_processors or ())
 
     def model_overrides(self) -> dict[str, Any]:
         try:

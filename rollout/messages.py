@@ -44,6 +44,17 @@ class Logprobs(Struct, frozen=True):
     top: int = 0
     ids: tuple[int, ...] = ()
     kept: bool = False  # the ids that passed the filters; the token's value is then among them
+    unmasked: bool = False  # its value before penalties, bias, processors and the grammar
+
+
+class Grammar(Struct, frozen=True):
+    kind: Literal["json_schema", "regex", "ebnf"]
+    text: str
+
+
+class Processor(Struct, frozen=True):
+    name: str
+    params: dict[str, Any]
 
 
 class Request(Struct, frozen=True):
@@ -58,6 +69,13 @@ class Request(Struct, frozen=True):
     resumed_tokens: int = 0
     logprobs: Logprobs = Logprobs()
     stream_interval: int = 0  # report every so many tokens; 0: only at the end
+    grammar: Grammar | None = None
+    processor: Processor | None = None
+
+    @property
+    def earlier(self) -> list[int]:
+        """What this sample made before it was resumed."""
+        return self.prompt[len(self.prompt) - self.resumed_tokens :]
 
 
 class Token(Struct, array_like=True, gc=False):
@@ -66,6 +84,7 @@ class Token(Struct, array_like=True, gc=False):
     top: list[tuple[float, int]] | None = None
     chosen: list[float] | None = None  # for `Logprobs.ids`
     kept: bytes | None = None  # int32 ids
+    unmasked: float | None = None
 
 
 class Span(Struct):
@@ -178,6 +197,29 @@ class Restore(Command):
 class Relabel(Command):
     version: str
     interrupt: bool
+
+
+class Limit(Command):
+    budget: int
+    max_running: int
+
+
+class StartProfile(Command):
+    stem: str  # of the trace's path
+    steps: int  # 0: until it is stopped
+    with_stack: bool
+    record_shapes: bool
+
+
+class StopProfile(Command):
+    pass
+
+
+class Compile(Command):
+    """Runs off the step loop."""
+
+    grammar: Grammar
+    earlier: list[int]
 
 
 class Switch(Command):  # Switched
@@ -294,6 +336,10 @@ class Call(Struct):
         | Release
         | Restore
         | Relabel
+        | Limit
+        | StartProfile
+        | StopProfile
+        | Compile
         | Switch
         | Open
         | Stage

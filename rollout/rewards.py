@@ -2,12 +2,9 @@
 
 import asyncio
 import contextlib
-import importlib
 import inspect
 import math
-import os
 import re
-import sys
 import threading
 from collections.abc import Awaitable, Callable, Mapping
 from concurrent.futures import Future
@@ -16,6 +13,7 @@ from fractions import Fraction
 from typing import Any
 
 from rollout.errors import InvalidInput, RolloutError
+from rollout.plugins import load_function
 from rollout.prompts import Row, find_column
 from rollout.sample import Sample
 
@@ -104,20 +102,9 @@ def find_reward(name: str, answer_key: str | None = None) -> Reward:
     """`exact_match`, `numeric`, or `module:function` with the working folder on the path."""
     if name.replace("-", "_") in ("exact_match", "numeric"):
         return AnswerReward(name == "numeric", answer_key)
-    module, _, function = name.rpartition(":")
-    if not module:
+    if ":" not in name:
         raise InvalidInput(f"--reward {name!r}: use exact_match, numeric or module:function")
-    folder = os.getcwd()
-    if module.endswith(".py"):
-        folder, module = os.path.split(os.path.abspath(module.removesuffix(".py")))
-    sys.path.insert(0, folder)
-    try:
-        found = getattr(importlib.import_module(module), function)
-    except Exception as error:
-        raise InvalidInput(f"--reward {name!r}: {type(error).__name__}: {error}") from None
-    if not callable(found):
-        raise InvalidInput(f"--reward {name!r} is not a function")
-    return found
+    return load_function(name, "--reward")
 
 
 class Scorer:

@@ -44,6 +44,10 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_f
     stop_token_ids: list[Natural] | None = None
     ignore_eos: bool = False
 
+    json_schema: str | None = None
+    regex: str | None = None
+    ebnf: str | None = None
+
     no_stop_trim: bool = False
     skip_special_tokens: bool = True
 

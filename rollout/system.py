@@ -7,6 +7,8 @@ import resource
 import sys
 
 BACKGROUND_NICENESS = 5
+# Beside generation on a CPU, an update rests this many times as long as it has worked.
+REST_PER_WORK = 3
 
 
 def allow_many_connections() -> None:

@@ -78,11 +78,13 @@ class AsyncRolloutClient:
         *,
         resume: bool = True,
         group: Hashable = None,
+        unmasked_logprobs: bool = False,
         **sampling: Any,
     ) -> Sample:
         """One sample. After an interrupt it goes on exactly, unless `resume` is false.
 
-        Samples in flight under one `group` go to one server.
+        Samples in flight under one `group` go to one server. `unmasked_logprobs` gives the values
+        before grammars, penalties and bias, which a plain trainer computes.
         """
         params = checked_params(params, sampling)
         if params.n != 1:
@@ -92,14 +94,22 @@ class AsyncRolloutClient:
         with self._fleet.member_of(group):
             ids = await self.tokenize(prompt)
             async with self._slots:
-                return await self._sample(ids, replace(params, sampling_seed=seed), resume, group)
+                return await self._sample(
+                    ids, replace(params, sampling_seed=seed), resume, group, unmasked_logprobs
+                )
 
     async def _sample(
-        self, prompt: list[int], params: SamplingParams, resume: bool, group: Hashable
+        self,
+        prompt: list[int],
+        params: SamplingParams,
+        resume: bool,
+        group: Hashable,
+        unmasked: bool,
     ) -> Sample:
         ids: list[int] = []
         logprobs: list[float] = []
         versions: list[str | None] = []
+        key = "output_token_unmasked_logprobs" if unmasked else "output_token_logprobs"
         most, cached = params.max_new_tokens, None
         while True:
             left = None if most is None else most - len(ids)
@@ -109,11 +119,12 @@ class AsyncRolloutClient:
                 "resumed_tokens": len(ids),
                 "return_logprob": True,
                 "return_resumed_text": True,
+                "return_unmasked_logprob": unmasked,
             }
             reply = await self._post("/generate", body, group)
             meta = reply["meta_info"]
             ids += reply["output_ids"]
-            logprobs += [entry[0] for entry in meta["output_token_logprobs"]]
+            logprobs += [entry[0] for entry in meta[key]]
             for span in meta["weight_versions"]:
                 versions += [span["version"]] * (span["end"] - span["start"])
             cached = meta["cached_tokens"] if cached is None else cached

@@ -24,6 +24,7 @@ class Conversation:
         *,
         max_tokens: int | None = None,
         group: Hashable = None,
+        unmasked_logprobs: bool = False,
     ) -> None:
         """`max_tokens` bounds all that follows the prompt. Each turn's seed derives from
         `params.sampling_seed`.
@@ -34,7 +35,7 @@ class Conversation:
         seed = self._params.sampling_seed
         self._seed = fresh_seed() if seed is None else seed
         self._max_tokens = max_tokens
-        self._group = group
+        self._options: dict[str, Any] = {"group": group, "unmasked_logprobs": unmasked_logprobs}
         self._ids: list[int] = []
         self._turns: list[tuple[int, Sample]] = []  # with where each begins in `_ids`
 
@@ -62,7 +63,7 @@ class Conversation:
         return turn
 
     async def _ask(self, params: SamplingParams) -> Sample:
-        return await self._client.generate(self.ids, params, group=self._group)
+        return await self._client.generate(self.ids, params, **self._options)
 
     async def append(self, addition: Prompt) -> None:
         """Add ids, plain text, or messages (a tool's result, a user's turn) after a reply."""

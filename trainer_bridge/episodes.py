@@ -69,6 +69,7 @@ class Episodes:
     max_tokens: int | None
     timeout: float | None
     prompt_key: str | None
+    unmasked_logprobs: bool
     token_limit: int = 0  # the servers'
 
     async def group(
@@ -103,7 +104,14 @@ class Episodes:
         budget = self.max_tokens
         if self.episode and (room := self.token_limit - len(prompt)) > 0:
             budget = min(budget or room, room)
-        conversation = _Patient(self.client, prompt, params, max_tokens=budget, group=home)
+        conversation = _Patient(
+            self.client,
+            prompt,
+            params,
+            max_tokens=budget,
+            group=home,
+            unmasked_logprobs=self.unmasked_logprobs,
+        )
         reward, cut_by = None, None
         try:
             async with asyncio.timeout(self.timeout) as limit:

@@ -57,6 +57,7 @@ class RolloutStream:
         episode: Episode | None = None,
         max_episode_tokens: int | None = None,
         episode_timeout: float | None = None,
+        unmasked_logprobs: bool = False,
         reward_timeout: float = 60.0,
         batch_timeout: float = 3600.0,
         position: dict[str, Any] | None = None,
@@ -84,7 +85,13 @@ class RolloutStream:
             _check_rows(prompts, prompt_key, reward)
         scorer = Scorer(reward, reward_timeout) if reward else None
         self._episodes = Episodes(
-            client._async, scorer, episode, max_episode_tokens, episode_timeout, prompt_key
+            client._async,
+            scorer,
+            episode,
+            max_episode_tokens,
+            episode_timeout,
+            prompt_key,
+            unmasked_logprobs,
         )
         self._order = Position(len(prompts), seed, shuffle, position)
         self._position = self._order.save([])

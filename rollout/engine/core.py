@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
 from rollout.detokenizer import Vocabulary
+from rollout.engine.grammars import Grammars
 from rollout.engine.plan import Chunk, Result
 from rollout.engine.scheduler import Scheduler
 from rollout.engine.sequence import Sequence
@@ -49,11 +50,13 @@ class Core:
         scheduler: Scheduler,
         vocabulary: Vocabulary | None = None,
         overlaps: bool = False,
+        grammars: Grammars | None = None,
     ) -> None:
         self.runner = runner
         self.scheduler = scheduler
         self.version = "0"
         self._vocabulary = vocabulary
+        self.grammars = grammars
         self._overlaps = overlaps
         self._launched: _Step | None = None
         self._outputs: list[Output] = []
@@ -110,8 +113,9 @@ class Core:
             sequence.drawing = None
             if sequence.finish:
                 continue  # it stopped in the step before, when this one was already launched
-            totals.output_tokens += result.token is not None
-            if sequence.absorb(result, self.version):
+            before, has_news = len(sequence.tokens), sequence.absorb(result, self.version)
+            totals.output_tokens += len(sequence.tokens) - before
+            if has_news:
                 self._outputs.append(sequence.report(self.version))
                 ended += [sequence] if sequence.finish else []
         self.scheduler.remove(ended)
@@ -121,7 +125,15 @@ class Core:
         self._settle()
 
     def submit(self, requests: list[Request]) -> None:
-        self._held += [Sequence(request, self._vocabulary) for request in requests]
+        for request in requests:
+            try:
+                grammar, grammars = request.grammar, self.grammars
+                constraint = (
+                    grammars.start(grammar, request.earlier) if grammar and grammars else None
+                )
+                self._held.append(Sequence(request, self._vocabulary, constraint))
+            except InvalidInput as error:
+                self._end([Sequence(request)], Finish("error", message=str(error)))
         self._settle()
 
     def abort(self, keys: list[int]) -> None:

@@ -33,7 +33,9 @@ def follow(place: Place) -> None:
             Report([], [Answer(first.id or 0, error=(400, f"rank {place.rank}: {error}"))], None)
         )
         threading.Event().wait()  # until rank 0 has passed that on, and ends
-    receiver = Receiver(runner.staging, start.settings.weight_update_timeout, place.in_server)
+    receiver = Receiver(
+        runner.staging, start.settings.weight_update_timeout, place.in_server, lambda: False
+    )
     calls: queue.SimpleQueue[Call] = queue.SimpleQueue()
 
     def receive() -> None:

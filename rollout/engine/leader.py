@@ -8,7 +8,7 @@ import queue
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any, NoReturn
 
@@ -19,17 +19,18 @@ from rollout.engine import startup
 from rollout.engine.core import Core
 from rollout.engine.link import Link, answers_to, in_background
 from rollout.engine.meeting import Meeting
+from rollout.engine.profiler import Profiler
 from rollout.engine.team import Team, TeamRunner
 from rollout.engine.weights.receiver import Receiver
 from rollout.errors import RolloutError
 from rollout.messages import Answer, Call, Command, Place, Report, WeightCommand, addresses
-from rollout.system import calm_the_collector
+from rollout.system import calm_the_collector, yield_to_generation
 
 STATUS_SECONDS = 0.05  # between reports while steps have nothing else to say
 HEARTBEAT_SECONDS = 1.0
 
 
-def _execute(core: Core, command: Command) -> Any:
+def _execute(core: Core, profiler: Profiler, command: Command) -> Any:
     match command:
         case messages.Submit(requests):
             return core.submit(requests)
@@ -51,6 +52,13 @@ def _execute(core: Core, command: Command) -> Any:
             return core.relabel(version, interrupt)
         case messages.Switch():
             return core.switch(command)
+        case messages.Limit(budget, max_running):
+            core.scheduler.budget, core.scheduler.max_running = budget, max_running
+            return None
+        case messages.StartProfile():
+            return profiler.start(command)
+        case messages.StopProfile():
+            return profiler.stop()
     raise TypeError(f"the step loop cannot execute {command}")
 
 
@@ -69,7 +77,8 @@ def _attempt(action: Callable[[], Any]) -> Future[Any]:
 
 
 class _StepLoop:
-    def __init__(self, core: Core, link: Link, beat: float) -> None:
+    def __init__(self, core: Core, link: Link, profiler: Profiler, beat: float) -> None:
+        self._profiler = profiler
         self._core, self._link, self._beat = core, link, beat
         self._jobs: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._answers: list[Answer] = []
@@ -80,7 +89,7 @@ class _StepLoop:
         def note(done: Future[Any]) -> None:
             self._answers += answers_to(call, done)
 
-        action = partial(_execute, self._core, call.command)
+        action = partial(_execute, self._core, self._profiler, call.command)
         self._jobs.put(lambda: _attempt(action).add_done_callback(note))
 
     def between_steps(self, start: Callable[[], Future[Any]]) -> None:
@@ -122,7 +131,8 @@ class _StepLoop:
                 job()
             self._report()
             if self._can_step:
-                self._core.step()
+                if self._profiler.around(self._core.step):
+                    self.submit(Call(None, messages.StopProfile()))
                 self._report()
 
 
@@ -149,14 +159,27 @@ def lead(place: Place) -> None:
     core = startup.build_core(start, TeamRunner(runner, team) if team else runner, started)
     link.send(Report([], [Answer(first.id or 0, started)], core.status()))
 
-    receiver = Receiver(runner.staging, start.settings.weight_update_timeout, place.in_server)
-    loop = _StepLoop(core, link, min(HEARTBEAT_SECONDS, start.settings.watchdog_timeout / 4))
+    receiver = Receiver(
+        runner.staging, start.settings.weight_update_timeout, place.in_server, lambda: core.can_step
+    )
+    loop = _StepLoop(
+        core,
+        link,
+        Profiler(place.replica),
+        min(HEARTBEAT_SECONDS, start.settings.watchdog_timeout / 4),
+    )
 
     def handle(call: Call, command: WeightCommand) -> Future[Any]:
         done = receiver.submit(command)
         done = team.share(command, done) if team else done
         done.add_done_callback(partial(link.answer, call))
         return done
+
+    compilers = ThreadPoolExecutor(4, initializer=yield_to_generation)
+
+    def compile_grammar(command: messages.Compile) -> None:
+        assert core.grammars is not None
+        core.grammars.start(command.grammar, command.earlier)
 
     def receive() -> None:
         while call := link.receive():
@@ -165,6 +188,9 @@ def lead(place: Place) -> None:
                     # Two NCCL communicators at work at once can deadlock, so the ranks take a
                     # bucket at a step boundary.
                     loop.between_steps(partial(handle, call, call.command))
+                case messages.Compile():
+                    compiled = compilers.submit(compile_grammar, call.command)
+                    compiled.add_done_callback(partial(link.answer, call))
                 case WeightCommand():
                     handle(call, call.command)
                 case _:

@@ -3,10 +3,18 @@
 Thousands are made per step and none is in a cycle, so the garbage collector need not see them.
 """
 
+from typing import Any
+
 from msgspec import Struct
 
 from rollout.messages import Logprobs, Token
 from rollout.sampling import SamplingParams
+
+
+class Processing(Struct, array_like=True, gc=False):
+    name: str
+    params: dict[str, Any]
+    tokens: list[int]
 
 
 class Draw(Struct, array_like=True, gc=False):
@@ -16,6 +24,8 @@ class Draw(Struct, array_like=True, gc=False):
     uniform: float
     counts: dict[int, int] | None  # how often each token was sampled, if penalties apply
     banned: frozenset[int]
+    mask: bytes | None = None  # a grammar's: a bit per token, the lowest first
+    processing: Processing | None = None
 
 
 class Scoring(Struct, array_like=True, gc=False):

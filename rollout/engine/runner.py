@@ -12,6 +12,7 @@ from rollout.engine.batch import build_batch
 from rollout.engine.graphs import DecodeGraphs
 from rollout.engine.models.decoder import Decoder
 from rollout.engine.plan import Chunk, Result
+from rollout.engine.processors import Processors
 from rollout.engine.weights.staging import Staging
 from rollout.messages import MemoryTag
 
@@ -27,12 +28,20 @@ class Launched:
 
 
 class Runner:
-    def __init__(self, model: Decoder, staging: Staging, pages: int, graph_rows: int = 0) -> None:
+    def __init__(
+        self,
+        model: Decoder,
+        staging: Staging,
+        pages: int,
+        graph_rows: int = 0,
+        processors: Processors | None = None,
+    ) -> None:
         """Decodes of up to `graph_rows` sequences run as graphs."""
         self.model = model
         self.staging = staging
         self.pages = pages
         self._device = model.kernels.device
+        self._processors = processors or Processors()
         self._graph_rows = graph_rows
         self._graphs: DecodeGraphs | None = None
         self._caches = model.new_caches(pages + 1)  # the last page takes writes that nobody reads
@@ -62,7 +71,9 @@ class Runner:
         if draws:
             if len(rows) < len(hidden):
                 hidden = hidden.index_select(0, cuda.upload(rows, np.int64, self._device))
-            drawn = sampler.sample(self.model.kernels, self.model.logits(hidden), draws, wanted)
+            drawn = sampler.sample(
+                self.model.kernels, self.model.logits(hidden), draws, wanted, self._processors
+            )
         self._last_draws = drawn.ids if drawn else None
         return Launched(plan, scores, drawn, cuda.fence(self._device))
 

@@ -25,8 +25,8 @@ class Scheduler:
         self.totals = Totals()
         self.running: list[Sequence] = []  # oldest first
         self.waiting: deque[Sequence] = deque()
-        self._budget = budget
-        self._max_running = max_running
+        self.budget = budget
+        self.max_running = max_running
         self._share = share
 
     @property
@@ -40,7 +40,7 @@ class Scheduler:
     def plan(self) -> dict[Sequence, Chunk]:
         """Plan a step, and count its tokens as computed."""
         chunks: dict[Sequence, Chunk] = {}
-        budget, may_admit, index = self._budget, True, 0
+        budget, may_admit, index = self.budget, True, 0
         while budget:
             if index == len(self.running) and not (may_admit and self._admit_next()):
                 break
@@ -58,11 +58,11 @@ class Scheduler:
                 # The youngest gives way. It is not in this plan yet, so nobody counts on its work.
                 self._preempt_youngest()
                 may_admit = False
-        self.totals.computed_tokens += self._budget - budget
+        self.totals.computed_tokens += self.budget - budget
         return chunks
 
     def _admit_next(self) -> bool:
-        if not self.waiting or len(self.running) == self._max_running:
+        if not self.waiting or len(self.running) >= self.max_running:
             return False
         sequence = self.waiting[0]
         hits = self.cache.match(sequence.tokens)

@@ -7,17 +7,25 @@ import math
 from collections import Counter
 
 from rollout.detokenizer import Vocabulary
-from rollout.engine.plan import Chunk, Draw, Result, Scoring
-from rollout.messages import Finish, Output, Request, Span, Token
+from rollout.engine.grammars import Constraint
+from rollout.engine.plan import Chunk, Draw, Processing, Result, Scoring
+from rollout.messages import Finish, Logprobs, Output, Request, Span, Token
 from rollout.sampling import as_list, uniform
 from rollout.stops import StopMatcher
 
-_NOT_FINITE = Finish("error", message="the logits are not finite: check the weights and penalties")
+_NOT_FINITE = Finish(
+    "error", message="the logits are not finite: see the weights, penalties or processor"
+)
 _NO_IDS: frozenset[int] = frozenset()
 
 
 class Sequence:
-    def __init__(self, request: Request, vocabulary: Vocabulary | None = None) -> None:
+    def __init__(
+        self,
+        request: Request,
+        vocabulary: Vocabulary | None = None,
+        constraint: Constraint | None = None,
+    ) -> None:
         self.request = request
         self.tokens = list(request.prompt)
         self.longest = len(request.prompt) + request.max_new_tokens
@@ -36,10 +44,12 @@ class Sequence:
         # Its output begins before the prompt's end if it was resumed.
         params, own_start = request.params, len(request.prompt) - request.resumed_tokens
         self._shortest = own_start + params.min_new_tokens
-        self._counts = Counter(request.prompt[own_start:]) if params.penalises else None
+        self._counts = Counter(request.earlier) if params.penalises else None
         self._stops = None
         if vocabulary is not None and (as_list(params.stop) or as_list(params.stop_regex)):
-            self._stops = StopMatcher(vocabulary, params, request.prompt[own_start:])
+            self._stops = StopMatcher(vocabulary, params, request.earlier)
+        self._constraint = constraint
+        self._is_plain = not (params.penalises or constraint or request.processor)
         self._unreported: list[Token] = []
         self._spans: list[Span] = []
         self.forget_scores()
@@ -56,7 +66,7 @@ class Sequence:
     @property
     def can_be_planned_ahead(self) -> bool:
         """Whether its next chunk is known before the results of its last."""
-        return self._counts is None and not self._unscored and self.request.max_new_tokens > 0
+        return self._is_plain and not self._unscored and self.request.max_new_tokens > 0
 
     @property
     def first_needed(self) -> int:
@@ -79,9 +89,31 @@ class Sequence:
         if end == self.length and request.max_new_tokens:
             banned = request.stop_ids if end < self._shortest else _NO_IDS
             draw = Draw(request.params, uniform(request.seed, end), self._counts, banned)
-            if self.drawing is not None:
+            if not self._is_plain:
+                self._restrict(draw)
+            elif self.drawing is not None:
                 tokens.append(~self.drawing)
         return Chunk(tokens, start, self.pages, self.shared, request.logprobs, scoring, draw)
+
+    def _restrict(self, draw: Draw) -> None:
+        if self._constraint:
+            draw.mask = self._constraint.mask
+        if processor := self.request.processor:
+            draw.processing = Processing(processor.name, processor.params, self.tokens)
+
+    def _follow_grammar(self, constraint: Constraint, version: str) -> None:
+        """A token that the mask leaves no choice in has log-probability 0, and needs no logits.
+
+        A run of them is appended at once, and the next step computes it as one chunk.
+        """
+        needs_logits = self.request.logprobs != Logprobs(self.request.logprobs.prompt_start)
+        while self.finish is None:
+            if problem := constraint.push(self.tokens[-1:]):
+                self.finish = Finish("error", message=f"the grammar failed: {problem[:300]}")
+            elif needs_logits or self.request.processor or (forced := constraint.forced()) is None:
+                return
+            else:
+                self._append(Token(forced, 0.0), version)
 
     def absorb(self, result: Result, version: str) -> bool:
         """Take a step's result, and say whether there is something to report."""
@@ -95,6 +127,8 @@ class Sequence:
             self.finish = _NOT_FINITE
         elif token is not None:
             self._append(token, version)
+            if self._constraint:
+                self._follow_grammar(self._constraint, version)
         elif not self.request.max_new_tokens and self.computed == len(self.tokens):
             self.finish = Finish("length")
         return self.finish is not None or 0 < self.request.stream_interval <= len(self._unreported)

@@ -12,9 +12,11 @@ from rollout.constants import PAGE_SIZE
 from rollout.detokenizer import Vocabulary
 from rollout.engine import cuda
 from rollout.engine.core import Core, Device
+from rollout.engine.grammars import Grammars
 from rollout.engine.meeting import Meeting
 from rollout.engine.models.decoder import Decoder
 from rollout.engine.plan import Chunk, Draw, Scoring
+from rollout.engine.processors import Processors
 from rollout.engine.runner import SCORING_ROWS, Runner
 from rollout.engine.scheduler import Scheduler
 from rollout.engine.weights.files import dummy_tensors, read_files
@@ -128,14 +130,15 @@ def build_runner(
     if kernels.is_asynchronous and not settings.disable_cuda_graph:
         graph_rows = min(settings.cuda_graph_max_bs, settings.max_running_requests)
     started = Started(device.type, kernels.name, kernels.is_asynchronous, budget, pages)
-    return Runner(model, staging, pages, graph_rows), started
+    return Runner(model, staging, pages, graph_rows, Processors(settings)), started
 
 
 def build_core(start: Start, runner: Device, started: Started) -> Core:
-    settings, vocabulary = start.settings, None
+    settings, vocabulary, grammars = start.settings, None, None
     if start.tokenizer_json is not None:
         vocabulary = Vocabulary(Tokenizer.from_str(start.tokenizer_json))
+        grammars = Grammars(start.tokenizer_json, start.spec.vocab_size, start.spec.eos_token_id)
     share, running = not settings.disable_radix_cache, settings.max_running_requests
     scheduler = Scheduler(started.pages, started.token_budget, running, share)
     overlaps = started.is_asynchronous and not settings.disable_overlap_schedule
-    return Core(runner, scheduler, vocabulary, overlaps)
+    return Core(runner, scheduler, vocabulary, overlaps, grammars)

@@ -5,6 +5,7 @@ import shutil
 import sys
 
 import msgspec
+from setproctitle import setproctitle
 
 from rollout.engine.link import exit_after, in_background
 from rollout.errors import RolloutError
@@ -24,6 +25,8 @@ def _run(place: Place) -> None:
 
 def main() -> None:
     place = msgspec.json.decode(sys.argv[1], type=Place)
+    os.environ["SPT_NOENV"] = "1"  # or the title would overwrite the environment
+    setproctitle(f"rollout::engine replica {place.replica} rank {place.rank}")
 
     def await_parent() -> None:
         os.read(sys.stdin.fileno(), 1)  # returns when the front end ends, even by SIGKILL

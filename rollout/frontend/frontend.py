@@ -12,10 +12,12 @@ from rollout import messages
 from rollout.config import Settings
 from rollout.constants import PAGE_SIZE
 from rollout.errors import InvalidInput, Unavailable
+from rollout.frontend.activity import Activity
 from rollout.frontend.intake import Intake
 from rollout.frontend.model import resolve_model
 from rollout.frontend.replicas import Replicas
-from rollout.frontend.requests import LiveRequests
+from rollout.frontend.requests import LiveRequest, LiveRequests, Submission
+from rollout.frontend.sessions import Sessions
 from rollout.frontend.updates import Policy, Updates
 from rollout.messages import MemoryTag, Switched
 
@@ -29,10 +31,17 @@ class Frontend:
         self.settings = settings
         self.id = uuid.uuid4().hex  # lets clients tell a restarted server from the one they knew
         self.is_ready = False
-        self.requests = LiveRequests(lambda command: self.engine.send(command))
+        self.activity, self.sessions = Activity(settings), Sessions(settings.max_sessions)
+        self.limits: dict[str, int] = {}  # the scheduler's settings, if changed since the launch
+        self.requests = LiveRequests(lambda c: self.engine.send(c), self.activity.note_finished)
         self.engine = Replicas(settings, self.requests.absorb)
         self.engine.stopped.add_done_callback(self._on_stop)
-        self.updates = Updates(self.engine, settings.model_path, settings.weight_update_timeout)
+        self.updates = Updates(
+            self.engine,
+            settings.model_path,
+            settings.weight_update_timeout,
+            self.activity.stall.observe,
+        )
 
     async def start(self) -> None:
         try:
@@ -42,6 +51,8 @@ class Frontend:
             self.close()
             raise
         self.vocabulary = self.model.tokenizer.vocabulary if self.model.tokenizer else None
+        if self.vocabulary:
+            self.activity.decode = self.vocabulary.decode
         self.pool_tokens = self.started.pages * PAGE_SIZE  # of one replica
         self.intake = Intake(self.model, self.pool_tokens)
         self.is_ready = True
@@ -59,6 +70,14 @@ class Frontend:
             raise Unavailable(self.engine.stopped.result())
         if not self.is_ready:
             raise Unavailable("the server is starting")
+
+    async def submit(self, requests: list[LiveRequest]) -> Submission:
+        """Grammars compile first, so that a bad one is refused before anything starts."""
+        constrained = [live.request for live in requests if live.request.grammar]
+        for grammar, earlier in {(each.grammar, tuple(each.earlier)) for each in constrained}:
+            assert grammar is not None
+            await self.engine.call(messages.Compile(grammar, list(earlier)))
+        return self.requests.submit(requests)
 
     async def interrupt(self, pause: bool = False) -> int:
         return await self.engine.call(messages.Pause("abort") if pause else messages.Interrupt())

@@ -3,9 +3,9 @@
 import itertools
 from collections.abc import Collection
 
-from rollout.errors import InvalidInput
+from rollout.errors import InvalidInput, name_some
 from rollout.frontend.model import Model
-from rollout.messages import Logprobs, Request
+from rollout.messages import Grammar, Logprobs, Processor, Request
 from rollout.prompts import Prompt
 from rollout.sampling import SamplingParams, as_list, derive_seed, fresh_seed
 from rollout.stops import compile_stop_regex
@@ -18,20 +18,24 @@ class Intake:
     def __init__(self, model: Model, pool_tokens: int) -> None:
         self._spec = model.spec
         self._tokenizer = model.tokenizer
+        self._truncates = model.settings.allow_auto_truncate
+        self._processors = list(model.settings.processors())
         self._keys = itertools.count()
         self.limit, self._limit_name = min(
             (model.spec.context_length, "the context length"),
             (pool_tokens, "the KV pool's size (--max-total-tokens)"),
         )
 
-    def encode(self, prompt: Prompt) -> list[int]:
+    def encode(self, prompt: Prompt, is_addition: bool = False) -> list[int]:
         if isinstance(prompt, list) and not (prompt and isinstance(prompt[0], dict)):
             return prompt  # type: ignore[return-value]
         if self._tokenizer is None:
             raise InvalidInput(f"text: send input_ids instead, since {_NO_TOKENIZER}")
         if not prompt:
             raise InvalidInput("text: the prompt is empty")
-        return self._tokenizer.encode(prompt)
+        return (self._tokenizer.encode_after_reply if is_addition else self._tokenizer.encode)(
+            prompt
+        )
 
     def requests(
         self,
@@ -40,9 +44,18 @@ class Intake:
         logprobs: Logprobs = _OWN_LOGPROB,
         resumed_tokens: int = 0,
         stream_interval: int = 0,
+        processor: Processor | None = None,
     ) -> list[Request]:
         """One request for each of the `n` samples."""
         self.check_params(params)
+        if processor and processor.name not in self._processors:
+            known = name_some(self._processors) or "none (--logit-processors)"
+            raise InvalidInput(
+                f"custom_logit_processor must be a name, never code; there are: {known}"
+            )
+        if self._truncates and not resumed_tokens:
+            prompt = prompt[: self.limit - 1]
+        grammar = self._grammar(params)
         max_new_tokens = self.check_prompt(prompt, params, resumed_tokens)
         self._check_logprobs(logprobs, len(prompt))
         stop_ids = (
@@ -60,6 +73,8 @@ class Intake:
                 resumed_tokens=resumed_tokens,
                 logprobs=logprobs,
                 stream_interval=stream_interval,
+                grammar=grammar,
+                processor=processor,
             )
             for sample in range(params.n)
         ]
@@ -75,6 +90,7 @@ class Intake:
         if room < 1:
             raise InvalidInput(f"input_ids: the prompt's {len(prompt)} tokens reach {limit}")
         most = room if params.max_new_tokens is None else params.max_new_tokens
+        most = min(most, room) if self._truncates else most
         if most > room:
             raise InvalidInput(
                 f"sampling_params.max_new_tokens: {most} and the prompt's {len(prompt)} tokens "
@@ -94,6 +110,23 @@ class Intake:
                 raise InvalidInput(f"sampling_params.{field} needs text, but {_NO_TOKENIZER}")
         for pattern in as_list(params.stop_regex):
             compile_stop_regex(pattern)
+
+    def _grammar(self, params: SamplingParams) -> Grammar | None:
+        given = [
+            Grammar(k, text)
+            for k in ("json_schema", "regex", "ebnf")
+            if (text := getattr(params, k))
+        ]
+        if not given:
+            return None
+        field = f"sampling_params.{given[0].kind}"
+        if self._tokenizer is None:
+            raise InvalidInput(f"{field} needs text, but {_NO_TOKENIZER}")
+        if len(given) > 1 or params.ignore_eos or params.min_new_tokens:
+            raise InvalidInput(
+                f"{field} decides the end: no other grammar, ignore_eos or min_new_tokens"
+            )
+        return given[0]
 
     def _check_logprobs(self, logprobs: Logprobs, prompt_length: int) -> None:
         self._check_ids("token_ids_logprob", logprobs.ids)

@@ -70,8 +70,10 @@ class Submission:
 
 
 class LiveRequests:
-    def __init__(self, send: Callable[[Submit | Abort], None]) -> None:
-        self._send = send
+    def __init__(
+        self, send: Callable[[Submit | Abort], None], on_finish: Callable[[LiveRequest], None]
+    ) -> None:
+        self._send, self._on_finish = send, on_finish
         self._by_key: dict[int, tuple[LiveRequest, Submission]] = {}
         self._names: set[str] = set()
 
@@ -110,6 +112,7 @@ class LiveRequests:
             live.absorb(output)
             if output.finish:
                 self._forget(output.key)
+                self._on_finish(live)
             submission.note(live)
 
     def fail_all(self, error: RolloutError) -> None:

@@ -1,9 +1,10 @@
 """Prompts to token ids: plain text and chat messages."""
 
+import inspect
 from typing import Any
 
 from rollout.detokenizer import Vocabulary
-from rollout.errors import InvalidInput
+from rollout.errors import InvalidInput, name_some
 from rollout.prompts import Messages
 
 _REPLY = "0reply0marker0"
@@ -38,12 +39,12 @@ class Tokenizer:
         own = [text for text in self.vocabulary.special.values() if example.startswith(text)]
         return tuple(filter(None, [self._auto.bos_token, *own]))
 
-    def _render(self, messages: Messages) -> str:
+    def _render(self, messages: Messages, **variables: Any) -> str:
         if not self._auto.chat_template:
             raise InvalidInput("the tokenizer has no chat template, so it cannot take messages")
         try:
             return self._auto.apply_chat_template(
-                messages, add_generation_prompt=True, tokenize=False
+                messages, add_generation_prompt=True, tokenize=False, **variables
             )
         except Exception as error:  # templates raise what they like
             raise InvalidInput(f"the chat template refused the messages: {error}") from None
@@ -51,6 +52,13 @@ class Tokenizer:
     def encode(self, prompt: str | Messages) -> list[int]:
         text = prompt if isinstance(prompt, str) else self._render(prompt)
         return self._encode(text, isinstance(prompt, str) and not text.startswith(self._openers))
+
+    def encode_chat(self, messages: Messages, tools: Any, variables: dict[str, Any]) -> list[int]:
+        """`variables` are the template's. They may not be options, one of which is a template."""
+        options = inspect.signature(self._auto.apply_chat_template).parameters.keys()
+        if taken := sorted(variables.keys() & (options - {"documents"})):
+            raise InvalidInput(f"chat_template_kwargs: {name_some(taken)} cannot be set")
+        return self._encode(self._render(messages, tools=tools or None, **variables), is_bare=False)
 
     def encode_after_reply(self, addition: str | Messages) -> list[int]:
         """What follows the model's reply: its turn's end, the messages, the next turn's start.

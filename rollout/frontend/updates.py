@@ -10,7 +10,7 @@ import contextlib
 import itertools
 import logging
 import uuid
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
@@ -71,7 +71,10 @@ class Bucket:
 
 
 class Updates:
-    def __init__(self, engine: Replicas, model_path: str, timeout: float) -> None:
+    def __init__(
+        self, engine: Replicas, model_path: str, timeout: float, on_stall: Callable[[float], None]
+    ) -> None:
+        self._on_stall = on_stall
         self.model_path = model_path
         # Held to read or to replace the live weights, or to move their memory.
         self.live_weights = asyncio.Lock()
@@ -257,6 +260,7 @@ class Updates:
         self.model_path = transaction.model_path or self.model_path
         if unsent and policy.warn_if_partial:
             log.warning("the update left %s as they were", name_some(unsent))
+        self._on_stall(switched.stall_seconds)
         log.info("serving weight version %r", switched.weight_version)
         return switched
 

@@ -13,9 +13,23 @@ from starlette.requests import ClientDisconnect
 
 from rollout.config import Settings
 from rollout.errors import InvalidInput, RolloutError, Unavailable
+from rollout.frontend.activity import log_throughput
 from rollout.frontend.frontend import Frontend
-from rollout.server import control, generate, info, sglang_weights, tokens, weights, workers
+from rollout.sampling import SamplingParams
+from rollout.server import (
+    agents,
+    control,
+    generate,
+    info,
+    operations,
+    schemas,
+    sglang_weights,
+    tokens,
+    weights,
+    workers,
+)
 from rollout.server.http import Json, error_body
+from rollout.server.openai import chat, completions
 from rollout.system import allow_many_connections
 
 log = logging.getLogger(__name__)
@@ -28,8 +42,22 @@ LAST_REPLIES_SECONDS = 3
 def build_app(frontend: Frontend) -> FastAPI:
     app = FastAPI(title="rollout")
     app.state.frontend, app.state.worker_url = frontend, None
-    for topic in (generate, tokens, control, weights, sglang_weights, info, workers):
+    for topic in (
+        generate,
+        chat,
+        completions,
+        tokens,
+        agents,
+        control,
+        operations,
+        weights,
+        sglang_weights,
+        info,
+        workers,
+    ):
         app.include_router(topic.router)
+
+    schemas.add_components(app, SamplingParams)
 
     @app.exception_handler(RolloutError)
     async def refuse(_: Request, error: RolloutError) -> Response:
@@ -81,7 +109,13 @@ async def serve(settings: Settings) -> None:
         started = frontend.started
         log.info("%s kernels, a KV pool of %d tokens", started.kernels, frontend.pool_tokens)
         print(f"Serving {settings.model_path} at {url}", flush=True)
-        raise Unavailable(await asyncio.shield(frontend.engine.stopped))
+        logging_task = asyncio.create_task(
+            log_throughput(lambda: frontend.engine.status, settings.log_interval)
+        )
+        try:
+            raise Unavailable(await asyncio.shield(frontend.engine.stopped))
+        finally:
+            logging_task.cancel()
 
     running = asyncio.create_task(run())
     for number in (signal.SIGINT, signal.SIGTERM):

@@ -8,6 +8,7 @@ from msgspec import Meta, Struct
 
 from rollout.messages import MemoryTag, PauseMode
 from rollout.server.http import Json, Ready, read_body
+from rollout.server.schemas import takes
 from rollout.validation import convert
 
 router = APIRouter(tags=["control"])
@@ -34,20 +35,20 @@ class MemoryBody(Struct):
     tags: list[MemoryTag] = []  # none is all
 
 
-@router.post("/interrupt")
+@router.post("/interrupt", openapi_extra=takes(InterruptBody))
 async def interrupt(request: Request, frontend: Ready) -> Response:
     body = await read_body(request, InterruptBody)
     return Json({"num_interrupted_requests": await frontend.interrupt(body.pause)})
 
 
-@router.post("/abort_request")
+@router.post("/abort_request", openapi_extra=takes(AbortBody))
 async def abort_request(request: Request, frontend: Ready) -> Response:
     body = await read_body(request, AbortBody)
     await frontend.abort(None if body.abort_all else body.rid)
     return Response()
 
 
-@router.post("/pause_generation")
+@router.post("/pause_generation", openapi_extra=takes(PauseBody))
 async def pause_generation(request: Request, frontend: Ready) -> Response:
     await frontend.updates.pause((await read_body(request, PauseBody)).mode)
     return Json({"message": "generation is paused", "status": "ok"})
@@ -70,14 +71,14 @@ async def _tags(request: Request) -> list[MemoryTag]:
     return (await read_body(request, MemoryBody)).tags or list(get_args(MemoryTag))
 
 
-@router.post("/release_memory_occupation")
+@router.post("/release_memory_occupation", openapi_extra=takes(MemoryBody))
 @router.get("/release_memory_occupation", include_in_schema=False)
 async def release_memory_occupation(request: Request, frontend: Ready) -> Response:
     await frontend.release(await _tags(request))
     return Json(None)
 
 
-@router.post("/resume_memory_occupation")
+@router.post("/resume_memory_occupation", openapi_extra=takes(MemoryBody))
 @router.get("/resume_memory_occupation", include_in_schema=False)
 async def resume_memory_occupation(request: Request, frontend: Ready) -> Response:
     await frontend.restore(await _tags(request))

@@ -1,14 +1,15 @@
 """The body of `/generate`, and the requests that it stands for."""
 
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
-from msgspec import Struct
+from msgspec import Meta, Struct, json
 
 from rollout.config import Count
 from rollout.errors import InvalidInput
 from rollout.frontend.intake import Intake
 from rollout.frontend.requests import LiveRequest
-from rollout.messages import Logprobs
+from rollout.frontend.sessions import SessionParams
+from rollout.messages import Logprobs, Processor
 from rollout.prompts import Prompt
 from rollout.sampling import Natural, SamplingParams
 from rollout.validation import convert, without_nulls
@@ -20,13 +21,10 @@ _UNSUPPORTED = (
     "video_data",
     "audio_data",
     "lora_path",
-    "session_params",
-    "custom_logit_processor",
     "return_hidden_states",
     "return_routed_experts",
     "return_sampling_mask",
 )
-_UNSUPPORTED_SAMPLING = ("json_schema", "regex", "ebnf", "structural_tag")
 
 Value = TypeVar("Value")
 
@@ -36,7 +34,9 @@ class GenerateBody(Struct, frozen=True):
 
     text: str | list[str] | None = None
     input_ids: list[int | list[int]] | None = None
-    sampling_params: dict[str, Any] | list[dict[str, Any]] = {}
+    sampling_params: Annotated[
+        dict[str, Any] | list[dict[str, Any]], Meta(description="see SamplingParams")
+    ] = {}
     rid: str | list[str] | None = None
     resumed_tokens: Natural | list[Natural] = 0
     return_logprob: bool | list[bool] = False
@@ -46,18 +46,17 @@ class GenerateBody(Struct, frozen=True):
     return_text_in_logprobs: bool = False
     return_prompt_token_ids: bool = False
     return_resumed_text: bool = False
+    return_unmasked_logprob: bool = False
+    session_params: SessionParams | None = None
+    custom_logit_processor: str | list[str | None] | None = None
     stream: bool = False
     server_id: str | None = None
-
-
-class _CustomParams(Struct, frozen=True):
-    return_top_p_token_ids: bool = False
 
 
 class _WireParams(Struct, frozen=True):
     """The keys of `sampling_params` that do not change what is sampled."""
 
-    custom_params: _CustomParams = _CustomParams()
+    custom_params: dict[str, Any] = {}
     stream_interval: Count = 1
     spaces_between_special_tokens: bool = True  # fast tokenizers never add any
     beam_width: int = 1
@@ -73,9 +72,10 @@ def read_generate_body(fields: dict[str, Any]) -> GenerateBody:
 
 def _read_params(fields: dict[str, Any]) -> tuple[SamplingParams, _WireParams]:
     fields = without_nulls(fields, keep=("max_new_tokens",))
-    for name in _UNSUPPORTED_SAMPLING:
-        if fields.pop(name, None):
-            raise InvalidInput(f"sampling_params.{name}: constrained decoding is not supported")
+    if fields.pop("structural_tag", None):
+        raise InvalidInput("sampling_params.structural_tag is not supported")
+    if isinstance(fields.get("json_schema"), dict):
+        fields["json_schema"] = json.encode(fields["json_schema"]).decode()
     own = {name: fields.pop(name) for name in _WireParams.__struct_fields__ if name in fields}
     wire = convert(own, _WireParams, "sampling_params")
     if wire.beam_width > 1:
@@ -114,7 +114,9 @@ def _chosen_ids(body: GenerateBody, count: int) -> list[tuple[int, ...]]:
     return [convert(each or (), tuple[int, ...], field) for each in lists]
 
 
-def build_requests(body: GenerateBody, intake: Intake) -> tuple[list[LiveRequest], bool]:
+def build_requests(
+    body: GenerateBody, intake: Intake, history: list[int]
+) -> tuple[list[LiveRequest], bool]:
     """The requests, one prompt after another, and whether the reply is a list."""
     prompts, is_batch = _prompts(body)
     count = len(prompts)
@@ -127,15 +129,27 @@ def build_requests(body: GenerateBody, intake: Intake) -> tuple[list[LiveRequest
         raise InvalidInput("logprob_start_len must be -1 or a position in the prompt")
 
     lives: list[LiveRequest] = []
+    processors = _each("custom_logit_processor", body.custom_logit_processor, count)
     for index, chosen in enumerate(_chosen_ids(body, count)):
         (params, wire), rid, start = all_params[index], rids[index], starts[index]
-        logprobs = Logprobs(kept=wire.custom_params.return_top_p_token_ids)
+        logprobs = Logprobs(kept=bool(wire.custom_params.get("return_top_p_token_ids")))
         if wanted[index]:
-            logprobs = Logprobs(None if start < 0 else start, tops[index], chosen, logprobs.kept)
+            logprobs = Logprobs(
+                None if start < 0 else start,
+                tops[index],
+                chosen,
+                logprobs.kept,
+                body.return_unmasked_logprob,
+            )
         interval = wire.stream_interval if body.stream else 0
         try:
-            ids = intake.encode(prompts[index])
-            requests = intake.requests(ids, params, logprobs, resumed[index], interval)
+            ids = history + intake.encode(prompts[index], is_addition=bool(history))
+            processor = (
+                Processor(chosen_name, wire.custom_params)
+                if (chosen_name := processors[index])
+                else None
+            )
+            requests = intake.requests(ids, params, logprobs, resumed[index], interval, processor)
         except InvalidInput as error:
             raise InvalidInput(f"{error} (prompt {index})" if is_batch else str(error)) from None
         is_shared = isinstance(body.rid, str)

@@ -49,8 +49,7 @@ class Reply:
         self._lists: defaultdict[str, list[Any]] = defaultdict(list)
         self._growing = GrowingText(vocabulary, live.request.params) if vocabulary else None
         self._text = ""
-        prompt, resumed = live.request.prompt, live.request.resumed_tokens
-        self._earlier = prompt[len(prompt) - resumed :] if body.return_resumed_text else []
+        self._earlier = live.request.earlier if body.return_resumed_text else []
         self._is_first = True
 
     def render(self, only_new: bool = False) -> dict[str, Any]:
@@ -110,6 +109,10 @@ class Reply:
     def _add_entries(self, side: str, tokens: list[Token]) -> None:
         wanted, entry = self._live.request.logprobs, self._entry
         self._lists[f"{side}_token_logprobs"] += [entry(t.logprob, t.id) for t in tokens]
+        if wanted.unmasked and side == "output":
+            self._lists["output_token_unmasked_logprobs"] += [
+                entry(t.unmasked, t.id) for t in tokens
+            ]
         if wanted.top:
             self._lists[f"{side}_top_logprobs"] += [
                 token.top and [entry(*pair) for pair in token.top] for token in tokens

@@ -100,7 +100,9 @@ async def server_info(frontend: Ready) -> Response:
         "totals": status.totals,
         "internal_states": [_load(frontend)],
     }
-    return Json(asdict(frontend.settings) | _LAYOUT | resolved | live | _load(frontend))
+    return Json(
+        asdict(frontend.settings) | _LAYOUT | resolved | frontend.limits | live | _load(frontend)
+    )
 
 
 @router.get("/get_memory_pool_size")
@@ -154,4 +156,5 @@ class _Metrics:
 
 @router.get("/metrics")
 async def metrics(frontend: Ready) -> Response:
-    return Response(generate_latest(_Metrics(frontend)), media_type=CONTENT_TYPE_LATEST)
+    text = generate_latest(_Metrics(frontend)) + generate_latest(frontend.activity.registry)
+    return Response(text, media_type=CONTENT_TYPE_LATEST)

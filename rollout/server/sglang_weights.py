@@ -12,6 +12,7 @@ from rollout.frontend.frontend import Frontend
 from rollout.frontend.updates import Bucket, Label, Policy
 from rollout.server import sources
 from rollout.server.http import Json, Ready, read_body, read_fields, success
+from rollout.server.schemas import takes
 from rollout.server.weights import update_reply
 from rollout.validation import convert
 
@@ -71,7 +72,7 @@ def _reply(frontend: Frontend, bucket: Bucket) -> Response:
     return Json(reply | {"num_paused_requests": reply["num_interrupted_requests"]})
 
 
-@router.post("/update_weights_from_disk")
+@router.post("/update_weights_from_disk", openapi_extra=takes(sources.DiskBody, SglangOptions))
 async def update_weights_from_disk(request: Request, frontend: Ready) -> Response:
     async with frontend.updates.bucket(token=sources.transaction_of(request)) as bucket:
         fields = await read_fields(request)
@@ -80,14 +81,16 @@ async def update_weights_from_disk(request: Request, frontend: Ready) -> Respons
     return _reply(frontend, bucket)
 
 
-@router.post("/update_weights_from_tensor")
+@router.post("/update_weights_from_tensor", openapi_extra=takes(upload=True))
 async def update_weights_from_tensor(request: Request, frontend: Ready) -> Response:
     async with sources.uploaded_bucket(request, frontend, joins_pause=True) as bucket:
         bucket.policy = _policy(dict(request.query_params), partial=True, strict=False)
     return _reply(frontend, bucket)
 
 
-@router.post("/update_weights_from_distributed")
+@router.post(
+    "/update_weights_from_distributed", openapi_extra=takes(sources.BroadcastBody, SglangOptions)
+)
 async def update_weights_from_distributed(request: Request, frontend: Ready) -> Response:
     async with frontend.updates.bucket(True, sources.transaction_of(request)) as bucket:
         fields = await read_fields(request)
@@ -96,7 +99,7 @@ async def update_weights_from_distributed(request: Request, frontend: Ready) -> 
     return _reply(frontend, bucket)
 
 
-@router.post("/init_weights_update_group")
+@router.post("/init_weights_update_group", openapi_extra=takes(JoinBody))
 async def init_weights_update_group(request: Request, frontend: Ready) -> Response:
     body = convert(await read_fields(request), JoinBody, strict=False)  # the port may be a string
     if (
@@ -120,7 +123,7 @@ async def init_weights_update_group(request: Request, frontend: Ready) -> Respon
     return success("joined the group")
 
 
-@router.post("/destroy_weights_update_group")
+@router.post("/destroy_weights_update_group", openapi_extra=takes(LeaveBody))
 async def destroy_weights_update_group(request: Request, frontend: Ready) -> Response:
     await frontend.engine.call(
         messages.LeaveGroup((await read_body(request, LeaveBody)).group_name)
@@ -128,7 +131,7 @@ async def destroy_weights_update_group(request: Request, frontend: Ready) -> Res
     return success("left the group")
 
 
-@router.post("/update_weight_version")
+@router.post("/update_weight_version", openapi_extra=takes(VersionBody))
 async def update_weight_version(request: Request, frontend: Ready) -> Response:
     body = await read_body(request, VersionBody)
     await frontend.updates.relabel(body.new_version, body.abort_all_requests)
@@ -141,14 +144,14 @@ async def get_weight_version(frontend: Ready) -> Response:
     return Json({"weight_version": frontend.engine.status.weight_version})
 
 
-@router.post("/get_weights_by_name")
+@router.post("/get_weights_by_name", openapi_extra=takes(ReadBody))
 @router.get("/get_weights_by_name", include_in_schema=False)
 async def get_weights_by_name(request: Request, frontend: Ready) -> Response:
     body = convert(dict(request.query_params) | await read_fields(request), ReadBody, strict=False)
     return Json(await frontend.read_weight(body.name, body.truncate_size))
 
 
-@router.post("/weights_checker")
+@router.post("/weights_checker", openapi_extra=takes(CheckerBody))
 @router.get("/weights_checker", include_in_schema=False)
 async def weights_checker(request: Request, frontend: Ready) -> Response:
     await read_body(request, CheckerBody)

@@ -15,11 +15,10 @@ from rollout.errors import InvalidInput
 from rollout.frontend.frontend import Frontend
 from rollout.frontend.updates import Bucket
 from rollout.messages import Broadcast, Files
-from rollout.system import yield_to_generation
+from rollout.system import REST_PER_WORK, yield_to_generation
 from rollout.validation import convert
 
 DEFAULT_GROUP = "weight_update_group"
-REST_PER_WORK = 3
 WRITE_BYTES = 2**22  # of an upload, gathered for each write to its file
 
 _writers = ThreadPoolExecutor(4, initializer=yield_to_generation)

@@ -1,6 +1,7 @@
 """`/tokenize`, for clients that keep samples as ids and hold no tokenizer."""
 
 import asyncio
+from typing import Any
 
 from fastapi import APIRouter, Request, Response
 from msgspec import Struct
@@ -8,6 +9,7 @@ from msgspec import Struct
 from rollout.errors import InvalidInput
 from rollout.prompts import Messages, as_prompt
 from rollout.server.http import Json, Ready, read_body
+from rollout.server.schemas import takes
 
 router = APIRouter(tags=["generation"])
 
@@ -17,9 +19,11 @@ class TokenizeBody(Struct):
     messages: Messages | None = None
     after_reply: bool = False
     add_special_tokens: bool = True
+    tools: list[dict[str, Any]] = []
+    chat_template_kwargs: dict[str, Any] = {}
 
 
-@router.post("/tokenize")
+@router.post("/tokenize", openapi_extra=takes(TokenizeBody))
 async def tokenize(request: Request, frontend: Ready) -> Response:
     body, tokenizer = await read_body(request, TokenizeBody), frontend.model.tokenizer
     if tokenizer is None:
@@ -31,5 +35,10 @@ async def tokenize(request: Request, frontend: Ready) -> Response:
         as_prompt(given, "messages")
     is_addition = body.after_reply or (isinstance(given, str) and not body.add_special_tokens)
     encode = tokenizer.encode_after_reply if is_addition else tokenizer.encode
-    ids = await asyncio.to_thread(encode, given)
+    if body.messages and not is_addition:
+        ids = await asyncio.to_thread(
+            tokenizer.encode_chat, body.messages, body.tools, body.chat_template_kwargs
+        )
+    else:
+        ids = await asyncio.to_thread(encode, given)
     return Json({"tokens": ids, "count": len(ids), "max_model_len": frontend.intake.limit})

@@ -3,6 +3,7 @@
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
+from msgspec import Struct
 from msgspec.structs import asdict
 
 from rollout.errors import InvalidInput, name_some
@@ -11,11 +12,16 @@ from rollout.frontend.updates import Policy, UpdateOptions
 from rollout.messages import Switched
 from rollout.server import sources
 from rollout.server.http import Json, Ready, read_fields, success
+from rollout.server.schemas import takes
 from rollout.validation import convert
 
 router = APIRouter(tags=["weights"])
 
 _SOURCE_FIELDS = {*sources.DiskBody.__struct_fields__, *sources.BroadcastBody.__struct_fields__}
+
+
+class EndBody(Struct):
+    check_only: bool = False
 
 
 def update_reply(frontend: Frontend, switched: Switched | None) -> dict[str, Any]:
@@ -36,7 +42,10 @@ def _refuse_query(request: Request) -> None:
         raise InvalidInput(f"{name_some(misplaced)} must be in the JSON body, not in the query")
 
 
-@router.post("/update_weights")
+@router.post(
+    "/update_weights",
+    openapi_extra=takes((sources.DiskBody, sources.BroadcastBody), UpdateOptions, upload=True),
+)
 async def update_weights(request: Request, frontend: Ready) -> Response:
     if sources.is_upload(request):
         async with sources.uploaded_bucket(request, frontend, joins_pause=False) as bucket:
@@ -67,12 +76,12 @@ async def begin_weight_update(request: Request, frontend: Ready) -> Response:
     return success("an update is open", transaction_id=frontend.updates.begin())
 
 
-@router.post("/end_weight_update")
+@router.post("/end_weight_update", openapi_extra=takes(UpdateOptions, EndBody))
 async def end_weight_update(request: Request, frontend: Ready) -> Response:
     async with frontend.updates.ending(sources.transaction_of(request)):
         fields = await read_fields(request)
         _refuse_query(request)
-        check_only = convert(fields.get("check_only", False), bool, "check_only")
+        check_only = convert(fields, EndBody).check_only
         switched = await frontend.updates.end(_policy(fields, {"check_only"}), check_only)
     return Json(update_reply(frontend, switched))
 

@@ -5,6 +5,7 @@ from msgspec import Struct
 
 from rollout.errors import InvalidInput
 from rollout.server.http import Json, read_body
+from rollout.server.schemas import takes
 
 router = APIRouter(tags=["router"])
 
@@ -22,7 +23,7 @@ async def list_workers(request: Request) -> Response:
     return Json({"workers": [{"id": WORKER_ID, "url": url, "worker_type": "regular"}], "total": 1})
 
 
-@router.post("/workers")
+@router.post("/workers", openapi_extra=takes(WorkerBody))
 async def add_worker(request: Request) -> Response:
     body, known = await read_body(request, WorkerBody), request.app.state.worker_url
     if body.worker_type != "regular":

@@ -63,7 +63,9 @@ BAD_PARAMS = [
     ("stop_token_ids", [VOCAB]),
     ("logit_bias", {str(VOCAB): 1}),
     ("logit_bias", {"x": 1}),
-    ("json_schema", "{}"),
+    ("json_schema", "{"),
+    ("regex", "("),
+    ("ebnf", "root ::= missing"),
     ("beam_width", 4),
     ("temprature", 1),
 ]

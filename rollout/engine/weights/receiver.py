@@ -1,6 +1,8 @@
 """Carry out the commands about weights, on threads beside the step loop."""
 
 import threading
+import time
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +14,7 @@ from rollout.engine.weights.group import Group, GroupLost
 from rollout.engine.weights.staging import Staging
 from rollout.errors import InvalidInput
 from rollout.messages import Broadcast, Files, JoinGroup, WeightCommand
-from rollout.system import yield_to_generation
+from rollout.system import REST_PER_WORK, yield_to_generation
 
 
 @dataclass
@@ -29,7 +31,14 @@ class _Membership:
 
 
 class Receiver:
-    def __init__(self, staging: Staging, timeout: float, rank_in_server: int) -> None:
+    def __init__(
+        self,
+        staging: Staging,
+        timeout: float,
+        rank_in_server: int,
+        is_generating: Callable[[], bool],
+    ) -> None:
+        self._is_generating = is_generating
         self._rank_in_server = rank_in_server
         self._staging = staging
         self._timeout = timeout
@@ -63,7 +72,10 @@ class Receiver:
         match command:
             case messages.Stage(transaction, Files(paths)):
                 for name, tensor in read_files(paths):
+                    began = time.thread_time()
                     self._staging.put(transaction, name, tensor)
+                    if self._staging.live.device.type == "cpu" and self._is_generating():
+                        time.sleep(REST_PER_WORK * (time.thread_time() - began))
             case messages.Stage(transaction, messages.Inline(contents)):
                 for content in contents:
                     for name, tensor in read_bytes(content):

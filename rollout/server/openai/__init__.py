@@ -1,0 +1,1 @@
+"""OpenAI's completion routes, as translations onto `/generate`."""

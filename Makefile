@@ -13,6 +13,9 @@ $(INSTALLED): pyproject.toml constraints.txt
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[train,ray,dev]'
 	touch $@
 
+# Both are sized for a CPU, where trainer and server can share the machine.
+demo test: export CUDA_VISIBLE_DEVICES :=
+
 demo: install
 	$(BIN)/python examples/interrupt_and_update.py
 	$(BIN)/torchrun --master-addr 127.0.0.1 examples/grpo.py --config configs/grpo-smollm2.yaml \

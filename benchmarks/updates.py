@@ -29,7 +29,7 @@ from serving import MODEL, serving
 from transformers import AutoTokenizer
 
 from rollout.checkpoint import Checkpoint
-from rollout.side_group import build_backend, host_store, start_broadcast
+from rollout.side_group import build_backend, host_store
 
 LOAD = 32
 BUCKET_BYTES = 64 * 2**20
@@ -44,7 +44,7 @@ def bare_receiver(port, shapes, repeats):
     for _ in range(repeats):
         backend.barrier().wait()
         for tensor in tensors:
-            start_broadcast(backend, tensor).wait()
+            backend.broadcast(tensor, 0).wait()
         backend.barrier().wait()
 
 
@@ -61,7 +61,7 @@ def bare_broadcast(weights, repeats):
         backend.barrier().wait()
         began = time.perf_counter()
         for tensor in weights.values():
-            start_broadcast(backend, tensor).wait()
+            backend.broadcast(tensor, 0).wait()
         backend.barrier().wait()
         times.append(time.perf_counter() - began)
     peer.join()
@@ -116,7 +116,7 @@ class Sender:
             for tensor in bucket.values():
                 if delay:
                     time.sleep(delay / self.count)
-                start_broadcast(self.backend, tensor).wait()
+                self.backend.broadcast(tensor, 0).wait()
             staged.result()
 
     def update(self, source, in_flight="keep", delay=0.0):

@@ -100,6 +100,7 @@ class Finish(Struct, frozen=True):
     matched: int | str | None = None
     tail: str = ""  # the text from a matched stop's start to the output's end
     message: str = ""
+    status: int = 500  # of an error
 
 
 class Output(Struct):
@@ -244,8 +245,8 @@ class Files(Struct, tag=True):
     is_private: bool = False  # written by the front end, so only its node has them
 
 
-class Inline(Struct, tag=True):
-    contents: list[bytes]  # of safetensors files
+class Uploaded(Struct, tag=True):
+    names: list[str]  # of files that came as `Piece`s
 
 
 class Broadcast(Struct, tag=True):
@@ -268,7 +269,7 @@ class Open(WeightCommand):
 
 class Stage(WeightCommand):
     transaction: int | None  # None: receive, so that the sender does not hang, and drop
-    source: Files | Inline | Broadcast
+    source: Files | Uploaded | Broadcast
 
 
 class Share(Struct):
@@ -310,9 +311,14 @@ class LeaveGroup(WeightCommand):
 
 
 class Launch(Command):
-    """This and the next two go from rank 0 to the other ranks."""
+    """This and the next three go from rank 0 to the other ranks."""
 
     plan: bytes  # a list of `Chunk`, which only the engine knows
+
+
+class Piece(Command):
+    name: str
+    content: bytes  # to append to that file
 
 
 class Apply(Command):
@@ -349,6 +355,7 @@ class Call(Struct):
         | JoinGroup
         | LeaveGroup
         | Launch
+        | Piece
         | Apply
         | SetReleased
     )

@@ -30,7 +30,7 @@ def as_prompt(value: Any, field: str) -> Prompt:
     for index, message in enumerate(messages):
         if not isinstance(message.get("role"), str):
             raise InvalidInput(f"{field}[{index}] has no role")
-        if "content" not in message and "tool_calls" not in message:
+        if "content" not in message and message["role"] != "assistant":
             raise InvalidInput(f"{field}[{index}] has no content")
         message["content"] = _text_of(message.get("content", ""), f"{field}[{index}].content")
     return messages

@@ -6,9 +6,13 @@ key prefixes that AReaL's, slime's and SGLang's helpers use, so no default group
 
 import os
 import socket
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
 from datetime import timedelta
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -64,7 +68,42 @@ def build_backend(
         os.environ.update(before)
 
 
-def start_broadcast(backend: Any, tensor: Tensor) -> Any:
-    options = dist.BroadcastOptions()
-    options.rootRank = 0
-    return backend.broadcast([tensor], options)
+def on_daemon_thread(action: Callable[[], Any]) -> Future[Any]:
+    """For a call that may never return, and must not keep the process alive."""
+    done: Future[Any] = Future()
+
+    def run() -> None:
+        try:
+            done.set_result(action())
+        except Exception as error:
+            done.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return done
+
+
+class Broadcasting:
+    """A broadcast from rank 0 that is under way.
+
+    Even starting one can block: NCCL connects inside a group's first, and waits for every rank.
+    """
+
+    def __init__(self, backend: Any, tensor: Tensor) -> None:
+        options = dist.BroadcastOptions()
+        options.rootRank = 0
+        stream = torch.cuda.current_stream(tensor.device) if tensor.is_cuda else None
+
+        def start() -> Any:
+            if stream is not None:
+                torch.cuda.set_device(tensor.device)
+                torch.cuda.set_stream(stream)
+            return backend.broadcast([tensor], options)
+
+        self._started = on_daemon_thread(start)
+
+    def is_completed(self) -> bool:
+        return self._started.done() and self._started.result().is_completed()
+
+    def wait(self) -> None:
+        """Raises what went wrong, if anything."""
+        self._started.result().wait()

@@ -1,7 +1,6 @@
 """The trainer's end of the side group through which it broadcasts to its servers."""
 
 import itertools
-import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -11,26 +10,19 @@ from typing import Any
 import httpx
 from torch import Tensor
 
-from rollout.side_group import address_towards, build_backend, host_store, start_broadcast
+from rollout.side_group import (
+    Broadcasting,
+    address_towards,
+    build_backend,
+    host_store,
+    on_daemon_thread,
+)
 from trainer_bridge.blocking import RolloutClient
 from trainer_bridge.fleet import gather_or_cancel
 from trainer_bridge.server import Server, ServerLost
 
 NAME = "trainer_bridge"
 LIMIT = timedelta(minutes=10)
-
-
-def _in_background(action: Callable[[], Any]) -> Future[Any]:
-    done: Future[Any] = Future()
-
-    def run() -> None:
-        try:
-            done.set_result(action())
-        except Exception as error:
-            done.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return done
 
 
 def _await(is_done: Callable[[], bool], servers: Future[Any]) -> None:
@@ -60,7 +52,9 @@ class Group:
             )
 
         joined = client._start(join())
-        built = _in_background(lambda: build_backend(backend, store, NAME, 0, size, LIMIT, address))
+        built = on_daemon_thread(
+            lambda: build_backend(backend, store, NAME, 0, size, LIMIT, address)
+        )
         try:
             _await(built.done, joined)
             self._backend = [built.result()]
@@ -72,7 +66,7 @@ class Group:
 
     def broadcast(self, tensor: Tensor, staged: Future[None]) -> None:
         try:
-            work = start_broadcast(self._backend[0], tensor)
+            work = Broadcasting(self._backend[0], tensor)
             _await(work.is_completed, staged)
             work.wait()
         except RuntimeError as error:
@@ -80,4 +74,4 @@ class Group:
 
     def close(self) -> None:
         """Off this thread: a gloo backend's end waits for its last broadcast, however long."""
-        _in_background(lambda: self._backend.pop().abort())
+        on_daemon_thread(lambda: self._backend.pop().abort())

@@ -76,7 +76,7 @@ class Sender:
         """Copy a gathered bucket into our own buffer, so that its gather can end before we send."""
         count = size_of(bucket, dtype) // dtype.itemsize
         if len(self._buffer) < count:
-            self._tensors, self._buffer = {}, torch.empty(0)
+            self._drop_buffer()
             self._buffer = torch.empty(count, dtype=dtype, device=self._device)
         self._filled = self._buffer[:count]
         parts = self._filled.split([math.prod(weight.shape) for weight in bucket])
@@ -133,8 +133,11 @@ class Sender:
             info["server_id"] for info in servers.values()
         ]
 
-    def _tidy(self) -> None:
+    def _drop_buffer(self) -> None:
         self._tensors, self._buffer, self._filled = {}, torch.empty(0), torch.empty(0)
+
+    def _tidy(self) -> None:
+        self._drop_buffer()
         if self._folder:
             shutil.rmtree(self._folder, ignore_errors=True)
             self._folder = None

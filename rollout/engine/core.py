@@ -133,7 +133,9 @@ class Core:
                 )
                 self._held.append(Sequence(request, self._vocabulary, constraint))
             except InvalidInput as error:
-                self._end([Sequence(request)], Finish("error", message=str(error)))
+                self._end(
+                    [Sequence(request)], Finish("error", message=str(error), status=error.status)
+                )
         self._settle()
 
     def abort(self, keys: list[int]) -> None:

@@ -1,5 +1,6 @@
 """A rank other than 0: it runs the plans that rank 0 sends, on its own part of the weights."""
 
+import os
 import queue
 import threading
 from functools import partial
@@ -38,12 +39,25 @@ def follow(place: Place) -> None:
     )
     calls: queue.SimpleQueue[Call] = queue.SimpleQueue()
 
+    def stage_uploaded(call: Call, transaction: int | None, names: list[str]) -> None:
+        paths = [os.path.join(place.folder, name) for name in names]
+        staged = receiver.submit(messages.Stage(transaction, messages.Files(paths)))
+        staged.add_done_callback(lambda _: list(map(os.unlink, paths)))
+        staged.add_done_callback(partial(link.answer, call))
+
     def receive() -> None:
         while call := link.receive():
-            if isinstance(call.command, WeightCommand):
-                receiver.submit(call.command).add_done_callback(partial(link.answer, call))
-            else:
-                calls.put(call)
+            match call.command:
+                case messages.Piece(name, content):
+                    with open(os.path.join(place.folder, name), "ab") as file:
+                        file.write(content)
+                    link.send(Report([], [Answer(call.id or 0)], None))
+                case messages.Stage(transaction, messages.Uploaded(names)):
+                    stage_uploaded(call, transaction, names)
+                case WeightCommand():
+                    receiver.submit(call.command).add_done_callback(partial(link.answer, call))
+                case _:
+                    calls.put(call)
 
     in_background(receive)
     plans = msgspec.msgpack.Decoder(list[Chunk])

@@ -1,14 +1,20 @@
 """Constrained decoding through llguidance. A mask depends only on the grammar and the tokens."""
 
 import functools
+import threading
+import time
 from typing import Any
 
 import numpy as np
+from tokenizers import Tokenizer
 
 from rollout.errors import InvalidInput
 from rollout.messages import Grammar
 
 CACHED_GRAMMARS = 256
+FRESH_SECONDS = 120  # a grammar outlasts the wait between its compilation and its request
+SLOWEST_MASK_SECONDS = 0.25
+STACK_BYTES = 2**29  # for threads that compile: llguidance recurses along a schema's references
 
 
 class Constraint:
@@ -20,9 +26,14 @@ class Constraint:
 
     def push(self, tokens: list[int]) -> str | None:
         """Move on, or say what has gone wrong."""
+        began = time.thread_time()
         if not tokens or self._matcher.consume_tokens(tokens):
             self.mask = self._matcher.compute_bitmask()
-        return self._matcher.get_error() if self._matcher.is_error() else None
+        if self._matcher.is_error():
+            return self._matcher.get_error().partition("\n")[0][:300]
+        if len(tokens) == 1 and time.thread_time() - began > SLOWEST_MASK_SECONDS:
+            return "it is too ambiguous, and would hold up every other request"
+        return None
 
     def forced(self) -> int | None:
         """The next token, if the mask allows only one."""
@@ -35,18 +46,42 @@ class Constraint:
         return int(found[0]) * 32 + word.bit_length() - 1
 
 
+class _PlainTokens:
+    """The tokenizer as a grammar needs it. By itself, llguidance takes every added token for a
+    special one, so that no grammar could spell `<think>`.
+    """
+
+    bos_token_id = None
+
+    def __init__(self, text: str, parsed: Any) -> None:
+        self._tokenizer = Tokenizer.from_str(text)
+        self._tokenizer.encode_special_tokens = True  # as ordinary text
+        added = self._tokenizer.get_added_tokens_decoder()
+        self.eos_token_id = parsed.eos_token
+        self.special_token_ids = [index for index, token in added.items() if token.special]
+        self.tokens = [
+            added[index].content.encode() if index in added else parsed.decode_bytes([index])
+            for index in range(parsed.vocab_size)
+        ]
+
+    def __call__(self, text: str) -> list[int]:
+        return self._tokenizer.encode(text, add_special_tokens=False).ids
+
+
 class Grammars:
     def __init__(self, tokenizer_json: str, vocabulary_size: int, eos_ids: list[int]) -> None:
         self._source = tokenizer_json, vocabulary_size, eos_ids
-        self._compiled = functools.lru_cache(CACHED_GRAMMARS)(self._compile)
+        self._cache: dict[Grammar, tuple[Any, float]] = {}  # with its last use
+        self._lock = threading.Lock()
 
     @functools.cached_property
     def _tokenizer(self) -> Any:
-        from llguidance import LLTokenizer
+        from llguidance import LLTokenizer, TokenizerWrapper
 
         text, size, eos_ids = self._source
         try:
-            return LLTokenizer(text, n_vocab=size, eos_token=eos_ids or None)
+            plain = _PlainTokens(text, LLTokenizer(text, eos_token=eos_ids or None))
+            return LLTokenizer(TokenizerWrapper(plain), n_vocab=size, eos_token=eos_ids or None)
         except ValueError as error:
             raise InvalidInput(f"grammars cannot use this tokenizer: {error}") from None
 
@@ -75,10 +110,24 @@ class Grammars:
             raise InvalidInput(f"sampling_params.{grammar.kind}: {matcher.get_error()[:500]}")
         return matcher
 
+    def _compiled(self, grammar: Grammar) -> Any:
+        matcher = (self._cache.get(grammar) or (self._compile(grammar),))[0]
+        with self._lock:
+            cache, now = self._cache, time.monotonic()
+            cache[grammar] = matcher, now
+            while len(cache) > CACHED_GRAMMARS:
+                if (
+                    now - cache[oldest := min(cache, key=lambda key: cache[key][1])][1]
+                    < FRESH_SECONDS
+                ):
+                    break
+                del cache[oldest]
+        return matcher
+
     def start(self, grammar: Grammar, earlier: list[int]) -> Constraint:
         """Called off the step loop first, where a new grammar compiles and a bad one is refused."""
         constraint = Constraint(self._compiled(grammar).deep_copy())
         if problem := constraint.push(earlier):
             where = "resumed_tokens do not follow" if earlier else "nothing can follow"
-            raise InvalidInput(f"{where} sampling_params.{grammar.kind}: {problem[:300]}")
+            raise InvalidInput(f"{where} sampling_params.{grammar.kind}: {problem}")
         return constraint

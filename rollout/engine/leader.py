@@ -17,6 +17,7 @@ from msgspec.structs import replace
 from rollout import messages
 from rollout.engine import startup
 from rollout.engine.core import Core
+from rollout.engine.grammars import STACK_BYTES
 from rollout.engine.link import Link, answers_to, in_background
 from rollout.engine.meeting import Meeting
 from rollout.engine.profiler import Profiler
@@ -175,6 +176,7 @@ def lead(place: Place) -> None:
         done.add_done_callback(partial(link.answer, call))
         return done
 
+    threading.stack_size(STACK_BYTES)  # address space only, until it is used
     compilers = ThreadPoolExecutor(4, initializer=yield_to_generation)
 
     def compile_grammar(command: messages.Compile) -> None:

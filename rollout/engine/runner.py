@@ -14,6 +14,7 @@ from rollout.engine.models.decoder import Decoder
 from rollout.engine.plan import Chunk, Result
 from rollout.engine.processors import Processors
 from rollout.engine.weights.staging import Staging
+from rollout.errors import Conflict
 from rollout.messages import MemoryTag
 
 SCORING_ROWS = 48  # prompt positions whose logits exist at once
@@ -45,6 +46,7 @@ class Runner:
         self._graph_rows = graph_rows
         self._graphs: DecodeGraphs | None = None
         self._caches = model.new_caches(pages + 1)  # the last page takes writes that nobody reads
+        self._released: set[MemoryTag] = set()
         self._last_draws: Tensor | None = None
         self._capture()
 
@@ -104,6 +106,18 @@ class Runner:
 
     def set_released(self, tags: set[MemoryTag]) -> None:
         """Give back the memory of `tags`, and take all other memory again."""
+        try:
+            self._arrange(tags)
+        except torch.OutOfMemoryError:
+            if self.model.ranks.count > 1:
+                raise  # the other ranks have gone on, so there is no way back
+        else:
+            self._released = tags
+            return
+        self._arrange(self._released)
+        raise Conflict("there is not enough free memory to resume: free some, and call again")
+
+    def _arrange(self, tags: set[MemoryTag]) -> None:
         if tags:
             self._graphs = None  # they hold the addresses of the weights and of the pool
         if "kv_cache" in tags:

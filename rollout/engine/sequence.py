@@ -109,7 +109,7 @@ class Sequence:
         needs_logits = self.request.logprobs != Logprobs(self.request.logprobs.prompt_start)
         while self.finish is None:
             if problem := constraint.push(self.tokens[-1:]):
-                self.finish = Finish("error", message=f"the grammar failed: {problem[:300]}")
+                self.finish = Finish("error", message=f"the grammar failed: {problem}", status=400)
             elif needs_logits or self.request.processor or (forced := constraint.forced()) is None:
                 return
             else:

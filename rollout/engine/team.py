@@ -2,9 +2,9 @@
 
 import itertools
 import threading
-from concurrent.futures import Future
+import uuid
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -18,10 +18,12 @@ from rollout.engine.plan import Chunk, Result
 from rollout.errors import error_for
 from rollout.messages import Call, MemoryTag, Place, Report, Share, WeightCommand
 
+PIECE_BYTES = 2**20
+
 
 class _Follower:
     def __init__(self, rank: int, is_remote: bool, place: Place, meeting: Meeting) -> None:
-        self.is_remote = is_remote
+        self._is_remote, self._uploader = is_remote, ThreadPoolExecutor(1)
         self._calls, reports = new_socket(zmq.PUSH, f"rank {rank}"), new_socket(zmq.PULL)
         host = f"[{meeting.address}]" if ":" in meeting.address else meeting.address
         for name, socket in (("calls", self._calls), ("reports", reports)):
@@ -40,6 +42,23 @@ class _Follower:
         answer = self._awaited[number := next(self._ids)] = Future()
         self.send(msgspec.msgpack.encode(Call(number, command)))
         return answer
+
+    def share(self, command: WeightCommand) -> Future[Any]:
+        match command:
+            case messages.Stage(transaction, messages.Files(paths, is_private=True)) if (
+                self._is_remote
+            ):
+                return self._uploader.submit(self._upload, transaction, paths)
+        return self.call(command)
+
+    def _upload(self, transaction: int | None, paths: list[str]) -> None:
+        """Another node cannot read our files. Small pieces let plans and pings pass between."""
+        names = [uuid.uuid4().hex + ".safetensors" for _ in paths]
+        for path, name in zip(paths, names, strict=True):
+            with open(path, "rb") as file:
+                while piece := file.read(PIECE_BYTES):
+                    self.call(messages.Piece(name, piece)).result()
+        self.call(messages.Stage(transaction, messages.Uploaded(names))).result()
 
     def _read(self, reports: zmq.Socket[bytes]) -> None:
         while True:
@@ -68,13 +87,7 @@ class Team:
 
     def share(self, command: WeightCommand, own: Future[Any]) -> Future[Any]:
         """Have every rank do what this one does. The answer waits for all, and any may refuse."""
-        remote = command
-        if any(follower.is_remote for follower in self._followers):
-            remote = _self_contained(command)
-        parts = [
-            own,
-            *(each.call(remote if each.is_remote else command) for each in self._followers),
-        ]
+        parts = [own, *(follower.share(command) for follower in self._followers)]
         done: Future[Any] = Future()
         arrivals = itertools.count(1)
 
@@ -88,16 +101,6 @@ class Team:
         for part in parts:
             part.add_done_callback(note)
         return done
-
-
-def _self_contained(command: WeightCommand) -> WeightCommand:
-    """Another node cannot read the files of an upload."""
-    match command:
-        case messages.Stage(transaction, messages.Files(paths, is_private=True)):
-            return messages.Stage(
-                transaction, messages.Inline([Path(p).read_bytes() for p in paths])
-            )
-    return command
 
 
 def _combine(command: WeightCommand, answers: list[Any]) -> Any:

@@ -14,6 +14,13 @@ _NO_TOKENIZER = "the server was started with --skip-tokenizer-init"
 _OWN_LOGPROB = Logprobs()
 
 
+def _can_travel(value: object, depth: int = 32) -> bool:
+    if isinstance(value, dict | list):
+        inner = value.values() if isinstance(value, dict) else value
+        return depth > 0 and all(_can_travel(each, depth - 1) for each in inner)
+    return not isinstance(value, int) or -(2**63) <= value < 2**64
+
+
 class Intake:
     def __init__(self, model: Model, pool_tokens: int) -> None:
         self._spec = model.spec
@@ -53,6 +60,8 @@ class Intake:
             raise InvalidInput(
                 f"custom_logit_processor must be a name, never code; there are: {known}"
             )
+        if processor and not _can_travel(processor.params):
+            raise InvalidInput("sampling_params.custom_params: nested too deep, or above 64 bits")
         if self._truncates and not resumed_tokens:
             prompt = prompt[: self.limit - 1]
         grammar = self._grammar(params)

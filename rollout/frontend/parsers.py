@@ -21,11 +21,7 @@ _MARKS = {
 _THINK, _END_THINK = "<think>", "</think>"
 
 
-def _no_constant(name: str) -> None:
-    raise ValueError(f"{name} is not JSON")
-
-
-_JSON = json.JSONDecoder(parse_constant=_no_constant)
+_JSON = json.JSONDecoder()
 
 
 @dataclass(frozen=True)
@@ -62,7 +58,10 @@ def as_calls(value: Any, names: Collection[str]) -> list[ToolCall] | None:
         arguments = item.get("arguments", item.get("parameters", {}))
         if name not in names or not isinstance(arguments, dict):
             return None
-        text = json.dumps(arguments, ensure_ascii=False)
+        try:
+            text = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
+        except ValueError:
+            return None
         calls.append(ToolCall(name, text if text.isprintable() else json.dumps(arguments)))
     return calls or None
 

@@ -5,7 +5,7 @@ import time
 import uuid
 from collections.abc import AsyncIterator, Callable
 
-from rollout.errors import InvalidInput, RolloutError
+from rollout.errors import InvalidInput, RolloutError, error_for
 from rollout.messages import Abort, Finish, Output, Request, Submit, Token
 
 
@@ -44,7 +44,7 @@ class Submission:
         self._changed[request] = None
         self._unfinished -= request.finish is not None
         if request.finish and request.finish.type == "error":
-            self._error = RolloutError(request.finish.message)
+            self._error = error_for(request.finish.status, request.finish.message)
         self._wake.set()
 
     def fail(self, error: RolloutError) -> None:

@@ -39,7 +39,7 @@ class Tokenizer:
         own = [text for text in self.vocabulary.special.values() if example.startswith(text)]
         return tuple(filter(None, [self._auto.bos_token, *own]))
 
-    def _render(self, messages: Messages, **variables: Any) -> str:
+    def _render(self, messages: Messages, /, **variables: Any) -> str:
         if not self._auto.chat_template:
             raise InvalidInput("the tokenizer has no chat template, so it cannot take messages")
         try:

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import PlainTextResponse
@@ -39,6 +39,7 @@ class InternalStateBody(Struct):
 class LoggingBody(Struct, forbid_unknown_fields=True):
     log_requests: bool | None = None
     log_requests_level: RequestsLevel | None = None
+    log_requests_format: Literal["text"] = "text"
     log_level: LogLevel | None = None
 
 

@@ -3,8 +3,20 @@ import re
 
 import pytest
 import torch
+from tokenizers import Tokenizer
 
-from tests.support.models import END_TURN, EOS, encode, gap, logits_of, logprobs_of, random_ids
+from rollout.engine.grammars import Grammars
+from rollout.messages import Grammar
+from tests.support.models import (
+    END_TURN,
+    EOS,
+    encode,
+    gap,
+    logits_of,
+    logprobs_of,
+    random_ids,
+    tokenizer,
+)
 from tests.support.server import background, finish, pairs, wait_until
 
 PROMPT = random_ids(20)
@@ -103,3 +115,31 @@ def test_processors_are_chosen_by_name_and_fail_alone(server):
             == status
         )
     assert not bystander.done() and "'broken' raised ValueError" in server.log()
+
+
+def test_grammars_that_could_harm_others_are_refused_alone(server):
+    chain = {
+        f"d{i}": {"type": "array", "items": {"$ref": f"#/$defs/d{i + 1}"}} for i in range(2000)
+    }
+    deep = json.dumps({"$defs": chain | {"d2000": {}}, "$ref": "#/$defs/d0"})
+    assert (
+        server.post(
+            "/generate", **server.body(PROMPT, json_schema=deep, max_new_tokens=3)
+        ).status_code
+        < 500
+    )
+    endless = server.post("/generate", **server.body(PROMPT, ebnf='root ::= "a" x\nx ::= x'))
+    assert endless.status_code == 400 and "\n" not in endless.json()["message"]
+    huge = server.body(PROMPT, {"custom_logit_processor": "recite"}, custom_params={"x": 2**70})
+    assert server.post("/generate", **huge).status_code == 400
+
+
+def test_a_grammar_can_spell_added_and_special_tokens():
+    backend = Tokenizer.from_str(tokenizer().backend_tokenizer.to_str())
+    backend.add_tokens(["<think>"])
+    text, ids = "<think>a<s>b<|end|>", []
+    constraint = Grammars(backend.to_str(), 300, [EOS]).start(Grammar("regex", re.escape(text)), [])
+    while (token := constraint.forced()) != EOS:
+        assert constraint.push([token]) is None
+        ids.append(token)
+    assert backend.decode(ids) == text and ids[0] == backend.token_to_id("<think>")

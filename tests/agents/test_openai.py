@@ -182,3 +182,32 @@ def test_response_format(api):
 def test_refusals(api, options, cause):
     with pytest.raises(openai.BadRequestError, match=cause):
         chat(api, **options)
+
+
+def test_each_demanded_tool_keeps_its_own_definitions(api):
+    def tool(name):
+        own = {
+            "properties": {"x": {"$ref": "#/$defs/A"}},
+            "required": ["x"],
+            "additionalProperties": False,
+        }
+        return {
+            "type": "function",
+            "function": {"name": name, "parameters": own | {"$defs": {"A": {"const": name}}}},
+        }
+
+    options = {
+        "tool_choice": "required",
+        "parallel_tool_calls": False,
+        "n": 16,
+        "seed": 0,
+        "temperature": 9,
+    }
+    calls = [
+        choice.message.tool_calls[0].function
+        for choice in chat(api, tools=[tool("f"), tool("g")], **options).choices
+    ]
+    assert {(call.name, json.loads(call.arguments)["x"]) for call in calls} == {
+        ("f", "f"),
+        ("g", "g"),
+    }

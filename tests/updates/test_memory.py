@@ -1,5 +1,10 @@
 """Releasing memory, and the gates that hold requests meanwhile."""
 
+import pytest
+import torch
+
+from rollout.errors import Conflict
+from tests.support.local import Local
 from tests.support.models import make_model, random_ids
 from tests.support.server import Server, pairs
 from tests.updates.conftest import PROBE, PROMPT
@@ -33,3 +38,29 @@ def test_released_memory_returns_to_the_system(tmp_path):
             before = server.worker.memory_info().rss
             server.ok("/release_memory_occupation", tags=[tag])
             assert before - server.worker.memory_info().rss > 0.9 * size
+
+
+def test_a_release_inside_a_transaction_keeps_only_what_is_staged(a, b):
+    local, name = Local(a.path), "model.norm.weight"
+    local.staging.open(1)
+    local.staging.put(1, name, b.weights[name])
+    local.core.release(["weights"])
+    assert local.staging._staged[name].untyped_storage().nbytes() == b.weights[name].nbytes
+    local.core.restore(["weights"])
+    local.staging.apply()
+    assert torch.equal(local.staging.live.read(name, 0, 64), b.weights[name])
+
+
+def test_a_resume_without_enough_memory_can_be_tried_again(a, monkeypatch):
+    def no_room(pages):
+        raise torch.OutOfMemoryError
+
+    local = Local(a.path)
+    expected = local.generate(PROMPT, sampling_seed=1)
+    local.core.release(["weights", "kv_cache"])
+    with monkeypatch.context() as patch, pytest.raises(Conflict, match="free memory"):
+        patch.setattr(local.core.runner.model, "new_caches", no_room)
+        local.core.restore(["weights", "kv_cache"])
+    assert local.core.status().released == ["kv_cache", "weights"]
+    local.core.restore(["weights", "kv_cache"])
+    assert local.generate(PROMPT, sampling_seed=1) == expected

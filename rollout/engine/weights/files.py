@@ -2,7 +2,6 @@
 
 import json
 import os
-import tempfile
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -78,13 +77,6 @@ def read_files(paths: list[str]) -> NamedTensors:
             yield from (item for item in read(path) if not item[0].endswith(_DERIVED))
         except Exception as error:  # damaged files raise many kinds
             raise InvalidInput(f"cannot read {path}: {error}") from None
-
-
-def read_bytes(content: bytes) -> NamedTensors:
-    with tempfile.NamedTemporaryFile(suffix=".safetensors") as file:
-        file.write(content)
-        file.flush()
-        yield from read_files([file.name])
 
 
 def dummy_tensors(shapes: dict[str, tuple[int, ...]], device: torch.device) -> NamedTensors:

@@ -15,7 +15,7 @@ from rollout.engine.weights.files import NamedTensors
 from rollout.errors import InvalidInput
 from rollout.kernels.memory import mapped_zeros
 from rollout.messages import Broadcast, JoinGroup
-from rollout.side_group import build_backend, start_broadcast
+from rollout.side_group import Broadcasting, build_backend
 
 LAST_BYTES_SECONDS = 2.0  # what a trainer sent just before it left may still be on its way
 
@@ -94,9 +94,9 @@ class Group:
         # gloo takes a message that is shorter than declared. It then leaves this NaN for the check.
         tensor.flatten().view(torch.uint8)[-8:].fill_(0xFF)
         try:
-            work = start_broadcast(self._backend, tensor)
+            work = Broadcasting(self._backend, tensor)
             self._await(work)
-            work.wait()  # raises what went wrong, if anything
+            work.wait()
         except (RuntimeError, OSError) as error:
             raise GroupLost(f"the broadcast failed, and its group is closed: {error}") from None
 

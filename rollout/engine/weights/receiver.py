@@ -9,7 +9,7 @@ from typing import Any
 
 from rollout import messages
 from rollout.engine import cuda
-from rollout.engine.weights.files import read_bytes, read_files
+from rollout.engine.weights.files import read_files
 from rollout.engine.weights.group import Group, GroupLost
 from rollout.engine.weights.staging import Staging
 from rollout.errors import InvalidInput
@@ -76,10 +76,6 @@ class Receiver:
                     self._staging.put(transaction, name, tensor)
                     if self._staging.live.device.type == "cpu" and self._is_generating():
                         time.sleep(REST_PER_WORK * (time.thread_time() - began))
-            case messages.Stage(transaction, messages.Inline(contents)):
-                for content in contents:
-                    for name, tensor in read_bytes(content):
-                        self._staging.put(transaction, name, tensor)
             case messages.Check(partial, with_digest):
                 return self._staging.check(partial, with_digest)
             case messages.Checksum():

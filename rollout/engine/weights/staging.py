@@ -45,6 +45,8 @@ class Staging:
         with self._lock:
             self._is_reserved = is_reserved
             if not is_reserved:
+                if self._buffers:  # a view of them would keep all of their memory
+                    self._staged = {n: t.to("cpu", copy=True) for n, t in self._staged.items()}
                 self._buffers = {}
             elif not self._buffers:
                 self._buffers = self._allocate()

@@ -46,6 +46,18 @@ def _for_template(messages: Any) -> Messages:
     return messages
 
 
+def _moved(schema: Any, home: str) -> Any:
+    """A schema whose references still hold once it lies at `home` inside another."""
+    if isinstance(schema, list):
+        return [_moved(each, home) for each in schema]
+    if not isinstance(schema, dict):
+        return schema
+    moved = {key: _moved(value, home) for key, value in schema.items()}
+    if isinstance(target := schema.get("$ref"), str) and target.startswith("#"):
+        moved["$ref"] = home + target[1:]
+    return moved
+
+
 def _forcing_schema(body: ChatBody) -> str | None:
     """A demanded call is written as plain JSON under a grammar, whatever the model's style."""
     if body.tool_choice in ("none", "auto"):
@@ -54,11 +66,10 @@ def _forcing_schema(body: ChatBody) -> str | None:
     if not (functions := [t.function for t in body.tools if named in (None, t.function.name)]):
         raise InvalidInput("tool_choice: it demands a tool that is not among the tools")
     calls, definitions = [], dict[str, Any]()
-    for function in functions:
-        properties = {
-            "name": {"const": function.name},
-            "arguments": function.parameters or {"type": "object"},
-        }
+    for index, function in enumerate(functions):
+        home = f"#/$defs/tool{index}"
+        definitions[f"tool{index}"] = {"type": "object"} | _moved(function.parameters or {}, home)
+        properties = {"name": {"const": function.name}, "arguments": {"$ref": home}}
         calls.append(
             {
                 "type": "object",
@@ -66,9 +77,6 @@ def _forcing_schema(body: ChatBody) -> str | None:
                 "required": list(properties),
                 "additionalProperties": False,
             }
-        )
-        definitions |= convert(
-            (function.parameters or {}).get("$defs", {}), dict[str, Any], "$defs"
         )
     most = {} if body.parallel_tool_calls and not named else {"maxItems": 1}
     return json.dumps(

@@ -29,7 +29,7 @@ class ResponseFormat(Struct):
 
 
 class StreamOptions(Struct):
-    include_usage: bool = False
+    include_usage: bool | None = None
 
 
 class CommonBody(Struct, kw_only=True):

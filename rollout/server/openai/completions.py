@@ -33,7 +33,7 @@ class _Choice:
         self._echo = (
             vocabulary.decode(prompt, skip_special=True) if body.echo and vocabulary else ""
         )
-        self._offset = 0
+        self._offset, self._unshown = 0, vocabulary.special if vocabulary else {}
 
     def render(self, reply: dict[str, Any]) -> dict[str, Any]:
         text, self._echo = self._echo + reply.get("text", ""), ""
@@ -46,7 +46,8 @@ class _Choice:
             for k in ("token", "top")
         )
         tokens = [f"token_id:{token}" if text is None else text for _, token, text in entries]
-        *offsets, self._offset = itertools.accumulate(map(len, tokens), initial=self._offset)
+        lengths = [0 if token in self._unshown else len(text or "") for _, token, text in entries]
+        *offsets, self._offset = itertools.accumulate(lengths, initial=self._offset)
         return {
             "tokens": tokens,
             "token_logprobs": [finite(entry[0]) for entry in entries],

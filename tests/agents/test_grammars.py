@@ -3,7 +3,7 @@ import re
 
 import pytest
 import torch
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from rollout.engine.grammars import Grammars
 from rollout.messages import Grammar
@@ -143,3 +143,24 @@ def test_a_grammar_can_spell_added_and_special_tokens():
         assert constraint.push([token]) is None
         ids.append(token)
     assert backend.decode(ids) == text and ids[0] == backend.token_to_id("<think>")
+
+
+def test_a_tokenizer_that_puts_a_space_before_text_adds_none_to_a_grammar():
+    pieces = ["</s>", "▁", "a", "b", "▁a", "ab", *(f"<0x{byte:02X}>" for byte in range(256))]
+    model = models.BPE(
+        dict(map(reversed, enumerate(pieces))), [("▁", "a"), ("a", "b")], byte_fallback=True
+    )
+    backend = Tokenizer(model)
+    backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    backend.decoder = decoders.Sequence(
+        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    )
+    backend.add_special_tokens(["</s>"])
+    constraint, ids = (
+        Grammars(backend.to_str(), len(pieces), [0]).start(Grammar("regex", "ab a世"), []),
+        [],
+    )
+    while (token := constraint.forced()) != 0:
+        assert constraint.push([token]) is None
+        ids.append(token)
+    assert backend.decode(ids) == "ab a世"

@@ -19,7 +19,7 @@ from tests.support.server import ENDLESS, Server, background, pairs, wait_until
 from trainer_bridge import AsyncRolloutClient, Conversation, RolloutClient
 
 PROMPT = random_ids(40)
-LONG = {"max_new_tokens": 3000, "ignore_eos": True, "sampling_seed": 3, "presence_penalty": 0.2}
+LONG = {"max_new_tokens": 6000, "ignore_eos": True, "sampling_seed": 3, "presence_penalty": 0.2}
 
 
 def made(server):
@@ -52,7 +52,7 @@ def test_a_sample_outlasts_interrupts_exactly(server, client, a):
     sample = running.result()
     assert (sample.output_ids, sample.logprobs, sample.text) == (*pairs(unbroken), unbroken["text"])
     assert (
-        list(dict.fromkeys(sample.versions)) == ["a", "v0", "v2"] and len(sample.versions) == 3000
+        list(dict.fromkeys(sample.versions)) == ["a", "v0", "v2"] and len(sample.versions) == 6000
     )
 
     running = background.submit(client.generate, PROMPT, resume=False, **ENDLESS)

@@ -193,7 +193,8 @@ def test_every_specialisation_compiles_without_faults():
         lines = [line for line in report.splitlines() if line.startswith(chip)]
         assert len({line.split()[1] for line in lines}) == 8
         assert all(
-            any(f"attend size={size} " in line for line in lines) for size in (64, 96, 128, 256)
+            any("attend" in line and f" size={size} " in line for line in lines)
+            for size in (64, 96, 128, 256)
         )
 
 

@@ -31,6 +31,7 @@ SHARED_BYTES = {80: 163 * 1024, 90: 227 * 1024, 100: 227 * 1024}  # the most for
 MODELS = [
     QWEN3_06B,
     LLAMA_8B,
+    QWEN3_06B | {"model_type": "qwen3_moe", "num_experts": 8, "num_experts_per_tok": 2},
     LLAMA_8B
     | {"model_type": "qwen2", "head_dim": 64, "num_attention_heads": 14, "num_key_value_heads": 2},
     LLAMA_8B | {"head_dim": 96, "num_key_value_heads": 32},
@@ -104,7 +105,10 @@ def examine(each, chip):
         usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     registers, spilled = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
     found = re.search(r"tcgen05\.mma|wgmma\.mma|mma\.sync", compiled.asm["ptx"])
-    shared, needs_matrix = compiled.metadata.shared, str(each).startswith(("attend", "matmul"))
+    shared, needs_matrix = (
+        compiled.metadata.shared,
+        str(each).startswith(("attend", "matmul", "grouped")),
+    )
     faults = {
         "SPILLS": spilled > 0,
         "TOO MUCH SHARED MEMORY": shared > SHARED_BYTES[chip],

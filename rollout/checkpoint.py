@@ -36,7 +36,7 @@ class Checkpoint:
         hub = "a hub model that can be fetched" if self._download else "a downloaded hub model"
         return InvalidInput(f"{self.location!r} is neither a folder nor {hub} with {what}")
 
-    def _read_json(self, name: str) -> dict[str, Any] | None:
+    def read_json(self, name: str) -> dict[str, Any] | None:
         if (path := self.find(name)) is None:
             return None
         try:
@@ -46,15 +46,15 @@ class Checkpoint:
         return convert(parse_json(content, str(path)), dict[str, Any], str(path))
 
     def spec(self, overrides: dict[str, Any]) -> ModelSpec:
-        if (config := self._read_json("config.json")) is None:
+        if (config := self.read_json("config.json")) is None:
             raise self._missing("config.json")
-        return read_spec(config, self._read_json("generation_config.json") or {}, overrides)
+        return read_spec(config, self.read_json("generation_config.json") or {}, overrides)
 
     def _files_named(self, name: str) -> list[Path]:
         # A single file first, as in transformers: saving over a sharded model leaves its index.
         if single := self.find(name):
             return [single]
-        if (index := self._read_json(f"{name}.index.json")) is None:
+        if (index := self.read_json(f"{name}.index.json")) is None:
             return []
         weight_map = convert(index.get("weight_map"), dict[str, str], f"{name}.index.json")
         shards = []

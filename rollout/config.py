@@ -15,6 +15,8 @@ CONFIG_FORMAT_VERSION = 1
 SERVER_ONLY = (
     *("node_rank", "host", "port", "served_model_name", "incremental_streaming_output"),
     *("allow_auto_truncate", "tool_call_parser", "reasoning_parser", "logit_processors"),
+    *("is_embedding", "enable_lora", "max_loaded_loras", "enable_return_routed_experts"),
+    *("max_image_bytes", "max_image_pixels", "allowed_media_domains", "allowed_local_media_path"),
     *("max_sessions", "log_interval", "log_requests", "log_requests_level", "profile_dir"),
 )
 LARGEST = 2**31 - 1
@@ -121,6 +123,20 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     logit_processors: Annotated[
         list[Annotated[str, Meta(pattern=r"^[\w-]+=.+:\w+$")]] | None,
         described("NAME=module:function, for requests to choose from"),
+    ] = None
+    is_embedding: Annotated[bool, described("serve embeddings instead of generating")] = False
+    enable_lora: Annotated[bool, described("refuse to start if LoRA would not work")] = False
+    max_loaded_loras: Annotated[Count, described("beyond this, idle adapters are evicted")] = 8
+    enable_return_routed_experts: Annotated[bool, described("refuse a model without experts")] = (
+        False
+    )
+    max_image_bytes: Annotated[Count, described("the largest picture's file")] = 20 * 2**20
+    max_image_pixels: Annotated[Count, described("the largest picture")] = 25_000_000
+    allowed_media_domains: Annotated[
+        list[str] | None, described("hosts that pictures may be fetched from")
+    ] = None
+    allowed_local_media_path: Annotated[
+        str | None, described("a folder that pictures may be read from")
     ] = None
     max_sessions: Annotated[Count, described("the most sessions open at once")] = 1024
 

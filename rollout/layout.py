@@ -32,6 +32,7 @@ def _divides(size: int, spec: ModelSpec) -> bool:
     kv_heads, vocabulary_part = spec.num_key_value_heads, -(-spec.vocab_size // size)
     return (
         spec.num_attention_heads % size == spec.intermediate_size % size == 0
+        and (spec.experts is None or spec.experts.intermediate_size % size == 0)
         and (kv_heads % size == 0 or size % kv_heads == 0)
         and vocabulary_part * (size - 1) < spec.vocab_size
     )

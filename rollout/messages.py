@@ -57,6 +57,22 @@ class Processor(Struct, frozen=True):
     params: dict[str, Any]
 
 
+class AdapterRef(Struct, frozen=True):
+    key: int
+    version: str | None = None  # its tokens' label, in place of the base's
+
+
+class Picture(Struct, frozen=True):
+    data: bytes
+    places: list[int]  # of its tokens in the prompt
+    columns: int  # of its grid of tokens, where positions follow that; else 0
+
+
+class Expanded(Struct):
+    prompt: list[int]
+    pictures: list[Picture]
+
+
 class Request(Struct, frozen=True):
     """One sample to generate, checked and with nothing left to default."""
 
@@ -71,6 +87,11 @@ class Request(Struct, frozen=True):
     stream_interval: int = 0  # report every so many tokens; 0: only at the end
     grammar: Grammar | None = None
     processor: Processor | None = None
+    adapter: AdapterRef | None = None
+    pictures: list[Picture] = []
+    embeds: bytes | None = None  # float32 rows, in place of the prompt's tokens
+    hidden: Literal["all", "pooled"] | None = None
+    wants_routes: bool = False
 
     @property
     def earlier(self) -> list[int]:
@@ -114,6 +135,8 @@ class Output(Struct):
     cached_tokens: int
     preemptions: int
     finish: Finish | None
+    hidden: bytes = b""  # float32; this and the next come with the finish
+    routes: bytes = b""  # int32
 
 
 class PageCounts(Struct):
@@ -223,6 +246,17 @@ class Compile(Command):
     earlier: list[int]
 
 
+class Expand(Command):  # Expanded
+    """Runs off the step loop."""
+
+    prompt: list[int]
+    images: list[bytes]
+
+
+class DropAdapter(Command):
+    key: int
+
+
 class Switch(Command):  # Switched
     version: str | None
     in_flight: InFlight
@@ -297,6 +331,15 @@ class ReadWeight(WeightCommand):  # each rank's first column, and its block of t
     rows: int
 
 
+class LoadAdapter(WeightCommand):
+    key: int
+    files: Files
+    alpha: float
+    is_rank_stabilised: bool
+    alpha_pattern: dict[str, float]
+    checksum: str | None
+
+
 class JoinGroup(WeightCommand):
     name: str
     address: str
@@ -346,6 +389,9 @@ class Call(Struct):
         | StartProfile
         | StopProfile
         | Compile
+        | Expand
+        | LoadAdapter
+        | DropAdapter
         | Switch
         | Open
         | Stage

@@ -1,14 +1,16 @@
 """What our decoder needs to know of a model, read from a config that it fully implements."""
 
+import json
 from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta
 
 from rollout.errors import InvalidInput
+from rollout.foreign_spec import foreign_fields
 from rollout.validation import convert, without_nulls
 
-FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
+FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "mixtral")
 DTYPES = ("bfloat16", "float16", "float32")
 
 # Keys that change what a model computes, each with the values under which it does not.
@@ -29,9 +31,8 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "dual_chunk_attention_config": (),
     "per_layer_config": ({},),
     "clip_qkv": (),
-    "num_experts": (0,),
-    "num_local_experts": (0,),
 }
+_CLASSIFIER = "ForSequenceClassification"
 _SHAPE_LAYER_TYPES = {"num_hidden_layers", "use_sliding_window", "max_window_layers"}
 
 Size = Annotated[int, Meta(ge=1, le=2**31 - 1)]
@@ -56,6 +57,14 @@ class Rotary(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     partial_rotary_factor: Annotated[float, Meta(ge=1, le=1)] = 1.0
 
 
+class ExpertSpec(msgspec.Struct, frozen=True):
+    count: Size
+    per_token: Size
+    intermediate_size: Size
+    normalises: bool
+    layers: list[int]
+
+
 class ModelSpec(msgspec.Struct, frozen=True):
     model_type: str
     architectures: list[str]
@@ -76,6 +85,12 @@ class ModelSpec(msgspec.Struct, frozen=True):
     mlp_bias: bool
     head_norm: bool
     eos_token_id: list[int]
+    experts: ExpertSpec | None = None
+    task: Literal["generate", "embed", "classify"] = "generate"
+    num_labels: int = 0
+    # For a model that transformers runs. Of the fields above, only the front end's mean anything.
+    foreign_config: str | None = None
+    has_vision: bool = False
 
 
 def _unsupported(key: str, value: Any, hint: str = "") -> InvalidInput:
@@ -104,15 +119,20 @@ def _override(raw: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
 
 
 def _refuse_unimplemented(raw: dict[str, Any]) -> None:
-    if raw.get("model_type") not in FAMILIES:
-        raise _unsupported("model_type", raw.get("model_type"), f"; use {', '.join(FAMILIES)}")
     for key, neutral in _NEUTRAL.items():
         if raw.get(key) is not None and raw[key] not in neutral:
             raise _unsupported(key, raw[key])
-    if not all(str(name).endswith("ForCausalLM") for name in raw.get("architectures") or []):
+    if not all(
+        str(name).endswith(("ForCausalLM", "Model", _CLASSIFIER))
+        for name in raw.get("architectures") or []
+    ):
         raise _unsupported("architectures", raw["architectures"], "; it needs a causal model")
     if "AutoModelForCausalLM" in (raw.get("auto_map") or {}):
         raise _unsupported("auto_map", raw["auto_map"], "; a checkpoint's code is never run")
+    if raw["model_type"] not in ("qwen3_moe", "mixtral") and (
+        count := raw.get("num_experts") or raw.get("num_local_experts")
+    ):
+        raise _unsupported("num_experts", count, f" for {raw['model_type']}")
     foreign = {
         "llama": ("sliding_window", "layer_types"),
         "mistral": ("layer_types", "attention_bias", "mlp_bias"),
@@ -124,7 +144,7 @@ def _refuse_unimplemented(raw: dict[str, Any]) -> None:
 
 def _windows(config: Any) -> list[int | None]:
     window = getattr(config, "sliding_window", None)
-    if config.model_type in ("llama", "mistral"):
+    if config.model_type in ("llama", "mistral", "mixtral", "qwen3_moe"):
         return [window or None] * config.num_hidden_layers
     for kind in config.layer_types:
         if kind != "full_attention" and not (kind == "sliding_attention" and window):
@@ -141,6 +161,55 @@ def _rotary(config: Any) -> Rotary:
     return convert(parameters, Rotary, "the model's rope_parameters (rope_scaling)")
 
 
+def _experts(config: Any) -> dict[str, Any] | None:
+    layers = list(range(config.num_hidden_layers))
+    if config.model_type == "mixtral":
+        count, size, normalises = config.num_local_experts, config.intermediate_size, True
+    elif config.model_type == "qwen3_moe":
+        count, size, normalises = (
+            config.num_experts,
+            config.moe_intermediate_size,
+            config.norm_topk_prob,
+        )
+        dense = config.mlp_only_layers or ()
+        layers = [i for i in layers if i not in dense and (i + 1) % config.decoder_sparse_step == 0]
+    else:
+        return None
+    if config.num_experts_per_tok > count:
+        raise _unsupported(
+            "num_experts_per_tok", config.num_experts_per_tok, f" with {count} experts"
+        )
+    return dict(
+        count=count,
+        per_token=config.num_experts_per_tok,
+        intermediate_size=size,
+        normalises=normalises,
+        layers=layers,
+    )
+
+
+def _foreign_spec(merged: dict[str, Any], generation: dict[str, Any]) -> ModelSpec:
+    dtype = merged.pop("dtype", None) or merged.get("torch_dtype")
+    merged.pop("torch_dtype", None)
+    fields = foreign_fields(merged)
+    if any(name.endswith(_CLASSIFIER) for name in fields["architectures"]):
+        raise _unsupported("architectures", fields["architectures"], f"; use {', '.join(FAMILIES)}")
+    unused = dict.fromkeys(
+        ("intermediate_size", "num_key_value_heads", "head_dim", "rms_norm_eps"), 2
+    )
+    unused |= dict.fromkeys(
+        ("tie_word_embeddings", "qkv_bias", "output_bias", "mlp_bias", "head_norm"), False
+    )
+    fields |= unused | {
+        "sliding_window": [None],
+        "rope_parameters": Rotary("default", 1.0),
+        "dtype": dtype if dtype in DTYPES else "float32",
+        "eos_token_id": _ids(fields["eos_token_id"]) + _ids(generation.get("eos_token_id")),
+        "foreign_config": json.dumps(merged),
+    }
+    return convert(fields, ModelSpec, "the model's config")
+
+
 def _ids(value: Any) -> list[int]:
     return [] if value is None else value if isinstance(value, list) else [value]
 
@@ -151,6 +220,8 @@ def read_spec(
     """Interpret config.json and generation_config.json, with transformers' defaults."""
     from transformers import AutoConfig
 
+    if (raw | overrides).get("model_type") not in FAMILIES:
+        return _foreign_spec(raw | overrides, generation)
     merged = _override(raw, overrides)
     _refuse_unimplemented(merged)
     dtype = merged.pop("dtype", None) or merged.get("torch_dtype")
@@ -170,7 +241,8 @@ def read_spec(
     rotary, context = _rotary(config), config.max_position_embeddings
     if rotary.rope_type == "yarn":
         context = max(context, int(rotary.original_max_position_embeddings * rotary.factor))
-    biased = family in ("llama", "qwen3") and config.attention_bias
+    biased = family in ("llama", "qwen3", "qwen3_moe") and config.attention_bias
+    is_classifier = any(name.endswith(_CLASSIFIER) for name in config.architectures or ())
     copied = ("vocab_size", "hidden_size", "intermediate_size", "rms_norm_eps")
     fields = {name: getattr(config, name) for name in copied} | {
         "model_type": family,
@@ -186,7 +258,10 @@ def read_spec(
         "qkv_bias": biased or family == "qwen2",
         "output_bias": biased,
         "mlp_bias": family == "llama" and config.mlp_bias,
-        "head_norm": family == "qwen3",
+        "head_norm": family in ("qwen3", "qwen3_moe"),
+        "experts": _experts(config),
+        "task": "classify" if is_classifier else "generate",
+        "num_labels": config.num_labels if is_classifier else 0,
         "eos_token_id": _ids(config.eos_token_id) + _ids(generation.get("eos_token_id")),
     }
     return convert(fields, ModelSpec, "the model's config")

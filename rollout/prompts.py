@@ -13,8 +13,11 @@ Row = dict[str, Any]
 PROMPT_KEYS = ("prompt", "messages", "input_ids")
 
 
-def as_prompt(value: Any, field: str) -> Prompt:
-    """Check a text, token ids (a list, an array or a tensor) or chat messages."""
+def as_prompt(value: Any, field: str, images: list[str] | None = None) -> Prompt:
+    """Check a text, token ids (a list, an array or a tensor) or chat messages.
+
+    Messages may hold pictures only if there is a list of `images` to collect them in.
+    """
     value = value.tolist() if hasattr(value, "tolist") else value
     if not isinstance(value, str | list | tuple):
         raise InvalidInput(f"{field} must be a text, messages or token ids, not {value!r:.60}")
@@ -32,14 +35,28 @@ def as_prompt(value: Any, field: str) -> Prompt:
             raise InvalidInput(f"{field}[{index}] has no role")
         if "content" not in message and message["role"] != "assistant":
             raise InvalidInput(f"{field}[{index}] has no content")
-        message["content"] = _text_of(message.get("content", ""), f"{field}[{index}].content")
+        message["content"] = _content(
+            message.get("content", ""), f"{field}[{index}].content", images
+        )
     return messages
 
 
-def _text_of(content: Any, field: str) -> str:
+def _content(content: Any, field: str, images: list[str] | None) -> Any:
     if isinstance(content, str):
         return content
     parts = convert(content, list[dict[str, Any]], field)
+    if images is not None and any(part.get("type") == "image_url" for part in parts):
+        pictures = [part for part in parts if part.get("type") == "image_url"]
+        urls = [
+            convert(part.get("image_url"), dict[str, Any], field).get("url") for part in pictures
+        ]
+        images += convert(urls, list[str], field)
+        return [
+            {"type": "image"}
+            if p in pictures
+            else {"type": "text", "text": _content([p], field, None)}
+            for p in parts
+        ]
     if not all(part.get("type") == "text" and isinstance(part.get("text"), str) for part in parts):
         raise InvalidInput(f"{field}: only text parts are supported")
     return "".join(part["text"] for part in parts)

@@ -16,7 +16,7 @@ _HARMLESS = """
     enable-ep-moe enable-metrics enable-mixed-chunk enable-nan-detection enable-nccl-nvls
     enable-p2p-check enable-torch-compile enable-weights-cpu-backup file-storage-path gpu-id-step
     load-balance-method log-level-http grammar-backend lora-backend
-    max-loaded-loras max-lora-rank max-prefill-tokens model-loader-extra-config nccl-port
+    enable-multimodal max-lora-rank max-prefill-tokens model-loader-extra-config nccl-port
     num-continuous-decode-steps page-size random-seed sampling-backend schedule-conservativeness
     schedule-policy show-time-cost skip-server-warmup torch-compile-max-bs
     triton-attention-num-kv-splits triton-attention-reduce-in-fp32 trust-remote-code
@@ -28,9 +28,6 @@ _ONLY: dict[str, str | None] = {
     "cpu-offload-gb": "0",
     "kv-cache-dtype": "auto",
     "tokenizer-mode": "auto",
-    "enable-lora": None,
-    "enable-multimodal": None,
-    "enable-return-routed-experts": None,
     "lora-paths": None,
     "quantization": None,
     "torchao-config": None,

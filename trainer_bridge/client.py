@@ -47,7 +47,11 @@ class AsyncRolloutClient:
         while True:
             server = await self._fleet.choose(group)
             # With its id, a server refuses the request if it has restarted since it was checked.
-            known = {"server_id": server.id} if self._fleet.expected else {}
+            known = (
+                {"server_id": server.id, "lora_path": expected.adapter}
+                if (expected := self._fleet.expected)
+                else {}
+            )
             server.load += 1
             try:
                 return await server.call("POST", route, body | known)

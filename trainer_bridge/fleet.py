@@ -115,7 +115,7 @@ class Fleet:
     async def _probe(self, server: Server) -> None:
         try:
             await server.call("GET", "/health")
-            held = await server.weights() if self.expected else None
+            held = await server.weights(self.expected) if self.expected else None
         except RolloutError as error:
             server.problem = str(error).removeprefix(f"{server.url}: ")
             return

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from rollout.checksum import format_checksum, tensor_digest
 from rollout.errors import InvalidInput
+from rollout.names import canonical
 from trainer_bridge import group
 from trainer_bridge.blocking import RolloutClient
 from trainer_bridge.parameters import Weight, size_of
@@ -88,7 +89,9 @@ class Sender:
     def send(self) -> None:
         assert self._transaction is not None
         tensors = self._tensors
-        self._digests += [tensor_digest(name, tensor) for name, tensor in tensors.items()]
+        self._digests += [
+            sum(tensor_digest(*piece) for item in tensors.items() for piece in canonical(*item))
+        ]
         if self._folder:
             path = os.path.join(self._folder, f"{len(self._digests):06}.safetensors")
             safetensors.torch.save_file(tensors, path)
@@ -109,15 +112,22 @@ class Sender:
             finally:
                 staged.cancel()
 
-    def commit(self, version: int, in_flight: str, only_if_changed: bool) -> Push:
+    def commit(
+        self, version: int, in_flight: str, only_if_changed: bool, adapter: str | None
+    ) -> Push:
         """With `only_if_changed`, the weights last pushed keep the version that they had."""
         assert self._transaction is not None
         checksum, expected = format_checksum(self._digests), self._fleet.expected
-        is_same = only_if_changed and expected is not None and expected.checksum == checksum
+        is_same = (
+            only_if_changed
+            and not adapter
+            and expected is not None
+            and expected.checksum == checksum
+        )
         if self._folder:
             self._client._run(self._transaction.stage({"model_path": self._folder}))
         label = expected.version if expected and is_same else str(version)
-        push = self._client._run(self._transaction.commit(label, in_flight, checksum))
+        push = self._client._run(self._transaction.commit(label, in_flight, checksum, adapter))
         self._tidy()
         return push
 

@@ -24,6 +24,7 @@ class ServerLost(Unavailable):
 class Weights:
     version: str
     checksum: str
+    adapter: str | None = None  # requests name it, and the version is then its own
 
 
 @functools.cache
@@ -73,9 +74,12 @@ class Server:
         except TimeoutError:
             raise self._lost(f"it was silent for {self._timeout:g} seconds") from None
 
-    async def weights(self) -> Weights:
+    async def weights(self, expected: Weights | None = None) -> Weights:
         reply = await self.call("GET", "/weights_checksum")
         self.id = reply["server_id"]
+        if expected and expected.adapter:
+            adapter = expected.adapter if expected.adapter in reply["adapters"] else None
+            return Weights(expected.version, reply["checksum"], adapter)
         return Weights(reply["weight_version"], reply["checksum"])
 
     async def _watch(self) -> None:

@@ -11,8 +11,9 @@ import torch
 from rollout.errors import InvalidInput
 from rollout.messages import InFlight
 from trainer_bridge import ranks
+from trainer_bridge.adapter_push import adapter_parts, copy_adapter, load_adapter
 from trainer_bridge.blocking import RolloutClient, require_blocking
-from trainer_bridge.parameters import gathered, into_buckets, list_weights
+from trainer_bridge.parameters import Weight, gathered, into_buckets, list_weights
 from trainer_bridge.sender import Sender, Transport
 from trainer_bridge.server import ServerLost
 from trainer_bridge.transaction import Push
@@ -33,6 +34,7 @@ class WeightSync:
         *,
         version: int = 0,
         in_flight: InFlight = "recompute",
+        adapter_only: bool = False,
         bucket_bytes: int = 256 * 2**20,
         folder: str | os.PathLike[str] | None = None,
         address: str | None = None,
@@ -52,7 +54,7 @@ class WeightSync:
                 raise InvalidInput(f"{name} must be one of {', '.join(get_args(kind))}")
         self._client = require_blocking(client)
         self._weights = partial(list_weights, model, rename)
-        self._in_flight = in_flight
+        self._in_flight, self._is_adapter_only = in_flight, adapter_only
         self._bucket_bytes = bucket_bytes
         self._sender = Sender(client, transport, os.fspath(folder) if folder else None, address)
         self._push(int(version))
@@ -82,7 +84,12 @@ class WeightSync:
     @torch.no_grad()
     def _attempt(self, version: int, only_if_changed: bool) -> Push:
         weights = self._weights()
-        device = weights[0].base.device
+        device, adapter = weights[0].base.device, None
+        if self._is_adapter_only:
+            adapter, push = self._send_adapter(weights, version)
+            if push:
+                return push
+            weights = [Weight(weight.name, weight.base) for weight in weights]
         dtype = getattr(torch, ranks.on_first(partial(self._sender.begin, device)))
         for bucket in into_buckets(weights, dtype, self._bucket_bytes):
             # The trainer's group and the side group take strict turns: with two NCCL communicators
@@ -93,8 +100,15 @@ class WeightSync:
                 torch.cuda.synchronize(device)
             ranks.on_first(self._sender.send)
         return ranks.on_first(
-            partial(self._sender.commit, version, self._in_flight, only_if_changed)
+            partial(self._sender.commit, version, self._in_flight, only_if_changed, adapter)
         )
+
+    def _send_adapter(self, weights: list[Weight], version: int) -> tuple[str, Push | None]:
+        tensors: dict[str, torch.Tensor] = {}
+        with gathered(adapter_parts(weights)):
+            ranks.on_first(lambda: tensors.update(copy_adapter(weights)))
+        fleet = self._client._async._fleet
+        return ranks.on_first(lambda: self._client._run(load_adapter(fleet, tensors, version)))
 
     def close(self) -> None:
         self._client._push_again = None

@@ -49,7 +49,9 @@ class Transaction:
             self._post(server, "/update_weights", body) for server in self.servers
         )
 
-    async def commit(self, version: str, in_flight: str, checksum: str | None) -> Push:
+    async def commit(
+        self, version: str, in_flight: str, checksum: str | None, adapter: str | None = None
+    ) -> Push:
         """No server switches unless all have passed the check. After that, each is on its own."""
         options = {"weight_version": version, "in_flight": in_flight}
         check = options | {"check_only": True, "checksum": checksum}
@@ -70,7 +72,7 @@ class Transaction:
             raise outcomes[0] if isinstance(outcomes[0], BaseException) else AssertionError
         digest = next(iter(switched.values()))[1]
         holders = [server for server, (_, own) in switched.items() if own == digest]
-        self._fleet.expect(Weights(version, digest), holders)
+        self._fleet.expect(Weights(version, digest, adapter), holders)
         if len(holders) < len(switched):
             raise InvalidInput(
                 "the servers read different weights from one path, or differ in dtype"

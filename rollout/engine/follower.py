@@ -35,7 +35,11 @@ def follow(place: Place) -> None:
         )
         threading.Event().wait()  # until rank 0 has passed that on, and ends
     receiver = Receiver(
-        runner.staging, start.settings.weight_update_timeout, place.in_server, lambda: False
+        runner.staging,
+        runner.load_adapter,
+        start.settings.weight_update_timeout,
+        place.in_server,
+        lambda: False,
     )
     calls: queue.SimpleQueue[Call] = queue.SimpleQueue()
 
@@ -65,6 +69,8 @@ def follow(place: Place) -> None:
         match call.command:
             case messages.Launch(plan):
                 runner.launch(plans.decode(plan))  # it draws the same tokens, for the next step
+            case messages.DropAdapter(key):
+                runner.drop_adapter(key)
             case messages.Apply():
                 runner.switch_weights()
             case messages.SetReleased(tags):

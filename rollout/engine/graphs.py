@@ -14,7 +14,7 @@ from torch import Tensor
 
 from rollout.constants import PAGE_SIZE
 from rollout.engine import cuda
-from rollout.engine.models.decoder import Decoder
+from rollout.engine.models import Model
 from rollout.kernels.interface import Batch, LayerCache
 
 
@@ -25,7 +25,7 @@ def ladder(largest: int) -> list[int]:
 
 class DecodeGraphs:
     def __init__(
-        self, model: Decoder, caches: list[LayerCache], scratch_page: int, largest: int
+        self, model: Model, caches: list[LayerCache], scratch_page: int, largest: int
     ) -> None:
         device, width = model.kernels.device, -(-model.spec.context_length // PAGE_SIZE)
         self._scratch_page = scratch_page

@@ -56,6 +56,8 @@ def _execute(core: Core, profiler: Profiler, command: Command) -> Any:
         case messages.Limit(budget, max_running):
             core.scheduler.budget, core.scheduler.max_running = budget, max_running
             return None
+        case messages.DropAdapter(key):
+            return core.runner.drop_adapter(key)
         case messages.StartProfile():
             return profiler.start(command)
         case messages.StopProfile():
@@ -161,7 +163,11 @@ def lead(place: Place) -> None:
     link.send(Report([], [Answer(first.id or 0, started)], core.status()))
 
     receiver = Receiver(
-        runner.staging, start.settings.weight_update_timeout, place.in_server, lambda: core.can_step
+        runner.staging,
+        runner.load_adapter,
+        start.settings.weight_update_timeout,
+        place.in_server,
+        lambda: core.can_step,
     )
     loop = _StepLoop(
         core,
@@ -177,7 +183,7 @@ def lead(place: Place) -> None:
         return done
 
     threading.stack_size(STACK_BYTES)  # address space only, until it is used
-    compilers = ThreadPoolExecutor(4, initializer=yield_to_generation)
+    helpers = ThreadPoolExecutor(4, initializer=yield_to_generation)
 
     def compile_grammar(command: messages.Compile) -> None:
         assert core.grammars is not None
@@ -191,8 +197,11 @@ def lead(place: Place) -> None:
                     # bucket at a step boundary.
                     loop.between_steps(partial(handle, call, call.command))
                 case messages.Compile():
-                    compiled = compilers.submit(compile_grammar, call.command)
+                    compiled = helpers.submit(compile_grammar, call.command)
                     compiled.add_done_callback(partial(link.answer, call))
+                case messages.Expand(prompt, images) if runner.vision:
+                    expanded = helpers.submit(runner.vision.expand, prompt, images)
+                    expanded.add_done_callback(partial(link.answer, call))
                 case WeightCommand():
                     handle(call, call.command)
                 case _:

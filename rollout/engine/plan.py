@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from rollout.messages import Logprobs, Token
+from rollout.messages import Logprobs, Picture, Token
 from rollout.sampling import SamplingParams
 
 
@@ -35,6 +35,18 @@ class Scoring(Struct, array_like=True, gc=False):
     targets: list[int]
 
 
+class Special(Struct, array_like=True, gc=False):
+    """What only some requests have."""
+
+    adapter: int  # 0 is none
+    pictures: list[Picture]
+    embeds: bytes = b""  # for the chunk's first `embedded` tokens
+    embedded: int = 0
+    hidden_from: int | None = None  # report from this position to the chunk's end
+    is_pooled: bool = False
+    routes_from: int | None = None
+
+
 class Chunk(Struct, array_like=True, gc=False):
     """Consecutive tokens of one sequence."""
 
@@ -45,6 +57,7 @@ class Chunk(Struct, array_like=True, gc=False):
     logprobs: Logprobs
     scoring: Scoring | None
     draw: Draw | None
+    special: Special | None = None
 
 
 class Result(Struct, array_like=True, gc=False):
@@ -52,3 +65,5 @@ class Result(Struct, array_like=True, gc=False):
 
     scores: list[Token]
     token: Token | None
+    hidden: bytes = b""
+    routes: bytes = b""

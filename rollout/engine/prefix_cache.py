@@ -12,17 +12,21 @@ from rollout.constants import PAGE_SIZE
 from rollout.engine.pages import PagePool
 from rollout.messages import PageCounts
 
+Key = tuple[object, ...]
+
 
 @dataclass(slots=True, eq=False)
 class _Node:
     page: int
-    tokens: tuple[int, ...]
+    tokens: Key
     parent: "_Node | None"
-    children: dict[tuple[int, ...], "_Node"] = field(default_factory=dict)
+    children: dict[Key, "_Node"] = field(default_factory=dict)
 
 
-def _page_tokens(tokens: list[int], index: int) -> tuple[int, ...]:
-    return tuple(tokens[index * PAGE_SIZE : (index + 1) * PAGE_SIZE])
+def _page_tokens(tokens: list[int], index: int, salt: Key) -> Key:
+    """The salt is whatever else the KV depends on. It is part of the first page's key."""
+    own = tuple(tokens[index * PAGE_SIZE : (index + 1) * PAGE_SIZE])
+    return own if index else salt + own
 
 
 class PrefixCache:
@@ -42,10 +46,10 @@ class PrefixCache:
         spoken_for = sum(page in self._unheld for page in besides or ())
         return len(self.pool.free) + len(self._unheld) - spoken_for
 
-    def match(self, tokens: list[int]) -> list[int]:
+    def match(self, tokens: list[int], salt: Key) -> list[int]:
         """The pages of the longest known prefix."""
         node, pages = self._root, list[int]()
-        while child := node.children.get(_page_tokens(tokens, len(pages))):
+        while child := node.children.get(_page_tokens(tokens, len(pages), salt)):
             node = child
             pages.append(node.page)
         return pages
@@ -72,13 +76,13 @@ class PrefixCache:
             else:
                 self.pool.free.append(page)
 
-    def publish(self, tokens: list[int], pages: list[int], index: int) -> bool:
+    def publish(self, tokens: list[int], salt: Key, pages: list[int], index: int) -> bool:
         """Put `pages[index]` in the tree, below `pages[index - 1]`.
 
         If the tree has these tokens already, its page replaces the one in `pages`: returns False.
         """
         parent = self._nodes[pages[index - 1]] if index else self._root
-        key, page = _page_tokens(tokens, index), pages[index]
+        key, page = _page_tokens(tokens, index, salt), pages[index]
         if twin := parent.children.get(key):
             self.hold([twin.page])
             self.release([page])

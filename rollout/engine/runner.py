@@ -2,20 +2,27 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from rollout.constants import PAGE_SIZE
 from rollout.engine import cuda, sampler
 from rollout.engine.batch import build_batch
 from rollout.engine.graphs import DecodeGraphs
-from rollout.engine.models.decoder import Decoder
+from rollout.engine.models import Model
+from rollout.engine.models.extras import gather_extras
+from rollout.engine.models.lora import Adapter
 from rollout.engine.plan import Chunk, Result
 from rollout.engine.processors import Processors
 from rollout.engine.weights.staging import Staging
 from rollout.errors import Conflict
-from rollout.messages import MemoryTag
+from rollout.messages import LoadAdapter, MemoryTag
+
+if TYPE_CHECKING:
+    from rollout.engine.models.vision import Vision
 
 SCORING_ROWS = 48  # prompt positions whose logits exist at once
 
@@ -26,12 +33,13 @@ class Launched:
     scores: list[list[sampler.Picks]]  # per chunk
     drawn: sampler.Picks | None  # a row for each chunk that draws
     wait: Callable[[], None]
+    tapped: dict[int, dict[str, Tensor]]  # by chunk, more fields of its result
 
 
 class Runner:
     def __init__(
         self,
-        model: Decoder,
+        model: Model,
         staging: Staging,
         pages: int,
         graph_rows: int = 0,
@@ -43,6 +51,8 @@ class Runner:
         self.pages = pages
         self._device = model.kernels.device
         self._processors = processors or Processors()
+        self.vision: Vision | None = None
+        self._adapters: dict[int, Adapter] = {}
         self._graph_rows = graph_rows
         self._graphs: DecodeGraphs | None = None
         self._caches = model.new_caches(pages + 1)  # the last page takes writes that nobody reads
@@ -57,12 +67,16 @@ class Runner:
     def launch(self, plan: list[Chunk]) -> Launched:
         """Queue a step. Nothing here waits for the device or reads a value from it."""
         batch = build_batch(plan, self.pages, self._device, self._last_draws)
-        if self._graphs and self._graphs.fits(batch):
+        extras = gather_extras(plan, self._device, self._adapters, self.vision)
+        if extras is None and self._graphs and self._graphs.fits(batch):
             hidden = self._graphs.forward(batch)
         else:
-            hidden = self.model.forward(batch, self._caches)
+            hidden = self.model.forward(batch, self._caches, extras)
         scores, rows, draws, wanted, start = [], [], [], [], 0
-        for chunk in plan:
+        tapped = {}
+        for index, chunk in enumerate(plan):
+            if chunk.special:
+                tapped[index] = self._tap(chunk, hidden[start : start + len(chunk.tokens)])
             scores.append(self._score(chunk, hidden, start))
             start += len(chunk.tokens)
             if chunk.draw:
@@ -77,7 +91,21 @@ class Runner:
                 self.model.kernels, self.model.logits(hidden), draws, wanted, self._processors
             )
         self._last_draws = drawn.ids if drawn else None
-        return Launched(plan, scores, drawn, cuda.fence(self._device))
+        return Launched(plan, scores, drawn, cuda.fence(self._device), tapped)
+
+    def _tap(self, chunk: Chunk, hidden: Tensor) -> dict[str, Tensor]:
+        special, found = chunk.special, {}
+        assert special is not None
+        if special.hidden_from is not None:
+            rows = hidden[special.hidden_from - chunk.start :]
+            found["hidden"] = (self.model.pool(rows) if special.is_pooled else rows).float().clone()
+        if special.routes_from is not None and self.model.routes is not None:
+            places = np.arange(special.routes_from, chunk.start + len(chunk.tokens))
+            slots = np.array(chunk.pages)[places // PAGE_SIZE] * PAGE_SIZE + places % PAGE_SIZE
+            found["routes"] = self.model.routes.index_select(
+                0, cuda.upload(slots, np.int64, self._device)
+            )
+        return {name: cuda.download(tensor) for name, tensor in found.items()}
 
     def _score(self, chunk: Chunk, hidden: Tensor, start: int) -> list[sampler.Picks]:
         if chunk.scoring is None:
@@ -93,16 +121,29 @@ class Runner:
         """Wait for that step and read its results, one per chunk."""
         launched.wait()
         drawn = iter(launched.drawn.tokens() if launched.drawn else ())
-        return [
+        results = [
             Result(
                 scores=[token for block in blocks for token in block.tokens()],
                 token=next(drawn) if chunk.draw else None,
             )
             for chunk, blocks in zip(launched.plan, launched.scores, strict=True)
         ]
+        for index, tensors in launched.tapped.items():
+            for name, tensor in tensors.items():
+                setattr(results[index], name, tensor.numpy().tobytes())
+        return results
 
     def switch_weights(self) -> None:
         self.staging.apply()
+        if self.vision:
+            self.vision.features.cache_clear()
+
+    def load_adapter(self, command: LoadAdapter) -> None:
+        """Unlike the other methods, this runs off the step loop."""
+        self._adapters[command.key] = Adapter(command, self.model.weights, self.model.kernels)
+
+    def drop_adapter(self, key: int) -> None:
+        self._adapters.pop(key, None)
 
     def set_released(self, tags: set[MemoryTag]) -> None:
         """Give back the memory of `tags`, and take all other memory again."""

@@ -65,7 +65,7 @@ class Scheduler:
         if not self.waiting or len(self.running) >= self.max_running:
             return False
         sequence = self.waiting[0]
-        hits = self.cache.match(sequence.tokens)
+        hits = [] if sequence.request.embeds else self.cache.match(sequence.tokens, sequence.salt)
         # Nothing is reserved for `max_new_tokens`, which is long and rarely reached. One spare
         # page for each running sequence keeps a newcomer from being preempted straight away.
         if _pages_for(sequence) - len(hits) + len(self.running) > self.cache.available(hits):
@@ -92,9 +92,9 @@ class Scheduler:
         A layer stores the whole batch's keys before it attends, so the rest of a group can use
         them in the same step.
         """
-        if self._share and sequence.epoch == self.cache.epoch:
+        if self._share and sequence.epoch == self.cache.epoch and not sequence.request.embeds:
             for index in range(sequence.published, min(end, len(sequence.tokens)) // PAGE_SIZE):
-                if not self.cache.publish(sequence.tokens, sequence.pages, index):
+                if not self.cache.publish(sequence.tokens, sequence.salt, sequence.pages, index):
                     sequence.shared = (index + 1) * PAGE_SIZE
                 sequence.published = index + 1
 

@@ -3,12 +3,14 @@
 `chunk` and `absorb` run for every sequence at every step, so they compare counts made beforehand.
 """
 
+import hashlib
 import math
 from collections import Counter
 
 from rollout.detokenizer import Vocabulary
 from rollout.engine.grammars import Constraint
 from rollout.engine.plan import Chunk, Draw, Processing, Result, Scoring
+from rollout.engine.taps import Taps
 from rollout.messages import Finish, Logprobs, Output, Request, Span, Token
 from rollout.sampling import as_list, uniform
 from rollout.stops import StopMatcher
@@ -49,7 +51,20 @@ class Sequence:
         if vocabulary is not None and (as_list(params.stop) or as_list(params.stop_regex)):
             self._stops = StopMatcher(vocabulary, params, request.earlier)
         self._constraint = constraint
-        self._is_plain = not (params.penalises or constraint or request.processor)
+        self._taps: Taps | None = None
+        self._is_plain = not (
+            params.penalises
+            or constraint
+            or request.processor
+            or request.hidden
+            or request.wants_routes
+        )
+        self._label = request.adapter.version if request.adapter else None
+        # Only sequences of one salt share pages, and those with embeddings share none.
+        self.salt: tuple[object, ...] = tuple(
+            hashlib.sha256(p.data).digest() for p in request.pictures
+        )
+        self.salt += (("adapter", request.adapter.key),) if request.adapter else ()
         self._unreported: list[Token] = []
         self._spans: list[Span] = []
         self.forget_scores()
@@ -71,12 +86,16 @@ class Sequence:
     @property
     def first_needed(self) -> int:
         """The first position whose logits are needed: no cache hit may skip it."""
-        return self._unscored.start if self._unscored else len(self.tokens) - 1
+        first = self._unscored.start if self._unscored else len(self.tokens) - 1
+        hidden = self._taps.hidden_from if self._taps else None
+        return first if hidden is None else min(first, hidden)
 
     def forget_scores(self) -> None:
         """Score the prompt again, so that one set of weights scores it all and samples next."""
         if not self.new_tokens:
             start, self._scores = self.request.logprobs.prompt_start, list[Token]()
+            if self.salt or self.request.embeds or self.request.hidden or self.request.wants_routes:
+                self._taps = Taps(self.request)
             # The positions whose logits are still needed for that.
             self._unscored = range(0) if start is None else range(start, len(self.tokens) - 1)
 
@@ -93,7 +112,10 @@ class Sequence:
                 self._restrict(draw)
             elif self.drawing is not None:
                 tokens.append(~self.drawing)
-        return Chunk(tokens, start, self.pages, self.shared, request.logprobs, scoring, draw)
+        special = self._taps.special(start, end) if self._taps else None
+        return Chunk(
+            tokens, start, self.pages, self.shared, request.logprobs, scoring, draw, special
+        )
 
     def _restrict(self, draw: Draw) -> None:
         if self._constraint:
@@ -107,6 +129,7 @@ class Sequence:
         A run of them is appended at once, and the next step computes it as one chunk.
         """
         needs_logits = self.request.logprobs != Logprobs(self.request.logprobs.prompt_start)
+        needs_logits |= bool(self._taps and self._taps.are_open)
         while self.finish is None:
             if problem := constraint.push(self.tokens[-1:]):
                 self.finish = Finish("error", message=f"the grammar failed: {problem}", status=400)
@@ -117,6 +140,9 @@ class Sequence:
 
     def absorb(self, result: Result, version: str) -> bool:
         """Take a step's result, and say whether there is something to report."""
+        version = self._label or version
+        if self._taps:
+            self._taps.absorb(result)
         if scores := result.scores:
             self._scores += scores
             self._unscored = self._unscored[len(scores) :]
@@ -158,8 +184,10 @@ class Sequence:
             tokens=tokens,
             prompt_scores=self._scores if is_first and not self._unscored else [],
             spans=[Span(span.version, span.start, span.end) for span in self._spans],
-            version=self._spans[-1].version if self._spans else current_version,
+            version=self._spans[-1].version if self._spans else self._label or current_version,
             cached_tokens=self.cached_tokens or 0,
             preemptions=self.preemptions,
             finish=self.finish,
+            hidden=bytes(self._taps.hidden) if self._taps and self.finish else b"",
+            routes=bytes(self._taps.routes) if self._taps and self.finish else b"",
         )

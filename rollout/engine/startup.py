@@ -14,6 +14,7 @@ from rollout.engine import cuda
 from rollout.engine.core import Core, Device
 from rollout.engine.grammars import Grammars
 from rollout.engine.meeting import Meeting
+from rollout.engine.models import Model
 from rollout.engine.models.decoder import Decoder
 from rollout.engine.plan import Chunk, Draw, Scoring
 from rollout.engine.processors import Processors
@@ -64,13 +65,13 @@ def largest_step(budget: int, sequences: int, context: int) -> list[Chunk]:
     return plan
 
 
-def _warm_up(model: Decoder, staging: Staging, plan: list[Chunk]) -> None:
+def _warm_up(model: Model, staging: Staging, plan: list[Chunk]) -> None:
     """A step compiles its kernels or loads them from disk, so that no request waits for that."""
     runner = Runner(model, staging, pages=1)
     runner.collect(runner.launch(plan))
 
 
-def _pool_pages(settings: Settings, model: Decoder, staging: Staging, budget: int) -> int:
+def _pool_pages(settings: Settings, model: Model, staging: Staging, budget: int) -> int:
     if settings.max_total_tokens is not None:
         return settings.max_total_tokens // PAGE_SIZE
     context, device = model.spec.context_length, model.kernels.device
@@ -91,13 +92,13 @@ def _pool_pages(settings: Settings, model: Decoder, staging: Staging, budget: in
     return min(affordable, settings.max_running_requests * (context // PAGE_SIZE + 1))
 
 
-def _token_budget(settings: Settings, model: Decoder) -> int:
+def _token_budget(settings: Settings, model: Model) -> int:
     if settings.chunked_prefill_size == -1:
         return model.spec.context_length
     return settings.chunked_prefill_size or (512 if model.kernels.device.type == "cpu" else 8192)
 
 
-def _load(start: Start, model: Decoder) -> Staging:
+def _load(start: Start, model: Model) -> Staging:
     device, is_dummy = model.kernels.device, start.settings.load_format == "dummy"
     on_host = start.settings.weight_staging == "host"
     staging = Staging(model.weights, torch.device("cpu") if on_host else device)
@@ -119,18 +120,39 @@ def build_runner(
     settings, device = start.settings, _device(start.settings, place.gpu)
     is_exact, dtype = settings.enable_deterministic_inference, getattr(torch, start.spec.dtype)
     kernels = choose_kernels(settings.kernels, device, dtype, is_exact, place.threads)
-    if kernels.name == "cpu":
-        torch.set_num_threads(1)  # torch only does small jobs, and the kernels need the cores
-    model = Decoder(start.spec, kernels, meeting.ranks(device, is_exact) if meeting else None)
-    staging, budget = _load(start, model), _token_budget(settings, model)
+    model: Model
+    vision = None
+    if start.spec.foreign_config is None:
+        if kernels.name == "cpu":
+            torch.set_num_threads(1)  # torch only does small jobs, and the kernels need the cores
+        model = Decoder(start.spec, kernels, meeting.ranks(device, is_exact) if meeting else None)
+        staging = _load(start, model)
+    else:
+        from rollout.engine.models.foreign import Foreign  # importing it takes seconds
+        from rollout.engine.models.vision import Vision
+
+        torch.set_num_threads(place.threads or torch.get_num_threads())
+        staging = _load(start, model := Foreign(start.spec, kernels))
+        model.verify()
+        if start.spec.has_vision:
+            vision = Vision(
+                model, settings.tokenizer_path or settings.model_path, settings.max_image_pixels
+            )
+    budget = _token_budget(settings, model)
     for tokens in (1, 2):  # a decode and a prefill
         _warm_up(model, staging, largest_step(tokens, 1, start.spec.context_length))
 
     pages, graph_rows = _pool_pages(settings, model, staging, budget), 0
-    if kernels.is_asynchronous and not settings.disable_cuda_graph:
+    if (
+        kernels.is_asynchronous
+        and not settings.disable_cuda_graph
+        and not start.spec.foreign_config
+    ):
         graph_rows = min(settings.cuda_graph_max_bs, settings.max_running_requests)
     started = Started(device.type, kernels.name, kernels.is_asynchronous, budget, pages)
-    return Runner(model, staging, pages, graph_rows, Processors(settings)), started
+    runner = Runner(model, staging, pages, graph_rows, Processors(settings))
+    runner.vision = vision
+    return runner, started
 
 
 def build_core(start: Start, runner: Device, started: Started) -> Core:

@@ -131,6 +131,10 @@ class TeamRunner:
         for other in others:
             other.result()
 
+    def drop_adapter(self, key: int) -> None:
+        self._team.send(messages.DropAdapter(key))
+        self._own.drop_adapter(key)
+
     def set_released(self, tags: set[MemoryTag]) -> None:
         others = self._team.call(messages.SetReleased(tags))
         self._own.set_released(tags)

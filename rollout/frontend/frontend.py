@@ -7,12 +7,14 @@ import uuid
 from typing import Any
 
 from msgspec import convert
+from msgspec.structs import replace
 
 from rollout import messages
 from rollout.config import Settings
 from rollout.constants import PAGE_SIZE
 from rollout.errors import InvalidInput, Unavailable
 from rollout.frontend.activity import Activity
+from rollout.frontend.adapters import Adapters
 from rollout.frontend.intake import Intake
 from rollout.frontend.model import resolve_model
 from rollout.frontend.replicas import Replicas
@@ -35,6 +37,7 @@ class Frontend:
         self.limits: dict[str, int] = {}  # the scheduler's settings, if changed since the launch
         self.requests = LiveRequests(lambda c: self.engine.send(c), self.activity.note_finished)
         self.engine = Replicas(settings, self.requests.absorb)
+        self.adapters = Adapters(self.engine, self.requests, settings.max_loaded_loras)
         self.engine.stopped.add_done_callback(self._on_stop)
         self.updates = Updates(
             self.engine,
@@ -77,6 +80,14 @@ class Frontend:
         for grammar, earlier in {(each.grammar, tuple(each.earlier)) for each in constrained}:
             assert grammar is not None
             await self.engine.call(messages.Compile(grammar, list(earlier)))
+        spec = self.model.spec
+        for live in requests:  # with no await between this and the submission, so none is evicted
+            if live.adapter_name:
+                live.request = replace(live.request, adapter=self.adapters.use(live.adapter_name))
+            if live.request.wants_routes and not spec.experts:
+                raise InvalidInput(f"return_routed_experts is not supported for {spec.model_type}")
+            if spec.task != "generate" and live.request.hidden != "pooled":
+                raise InvalidInput("this model does not generate: use /encode or /classify")
         return self.requests.submit(requests)
 
     async def interrupt(self, pause: bool = False) -> int:

@@ -92,7 +92,7 @@ class Intake:
         """Returns the most tokens that it may generate."""
         if not prompt:
             raise InvalidInput("input_ids: the prompt is empty")
-        self._check_ids("input_ids", prompt)
+        self.check_ids("input_ids", prompt)
         if resumed > len(prompt):
             raise InvalidInput(f"resumed_tokens: {resumed} is more than the prompt's {len(prompt)}")
         limit, room = f"{self._limit_name}, {self.limit}", self.limit - len(prompt)
@@ -112,8 +112,8 @@ class Intake:
     def check_params(self, params: SamplingParams) -> None:
         if params.top_k == 0:
             raise InvalidInput("sampling_params.top_k must be -1 (off) or at least 1")
-        self._check_ids("sampling_params.stop_token_ids", params.stop_token_ids or ())
-        self._check_ids("sampling_params.logit_bias", params.logit_bias or ())
+        self.check_ids("sampling_params.stop_token_ids", params.stop_token_ids or ())
+        self.check_ids("sampling_params.logit_bias", params.logit_bias or ())
         for field in ("stop", "stop_regex"):
             if as_list(getattr(params, field)) and self._tokenizer is None:
                 raise InvalidInput(f"sampling_params.{field} needs text, but {_NO_TOKENIZER}")
@@ -138,13 +138,13 @@ class Intake:
         return given[0]
 
     def _check_logprobs(self, logprobs: Logprobs, prompt_length: int) -> None:
-        self._check_ids("token_ids_logprob", logprobs.ids)
+        self.check_ids("token_ids_logprob", logprobs.ids)
         if logprobs.top > self._spec.vocab_size:
             raise InvalidInput(f"top_logprobs_num: there are only {self._spec.vocab_size} tokens")
         if (logprobs.prompt_start or 0) > prompt_length:
             raise InvalidInput(f"logprob_start_len: the prompt has only {prompt_length} tokens")
 
-    def _check_ids(self, field: str, ids: Collection[int]) -> None:
+    def check_ids(self, field: str, ids: Collection[int]) -> None:
         for extreme in (min(ids), max(ids)) if ids else ():
             if not 0 <= extreme < self._spec.vocab_size:
                 raise InvalidInput(

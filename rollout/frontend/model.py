@@ -20,7 +20,15 @@ log = logging.getLogger(__name__)
 
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 # What changes a model's function without changing a shape, so that no check of tensors sees it.
-_FIXED = ("num_attention_heads", "head_dim", "sliding_window", "rms_norm_eps", "rope_parameters")
+_FIXED = (
+    "num_attention_heads",
+    "head_dim",
+    "sliding_window",
+    "rms_norm_eps",
+    "rope_parameters",
+    "experts",
+    "model_type",
+)
 
 
 @dataclass(frozen=True)
@@ -33,7 +41,7 @@ class Model:
     @property
     def config_digest(self) -> str:
         """Of all that shapes a sample besides the weights, the prompt and the parameters."""
-        shaping = [getattr(self.spec, key) for key in (*_FIXED, "eos_token_id")]
+        shaping = [getattr(self.spec, key) for key in (*_FIXED, "eos_token_id", "foreign_config")]
         if self.tokenizer is None:
             shaping.append("no text")
         return hashlib.sha256(json.encode(shaping)).hexdigest()[:16]
@@ -56,11 +64,32 @@ class Model:
         return Files(files)
 
 
+def _check_features(settings: Settings, spec: ModelSpec) -> None:
+    is_foreign, is_longer = (
+        spec.foreign_config is not None,
+        (settings.context_length or 0) > spec.context_length,
+    )
+    refused = {
+        "--tp-size": is_foreign and settings.tp_size > 1,
+        "--enable-deterministic-inference": is_foreign and settings.enable_deterministic_inference,
+        "--enable-lora": is_foreign and settings.enable_lora,
+        "--is-embedding": is_foreign and settings.is_embedding,
+        f"a --context-length above {spec.context_length}": is_foreign and is_longer,
+        "--enable-return-routed-experts": settings.enable_return_routed_experts
+        and not spec.experts,
+    }
+    for flag in (flag for flag, applies in refused.items() if applies):
+        raise InvalidInput(f"{flag} is not supported for {spec.model_type}")
+
+
 def resolve_model(settings: Settings) -> Model:
     checkpoint = Checkpoint(settings.model_path)
     spec = checkpoint.spec(settings.model_overrides())
     if settings.dtype != "auto":
         spec = replace(spec, dtype=_DTYPE_ALIASES.get(settings.dtype, settings.dtype))
+    if settings.is_embedding and spec.task == "generate":
+        spec = replace(spec, task="embed")
+    _check_features(settings, spec)
     if length := settings.context_length:
         if length > spec.context_length:
             log.warning("--context-length %d is past the model's %d", length, spec.context_length)
@@ -70,7 +99,9 @@ def resolve_model(settings: Settings) -> Model:
 
     tokenizer, eos_ids = None, set(spec.eos_token_id)
     if not settings.skip_tokenizer_init:
-        tokenizer = Tokenizer(os.path.expanduser(settings.tokenizer_path or settings.model_path))
+        tokenizer = Tokenizer(
+            os.path.expanduser(settings.tokenizer_path or settings.model_path), spec.has_vision
+        )
         eos_ids |= set() if tokenizer.eos_id is None else {tokenizer.eos_id}
     spec = replace(spec, eos_token_id=sorted(i for i in eos_ids if 0 <= i < spec.vocab_size))
 

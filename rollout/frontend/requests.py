@@ -19,6 +19,7 @@ class LiveRequest:
         self.request = request
         self.name = name or uuid.uuid4().hex
         self.family = family
+        self.adapter_name: str | None = None
         self.tokens: list[Token] = []
         self.prompt_scores: list[Token] = []
         self.finish: Finish | None = None
@@ -97,6 +98,9 @@ class LiveRequests:
         """The requests under an id, or all."""
         found = self._by_key.items()
         return [key for key, (live, _) in found if name is None or name in (live.name, live.family)]
+
+    def adapters(self) -> set[int]:
+        return {ref.key for live, _ in self._by_key.values() if (ref := live.request.adapter)}
 
     def abandon(self, submission: Submission) -> None:
         """Nobody waits any more: stop what is still running, and free its ids now."""

@@ -11,9 +11,10 @@ _REPLY = "0reply0marker0"
 
 
 class Tokenizer:
-    def __init__(self, location: str) -> None:
+    def __init__(self, location: str, takes_parts: bool = False) -> None:
         from transformers import AutoTokenizer
 
+        self._takes_parts = takes_parts  # the templates of vision models want lists of parts
         advice = "name one with --tokenizer-path, or start with --skip-tokenizer-init"
         try:
             self._auto: Any = AutoTokenizer.from_pretrained(location, trust_remote_code=False)
@@ -42,6 +43,13 @@ class Tokenizer:
     def _render(self, messages: Messages, /, **variables: Any) -> str:
         if not self._auto.chat_template:
             raise InvalidInput("the tokenizer has no chat template, so it cannot take messages")
+        if self._takes_parts:
+            messages = [
+                m | {"content": [{"type": "text", "text": m["content"]}]}
+                if isinstance(m.get("content"), str)
+                else m
+                for m in messages
+            ]
         try:
             return self._auto.apply_chat_template(
                 messages, add_generation_prompt=True, tokenize=False, **variables

@@ -6,6 +6,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+GROUP_ROWS = 32  # in a grouped matrix, each group begins at a multiple of this
+
 
 @dataclass(slots=True)
 class Matrix:
@@ -76,6 +78,9 @@ class Kernels(Protocol):
     def logits(self, x: Tensor, matrix: Matrix) -> Tensor:
         """`linear` with a float32 result."""
 
+    def grouped_linear(self, x: Tensor, matrix: Matrix, starts: Tensor, rows: int) -> Tensor:
+        """`x[starts[g] : starts[g + 1]]` times the first `rows` rows of the matrix's group g."""
+
     def add_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
         """Add `x` to `residual` in place and return the sum's RMSNorm."""
 
@@ -88,8 +93,13 @@ class Kernels(Protocol):
         position's cosines and then its sines. Returns [tokens, heads, head_size].
         """
 
-    def attend(self, queries: Tensor, cache: LayerCache, batch: Batch, window: int) -> Tensor:
-        """Causal attention over the last `window` cached tokens: [tokens, heads, head_size]."""
+    def attend(
+        self, queries: Tensor, cache: LayerCache, batch: Batch, window: int, softcap: float = 0.0
+    ) -> Tensor:
+        """Causal attention over the last `window` cached tokens: [tokens, heads, head_size].
+
+        With a `softcap`, each score s becomes `softcap * tanh(s / softcap)`.
+        """
 
     def gated_silu(self, gate_up: Tensor) -> Tensor:
         """[tokens, 2 * width] to [tokens, width]: SiLU of the first half times the second."""

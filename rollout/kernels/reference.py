@@ -47,6 +47,12 @@ class ReferenceKernels:
     def logits(self, x: Tensor, matrix: Matrix) -> Tensor:
         return self.linear(x, matrix)
 
+    def grouped_linear(self, x: Tensor, matrix: Matrix, starts: Tensor, rows: int) -> Tensor:
+        groups = zip(
+            x.split(starts.diff().tolist()), matrix.data.chunk(len(starts) - 1), strict=True
+        )
+        return torch.cat([F.linear(own, weight[:rows].float()) for own, weight in groups])
+
     def add_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
         return _rms_norm(residual.add_(x), weight, eps)
 
@@ -62,7 +68,9 @@ class ReferenceKernels:
         cache.values[batch.slots] = values
         return _rotate(queries, angles[batch.positions])
 
-    def attend(self, queries: Tensor, cache: LayerCache, batch: Batch, window: int) -> Tensor:
+    def attend(
+        self, queries: Tensor, cache: LayerCache, batch: Batch, window: int, softcap: float = 0.0
+    ) -> Tensor:
         group = queries.shape[1] // cache.keys.shape[1]
         output = torch.empty_like(queries)
         starts = batch.starts.tolist()
@@ -74,6 +82,7 @@ class ReferenceKernels:
             for first in range(start, end, QUERY_BLOCK):
                 rows = slice(first, min(first + QUERY_BLOCK, end))
                 scores = torch.einsum("qhd,khd->hqk", queries[rows], keys) / keys.shape[2] ** 0.5
+                scores = (scores / softcap).tanh() * softcap if softcap else scores
                 distance = batch.positions[rows, None] - seen
                 scores.masked_fill_((distance < 0) | (distance >= window), -torch.inf)
                 output[rows] = torch.einsum("hqk,khd->qhd", scores.softmax(-1), values)

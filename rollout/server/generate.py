@@ -18,6 +18,7 @@ from rollout.server.generate_body import (
     read_generate_body,
     wants_logprobs,
 )
+from rollout.server.generate_inputs import resolve_inputs
 from rollout.server.generate_reply import Reply
 from rollout.server.http import (
     EventStream,
@@ -48,7 +49,13 @@ class Generation:
         self._replies = {
             live: (
                 index,
-                Reply(live, body, frontend.vocabulary, wants_logprobs(body, index, total)),
+                Reply(
+                    live,
+                    body,
+                    frontend.vocabulary,
+                    frontend.model.spec.hidden_size,
+                    wants_logprobs(body, index, total),
+                ),
             )
             for index, live in enumerate(self.requests)
         }
@@ -59,11 +66,14 @@ class Generation:
             raise Conflict("server_id: this server has restarted, and may hold other weights")
         if body.return_text_in_logprobs and frontend.vocabulary is None:
             raise InvalidInput("return_text_in_logprobs: the server has no tokenizer")
+        body, additions = await resolve_inputs(frontend, body)
         history = frontend.sessions.history(body.session_params) if body.session_params else []
         if isinstance(body.text, list) or len(body.text or "") > INLINE_CHARACTERS:
-            lives, is_list = await asyncio.to_thread(build_requests, body, frontend.intake, history)
+            lives, is_list = await asyncio.to_thread(
+                build_requests, body, frontend.intake, history, additions
+            )
         else:
-            lives, is_list = build_requests(body, frontend.intake, history)
+            lives, is_list = build_requests(body, frontend.intake, history, additions)
         submission = await frontend.submit(lives)
         if body.session_params:
             frontend.sessions.record(body.session_params, lives)

@@ -3,6 +3,7 @@
 from typing import Annotated, Any, TypeVar
 
 from msgspec import Meta, Struct, json
+from msgspec.structs import replace
 
 from rollout.config import Count
 from rollout.errors import InvalidInput
@@ -16,13 +17,8 @@ from rollout.validation import convert, without_nulls
 
 # Other unknown keys are ignored, as SGLang does. Ignoring these would give a wrong answer.
 _UNSUPPORTED = (
-    "input_embeds",
-    "image_data",
     "video_data",
     "audio_data",
-    "lora_path",
-    "return_hidden_states",
-    "return_routed_experts",
     "return_sampling_mask",
 )
 
@@ -49,6 +45,11 @@ class GenerateBody(Struct, frozen=True):
     return_unmasked_logprob: bool = False
     session_params: SessionParams | None = None
     custom_logit_processor: str | list[str | None] | None = None
+    input_embeds: list[list[Any]] | None = None
+    image_data: str | list[Any] | None = None
+    lora_path: str | list[str | None] | None = None
+    return_hidden_states: bool = False
+    return_routed_experts: bool = False
     stream: bool = False
     server_id: str | None = None
 
@@ -87,7 +88,7 @@ def _is_nested(ids: list[Any]) -> bool:
     return bool(ids) and not isinstance(ids[0], int)
 
 
-def _prompts(body: GenerateBody) -> tuple[list[Prompt], bool]:
+def prompts_of(body: GenerateBody) -> tuple[list[Prompt], bool]:
     """The prompts, and whether they came as a batch."""
     if (body.text is None) == (body.input_ids is None):
         raise InvalidInput("give exactly one of text and input_ids")
@@ -115,10 +116,13 @@ def _chosen_ids(body: GenerateBody, count: int) -> list[tuple[int, ...]]:
 
 
 def build_requests(
-    body: GenerateBody, intake: Intake, history: list[int]
+    body: GenerateBody,
+    intake: Intake,
+    history: list[int],
+    additions: list[dict[str, Any]] | None = None,
 ) -> tuple[list[LiveRequest], bool]:
     """The requests, one prompt after another, and whether the reply is a list."""
-    prompts, is_batch = _prompts(body)
+    prompts, is_batch = prompts_of(body)
     count = len(prompts)
     fields = ("rid", "resumed_tokens", "return_logprob", "logprob_start_len", "top_logprobs_num")
     rids, resumed, wanted, starts, tops = (_each(f, getattr(body, f), count) for f in fields)
@@ -129,6 +133,9 @@ def build_requests(
         raise InvalidInput("logprob_start_len must be -1 or a position in the prompt")
 
     lives: list[LiveRequest] = []
+    adapters = _each("lora_path", body.lora_path, count)
+    taps: dict[str, Any] = {"hidden": "all"} if body.return_hidden_states else {}
+    taps |= {"wants_routes": True} if body.return_routed_experts else {}
     processors = _each("custom_logit_processor", body.custom_logit_processor, count)
     for index, chosen in enumerate(_chosen_ids(body, count)):
         (params, wire), rid, start = all_params[index], rids[index], starts[index]
@@ -157,7 +164,9 @@ def build_requests(
             name = rid
             if rid and (params.n > 1 or (is_batch and is_shared)):
                 name = f"{rid}_{len(lives) if is_shared else sample}"
-            lives.append(LiveRequest(request, name, family=rid or None))
+            whole = replace(request, **taps, **(additions[index] if additions else {}))
+            lives.append(LiveRequest(whole, name, family=rid or None))
+            lives[-1].adapter_name = adapters[index]
     return lives, is_batch or len(lives) > 1
 
 

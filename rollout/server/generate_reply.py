@@ -7,6 +7,8 @@ import time
 from collections import defaultdict
 from typing import Any
 
+import numpy as np
+
 from rollout.detokenizer import Vocabulary
 from rollout.frontend.requests import LiveRequest
 from rollout.frontend.text import GrowingText, final_text
@@ -39,10 +41,15 @@ class Reply:
     """Each `render` converts only the tokens that are new, so a stream's work stays linear."""
 
     def __init__(
-        self, live: LiveRequest, body: GenerateBody, vocabulary: Vocabulary | None, logprobs: bool
+        self,
+        live: LiveRequest,
+        body: GenerateBody,
+        vocabulary: Vocabulary | None,
+        width: int,
+        logprobs: bool,
     ) -> None:
         self._live = live
-        self._body = body
+        self._body, self._width = body, width
         self._vocabulary = vocabulary
         self._has_logprobs = logprobs
         self._ids: list[int] = []
@@ -68,6 +75,14 @@ class Reply:
             meta["output_token_logprobs_length"] = len(live.tokens)
         if live.request.logprobs.kept:
             meta |= _kept_sets(new if only_new else live.tokens)
+        if live.latest.routes and (live.tokens or not live.request.max_new_tokens):
+            meta["routed_experts"] = base64.b64encode(live.latest.routes).decode()
+        if live.latest.hidden:  # the prompt's rows, and then one row for each later step
+            rows = np.frombuffer(live.latest.hidden, "<f4").reshape(-1, self._width).tolist()
+            meta["hidden_states"] = [
+                rows[: len(live.request.prompt)],
+                *rows[len(live.request.prompt) :],
+            ]
         reply = {"output_ids": self._ids[seen:] if only_new else self._ids, "meta_info": meta}
         if self._body.return_prompt_token_ids:
             reply["prompt_token_ids"] = live.request.prompt

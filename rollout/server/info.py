@@ -20,7 +20,6 @@ _LAYOUT = {
     **dict.fromkeys(("pp_size", "ep_size", "moe_dp_size"), 1),
     "disaggregation_mode": "null",
     "encoder_only": False,
-    "enable_return_routed_experts": False,
     "page_size": PAGE_SIZE,
 }
 
@@ -57,12 +56,12 @@ async def model_info(frontend: Ready) -> Response:
             "model_path": frontend.updates.model_path,
             "served_model_name": _served_name(frontend),
             "tokenizer_path": settings.tokenizer_path or settings.model_path,
-            "is_generation": True,
+            "is_generation": spec.task == "generate",
             "preferred_sampling_params": None,
             "weight_version": frontend.engine.status.weight_version,
             "model_type": spec.model_type,
             "architectures": spec.architectures,
-            "has_image_understanding": False,
+            "has_image_understanding": spec.has_vision,
             "has_audio_understanding": False,
             "config_digest": frontend.model.config_digest,
             "token_limit": frontend.intake.limit,

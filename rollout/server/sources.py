@@ -78,15 +78,21 @@ async def uploaded_bucket(
     request: Request, frontend: Frontend, joins_pause: bool
 ) -> AsyncIterator[Bucket]:
     """A bucket whose tensors are the body. They pass through a file, so memory stays small."""
-    with tempfile.NamedTemporaryFile(
-        suffix=".upload.safetensors", dir=frontend.engine.folder
-    ) as file:
+    with upload_file(frontend) as file:
         async with frontend.updates.bucket(joins_pause, transaction_of(request)) as bucket:
-            head = await _save(request, file, frontend)
-            if head[8:9] != b"{" or head[6:8] != b"\0\0":  # a header's length, then its JSON
-                raise InvalidInput(f"the body is not safetensors: {_SEND_SAFETENSORS}")
-            bucket.source = Files([file.name], is_private=True)
+            bucket.source = await save_upload(request, file, frontend)
             yield bucket
+
+
+def upload_file(frontend: Frontend) -> Any:
+    return tempfile.NamedTemporaryFile(suffix=".upload.safetensors", dir=frontend.engine.folder)
+
+
+async def save_upload(request: Request, file: Any, frontend: Frontend) -> Files:
+    head = await _save(request, file, frontend)
+    if head[8:9] != b"{" or head[6:8] != b"\0\0":  # a header's length, then its JSON
+        raise InvalidInput(f"the body is not safetensors: {_SEND_SAFETENSORS}")
+    return Files([file.name], is_private=True)
 
 
 async def _save(request: Request, file: Any, frontend: Frontend) -> bytes:

@@ -95,5 +95,9 @@ async def abort_weight_update(request: Request, frontend: Ready) -> Response:
 @router.get("/weights_checksum")
 async def weights_checksum(frontend: Ready) -> Response:
     checksum, version = await frontend.checksum()
-    about = {"dtype": frontend.model.spec.dtype, "server_id": frontend.id}
+    about = {
+        "dtype": frontend.model.spec.dtype,
+        "server_id": frontend.id,
+        "adapters": frontend.adapters.names,
+    }
     return Json({"checksum": checksum, "weight_version": version} | about)

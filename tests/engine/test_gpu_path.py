@@ -191,7 +191,7 @@ def test_every_specialisation_compiles_without_faults():
     report = run_check("-m", "checks.kernel_report")
     for chip in ("sm_80", "sm_90", "sm_100"):
         lines = [line for line in report.splitlines() if line.startswith(chip)]
-        assert len({line.split()[1] for line in lines}) == 8
+        assert len({line.split()[1] for line in lines}) == 9
         assert all(
             any("attend" in line and f" size={size} " in line for line in lines)
             for size in (64, 96, 128, 256)

@@ -86,7 +86,7 @@ def test_dummy_weights_need_only_a_config(tmp_path):
     ("overrides", "named"),
     [
         ({"hidden_act": "gelu"}, "hidden_act"),
-        ({"model_type": "mamba"}, "mamba"),
+        ({"model_type": "t5"}, "t5"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "dynamic"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),

@@ -1,12 +1,15 @@
-"""The decoder of the Llama, Mistral, Qwen2 and Qwen3 families."""
+"""The decoder of the Llama, Mistral, Qwen2 and Qwen3 families, with or without experts."""
 
 import torch
 from torch import Tensor
 
+from rollout.constants import PAGE_SIZE
+from rollout.engine.models.experts import Experts
+from rollout.engine.models.extras import Extras
 from rollout.engine.models.rotary import rotary_table
 from rollout.engine.parallel import Ranks, whole
 from rollout.engine.weights.live import LiveWeights
-from rollout.kernels.interface import Batch, HeadNorm, Kernels, LayerCache
+from rollout.kernels.interface import Batch, HeadNorm, Kernels, LayerCache, Matrix
 from rollout.model_spec import ModelSpec
 
 
@@ -33,6 +36,10 @@ class Layer:
             )
         self.output = weights.linear(attention, {"o_proj": hidden}, q_size, spec.output_bias)
         self.mlp_norm = weights.vector(f"{prefix}.post_attention_layernorm.weight", hidden.size)
+        self.experts = None
+        if spec.experts and index in spec.experts.layers:
+            self.experts = Experts(spec.experts, spec.hidden_size, weights, ranks, mlp)
+            return
         gate_up = {"gate_proj": inner, "up_proj": inner}
         self.gate_up = weights.linear(mlp, gate_up, hidden, spec.mlp_bias)
         self.down = weights.linear(mlp, {"down_proj": hidden}, inner, spec.mlp_bias)
@@ -51,7 +58,15 @@ class Decoder:
         self._embedding = weights.matrix({embedding: self._vocabulary}, hidden)
         self._layers = [Layer(spec, weights, ranks, i) for i in range(len(spec.sliding_window))]
         self._norm = weights.vector("model.norm.weight", spec.hidden_size)
-        if spec.tie_word_embeddings:
+        self._score = None
+        if spec.task == "classify":
+            self._score = weights.matrix({"score.weight": whole(spec.num_labels)}, hidden)
+        self.routes: Tensor | None = None
+        weights.renames.append((r"^(?=embed_tokens|layers|norm)", "model."))  # saved without a head
+        if spec.task != "generate":
+            self._head = self._embedding  # never used, and not asked of a checkpoint
+            weights.ignored.add(head)
+        elif spec.tie_word_embeddings:
             self._head = self._embedding
             weights.tied[head] = embedding
         else:
@@ -65,6 +80,10 @@ class Decoder:
         return values * self.kernels.activation_dtype.itemsize
 
     def new_caches(self, pages: int) -> list[LayerCache]:
+        if experts := self.spec.experts:
+            shape = (pages * PAGE_SIZE, len(self._layers), experts.per_token)
+            self.routes = None  # first, so that two never exist at once
+            self.routes = torch.empty(shape, dtype=torch.int32, device=self.kernels.device)
         heads, size = self._kv_heads, self.spec.head_dim
         return [self.kernels.new_cache(pages, heads, size) for _ in self._layers]
 
@@ -75,22 +94,43 @@ class Decoder:
         own = rows.clamp(0, self._vocabulary.size - 1)
         return self.ranks.add(self.kernels.take_rows(self._embedding, own) * (own == rows)[:, None])
 
-    def forward(self, batch: Batch, caches: list[LayerCache]) -> Tensor:
+    def _project(
+        self, x: Tensor, projection: tuple[Matrix, Tensor | None], extras: Extras | None
+    ) -> Tensor:
+        out = self.kernels.linear(x, *projection)
+        for adapter, rows in extras.adapters if extras else ():
+            adapter.add_to(out, x, projection[0], rows)
+        return out
+
+    def forward(
+        self, batch: Batch, caches: list[LayerCache], extras: Extras | None = None
+    ) -> Tensor:
         """The final hidden states, [tokens, hidden]. Stores the batch's keys and values."""
         kernels, eps, tokens = self.kernels, self.spec.rms_norm_eps, len(batch.tokens)
-        x = self._embed(batch.tokens)
-        residual = torch.zeros_like(x)
-        for layer, cache in zip(self._layers, caches, strict=True):
+        x = extras.embed(self._embed(batch.tokens)) if extras else self._embed(batch.tokens)
+        residual, routes = torch.zeros_like(x), None
+        if self.routes is not None:
+            routes = self.routes.new_zeros((tokens, *self.routes.shape[1:]))
+        for index, (layer, cache) in enumerate(zip(self._layers, caches, strict=True)):
             x = kernels.add_norm(x, residual, layer.attention_norm, eps)
-            qkv = kernels.linear(x, *layer.qkv).view(tokens, -1, self.spec.head_dim)
+            qkv = self._project(x, layer.qkv, extras).view(tokens, -1, self.spec.head_dim)
             queries = kernels.rotate_and_cache(qkv, self._angles, layer.head_norm, cache, batch)
             x = kernels.attend(queries, cache, batch, layer.window)
-            x = self.ranks.add(kernels.linear(x.view(tokens, -1), *layer.output))
+            x = self.ranks.add(self._project(x.view(tokens, -1), layer.output, extras))
 
             x = kernels.add_norm(x, residual, layer.mlp_norm, eps)
-            x = kernels.gated_silu(kernels.linear(x, *layer.gate_up))
-            x = self.ranks.add(kernels.linear(x, *layer.down))
+            if layer.experts and routes is not None:
+                x, routes[:, index] = layer.experts.forward(kernels, x)
+            else:
+                x = kernels.gated_silu(self._project(x, layer.gate_up, extras))
+                x = self._project(x, layer.down, extras)
+            x = self.ranks.add(x)
+        if self.routes is not None and routes is not None:
+            self.routes.index_copy_(0, batch.slots, routes)
         return kernels.add_norm(x, residual, self._norm, eps)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.ranks.join(self.kernels.logits(hidden, self._head), self.spec.vocab_size)
+
+    def pool(self, hidden: Tensor) -> Tensor:
+        return hidden if self._score is None else self.kernels.logits(hidden, self._score)

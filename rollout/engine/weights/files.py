@@ -1,6 +1,7 @@
 """Named tensors from checkpoint files, one at a time, and only the block that a rank needs."""
 
 import json
+import math
 import os
 import zlib
 from collections.abc import Iterator
@@ -19,7 +20,10 @@ _FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "
 
 @dataclass(frozen=True)
 class Stored:
-    """A tensor in an open safetensors file, whose own reader would read all of it for any slice."""
+    """A tensor in an open safetensors file, whose own reader would read all of it for any slice.
+
+    Only a matrix may be cut across its columns.
+    """
 
     path: str
     descriptor: int
@@ -29,7 +33,7 @@ class Stored:
 
     def __getitem__(self, index: tuple[slice, ...]) -> Tensor:
         block = torch.empty([each.stop - each.start for each in index], dtype=self.dtype)
-        stride, size = self.shape[1] if len(index) > 1 else 1, self.dtype.itemsize
+        stride, size = math.prod(self.shape[1:]), self.dtype.itemsize
         first = index[0].start * stride + sum(each.start for each in index[1:])
         is_contiguous = block.shape[1:] == self.shape[1:]
         runs = block.view(1 if is_contiguous else len(block), -1).view(torch.uint8).numpy()

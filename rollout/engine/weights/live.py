@@ -4,13 +4,17 @@ A model declares its weights here, fused and packed as its kernels like them. Th
 each checkpoint tensor is a range of rows in one of them, and is overwritten in place.
 """
 
+import re
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from rollout.engine.parallel import Part, whole
-from rollout.kernels.interface import Kernels, Matrix
+from rollout.errors import InvalidInput
+from rollout.kernels.interface import GROUP_ROWS, Kernels, Matrix
+from rollout.names import canonical
 
 
 @dataclass(frozen=True)
@@ -41,17 +45,61 @@ class LiveWeights:
         self.device = kernels.device
         self.blocks: dict[str, Block] = {}
         self.tied: dict[str, str] = {}  # another name for a parameter, to the one in `blocks`
+        self.renames: list[tuple[str, str]] = []  # patterns of other spellings, and their mends
+        self.ignored: set[str] = set()  # what checkpoints hold besides parameters
         self._kernels = kernels
         self._rank = rank
+        self._can_move = True  # not while blocks are views into larger parameters
         self._tensors: list[Tensor] = []
 
     @property
     def full_shapes(self) -> dict[str, tuple[int, ...]]:
         return {name: block.full_shape for name, block in self.blocks.items()}
 
-    def _declare(self, storage: Matrix | Tensor, stack: dict[str, Part], *columns: Part) -> None:
-        self._tensors.append(storage.data if isinstance(storage, Matrix) else storage)
-        start = 0
+    def resolve(self, name: str) -> str:
+        """A name as the model spells it, if it has one like it."""
+        spellings = [
+            name,
+            *(re.sub(pattern, mend, name, count=1) for pattern, mend in self.renames),
+        ]
+        return next(
+            (s for s in spellings if s in self.blocks or s in self.tied or s in self.ignored), name
+        )
+
+    def adopt(self, network: Any) -> None:
+        """Take a transformers model's parameters as they are."""
+        firsts: dict[int, str] = {}
+        for name, parameter in network.named_parameters(remove_duplicate=False):
+            if (first := firsts.setdefault(id(parameter), name)) != name:
+                self.tied[name] = first
+                continue
+            self._tensors.append(parameter)
+            pieces = list(canonical(name, parameter))
+            for piece_name, piece in pieces:
+                self.blocks[piece_name] = Block(tuple(map(whole, piece.shape)), True, piece, 0)
+            self._can_move &= pieces[0][1] is parameter
+        self.ignored |= {name for name, _ in network.named_buffers()} - network.state_dict().keys()
+        if learned := sorted(
+            network.state_dict().keys() & {name for name, _ in network.named_buffers()}
+        ):
+            raise InvalidInput(f"it is not supported: {learned[0]!r} is a weight but no parameter")
+        # Old checkpoints: GPT-2's lack the prefix and hold masks, and Qwen2.5-VL's are nested less.
+        self.ignored |= {
+            n.replace("c_attn.weight", old)
+            for n in self.blocks
+            if ".attn.c_attn.w" in n
+            for old in ("bias", "masked_bias")
+        }
+        self.renames += [
+            ("^", f"{network.base_model_prefix}."),
+            (r"^model\.", "model.language_model."),
+        ]
+
+    def _declare(
+        self, storage: Matrix | Tensor, stack: dict[str, Part], *columns: Part, start: int = 0
+    ) -> None:
+        if not start:
+            self._tensors.append(storage.data if isinstance(storage, Matrix) else storage)
         for name, rows in stack.items():
             parts = (rows, *columns)
             is_owned = self._rank == 0 or any(part.is_first_copy for part in parts)
@@ -63,6 +111,15 @@ class LiveWeights:
         rows = sum(part.size for part in stack.values())
         matrix = self._kernels.new_matrix(rows, columns.size, self.dtype)
         self._declare(matrix, stack, columns)
+        return matrix
+
+    def grouped(self, stacks: list[dict[str, Part]], columns: Part) -> Matrix:
+        """One matrix with a stack for each expert, each padded to a multiple of GROUP_ROWS."""
+        rows = sum(part.size for part in stacks[0].values())
+        stride = rows + -rows % GROUP_ROWS
+        matrix = self._kernels.new_matrix(stride * len(stacks), columns.size, self.dtype)
+        for index, stack in enumerate(stacks):
+            self._declare(matrix, stack, columns, start=index * stride)
         return matrix
 
     def _stacked_vector(self, stack: dict[str, Part]) -> Tensor:
@@ -102,5 +159,5 @@ class LiveWeights:
         return block.storage[rows].to(self.dtype)
 
     def move(self, device: torch.device) -> None:
-        for tensor in self._tensors:
+        for tensor in self._tensors if self._can_move else ():
             tensor.data = tensor.data.to(device)

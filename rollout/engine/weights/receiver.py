@@ -34,13 +34,14 @@ class Receiver:
     def __init__(
         self,
         staging: Staging,
+        load_adapter: Callable[[messages.LoadAdapter], None],
         timeout: float,
         rank_in_server: int,
         is_generating: Callable[[], bool],
     ) -> None:
         self._is_generating = is_generating
         self._rank_in_server = rank_in_server
-        self._staging = staging
+        self._staging, self._load_adapter = staging, load_adapter
         self._timeout = timeout
         self._in_order, self._any_order = self._threads(1), self._threads(8)
         self._memberships: dict[str, _Membership] = {}
@@ -76,6 +77,8 @@ class Receiver:
                     self._staging.put(transaction, name, tensor)
                     if self._staging.live.device.type == "cpu" and self._is_generating():
                         time.sleep(REST_PER_WORK * (time.thread_time() - began))
+            case messages.LoadAdapter():
+                self._load_adapter(command)
             case messages.Check(partial, with_digest):
                 return self._staging.check(partial, with_digest)
             case messages.Checksum():

@@ -14,6 +14,7 @@ from rollout.engine.weights.live import LiveWeights
 from rollout.errors import InvalidInput, name_some
 from rollout.kernels.memory import mapped_zeros
 from rollout.messages import Share
+from rollout.names import canonical
 
 _READ_ELEMENTS = 2**20  # of the live weights at once
 
@@ -63,6 +64,11 @@ class Staging:
 
     def put(self, transaction: int | None, name: str, sent: Tensor | Stored) -> None:
         """Cast this rank's block of a tensor into the staging copy, or say what is wrong."""
+        for spelled, piece in canonical(name, sent):
+            if (resolved := self.live.resolve(spelled)) not in self.live.ignored:
+                self._put(transaction, resolved, piece)
+
+    def _put(self, transaction: int | None, name: str, sent: Tensor | Stored) -> None:
         parameter = self._parameter_for(name, sent)
         tensor = sent[tuple(part.slice for part in self.live.blocks[parameter].parts)]
         with self._lock:

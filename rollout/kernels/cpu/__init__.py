@@ -77,6 +77,11 @@ class CpuKernels:
     def logits(self, x: Tensor, matrix: Matrix) -> Tensor:
         return self.linear(x, matrix)
 
+    def grouped_linear(self, x: Tensor, matrix: Matrix, starts: Tensor, rows: int) -> Tensor:
+        out = np.empty((x.shape[0], rows), np.float32)
+        linear.grouped_linear(x.numpy(), _bits(matrix.data), starts.numpy(), out)
+        return torch.from_numpy(out)
+
     def add_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
         out = np.empty(x.shape, np.float32)
         rowwise.add_norm(x.numpy(), residual.numpy(), weight.numpy(), eps, out)
@@ -102,7 +107,9 @@ class CpuKernels:
         )
         return torch.from_numpy(queries)
 
-    def attend(self, queries: Tensor, cache: LayerCache, batch: Batch, window: int) -> Tensor:
+    def attend(
+        self, queries: Tensor, cache: LayerCache, batch: Batch, window: int, softcap: float = 0.0
+    ) -> Tensor:
         out = np.empty(queries.shape, np.float32)
         attention.attend(
             queries.numpy(),
@@ -112,6 +119,7 @@ class CpuKernels:
             batch.starts.numpy(),
             batch.page_table.numpy(),
             window,
+            float(softcap),
             self.threads,
             out,
         )

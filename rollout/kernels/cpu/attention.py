@@ -71,6 +71,13 @@ _score, _mix = tiled(_score_tile), tiled(_mix_tile)
 
 
 @helper
+def _cap(scores: ndarray, cap: float) -> None:
+    for offset in range(0, len(scores), LANES):
+        grown = exp(load(scores, offset) * splat(2 / cap))
+        store(scores, offset, splat(cap) * ((grown - splat(1.0)) / (grown + splat(1.0))))
+
+
+@helper
 def _exponentiate(scores: ndarray, first: int, end: int) -> float:
     """Turn whole pages of scores into weights, zero outside [first, end), and return their sum."""
     scores[:first] = -np.inf
@@ -86,7 +93,7 @@ def _exponentiate(scores: ndarray, first: int, end: int) -> float:
 @helper
 def _attend_share(worker: int, workers: int, args: Any) -> None:
     """Do every `workers`-th tile, so that long and short sequences spread evenly."""
-    queries, keys, values, positions, starts, page_table, window, out = args
+    queries, keys, values, positions, starts, page_table, window, softcap, out = args
     kv_heads, head_size = keys.shape[1], keys.shape[2]
     group = queries.shape[1] // kv_heads
     scale = np.float32(head_size**-0.5)
@@ -117,6 +124,8 @@ def _attend_share(worker: int, workers: int, args: Any) -> None:
                 _score(rows, splat(0.0), (scaled, keys, pages, kv_head, first, end, scores))
                 for row in range(rows):
                     seen = positions[(pair + row) // group] + 1 - low
+                    if softcap:
+                        _cap(scores[row, low:high], softcap)
                     weight = _exponentiate(scores[row, low:high], max(seen - window, 0), seen)
                     shares[row] = 1 / weight
                 sums[:] = 0
@@ -137,9 +146,10 @@ def attend(
     starts: ndarray,
     page_table: ndarray,
     window: int,
+    softcap: float,
     workers: int,
     out: ndarray,
 ) -> None:
     for worker in prange(workers):
-        args = (queries, keys, values, positions, starts, page_table, window, out)
+        args = (queries, keys, values, positions, starts, page_table, window, softcap, out)
         _attend_share(np.int64(worker), workers, args)

@@ -109,3 +109,14 @@ def linear(x: ndarray, packed: ndarray, out: ndarray) -> None:
         block, panel = divmod(np.int64(task), panels)
         bounds = (tokens * block // blocks, tokens * (block + 1) // blocks)
         _multiply_panel(x, bounds, packed, panel, out)
+
+
+@kernel
+def grouped_linear(x: ndarray, packed: ndarray, starts: ndarray, out: ndarray) -> None:
+    stride, panels = len(packed) // (len(starts) - 1), (out.shape[1] + PANEL - 1) // PANEL
+    chosen = np.nonzero(starts[1:] > starts[:-1])[0]  # so that threads share the work that there is
+    for task in prange(len(chosen) * panels):
+        place, panel = divmod(np.int64(task), panels)
+        group = chosen[place]
+        own = packed[group * stride : (group + 1) * stride]
+        _multiply_panel(x, (starts[group], starts[group + 1]), own, panel, out)

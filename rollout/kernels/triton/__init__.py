@@ -20,6 +20,7 @@ class TritonKernels:
     rotate_and_cache = staticmethod(rotary.rotate_and_cache)
     gated_silu = staticmethod(activation.gated_silu)
     log_softmax = staticmethod(sampling.log_softmax)
+    grouped_linear = staticmethod(matmul.grouped_matmul)
     sample = staticmethod(sampling.sample)
 
     def __init__(self, device: torch.device, dtype: torch.dtype, is_exact: bool) -> None:
@@ -54,5 +55,7 @@ class TritonKernels:
     def logits(self, x: Tensor, matrix: Matrix) -> Tensor:
         return matmul.matmul(x, matrix.data, None, torch.float32)
 
-    def attend(self, queries: Tensor, cache: LayerCache, batch: Batch, window: int) -> Tensor:
-        return attention.attend(queries, cache, batch, window, self.is_exact)
+    def attend(
+        self, queries: Tensor, cache: LayerCache, batch: Batch, window: int, softcap: float = 0.0
+    ) -> Tensor:
+        return attention.attend(queries, cache, batch, window, softcap, self.is_exact)

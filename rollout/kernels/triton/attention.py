@@ -24,7 +24,7 @@ WORKERS = 16
 
 
 @triton.jit
-def _sequence_of(
+def segment_of(
     tile: tl.tensor,
     starts: tl.tensor,
     sequences: tl.tensor,
@@ -61,11 +61,12 @@ def attend_kernel(
     PAGE: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
+    CAP: tl.constexpr,
     SPLIT: tl.constexpr,
     WORKERS: tl.constexpr,
 ) -> None:
     tile, kv_head, worker = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    sequence = _sequence_of(tile, starts, sequences, GROUP, ROWS)
+    sequence = segment_of(tile, starts, sequences, GROUP, ROWS)
     start = tl.load(starts + sequence)
     count = (tl.load(starts + sequence + 1) - start).to(tl.int32)
     first_pair = (tile - (start * GROUP // ROWS + sequence).to(tl.int32)) * ROWS
@@ -97,6 +98,8 @@ def attend_kernel(
         is_stored = (seen < end)[:, None] & is_feature
         key = tl.load(keys + places, is_stored, 0.0)
         scores = tl.dot(query, tl.trans(key), input_precision="ieee") * scale
+        if CAP:
+            scores = CAP * (2 * tl.sigmoid(scores * (2 / CAP)) - 1)
         distance = own[:, None] - seen[None, :]
         scores = tl.where((distance >= 0) & (distance < window), scores, -float("inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
@@ -143,7 +146,9 @@ def merge_kernel(
     tl.store(out + head * SIZE + features, result.to(out.dtype.element_ty), features < SIZE)
 
 
-def attend(queries: Tensor, cache: LayerCache, batch: Batch, window: int, is_exact: bool) -> Tensor:
+def attend(
+    queries: Tensor, cache: LayerCache, batch: Batch, window: int, softcap: float, is_exact: bool
+) -> Tensor:
     """If `is_exact`, one specialisation serves every batch, so no bit depends on the batch."""
     tokens, heads, size = queries.shape
     sequences, kv_heads = len(batch.page_table), cache.keys.shape[1]
@@ -167,6 +172,7 @@ def attend(queries: Tensor, cache: LayerCache, batch: Batch, window: int, is_exa
         KV_HEADS=kv_heads,
         GROUP=group,
         PAGE=PAGE_SIZE,
+        CAP=softcap * math.log2(math.e),  # scores are to base 2
         ROWS=rows,
         KEYS=32 if is_wide or rows * padded > 4096 else 64,  # more would spill registers
         num_warps=8 if is_wide and rows > 16 else 4,

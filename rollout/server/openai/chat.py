@@ -154,7 +154,10 @@ async def chat_completions(request: Request, frontend: Ready) -> Response:
     body, settings = convert(fields := await read_fields(request), ChatBody), frontend.settings
     if (tokenizer := frontend.model.tokenizer) is None:
         raise InvalidInput("messages: the server was started with --skip-tokenizer-init")
-    messages = _for_template(as_prompt(body.messages, "messages"))
+    images: list[str] = []
+    messages = _for_template(
+        as_prompt(body.messages, "messages", images if frontend.model.spec.has_vision else None)
+    )
     prompt = await asyncio.to_thread(
         tokenizer.encode_chat, messages, fields.get("tools"), body.chat_template_kwargs
     )
@@ -175,6 +178,7 @@ async def chat_completions(request: Request, frontend: Ready) -> Response:
     is_thinking = tokenizer.vocabulary.decode(prompt[-8:]).rstrip().endswith("<think>")
     translated = {
         "input_ids": prompt,
+        "image_data": images,
         "sampling_params": params,
         "return_logprob": body.logprobs,
         "top_logprobs_num": body.top_logprobs,

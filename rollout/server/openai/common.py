@@ -47,6 +47,7 @@ class CommonBody(Struct, kw_only=True):
     stream_options: StreamOptions = msgspec.field(default_factory=StreamOptions)
     return_token_ids: bool = False
     rid: str | None = None
+    lora_path: str | None = None
     custom_logit_processor: str | None = None
 
 
@@ -81,7 +82,9 @@ async def respond(
     kind: Literal["chat.completion", "text_completion"],
     new_choice: Callable[[list[int]], Choice],
 ) -> Response:
-    passed = {key: getattr(body, key) for key in ("stream", "rid", "custom_logit_processor")}
+    passed = {
+        key: getattr(body, key) for key in ("stream", "rid", "lora_path", "custom_logit_processor")
+    }
     generation = await Generation.start(frontend, read_generate_body(translated | passed))
     lives = generation.requests
     choices = [new_choice(live.request.prompt) for live in lives]

@@ -1,0 +1,110 @@
+"""LoRA adapters by name. AReaL loads a new name at every step, so idle ones give way."""
+
+import asyncio
+import itertools
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from msgspec import Struct
+
+from rollout import messages
+from rollout.checkpoint import Checkpoint
+from rollout.errors import InvalidInput, RolloutError, name_some
+from rollout.frontend.replicas import Replicas
+from rollout.frontend.requests import LiveRequests
+from rollout.messages import AdapterRef, Files
+from rollout.validation import convert, without_nulls
+
+_CHANGE_THE_FUNCTION = (
+    "use_dora",
+    "lora_bias",
+    "modules_to_save",
+    "layer_replication",
+    "alora_invocation_tokens",
+    "use_qalora",
+)
+
+
+class PeftConfig(Struct):
+    lora_alpha: float = 0  # 0: as the rank, so that nothing is scaled
+    use_rslora: bool = False
+    alpha_pattern: dict[str, float] = {}
+
+
+def read_peft(location: str) -> tuple[Files, PeftConfig]:
+    checkpoint = Checkpoint(location, download=False)
+    config, file = (
+        checkpoint.read_json("adapter_config.json"),
+        checkpoint.find("adapter_model.safetensors"),
+    )
+    if config is None or file is None:
+        raise InvalidInput(
+            f"lora_path: {location!r} needs adapter_config.json and adapter_model.safetensors"
+        )
+    unsupported = [key for key in _CHANGE_THE_FUNCTION if config.get(key)]
+    unsupported += [] if config.get("peft_type", "LORA") == "LORA" else ["peft_type"]
+    checked = convert(without_nulls(config), PeftConfig, "adapter_config.json")
+    if unsupported := unsupported + [
+        key for key in checked.alpha_pattern if set(key) & set("*^$([|\\")
+    ]:
+        raise InvalidInput(
+            f"the adapter's config sets {name_some(unsupported)}, which is not supported"
+        )
+    return Files([os.fspath(file.absolute())]), checked
+
+
+@dataclass
+class _Loaded:
+    ref: AdapterRef
+    is_pinned: bool
+
+
+class Adapters:
+    def __init__(self, engine: Replicas, requests: LiveRequests, most: int) -> None:
+        self._engine, self._requests, self._most = engine, requests, most
+        self._keys = itertools.count(1)  # never reused, since they also key the prefix cache
+        self._named: dict[str, _Loaded] = {}  # the least recently used first
+        self._unnamed: set[int] = set()  # unloaded or replaced, while requests may still use them
+        self._loading = asyncio.Lock()
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._named)
+
+    def use(self, name: str) -> AdapterRef:
+        if name not in self._named:
+            raise InvalidInput(f"lora_path: no adapter {name!r} is loaded")
+        self._named[name] = self._named.pop(name)
+        return self._named[name].ref
+
+    async def load(self, name: str, files: Files, config: PeftConfig, **options: Any) -> None:
+        """A name that is loaded again is replaced. Requests in flight keep what they have."""
+        async with self._loading:
+            busy = self._requests.adapters()
+            idle = [n for n, a in self._named.items() if not a.is_pinned and a.ref.key not in busy]
+            if name not in self._named and len(self._named) >= self._most and not idle:
+                raise InvalidInput(
+                    f"all {self._most} adapters are pinned or in use (--max-loaded-loras)"
+                )
+            ref = AdapterRef(next(self._keys), options["weight_version"])
+            scaling = config.lora_alpha, config.use_rslora, config.alpha_pattern
+            try:
+                await self._engine.call(
+                    messages.LoadAdapter(ref.key, files, *scaling, options["checksum"])
+                )
+            except RolloutError:
+                self._unnamed.add(ref.key)  # some ranks may have it
+                raise
+            if name in self._named or len(self._named) >= self._most:
+                self.unload(name if name in self._named else idle[0], must_exist=False)
+            self._named[name] = _Loaded(ref, options["pinned"])
+
+    def unload(self, name: str, must_exist: bool = True) -> None:
+        if name in self._named:
+            self._unnamed.add(self._named.pop(name).ref.key)
+        elif must_exist:
+            raise InvalidInput(f"lora_name: no adapter {name!r} is loaded")
+        for key in self._unnamed - self._requests.adapters():
+            self._engine.send(messages.DropAdapter(key))
+            self._unnamed.remove(key)

@@ -1,0 +1,23 @@
+"""One name for each expert's weight, however a checkpoint or a live model spells it."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+_FUSED = re.compile(r"(.*\.experts)\.(gate_up_proj|down_proj)")
+_MIXTRAL = {"block_sparse_moe": "mlp", "w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
+
+
+def canonical(name: str, tensor: Any) -> Iterator[tuple[str, Any]]:
+    """The tensor under its usual name. A live model's fused experts come apart, as views."""
+    if ".block_sparse_moe." in name:
+        name = ".".join(_MIXTRAL.get(part, part) for part in name.split("."))
+    if not (fused := _FUSED.fullmatch(name)) or len(tensor.shape) != 3 or 0 in tensor.shape:
+        yield name, tensor
+        return
+    experts, rows, columns = tensor.shape
+    parts = ("down_proj",) if fused[2] == "down_proj" else ("gate_proj", "up_proj")
+    for expert in range(experts):
+        own = tensor[slice(expert, expert + 1), slice(0, rows), slice(0, columns)][0]
+        for part, half in zip(parts, own.chunk(len(parts)), strict=False):
+            yield f"{fused[1]}.{expert}.{part}.weight", half

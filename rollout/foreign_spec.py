@@ -1,11 +1,14 @@
 """The spec of a model that our decoder does not implement, and transformers' own code runs."""
 
+import re
 from typing import Any
 
 from rollout.errors import InvalidInput
 from rollout.validation import without_nulls
 
 VISION_FAMILIES = ("idefics3", "qwen2_5_vl")
+# Keys that change what a model computes without changing the shape of a tensor.
+_SHAPING = re.compile("rope|rotary|window|softcap|eps|scal|_act|^act|layer_types|heads|^n_head")
 
 
 def _refuse(key: str, value: Any, why: str) -> InvalidInput:
@@ -56,5 +59,6 @@ def foreign_fields(merged: dict[str, Any]) -> dict[str, Any]:
         "num_attention_heads": text.num_attention_heads,
         "context_length": context,
         "eos_token_id": getattr(text, "eos_token_id", None),
+        "foreign_function": {k: v for k, v in sorted(text.to_dict().items()) if _SHAPING.search(k)},
         "has_vision": family in VISION_FAMILIES,
     }

@@ -90,6 +90,7 @@ class ModelSpec(msgspec.Struct, frozen=True):
     num_labels: int = 0
     # For a model that transformers runs. Of the fields above, only the front end's mean anything.
     foreign_config: str | None = None
+    foreign_function: dict[str, Any] = {}  # the part of it that an update may not change
     has_vision: bool = False
 
 

@@ -1,10 +1,12 @@
-"""One name for each expert's weight, however a checkpoint or a live model spells it."""
+"""One name for each weight, however a checkpoint or a live model spells it."""
 
 import re
 from collections.abc import Iterator
 from typing import Any
 
 _FUSED = re.compile(r"(.*\.experts)\.(gate_up_proj|down_proj)")
+HEAD = "lm_head.weight"
+HEADLESS = r"^(?=embed_tokens|layers|norm)", "model."  # how to mend a bare model's names
 _MIXTRAL = {"block_sparse_moe": "mlp", "w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 
 
@@ -21,3 +23,8 @@ def canonical(name: str, tensor: Any) -> Iterator[tuple[str, Any]]:
         own = tensor[slice(expert, expert + 1), slice(0, rows), slice(0, columns)][0]
         for part, half in zip(parts, own.chunk(len(parts)), strict=False):
             yield f"{fused[1]}.{expert}.{part}.weight", half
+
+
+def without_head(name: str) -> str | None:
+    """The name on a server that does not generate, or None if it has no use for the tensor."""
+    return None if name == HEAD else re.sub(*HEADLESS, name)

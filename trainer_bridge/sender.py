@@ -13,7 +13,7 @@ from torch import Tensor
 
 from rollout.checksum import format_checksum, tensor_digest
 from rollout.errors import InvalidInput
-from rollout.names import canonical
+from rollout.names import canonical, without_head
 from trainer_bridge import group
 from trainer_bridge.blocking import RolloutClient
 from trainer_bridge.parameters import Weight, size_of
@@ -47,6 +47,7 @@ class Sender:
         self._transaction = Transaction(self._fleet, servers)
         members, before = [info["server_id"] for info in servers.values()], self._members
         self._members = members
+        self._generates = all(info["task"] == "generate" for info in servers.values())
         if len(dtypes := {info["dtype"] for info in servers.values()}) > 1:
             raise InvalidInput(f"the servers differ in dtype: {sorted(dtypes)}")
         for server in self._fleet.servers:
@@ -89,9 +90,9 @@ class Sender:
     def send(self) -> None:
         assert self._transaction is not None
         tensors = self._tensors
-        self._digests += [
-            sum(tensor_digest(*piece) for item in tensors.items() for piece in canonical(*item))
-        ]
+        pieces = [piece for item in tensors.items() for piece in canonical(*item)]
+        named = [(n if self._generates else without_head(n), tensor) for n, tensor in pieces]
+        self._digests.append(sum(tensor_digest(name, tensor) for name, tensor in named if name))
         if self._folder:
             path = os.path.join(self._folder, f"{len(self._digests):06}.safetensors")
             safetensors.torch.save_file(tensors, path)

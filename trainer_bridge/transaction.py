@@ -59,6 +59,8 @@ class Transaction:
 
         async def switch(server: Server) -> tuple[float, str]:
             reply = await self._post(server, "/end_weight_update", options)
+            if adapter and not (await server.weights(Weights(version, "", adapter))).adapter:
+                raise ServerLost("it came up after the adapter was sent")
             return reply["stall_seconds"], checksum or (await server.weights()).checksum
 
         outcomes = await asyncio.gather(*map(switch, self.servers), return_exceptions=True)

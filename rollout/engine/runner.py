@@ -162,7 +162,7 @@ class Runner:
         if tags:
             self._graphs = None  # they hold the addresses of the weights and of the pool
         if "kv_cache" in tags:
-            self._caches = []
+            self._caches, self.model.routes = [], None
         self.model.weights.move(torch.device("cpu") if "weights" in tags else self._device)
         self.staging.reserve("weights" not in tags)
         if "kv_cache" not in tags and not self._caches:

@@ -81,12 +81,9 @@ class Adapters:
     async def load(self, name: str, files: Files, config: PeftConfig, **options: Any) -> None:
         """A name that is loaded again is replaced. Requests in flight keep what they have."""
         async with self._loading:
-            busy = self._requests.adapters()
-            idle = [n for n, a in self._named.items() if not a.is_pinned and a.ref.key not in busy]
-            if name not in self._named and len(self._named) >= self._most and not idle:
-                raise InvalidInput(
-                    f"all {self._most} adapters are pinned or in use (--max-loaded-loras)"
-                )
+            pinned = [other for other, a in self._named.items() if a.is_pinned and other != name]
+            if len(pinned) >= self._most:
+                raise InvalidInput(f"{self._most} adapters are pinned (--max-loaded-loras)")
             ref = AdapterRef(next(self._keys), options["weight_version"])
             scaling = config.lora_alpha, config.use_rslora, config.alpha_pattern
             try:
@@ -96,9 +93,17 @@ class Adapters:
             except RolloutError:
                 self._unnamed.add(ref.key)  # some ranks may have it
                 raise
-            if name in self._named or len(self._named) >= self._most:
-                self.unload(name if name in self._named else idle[0], must_exist=False)
+            self.unload(name, must_exist=False)
             self._named[name] = _Loaded(ref, options["pinned"])
+            self._evict()
+
+    def _evict(self) -> None:
+        """The one before the newest stays too: a trainer names it until all servers have loaded."""
+        newest = sorted(each.ref.key for each in self._named.values())[-2:]
+        needed = self._requests.adapters() | set(newest)
+        for name, each in list(self._named.items()):
+            if len(self._named) > self._most and not each.is_pinned and each.ref.key not in needed:
+                self.unload(name)
 
     def unload(self, name: str, must_exist: bool = True) -> None:
         if name in self._named:

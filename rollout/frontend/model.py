@@ -28,6 +28,7 @@ _FIXED = (
     "rope_parameters",
     "experts",
     "model_type",
+    "foreign_function",
 )
 
 
@@ -41,7 +42,7 @@ class Model:
     @property
     def config_digest(self) -> str:
         """Of all that shapes a sample besides the weights, the prompt and the parameters."""
-        shaping = [getattr(self.spec, key) for key in (*_FIXED, "eos_token_id", "foreign_config")]
+        shaping = [getattr(self.spec, key) for key in (*_FIXED, "eos_token_id")]
         if self.tokenizer is None:
             shaping.append("no text")
         return hashlib.sha256(json.encode(shaping)).hexdigest()[:16]

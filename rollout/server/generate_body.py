@@ -101,7 +101,7 @@ def prompts_of(body: GenerateBody) -> tuple[list[Prompt], bool]:
     return ([body.text], False) if isinstance(body.text, str) else (list(body.text), True)
 
 
-def _each(field: str, value: Value | list[Value], count: int) -> list[Value]:
+def each_of(field: str, value: Value | list[Value], count: int) -> list[Value]:
     if not isinstance(value, list):
         return [value] * count
     if len(value) != count:
@@ -111,7 +111,7 @@ def _each(field: str, value: Value | list[Value], count: int) -> list[Value]:
 
 def _chosen_ids(body: GenerateBody, count: int) -> list[tuple[int, ...]]:
     field, ids = "token_ids_logprob", body.token_ids_logprob
-    lists: list[Any] = _each(field, ids, count) if _is_nested(ids) else [ids] * count
+    lists: list[Any] = each_of(field, ids, count) if _is_nested(ids) else [ids] * count
     return [convert(each or (), tuple[int, ...], field) for each in lists]
 
 
@@ -125,18 +125,18 @@ def build_requests(
     prompts, is_batch = prompts_of(body)
     count = len(prompts)
     fields = ("rid", "resumed_tokens", "return_logprob", "logprob_start_len", "top_logprobs_num")
-    rids, resumed, wanted, starts, tops = (_each(f, getattr(body, f), count) for f in fields)
-    all_params = [_read_params(p) for p in _each("sampling_params", body.sampling_params, count)]
+    rids, resumed, wanted, starts, tops = (each_of(f, getattr(body, f), count) for f in fields)
+    all_params = [_read_params(p) for p in each_of("sampling_params", body.sampling_params, count)]
     if len({params.n for params, _ in all_params}) > 1:
         raise InvalidInput("sampling_params.n must be the same for all prompts")
     if min(starts) < -1:
         raise InvalidInput("logprob_start_len must be -1 or a position in the prompt")
 
     lives: list[LiveRequest] = []
-    adapters = _each("lora_path", body.lora_path, count)
+    adapters = each_of("lora_path", body.lora_path, count)
     taps: dict[str, Any] = {"hidden": "all"} if body.return_hidden_states else {}
     taps |= {"wants_routes": True} if body.return_routed_experts else {}
-    processors = _each("custom_logit_processor", body.custom_logit_processor, count)
+    processors = each_of("custom_logit_processor", body.custom_logit_processor, count)
     for index, chosen in enumerate(_chosen_ids(body, count)):
         (params, wire), rid, start = all_params[index], rids[index], starts[index]
         logprobs = Logprobs(kept=bool(wire.custom_params.get("return_top_p_token_ids")))

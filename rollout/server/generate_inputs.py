@@ -11,7 +11,7 @@ from rollout import messages
 from rollout.errors import InvalidInput
 from rollout.frontend.frontend import Frontend
 from rollout.frontend.images import image_bytes
-from rollout.server.generate_body import GenerateBody, prompts_of
+from rollout.server.generate_body import GenerateBody, each_of, prompts_of
 from rollout.validation import convert
 
 MOST_PICTURES = 32  # in one prompt
@@ -55,7 +55,8 @@ async def _with_pictures(frontend: Frontend, body: GenerateBody) -> tuple[Genera
     if not isinstance(given, list) or len(given) != len(prompts):
         raise InvalidInput("image_data must have one entry for each prompt of a batch")
     expanded = []
-    for prompt, own in zip(prompts, given, strict=True):
+    resumed = each_of("resumed_tokens", body.resumed_tokens, len(prompts))
+    for prompt, own, earlier in zip(prompts, given, resumed, strict=True):
         sources = convert([own] if isinstance(own, str) else own or [], list[str], "image_data")
         if len(sources) > MOST_PICTURES:
             raise InvalidInput(f"image_data: a prompt may have {MOST_PICTURES} pictures")
@@ -63,7 +64,7 @@ async def _with_pictures(frontend: Frontend, body: GenerateBody) -> tuple[Genera
         ids = await asyncio.to_thread(frontend.intake.encode, prompt)
         frontend.intake.check_ids("input_ids", ids)
         # A resumed sample's own output is no place for a picture.
-        cut = len(ids) - (body.resumed_tokens if isinstance(body.resumed_tokens, int) else 0)
+        cut = max(len(ids) - earlier, 0)
         answer = await frontend.engine.each[0].call(messages.Expand(ids[:cut], images))
         expanded.append(each := rebuild(answer, messages.Expanded))
         each.prompt += ids[cut:]

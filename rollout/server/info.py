@@ -80,6 +80,7 @@ async def server_info(frontend: Ready) -> Response:
         "model_path": frontend.updates.model_path,
         "served_model_name": _served_name(frontend),
         "num_gpus": frontend.settings.tp_size * frontend.settings.dp_size,
+        "task": spec.task,
         "dtype": spec.dtype,
         "context_length": spec.context_length,
         "device": frontend.started.device,

@@ -26,6 +26,9 @@ def test_embeddings_of_a_checkpoint_without_a_head(a, b, tmp_path):
             for prompt, reply in zip(PROMPTS, server.ok("/encode", input_ids=PROMPTS), strict=True):
                 assert_close(reply["embedding"], expected(model, prompt))
             server.ok("/update_weights", model_path=update)
+        with RolloutClient(server.url) as client:
+            for trained in (a.model, b.model.model):  # with a head to leave out, and without
+                WeightSync(client, trained)
         api = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none")
         reply = api.embeddings.create(model="any", input=PROMPTS, dimensions=10)
         assert_close(reply.data[1].embedding, expected(b.model, PROMPTS[1], 10))

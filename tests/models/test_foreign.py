@@ -87,6 +87,11 @@ def test_a_server_takes_updates_from_all_sources(tmp_path):
             WeightSync(client, models[turn % 2], transport)
             tokens, logprobs = pairs(server.generate(PROMPTS[1], max_new_tokens=5))
             assert gap(logprobs, logprobs_of(models[turn % 2], PROMPTS[1], tokens)) < 1e-3
+        other = save_model(
+            make("gemma2", 1, **FAMILIES["gemma2"] | {"sliding_window": 9}), tmp_path / "other"
+        )
+        assert "another model" in server.post("/update_weights", model_path=other).text
+        server.ok("/update_weights", model_path=save_model(models[1], tmp_path / "same"))
         assert Trainer(server.post).send({"model.norm.weight": torch.ones(3)}).status_code == 400
 
 

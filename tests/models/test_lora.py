@@ -71,7 +71,7 @@ def test_idle_adapters_are_evicted_and_busy_ones_outlast_their_names(server, a, 
     running = server.start_endless(PROMPT, {"lora_path": "busy"})
     for step in range(4):
         loaded = load(server, f"v{step}", tmp_path).json()["loaded_adapters"]
-    assert loaded == ["pinned", "busy", "v3"]
+    assert loaded == ["pinned", "busy", "v2", "v3"]
     server.ok("/unload_lora_adapter", lora_name="busy")
     server.await_tokens()
     assert not running.done()

@@ -11,6 +11,7 @@ from rollout.engine.parallel import Ranks, whole
 from rollout.engine.weights.live import LiveWeights
 from rollout.kernels.interface import Batch, HeadNorm, Kernels, LayerCache, Matrix
 from rollout.model_spec import ModelSpec
+from rollout.names import HEAD, HEADLESS
 
 
 class Layer:
@@ -54,7 +55,7 @@ class Decoder:
         self._kv_heads = ranks.part(spec.num_key_value_heads).size
         self._vocabulary, hidden = ranks.part(spec.vocab_size), whole(spec.hidden_size)
 
-        embedding, head = "model.embed_tokens.weight", "lm_head.weight"
+        embedding, head = "model.embed_tokens.weight", HEAD
         self._embedding = weights.matrix({embedding: self._vocabulary}, hidden)
         self._layers = [Layer(spec, weights, ranks, i) for i in range(len(spec.sliding_window))]
         self._norm = weights.vector("model.norm.weight", spec.hidden_size)
@@ -62,7 +63,7 @@ class Decoder:
         if spec.task == "classify":
             self._score = weights.matrix({"score.weight": whole(spec.num_labels)}, hidden)
         self.routes: Tensor | None = None
-        weights.renames.append((r"^(?=embed_tokens|layers|norm)", "model."))  # saved without a head
+        weights.renames.append(HEADLESS)
         if spec.task != "generate":
             self._head = self._embedding  # never used, and not asked of a checkpoint
             weights.ignored.add(head)
@@ -77,7 +78,8 @@ class Decoder:
     @property
     def cache_bytes_per_token(self) -> int:
         values = len(self._layers) * 2 * self._kv_heads * self.spec.head_dim
-        return values * self.kernels.activation_dtype.itemsize
+        routes = len(self._layers) * self.spec.experts.per_token if self.spec.experts else 0
+        return values * self.kernels.activation_dtype.itemsize + 4 * routes
 
     def new_caches(self, pages: int) -> list[LayerCache]:
         if experts := self.spec.experts:

@@ -2,6 +2,7 @@
 
 import functools
 import io
+import threading
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +14,7 @@ from rollout.engine.models.foreign import Foreign
 from rollout.errors import InvalidInput
 from rollout.messages import Expanded, Picture
 
+PREPARED_BYTES = 2 * 2**30
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
 
 
@@ -21,6 +23,10 @@ class _Prepared:
     ids: list[int]  # what stands in a prompt for this picture
     inputs: dict[str, Tensor]
     columns: int  # of its grid of tokens, where positions follow that
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.inputs.values())
 
 
 class Vision:
@@ -35,8 +41,19 @@ class Vision:
             self._processor = loader.from_pretrained(location, trust_remote_code=False)
         except Exception as error:  # it raises many kinds
             raise InvalidInput(f"no image processor in {location!r}: {error}") from None
-        self._prepared = functools.lru_cache(16)(self._prepare)
+        self._cache: dict[bytes, _Prepared] = {}  # the least recently used first
+        self._lock = threading.Lock()
         self.features = functools.lru_cache(64)(self._features)  # to be cleared at a switch
+
+    def _prepared(self, data: bytes) -> _Prepared:
+        """Kept from a request's arrival to its prefill, so that the step loop need not do it."""
+        found = self._cache.get(data) or self._prepare(data)
+        with self._lock:
+            self._cache[data] = self._cache.pop(data, found)
+            held = sum(len(key) + each.nbytes for key, each in self._cache.items())
+            while held > PREPARED_BYTES:
+                held -= len(oldest := next(iter(self._cache))) + self._cache.pop(oldest).nbytes
+        return found
 
     def _open(self, data: bytes) -> Image.Image:
         image = Image.open(io.BytesIO(data), formats=FORMATS)

@@ -3,7 +3,7 @@
 import itertools
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from datetime import timedelta
 from typing import Any
 
@@ -22,6 +22,7 @@ from trainer_bridge.fleet import gather_or_cancel
 from trainer_bridge.server import Server, ServerLost
 
 NAME = "trainer_bridge"
+CLOSE_SECONDS = 3.0
 LIMIT = timedelta(minutes=10)
 
 
@@ -73,5 +74,8 @@ class Group:
             raise ServerLost(f"the broadcast failed: {error}") from None
 
     def close(self) -> None:
-        """Off this thread: a gloo backend's end waits for its last broadcast, however long."""
-        on_daemon_thread(lambda: self._backend.pop().abort())
+        """A gloo backend's end waits for its last broadcast, however long, so it gets a thread.
+
+        We wait a little for that thread: one that ends while Python exits aborts the process.
+        """
+        wait([on_daemon_thread(lambda: self._backend.pop().abort())], CLOSE_SECONDS)

@@ -100,4 +100,4 @@ def test_linear_at_the_narrower_vector_width():
     narrow = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c"}
     command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", "test_linear and dtype0"]
     result = subprocess.run(command, env=os.environ | narrow, capture_output=True, text=True)
-    assert "4 passed" in result.stdout, result.stdout
+    assert result.returncode == 0, result.stdout

@@ -98,7 +98,7 @@ def attend_kernel(
         is_stored = (seen < end)[:, None] & is_feature
         key = tl.load(keys + places, is_stored, 0.0)
         scores = tl.dot(query, tl.trans(key), input_precision="ieee") * scale
-        if CAP:
+        if CAP > 0:
             scores = CAP * (2 * tl.sigmoid(scores * (2 / CAP)) - 1)
         distance = own[:, None] - seen[None, :]
         scores = tl.where((distance >= 0) & (distance < window), scores, -float("inf"))

@@ -26,7 +26,7 @@ PROMPT, REPLY, CLIENTS, REQUESTS = 256, 512, 512, 2048
 
 
 class FakeRunner:
-    staging = SimpleNamespace(live=None)
+    staging, load_adapter = SimpleNamespace(live=None), None
 
     def launch(self, plan):
         return plan

@@ -5,7 +5,7 @@ import openai
 import pytest
 import torch
 from PIL import Image
-from transformers import AutoConfig, AutoModelForImageTextToText
+from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
 
 from tests.support.models import gap, random_ids, save_model
@@ -164,3 +164,33 @@ def test_smolvlm_names_a_colour_fetched_from_an_allowed_host(tmp_path):
             model="any", messages=messages, max_tokens=16, temperature=0
         )
     assert fetched.done() and "red" in reply.choices[0].message.content.lower()
+
+
+def test_a_tiny_smolvlm_matches_transformers_before_and_after_an_update(tmp_path):
+    real = AutoProcessor.from_pretrained("HuggingFaceTB/SmolVLM-256M-Instruct")
+    real.save_pretrained(tmp_path)
+
+    def tiny(seed):
+        torch.manual_seed(seed)
+        sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
+        sizes |= {"num_attention_heads": 2, "initializer_range": 0.15}
+        text = sizes | {"model_type": "llama", "vocab_size": len(real.tokenizer)}
+        vision = sizes | {"image_size": 512, "patch_size": 16}
+        more = {"scale_factor": 4, "image_token_id": real.image_token_id, "pad_token_id": 2}
+        config = AutoConfig.for_model("idefics3", text_config=text, vision_config=vision, **more)
+        return AutoModelForImageTextToText.from_config(config).eval()
+
+    image, prompt = noise(200, 20, 1), "Look: <image> What is it?"
+    inputs = real(text=prompt, images=[image], return_tensors="pt")
+    ids, pixels = inputs["input_ids"][0].tolist(), {k: inputs[k] for k in inputs if "pixel" in k}
+    tiny(1).save_pretrained(tmp_path)
+    with Server(tmp_path) as server, RolloutClient(server.url) as client:
+        for model in (tiny(1), tiny(2)):
+            fields = ASK | {"image_data": [encoded(image), None]}
+            fields |= {"text": [prompt, "No picture."], "input_ids": None}
+            reply, _ = server.generate([], fields, **FIXED)
+            tokens, logprobs = pairs(reply)
+            logits = model(input_ids=torch.tensor([ids + tokens]), **pixels).logits[0]
+            expected = logits[len(ids) - 1 : -1].log_softmax(-1)[range(len(tokens)), tokens]
+            assert reply["prompt_token_ids"] == ids and gap(logprobs, expected.tolist()) < 1e-3
+            WeightSync(client, tiny(2))

@@ -5,9 +5,7 @@ import contextlib
 import inspect
 import math
 import re
-import threading
 from collections.abc import Awaitable, Callable, Mapping
-from concurrent.futures import Future
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
@@ -16,6 +14,7 @@ from rollout.errors import InvalidInput, RolloutError
 from rollout.plugins import load_function
 from rollout.prompts import Row, find_column
 from rollout.sample import Sample
+from rollout.threads import on_daemon_thread
 
 Reward = Callable[[Sample, Row], float | Awaitable[float]]
 
@@ -59,13 +58,10 @@ class AnswerReward:
         found = [value for key in keys if (value := _look_up(row, key)) not in (None, "")]
         answer = found[0] if found else None
         if isinstance(answer, float):  # pandas writes whole numbers as floats, and gaps as NaN
-            answer = (
-                None
-                if not math.isfinite(answer)
-                else int(answer)
-                if answer.is_integer()
-                else answer
-            )
+            if not math.isfinite(answer):
+                answer = None
+            elif answer.is_integer():
+                answer = int(answer)
         if not isinstance(answer, str | int | float):
             raise InvalidInput(f"it has no {keys[0]}: name the column with --answer-key")
         if not self.is_numeric:
@@ -119,28 +115,14 @@ class Scorer:
         async with self._slots:
             try:
                 async with asyncio.timeout(self._timeout) as limit:
-                    value = await asyncio.wrap_future(self._start(sample, row))
+                    running = on_daemon_thread(lambda: self._reward(sample, row))
+                    value = await asyncio.wrap_future(running)
                     value = await contained(value) if inspect.isawaitable(value) else value
             except Exception as error:
                 hung = f"took over {self._timeout:g} seconds"
                 what = hung if limit.expired() else f"raised {error!r}"
                 raise RolloutError(f"the reward {what} on {where}") from error
         return checked_reward(value, where)
-
-    def _start(self, sample: Sample, row: Row) -> Future[Any]:
-        """On a daemon thread of its own, so that a hung reward cannot keep the process alive."""
-        done: Future[Any] = Future()
-
-        def run() -> None:
-            if done.set_running_or_notify_cancel():
-                try:
-                    done.set_result(self._reward(sample, row))
-                except BaseException as error:
-                    is_plain = isinstance(error, Exception) and not isinstance(error, StopIteration)
-                    done.set_exception(error if is_plain else RuntimeError(repr(error)))
-
-        threading.Thread(target=run, daemon=True).start()
-        return done
 
 
 async def contained(work: Awaitable[Any]) -> Any:

@@ -6,15 +6,14 @@ key prefixes that AReaL's, slime's and SGLang's helpers use, so no default group
 
 import os
 import socket
-import threading
-from collections.abc import Callable
-from concurrent.futures import Future
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+from rollout.threads import on_daemon_thread
 
 
 def address_towards(host: str) -> str:
@@ -66,20 +65,6 @@ def build_backend(
         for key in wanted:
             del os.environ[key]
         os.environ.update(before)
-
-
-def on_daemon_thread(action: Callable[[], Any]) -> Future[Any]:
-    """For a call that may never return, and must not keep the process alive."""
-    done: Future[Any] = Future()
-
-    def run() -> None:
-        try:
-            done.set_result(action())
-        except Exception as error:
-            done.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return done
 
 
 class Broadcasting:

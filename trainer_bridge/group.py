@@ -15,8 +15,8 @@ from rollout.side_group import (
     address_towards,
     build_backend,
     host_store,
-    on_daemon_thread,
 )
+from rollout.threads import on_daemon_thread
 from trainer_bridge.blocking import RolloutClient
 from trainer_bridge.fleet import gather_or_cancel
 from trainer_bridge.server import Server, ServerLost

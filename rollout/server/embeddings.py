@@ -13,7 +13,7 @@ from rollout.config import Count
 from rollout.errors import InvalidInput, RolloutError, Unavailable
 from rollout.frontend.frontend import Frontend
 from rollout.frontend.requests import LiveRequest
-from rollout.server.generate_body import build_requests, read_generate_body
+from rollout.server.generate_body import build_requests, prompt_fields, read_generate_body
 from rollout.server.http import Json, Ready, read_body, while_connected
 from rollout.server.schemas import takes
 
@@ -93,8 +93,7 @@ async def encode(request: Request, frontend: Ready) -> Response:
 @router.post("/v1/embeddings", openapi_extra=takes(EmbeddingsBody))
 async def embeddings(request: Request, frontend: Ready) -> Response:
     body = await read_body(request, EmbeddingsBody)
-    is_text = isinstance(body.input, str) or any(isinstance(each, str) for each in body.input[:1])
-    given: dict[str, Any] = {"text" if is_text else "input_ids": body.input}
+    given = prompt_fields(body.input)
     pooled, _ = await _pool(request, frontend, EncodeBody(**given, dimensions=body.dimensions))
 
     def spell(vector: Any) -> Any:

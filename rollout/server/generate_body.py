@@ -84,6 +84,12 @@ def _read_params(fields: dict[str, Any]) -> tuple[SamplingParams, _WireParams]:
     return convert(fields, SamplingParams, "sampling_params"), wire
 
 
+def prompt_fields(prompt: str | list[Any]) -> dict[str, Any]:
+    """OpenAI has one field for texts and for ids, where `/generate` has two."""
+    is_text = isinstance(prompt, str) or any(isinstance(each, str) for each in prompt[:1])
+    return {"text" if is_text else "input_ids": prompt}
+
+
 def _is_nested(ids: list[Any]) -> bool:
     return bool(ids) and not isinstance(ids[0], int)
 

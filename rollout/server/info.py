@@ -74,7 +74,7 @@ async def model_info(frontend: Ready) -> Response:
 @router.get("/server_info")
 @router.get("/get_server_info", include_in_schema=False)
 async def server_info(frontend: Ready) -> Response:
-    status, spec = frontend.engine.status, frontend.model.spec
+    status, spec, load = frontend.engine.status, frontend.model.spec, _load(frontend)
     state = "released" if status.released else "paused" if status.paused_since else "serving"
     resolved = {
         "model_path": frontend.updates.model_path,
@@ -98,11 +98,9 @@ async def server_info(frontend: Ready) -> Response:
         "kv_pages": status.pages,
         "num_held_reqs": status.held,
         "totals": status.totals,
-        "internal_states": [_load(frontend)],
+        "internal_states": [load],
     }
-    return Json(
-        asdict(frontend.settings) | _LAYOUT | resolved | frontend.limits | live | _load(frontend)
-    )
+    return Json(asdict(frontend.settings) | _LAYOUT | resolved | frontend.limits | live | load)
 
 
 @router.get("/get_memory_pool_size")

@@ -8,6 +8,7 @@ from fastapi import APIRouter, Request, Response
 from rollout.detokenizer import Vocabulary
 from rollout.errors import InvalidInput
 from rollout.sampling import Natural
+from rollout.server.generate_body import prompt_fields
 from rollout.server.http import Ready, read_fields
 from rollout.server.openai.common import CommonBody, finish_reason, finite, respond, sampling_params
 from rollout.server.schemas import takes
@@ -66,9 +67,8 @@ async def completions(request: Request, frontend: Ready) -> Response:
     body = convert(fields := await read_fields(request), CompletionBody)
     if body.suffix or body.best_of not in (None, body.n):
         raise InvalidInput("suffix, and a best_of other than n, are not supported")
-    is_text = isinstance(body.prompt, str) or any(isinstance(each, str) for each in body.prompt[:1])
     translated = {
-        "text" if is_text else "input_ids": body.prompt,
+        **prompt_fields(body.prompt),
         "sampling_params": sampling_params(fields, body, body.max_tokens),
         "return_logprob": body.logprobs is not None,
         "logprob_start_len": 0 if body.echo else -1,

@@ -1,0 +1,21 @@
+"""Run a call that may never return, without letting it keep the process alive."""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+
+def on_daemon_thread(action: Callable[[], Any]) -> Future[Any]:
+    done: Future[Any] = Future()
+
+    def run() -> None:
+        if done.set_running_or_notify_cancel():
+            try:
+                done.set_result(action())
+            except BaseException as error:  # asyncio can carry neither an exit nor StopIteration
+                is_plain = isinstance(error, Exception) and not isinstance(error, StopIteration)
+                done.set_exception(error if is_plain else RuntimeError(repr(error)))
+
+    threading.Thread(target=run, daemon=True).start()
+    return done

@@ -95,6 +95,13 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     disable_overlap_schedule: Annotated[
         bool, described("do not plan a step while a GPU runs the one before")
     ] = False
+    speculative_algorithm: Annotated[
+        Literal["auto", "NGRAM", "NONE"],
+        described("NGRAM drafts from the context and its siblings; auto is NGRAM on a CPU"),
+    ] = "auto"
+    speculative_num_draft_tokens: Annotated[
+        int, Meta(ge=1, le=64), described("the longest draft")
+    ] = 8
     watchdog_timeout: Annotated[
         Seconds, described("stop if one step takes more seconds than this")
     ] = 300.0

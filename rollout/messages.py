@@ -137,6 +137,7 @@ class Output(Struct):
     finish: Finish | None
     hidden: bytes = b""  # float32; this and the next come with the finish
     routes: bytes = b""  # int32
+    verifications: int = 0  # steps that checked a draft
 
 
 class PageCounts(Struct):
@@ -154,6 +155,8 @@ class Totals(Struct):
     output_tokens: int = 0
     preemptions: int = 0
     switches: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0  # of those drafted
 
 
 class Status(Struct):

@@ -14,6 +14,7 @@ from rollout.engine.grammars import Grammars
 from rollout.engine.plan import Chunk, Result
 from rollout.engine.scheduler import Scheduler
 from rollout.engine.sequence import Sequence
+from rollout.engine.speculation import Speculation
 from rollout.errors import Conflict, InvalidInput
 from rollout.messages import (
     FROZEN,
@@ -52,13 +53,15 @@ class Core:
         vocabulary: Vocabulary | None = None,
         overlaps: bool = False,
         grammars: Grammars | None = None,
+        speculation: Speculation | None = None,
     ) -> None:
         self.runner = runner
         self.scheduler = scheduler
         self.version = "0"
         self._vocabulary = vocabulary
         self.grammars = grammars
-        self._overlaps = overlaps
+        self._speculation = speculation
+        self._overlaps = overlaps and not speculation  # a draft follows the last step's tokens
         self._launched: _Step | None = None
         self._outputs: list[Output] = []
         self._held: list[Sequence] = []  # arrived while a gate was shut; unknown to the scheduler
@@ -94,6 +97,8 @@ class Core:
         if self._launched and not all(s.can_be_planned_ahead for s in self._launched.sequences):
             self._collect()
         plan = self.scheduler.plan()
+        if self._speculation:
+            self._speculation.extend(plan)
         step = _Step(list(plan), self.runner.launch(list(plan.values()))) if plan else None
         self._collect()
         self._launched = step
@@ -116,6 +121,9 @@ class Core:
                 continue  # it stopped in the step before, when this one was already launched
             before, has_news = len(sequence.tokens), sequence.absorb(result, self.version)
             totals.output_tokens += len(sequence.tokens) - before
+            if result.checked:
+                totals.drafted_tokens += len(result.checked)
+                totals.accepted_tokens += max(len(sequence.tokens) - before - 1, 0)
             if has_news:
                 self._outputs.append(sequence.report(self.version))
                 ended += [sequence] if sequence.finish else []
@@ -132,7 +140,9 @@ class Core:
                 constraint = (
                     grammars.start(grammar, request.earlier) if grammar and grammars else None
                 )
-                self._held.append(Sequence(request, self._vocabulary, constraint))
+                self._held.append(sequence := Sequence(request, self._vocabulary, constraint))
+                if self._speculation:
+                    self._speculation.join(sequence)
             except InvalidInput as error:
                 self._end(
                     [Sequence(request)], Finish("error", message=str(error), status=error.status)

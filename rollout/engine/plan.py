@@ -58,6 +58,7 @@ class Chunk(Struct, array_like=True, gc=False):
     scoring: Scoring | None
     draw: Draw | None
     special: Special | None = None
+    checks: tuple[Draw, ...] = ()  # `tokens` ends with this many drafts, and each draws too
 
 
 class Result(Struct, array_like=True, gc=False):
@@ -67,3 +68,4 @@ class Result(Struct, array_like=True, gc=False):
     token: Token | None
     hidden: bytes = b""
     routes: bytes = b""
+    checked: tuple[Token, ...] = ()  # what was drawn after each draft

@@ -1,5 +1,6 @@
 """Run plans on a device. Owns the model, the KV pool and the staging copy."""
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -15,7 +16,7 @@ from rollout.engine.graphs import DecodeGraphs
 from rollout.engine.models import Model
 from rollout.engine.models.extras import gather_extras
 from rollout.engine.models.lora import Adapter
-from rollout.engine.plan import Chunk, Result
+from rollout.engine.plan import Chunk, Draw, Result
 from rollout.engine.processors import Processors
 from rollout.engine.weights.staging import Staging
 from rollout.errors import Conflict
@@ -31,7 +32,7 @@ SCORING_ROWS = 48  # prompt positions whose logits exist at once
 class Launched:
     plan: list[Chunk]
     scores: list[list[sampler.Picks]]  # per chunk
-    drawn: sampler.Picks | None  # a row for each chunk that draws
+    drawn: sampler.Picks | None  # a row for each draw
     wait: Callable[[], None]
     tapped: dict[int, dict[str, Tensor]]  # by chunk, more fields of its result
 
@@ -72,7 +73,7 @@ class Runner:
             hidden = self._graphs.forward(batch)
         else:
             hidden = self.model.forward(batch, self._caches, extras)
-        scores, rows, draws, wanted, start = [], [], [], [], 0
+        scores, rows, draws, wanted, start = [], list[int](), list[Draw](), [], 0
         tapped = {}
         for index, chunk in enumerate(plan):
             if chunk.special:
@@ -80,9 +81,10 @@ class Runner:
             scores.append(self._score(chunk, hidden, start))
             start += len(chunk.tokens)
             if chunk.draw:
-                rows.append(start - 1)
-                draws.append(chunk.draw)
-                wanted.append(chunk.logprobs)
+                own = (chunk.draw, *chunk.checks)
+                rows += range(start - len(own), start)
+                draws += own
+                wanted += [chunk.logprobs] * len(own)
         drawn = None
         if draws:
             if len(rows) < len(hidden):
@@ -125,6 +127,7 @@ class Runner:
             Result(
                 scores=[token for block in blocks for token in block.tokens()],
                 token=next(drawn) if chunk.draw else None,
+                checked=tuple(itertools.islice(drawn, len(chunk.checks))),
             )
             for chunk, blocks in zip(launched.plan, launched.scores, strict=True)
         ]

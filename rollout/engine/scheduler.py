@@ -86,6 +86,14 @@ class Scheduler:
         sequence.pages += [self.cache.allocate() for _ in range(missing)]
         return True
 
+    def make_room(self, sequence: Sequence, wanted: int) -> int:
+        """For up to `wanted` drafts after its last token, from pages that nobody is short of."""
+        while (room := len(sequence.pages) * PAGE_SIZE - sequence.length) < wanted:
+            if self.cache.available() <= len(self.running):
+                return room
+            sequence.pages.append(self.cache.allocate())
+        return wanted
+
     def _publish(self, sequence: Sequence, end: int) -> None:
         """Pages that this step completes are published before it runs, if their tokens are known.
 

@@ -65,6 +65,8 @@ class Sequence:
             hashlib.sha256(p.data).digest() for p in request.pictures
         )
         self.salt += (("adapter", request.adapter.key),) if request.adapter else ()
+        self._draft: list[int] = []  # in the step under way
+        self._verifications = 0
         self._unreported: list[Token] = []
         self._spans: list[Span] = []
         self.forget_scores()
@@ -82,6 +84,11 @@ class Sequence:
     def can_be_planned_ahead(self) -> bool:
         """Whether its next chunk is known before the results of its last."""
         return self._is_plain and not self._unscored and self.request.max_new_tokens > 0
+
+    @property
+    def can_be_drafted(self) -> bool:
+        """Whether a draw depends on nothing but the tokens before it and its position."""
+        return self._is_plain and not (self.request.pictures or self.request.embeds)
 
     @property
     def first_needed(self) -> int:
@@ -106,8 +113,7 @@ class Sequence:
             scoring = Scoring(unscored.start - start, request.prompt[unscored.start + 1 : end + 1])
         tokens = self.tokens[start:end]
         if end == self.length and request.max_new_tokens:
-            banned = request.stop_ids if end < self._shortest else _NO_IDS
-            draw = Draw(request.params, uniform(request.seed, end), self._counts, banned)
+            draw = self._draw(end)
             if not self._is_plain:
                 self._restrict(draw)
             elif self.drawing is not None:
@@ -116,6 +122,25 @@ class Sequence:
         return Chunk(
             tokens, start, self.pages, self.shared, request.logprobs, scoring, draw, special
         )
+
+    def _draw(self, position: int) -> Draw:
+        request = self.request
+        banned = request.stop_ids if position < self._shortest else _NO_IDS
+        return Draw(request.params, uniform(request.seed, position), self._counts, banned)
+
+    def add_draft(self, chunk: Chunk, draft: list[int]) -> None:
+        chunk.tokens += draft
+        chunk.checks = tuple(self._draw(self.length + 1 + index) for index in range(len(draft)))
+        self._draft = draft
+
+    def _verify(self, checked: tuple[Token, ...], version: str) -> None:
+        """A wrong draft's KV stays beyond `computed`, where the right token overwrites it."""
+        self._verifications += 1
+        for drafted, token in zip(self._draft, checked, strict=True):
+            if self.finish or drafted != self.tokens[-1] or math.isnan(token.logprob):
+                return
+            self.computed += 1
+            self._append(token, version)
 
     def _restrict(self, draw: Draw) -> None:
         if self._constraint:
@@ -155,6 +180,8 @@ class Sequence:
             self._append(token, version)
             if self._constraint:
                 self._follow_grammar(self._constraint, version)
+            elif result.checked:
+                self._verify(result.checked, version)
         elif not self.request.max_new_tokens and self.computed == len(self.tokens):
             self.finish = Finish("length")
         return self.finish is not None or 0 < self.request.stream_interval <= len(self._unreported)
@@ -190,4 +217,5 @@ class Sequence:
             finish=self.finish,
             hidden=bytes(self._taps.hidden) if self._taps and self.finish else b"",
             routes=bytes(self._taps.routes) if self._taps and self.finish else b"",
+            verifications=self._verifications,
         )

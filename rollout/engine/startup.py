@@ -20,6 +20,7 @@ from rollout.engine.plan import Chunk, Draw, Scoring
 from rollout.engine.processors import Processors
 from rollout.engine.runner import SCORING_ROWS, Runner
 from rollout.engine.scheduler import Scheduler
+from rollout.engine.speculation import FIXED_COST, Speculation
 from rollout.engine.weights.files import dummy_tensors, read_files
 from rollout.engine.weights.staging import Staging
 from rollout.errors import InvalidInput, RolloutError
@@ -155,6 +156,13 @@ def build_runner(
     return runner, started
 
 
+def _speculates(start: Start, started: Started) -> bool:
+    """By default only where it changes no bit, and takes away neither graphs nor overlap."""
+    if start.settings.speculative_algorithm == "auto":
+        return started.kernels == "cpu" and start.spec.foreign_config is None
+    return start.settings.speculative_algorithm == "NGRAM"
+
+
 def build_core(start: Start, runner: Device, started: Started) -> Core:
     settings, vocabulary, grammars = start.settings, None, None
     if start.tokenizer_json is not None:
@@ -163,4 +171,8 @@ def build_core(start: Start, runner: Device, started: Started) -> Core:
     share, running = not settings.disable_radix_cache, settings.max_running_requests
     scheduler = Scheduler(started.pages, started.token_budget, running, share)
     overlaps = started.is_asynchronous and not settings.disable_overlap_schedule
-    return Core(runner, scheduler, vocabulary, overlaps, grammars)
+    speculation = None
+    if _speculates(start, started):
+        most = settings.speculative_num_draft_tokens
+        speculation = Speculation(scheduler, most, FIXED_COST[started.device])
+    return Core(runner, scheduler, vocabulary, overlaps, grammars, speculation)

@@ -106,6 +106,7 @@ class Reply:
             "cached_tokens": live.latest.cached_tokens,
             "reasoning_tokens": 0,
             "num_retractions": live.latest.preemptions,
+            "spec_verify_ct": live.latest.verifications,
             "e2e_latency": time.monotonic() - live.began,
             "sampling_seed": live.request.seed,
             "weight_version": live.latest.version,

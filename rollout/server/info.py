@@ -146,6 +146,8 @@ class _Metrics:
             ("sglang:cached_tokens", "Prompt tokens found in the cache", totals.cached_tokens),
             ("rollout:computed_tokens", "Tokens run through the model", totals.computed_tokens),
             ("rollout:preemptions", "Sequences that gave up their KV", totals.preemptions),
+            ("rollout:drafted_tokens", "Tokens guessed ahead", totals.drafted_tokens),
+            ("rollout:accepted_tokens", "Guesses that were right", totals.accepted_tokens),
             ("rollout:weight_switches", "Weight updates that went live", totals.switches),
         )
         yield from (GaugeMetricFamily(*gauge) for gauge in gauges)

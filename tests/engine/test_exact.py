@@ -41,7 +41,7 @@ def together(local):
 
 @pytest.fixture(scope="module")
 def alone(path):
-    local, samples = Local(path, disable_radix_cache=True, threads=1), []
+    local, samples = Local(path, disable_radix_cache=True, speculative_algorithm="NONE"), []
     for index in range(len(PROMPTS)):
         key = submit(local, index)
         local.run()

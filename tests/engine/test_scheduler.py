@@ -12,6 +12,7 @@ from rollout.constants import PAGE_SIZE
 from rollout.engine.core import Core
 from rollout.engine.plan import Result
 from rollout.engine.scheduler import Scheduler
+from rollout.engine.speculation import Speculation
 from rollout.errors import InvalidInput
 from rollout.messages import Request, Switch, Token
 from rollout.sampling import SamplingParams, uniform
@@ -41,15 +42,20 @@ class FakeRunner:
                 token = given if given >= 0 else self.drawn[~given]
                 if position >= chunk.shared:
                     self.slots[self.slot(chunk, position)] = token, self.weights
-        results = [Result([], self.draw(chunk) if chunk.draw else None) for chunk in plan]
+        results = [self.result(chunk) for chunk in plan]
         self.drawn = [result.token.id for result in results if result.token]
         return results
 
-    def draw(self, chunk):
-        end = chunk.start + len(chunk.tokens)
+    def result(self, chunk):
+        draws = (chunk.draw, *chunk.checks) if chunk.draw else ()
+        first = chunk.start + len(chunk.tokens) - len(chunk.checks)
+        tokens = [self.draw(chunk, draw, end) for end, draw in enumerate(draws, first)]
+        return Result([], tokens[0] if tokens else None, checked=tuple(tokens[1:]))
+
+    def draw(self, chunk, draw, end):
         tokens, weights = zip(*(self.slots[self.slot(chunk, p)] for p in range(end)), strict=True)
         # In place of a log-probability: by how many versions the oldest KV lags.
-        return Token(next_token(tokens, chunk.draw.uniform), self.weights - min(weights))
+        return Token(next_token(tokens, draw.uniform), self.weights - min(weights))
 
     def collect(self, launched):
         return launched
@@ -67,13 +73,13 @@ class Traffic(RuleBasedStateMachine):
         pages=st.integers(6, 14),
         budget=st.sampled_from([3, 20, 200]),
         running=st.sampled_from([2, 100]),
-        overlaps=st.booleans(),
+        mode=st.sampled_from(["plain", "overlaps", "speculates"]),
         share=st.sampled_from([True, True, False]),
     )
-    def start(self, pages, budget, running, overlaps, share):
-        self.core = Core(
-            FakeRunner(budget), Scheduler(pages, budget, running, share), None, overlaps
-        )
+    def start(self, pages, budget, running, mode, share):
+        scheduler = Scheduler(pages, budget, running, share)
+        speculation = Speculation(scheduler, 8, fixed_cost=500) if mode == "speculates" else None
+        self.core = Core(FakeRunner(budget), scheduler, None, mode == "overlaps", None, speculation)
         self.open, self.made, self.kept, self.keys = {}, {}, set(), 0
         self.history, self.switching = [[0] * 40, [0] * 20 + [1] * 20], None
 
@@ -159,7 +165,7 @@ class Traffic(RuleBasedStateMachine):
 
 
 TestTraffic = Traffic.TestCase
-TestTraffic.settings = settings(max_examples=150, stateful_step_count=40)
+TestTraffic.settings = settings(max_examples=220, stateful_step_count=40)
 
 
 def test_the_scheduler_and_the_server_load_without_torch():

@@ -1,5 +1,7 @@
 """An engine's core in the test's own process, stepped by hand."""
 
+from msgspec.structs import replace
+
 from rollout import SamplingParams, Settings
 from rollout.engine.startup import build_core, build_runner
 from rollout.frontend.intake import Intake
@@ -17,10 +19,10 @@ class Local:
         self.intake = Intake(model, settings["max_total_tokens"])
         self.tokens, self.scores, self.last = {}, {}, {}
 
-    def submit(self, prompt, logprobs=None, resumed=0, **params):
+    def submit(self, prompt, logprobs=None, resumed=0, stream_interval=0, **params):
         params = SamplingParams(**{"ignore_eos": True, "max_new_tokens": 24} | params)
         (request,) = self.intake.requests(prompt, params, logprobs or Logprobs(), resumed)
-        self.core.submit([request])
+        self.core.submit([replace(request, stream_interval=stream_interval)])
         return request.key
 
     def run(self, steps=10**9):

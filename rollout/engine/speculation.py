@@ -1,0 +1,118 @@
+"""Speculative decoding without a draft model: guess that a sample repeats text it has seen.
+
+A guess continues the longest match of the sample's last tokens, in its own context or in another
+sample of its prompt. The step draws a token after each drafted one, with that position's own random
+number, and a draft counts only while it equals what was drawn. So guesses change no output.
+"""
+
+import sys
+from collections import deque
+from dataclasses import dataclass, field
+from weakref import WeakKeyDictionary, WeakValueDictionary
+
+from rollout.engine.plan import Chunk
+from rollout.engine.scheduler import Scheduler
+from rollout.engine.sequence import Sequence
+
+MATCH_LENGTHS = (2, 3, 5, 8, 16)  # acceptance is tracked for each, since longer matches hold longer
+FIRST_RATES = (0.15, 0.3, 0.5, 0.6, 0.8)
+LEARNING_RATE = 0.1
+SIBLINGS = 16  # the latest samples of a prompt are searched
+# What a step costs whatever its size, mostly the read of the weights, in rows of arithmetic.
+FIXED_COST = {"cpu": 8, "cuda": 64}
+
+
+class _Text:
+    """Tokens as characters, so that `str.rfind` does the search and nothing needs an index."""
+
+    def __init__(self, tokens: list[int], start: int = 0) -> None:
+        self._tokens, self._start, self._text = tokens, start, ""
+
+    def read(self) -> str:
+        if new := self._tokens[self._start + len(self._text) :]:
+            self._text += "".join([chr(min(token, sys.maxunicode)) for token in new])
+        return self._text
+
+
+@dataclass
+class _Group:
+    """Lives while one of its samples does, so a straggler can still quote those that ended."""
+
+    outputs: deque[_Text] = field(default_factory=lambda: deque(maxlen=SIBLINGS))
+    rates: list[float] = field(default_factory=lambda: list(FIRST_RATES))  # by MATCH_LENGTHS
+
+
+def _rank(matched: int) -> int:
+    return sum(matched >= length for length in MATCH_LENGTHS) - 1
+
+
+class _Guesser:
+    def __init__(self, tokens: list[int], prompt_length: int, group: _Group) -> None:
+        self._tokens, self._context, self._group = tokens, _Text(tokens), group
+        self._output = _Text(tokens, max(prompt_length - MATCH_LENGTHS[-1], 0))
+        group.outputs.append(self._output)
+        self._guess: list[int] = []
+        self._position = self._matched = 0
+
+    def learn(self) -> None:
+        """A guess that was not worth a row is judged too, so rates recover without a cost."""
+        rates, drawn = self._group.rates, self._tokens[self._position :]
+        for index, (guessed, token) in enumerate(zip(self._guess, drawn, strict=False)):
+            rank = _rank(self._matched + index)
+            rates[rank] += LEARNING_RATE * ((guessed == token) - rates[rank])
+            if guessed != token:
+                break
+        self._guess = []
+
+    def guess(self, most: int) -> list[tuple[int, float]]:
+        """Each token, and the chance that it and all before it are right."""
+        own, rank, following = self._context.read(), 0, ""
+        others = [each.read() for each in self._group.outputs if each is not self._output]
+        for text in (own, *others):
+            while rank < len(MATCH_LENGTHS) and (length := MATCH_LENGTHS[rank]) <= len(own):
+                if (found := text.rfind(own[-length:], 0, len(text) - 1)) < 0:
+                    break
+                following = text[found + length : found + length + most]
+                if text is own:  # a match near the end is a loop, which goes round again
+                    following = (following * most)[:most]
+                self._matched, rank = length, rank + 1
+        self._guess, self._position = list(map(ord, following)), len(self._tokens)
+        chance, chances = 1.0, []
+        for index, token in enumerate(self._guess):
+            chance *= self._group.rates[_rank(self._matched + index)]
+            chances.append((token, chance))
+        return chances
+
+
+class Speculation:
+    def __init__(self, scheduler: Scheduler, most: int, fixed_cost: int) -> None:
+        """`most` is the longest draft."""
+        self._scheduler, self._most, self._fixed_cost = scheduler, most, fixed_cost
+        self._groups: WeakValueDictionary[int, _Group] = WeakValueDictionary()
+        self._guessers: WeakKeyDictionary[Sequence, _Guesser] = WeakKeyDictionary()
+
+    def join(self, sequence: Sequence) -> None:
+        """Samples of one prompt form a group, whether they come with `n`, apart or resumed."""
+        if sequence.can_be_drafted:
+            request = sequence.request
+            prompt = request.prompt[: len(request.prompt) - request.resumed_tokens]
+            group = self._groups.setdefault(hash(tuple(prompt)), _Group())
+            self._guessers[sequence] = _Guesser(sequence.tokens, len(prompt), group)
+
+    def extend(self, plan: dict[Sequence, Chunk]) -> None:
+        """Add the drafts that pay: those likelier to give a token than an average row is."""
+        if len(plan) > 2 * self._fixed_cost:
+            return  # arithmetic rules such a step, so even a sure draft gains little
+        rows = sum(len(chunk.tokens) for chunk in plan.values())
+        if rows > len(plan):
+            return  # a prefill
+        worthwhile, room = rows / (rows + self._fixed_cost), self._scheduler.budget - rows
+        for sequence, chunk in plan.items():
+            if (guesser := self._guessers.get(sequence)) is None or chunk.draw is None:
+                continue
+            guesser.learn()
+            guess = guesser.guess(min(self._most, sequence.longest - sequence.length - 1))
+            draft = [token for token, chance in guess if chance > worthwhile][:room]
+            if draft := draft[: self._scheduler.make_room(sequence, len(draft))]:
+                sequence.add_draft(chunk, draft)
+                room -= len(draft)

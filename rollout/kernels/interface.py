@@ -1,5 +1,6 @@
 """What the model and the sampler ask of a device. Each implementation owns its memory layouts."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -56,6 +57,23 @@ class Filters:
     uniform: Tensor  # float64 in [0, 1)
 
 
+Projection = tuple[Matrix, Tensor | None]  # a weight and its bias
+
+
+class DenseLayer(Protocol):
+    window: int
+    attention_norm: Tensor
+    qkv: Projection
+    head_norm: HeadNorm | None
+    output: Projection
+    mlp_norm: Tensor
+    gate_up: Projection
+    down: Projection
+
+
+Stack = Callable[[Tensor, Tensor, list[LayerCache], Batch], None]  # updates x and the residual
+
+
 class Kernels(Protocol):
     name: str
     is_asynchronous: bool  # calls only queue work, so graphs and planning ahead pay
@@ -103,6 +121,9 @@ class Kernels(Protocol):
 
     def gated_silu(self, gate_up: Tensor) -> Tensor:
         """[tokens, 2 * width] to [tokens, width]: SiLU of the first half times the second."""
+
+    def fuse(self, layers: Sequence[DenseLayer], angles: Tensor, eps: float) -> Stack | None:
+        """The layers with the bits of the calls above, if there is a way with less Python."""
 
     def log_softmax(self, logits: Tensor, temperatures: Tensor) -> Tensor:
         """Float32 log-probabilities of [rows, vocabulary] logits, which it may overwrite."""

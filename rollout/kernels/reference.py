@@ -1,11 +1,13 @@
 """Every kernel in plain float32 torch: slow, short, and the oracle for the others."""
 
+from collections.abc import Sequence
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from rollout.constants import PAGE_SIZE
-from rollout.kernels.interface import Batch, Filters, HeadNorm, LayerCache, Matrix
+from rollout.kernels.interface import Batch, DenseLayer, Filters, HeadNorm, LayerCache, Matrix
 
 QUERY_BLOCK = 256  # queries scored at once, which bounds the memory of a long prefill
 
@@ -91,6 +93,9 @@ class ReferenceKernels:
     def gated_silu(self, gate_up: Tensor) -> Tensor:
         gate, up = gate_up.chunk(2, -1)
         return F.silu(gate) * up
+
+    def fuse(self, layers: Sequence[DenseLayer], angles: Tensor, eps: float) -> None:
+        return None
 
     def log_softmax(self, logits: Tensor, temperatures: Tensor) -> Tensor:
         return (logits / temperatures[:, None]).log_softmax(-1)

@@ -121,3 +121,11 @@ def test_scoring_never_holds_logits_for_a_whole_prompt(path):
     local.generate(random_ids(2000), logprobs=Logprobs(prompt_start=0), max_new_tokens=0)
     assert sum(heights) == 1999
     assert max(heights) <= 64
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3"])
+def test_fused_layers_give_the_bits_of_separate_calls(path, a, family):
+    fused, separate = (Local(a.path if family == "llama" else path) for _ in range(2))
+    assert fused.core.runner.model._fused
+    separate.core.runner.model._fused = None
+    assert together(fused) == together(separate)

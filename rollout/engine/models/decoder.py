@@ -9,7 +9,7 @@ from rollout.engine.models.extras import Extras
 from rollout.engine.models.rotary import rotary_table
 from rollout.engine.parallel import Ranks, whole
 from rollout.engine.weights.live import LiveWeights
-from rollout.kernels.interface import Batch, HeadNorm, Kernels, LayerCache, Matrix
+from rollout.kernels.interface import Batch, HeadNorm, Kernels, LayerCache, Projection
 from rollout.model_spec import ModelSpec
 from rollout.names import HEAD, HEADLESS
 
@@ -74,6 +74,9 @@ class Decoder:
             self._head = weights.matrix({head: self._vocabulary}, hidden)
         table = rotary_table(spec.rope_parameters, spec.head_dim, spec.context_length)
         self._angles = table.to(kernels.device)
+        self._fused = None
+        if ranks.count == 1 and not spec.experts:
+            self._fused = kernels.fuse(self._layers, self._angles, spec.rms_norm_eps)
 
     @property
     def cache_bytes_per_token(self) -> int:
@@ -96,9 +99,7 @@ class Decoder:
         own = rows.clamp(0, self._vocabulary.size - 1)
         return self.ranks.add(self.kernels.take_rows(self._embedding, own) * (own == rows)[:, None])
 
-    def _project(
-        self, x: Tensor, projection: tuple[Matrix, Tensor | None], extras: Extras | None
-    ) -> Tensor:
+    def _project(self, x: Tensor, projection: Projection, extras: Extras | None) -> Tensor:
         out = self.kernels.linear(x, *projection)
         for adapter, rows in extras.adapters if extras else ():
             adapter.add_to(out, x, projection[0], rows)
@@ -108,9 +109,23 @@ class Decoder:
         self, batch: Batch, caches: list[LayerCache], extras: Extras | None = None
     ) -> Tensor:
         """The final hidden states, [tokens, hidden]. Stores the batch's keys and values."""
-        kernels, eps, tokens = self.kernels, self.spec.rms_norm_eps, len(batch.tokens)
         x = extras.embed(self._embed(batch.tokens)) if extras else self._embed(batch.tokens)
-        residual, routes = torch.zeros_like(x), None
+        residual = torch.zeros_like(x)
+        if self._fused and not (extras and extras.adapters):
+            self._fused(x, residual, caches, batch)
+        else:
+            x = self._run_layers(x, residual, caches, batch, extras)
+        return self.kernels.add_norm(x, residual, self._norm, self.spec.rms_norm_eps)
+
+    def _run_layers(
+        self,
+        x: Tensor,
+        residual: Tensor,
+        caches: list[LayerCache],
+        batch: Batch,
+        extras: Extras | None,
+    ) -> Tensor:
+        kernels, eps, tokens, routes = self.kernels, self.spec.rms_norm_eps, len(x), None
         if self.routes is not None:
             routes = self.routes.new_zeros((tokens, *self.routes.shape[1:]))
         for index, (layer, cache) in enumerate(zip(self._layers, caches, strict=True)):
@@ -129,7 +144,7 @@ class Decoder:
             x = self.ranks.add(x)
         if self.routes is not None and routes is not None:
             self.routes.index_copy_(0, batch.slots, routes)
-        return kernels.add_norm(x, residual, self._norm, eps)
+        return x
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.ranks.join(self.kernels.logits(hidden, self._head), self.spec.vocab_size)

@@ -1,6 +1,8 @@
 """Numba SIMD kernels. One thread owns each output and adds in a fixed order, so all are exact."""
 
 import math
+from collections.abc import Sequence
+from typing import Any
 
 import numba
 import numpy as np
@@ -9,9 +11,18 @@ from torch import Tensor
 
 from rollout.constants import PAGE_SIZE
 from rollout.errors import InvalidInput
-from rollout.kernels.cpu import attention, linear, rowwise, sampling
+from rollout.kernels.cpu import attention, layer, linear, rowwise, sampling
 from rollout.kernels.cpu.vector import LANES, PANEL
-from rollout.kernels.interface import Batch, Filters, HeadNorm, LayerCache, Matrix
+from rollout.kernels.interface import (
+    Batch,
+    DenseLayer,
+    Filters,
+    HeadNorm,
+    LayerCache,
+    Matrix,
+    Projection,
+    Stack,
+)
 from rollout.kernels.memory import mapped_zeros
 
 _BIT_VIEWS = {torch.bfloat16: torch.int16, torch.float16: torch.uint16}
@@ -25,6 +36,23 @@ def _bits(weight: Tensor) -> np.ndarray:
 
 def _is_paired(matrix: Matrix) -> bool:
     return matrix.data.dtype == torch.bfloat16
+
+
+def _projection(projection: Projection) -> tuple[np.ndarray, int, np.ndarray]:
+    matrix, bias = projection
+    return _bits(matrix.data), matrix.rows, (torch.empty(0) if bias is None else bias).numpy()
+
+
+def _layer_weights(source: DenseLayer) -> tuple[Any, ...]:
+    """As `dense_layer` takes them. They are views, so they follow every update."""
+    head = source.head_norm or _NO_NORM
+    norms = (source.attention_norm, head.query, head.key, source.mlp_norm)
+    projections = (source.qkv, source.output, source.gate_up, source.down)
+    return (
+        tuple(norm.numpy() for norm in norms),
+        tuple(map(_projection, projections)),
+        source.window,
+    )
 
 
 class CpuKernels:
@@ -129,6 +157,17 @@ class CpuKernels:
         out = np.empty((gate_up.shape[0], gate_up.shape[1] // 2), np.float32)
         rowwise.gated_silu(gate_up.numpy(), out)
         return torch.from_numpy(out)
+
+    def fuse(self, layers: Sequence[DenseLayer], angles: Tensor, eps: float) -> Stack:
+        weights, table = list(map(_layer_weights, layers)), angles.numpy()
+
+        def run(x: Tensor, residual: Tensor, caches: list[LayerCache], batch: Batch) -> None:
+            tensors = (x, residual, batch.positions, batch.slots, batch.starts, batch.page_table)
+            step = (*(tensor.numpy() for tensor in tensors), table, eps, self.threads)
+            for own, cache in zip(weights, caches, strict=True):
+                layer.dense_layer(*own, cache.keys.numpy(), cache.values.numpy(), *step)
+
+        return run
 
     def log_softmax(self, logits: Tensor, temperatures: Tensor) -> Tensor:
         sampling.log_softmax(logits.numpy(), temperatures.numpy())

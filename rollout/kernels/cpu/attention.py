@@ -13,7 +13,7 @@ from numba import prange
 from numpy import ndarray
 
 from rollout.constants import PAGE_SIZE
-from rollout.kernels.cpu.jit import helper, kernel
+from rollout.kernels.cpu.jit import helper, inlined, kernel
 from rollout.kernels.cpu.vector import (
     LANES,
     TILE_ROWS,
@@ -30,7 +30,7 @@ from rollout.kernels.cpu.vector import (
 )
 
 
-@helper
+@inlined
 def _score_tile(zeros: Tile, args: Any) -> None:
     queries, keys, pages, kv_head, first, end, scores = args
     _, kv_heads, head_size, _ = keys.shape
@@ -47,7 +47,7 @@ def _score_tile(zeros: Tile, args: Any) -> None:
             store(scores, row * scores.shape[1] + page * PAGE_SIZE, tile[row])
 
 
-@helper
+@inlined
 def _mix_tile(zeros: Tile, args: Any) -> None:
     weights, values, pages, kv_head, first, end, sums = args
     _, kv_heads, _, width = values.shape

@@ -26,7 +26,6 @@ from rollout.kernels.cpu.vector import (
 )
 
 BLOCK_FLOATS = 48 * 1024  # activations that stay in a core's L2 cache while the weights stream by
-PREFETCH_AHEAD = 64 * PANEL
 
 
 @inlined
@@ -69,14 +68,14 @@ def take_rows(packed: ndarray, indices: ndarray, paired: bool, out: ndarray) -> 
             out[index, column] = source[column, place]
 
 
-@helper
+@inlined
 def _multiply_tile(tile: Tile, args: Any) -> None:
-    x, token, packed, panel, out = args
+    x, token, packed, panel, out, ahead, pace = args
     columns, rows = x.shape[1], out.shape[1]
     for column in range(columns):
-        offset = (panel * columns + column) * PANEL
-        prefetch(packed, offset + PREFETCH_AHEAD)
-        tile = add_outer(tile, x, token * columns + column, columns, load_panel(packed, offset))
+        prefetch(packed, ahead + column * pace)
+        weights = load_panel(packed, (panel * columns + column) * PANEL)
+        tile = add_outer(tile, x, token * columns + column, columns, weights)
     first = panel * PANEL
     for index in range(len(tile)):
         if first + PANEL <= rows:
@@ -92,11 +91,14 @@ _multiply = tiled(_multiply_tile)
 @helper
 def _multiply_panel(x: ndarray, block: Any, packed: ndarray, panel: int, out: ndarray) -> None:
     token, end = block
+    tiles, size = (end - token + TILE_ROWS - 1) // TILE_ROWS, x.shape[1] * PANEL
+    # Each tile fetches its share of the next panel, so that memory and arithmetic overlap.
+    ahead, pace = (panel + 1) * size, (PANEL + tiles - 1) // tiles
     # Even tiles: 8 tokens are faster as 4 + 4 than as 6 + 2, since a tile of 2 waits on its sums.
-    for tiles_left in range((end - token + TILE_ROWS - 1) // TILE_ROWS, 0, -1):
+    for tiles_left in range(tiles, 0, -1):
         count = (end - token) // tiles_left
-        _multiply(count, splat_panel(0.0), (x, token, packed, panel, out))
-        token += count
+        _multiply(count, splat_panel(0.0), (x, token, packed, panel, out, ahead, pace))
+        token, ahead = token + count, ahead + size // tiles
 
 
 @kernel

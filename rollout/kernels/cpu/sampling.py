@@ -4,14 +4,16 @@ import numpy as np
 from numba import prange
 from numpy import ndarray
 
-from rollout.kernels.cpu.jit import helper, kernel
+from rollout.kernels.cpu.jit import helper, inlined, kernel
 from rollout.kernels.cpu.vector import (
     LANES,
+    Vector,
     exp,
     if_less,
     largest,
     load_up_to,
     splat,
+    store,
     store_up_to,
     total,
 )
@@ -54,14 +56,15 @@ def _highest_floor(weights: ndarray, logprobs: ndarray, wanted: float) -> float:
 
 @helper
 def _normalise(row: ndarray, temperature: float) -> None:
-    peak, scale = largest(row), np.float32(1 / temperature)
-    for index in range(len(row)):
-        row[index] = (row[index] - peak) * scale
-    weights = np.empty_like(row)
-    _exponentiate(row, weights)
-    shift = np.float32(np.log(_mass(weights, row, -np.inf)))
-    for index in range(len(row)):
-        row[index] -= shift
+    peak, scale, mass = splat(largest(row)), splat(1 / temperature), 0.0
+    for start in range(0, len(row), BLOCK):
+        sums = splat(0.0)
+        for offset in range(start, min(start + BLOCK, len(row)), LANES):
+            sums = sums + exp((load_up_to(row, offset, -np.inf) - peak) * scale)
+        mass += total(sums)
+    shift = splat(np.log(mass))
+    for offset in range(0, len(row), LANES):
+        store_up_to(row, offset, (load_up_to(row, offset, 0.0) - peak) * scale - shift)
 
 
 @kernel
@@ -71,32 +74,54 @@ def log_softmax(logits: ndarray, temperatures: ndarray) -> None:
 
 
 @helper
-def _draw(
-    logprobs: ndarray, top_k: int, top_p: float, min_p: float, uniform: float
-) -> tuple[int, float]:
-    if top_k == 1:
-        best = int(np.argmax(logprobs))
-        return best, logprobs[best]
-    weights = np.empty_like(logprobs)
-    _exponentiate(logprobs, weights)
+def _floor(logprobs: ndarray, top_k: int, top_p: float, min_p: float) -> float:
     floor = np.float32(-np.inf)
     if top_k < len(logprobs):
         floor = _highest_floor(np.ones_like(logprobs), logprobs, float(top_k))
     if top_p < 1:
+        weights = np.empty_like(logprobs)
+        _exponentiate(logprobs, weights)
         wanted = max(top_p * _mass(weights, logprobs, floor), 1e-300)
         floor = max(floor, _highest_floor(weights, logprobs, wanted))
     if min_p > 0:
         floor = max(floor, np.float32(largest(logprobs) + np.log(min_p)))
+    return floor  # type: ignore[return-value]
 
-    # If rounding leaves some of the target over, the last kept token takes it.
-    target, token = uniform * _mass(weights, logprobs, floor), 0
-    for index in range(len(logprobs)):
-        if logprobs[index] >= floor and weights[index] > 0:
-            token = index
-            target -= weights[index]
+
+@inlined
+def _kept_weights(logprobs: ndarray, offset: int, floor: float) -> Vector:
+    values = load_up_to(logprobs, offset, -np.inf)
+    return if_less(values, splat(floor), splat(0.0), exp(values))
+
+
+@helper
+def _find(masses: ndarray, target: float) -> tuple[int, float]:
+    """Where the running sum passes `target`, and what is left of the target there.
+
+    If rounding leaves some of the target over, the last place with a mass takes it.
+    """
+    found, left = 0, target
+    for index, mass in enumerate(masses):
+        if mass > 0:
+            found, left, target = index, target, target - mass
             if target < 0:
                 break
-    return token, floor  # type: ignore[return-value]
+    return found, left
+
+
+@helper
+def _draw(logprobs: ndarray, floor: float, uniform: float) -> int:
+    """One pass over the vocabulary finds the block, and a short one the token."""
+    masses, weights = np.empty((len(logprobs) + BLOCK - 1) // BLOCK), np.empty(BLOCK, np.float32)
+    for block in range(len(masses)):
+        sums = splat(0.0)
+        for offset in range(block * BLOCK, min((block + 1) * BLOCK, len(logprobs)), LANES):
+            sums = sums + _kept_weights(logprobs, offset, floor)
+        masses[block] = total(sums)
+    block, target = _find(masses, uniform * masses.sum())
+    for offset in range(0, BLOCK, LANES):
+        store(weights, offset, _kept_weights(logprobs, block * BLOCK + offset, floor))
+    return block * BLOCK + _find(weights, target)[0]
 
 
 @kernel
@@ -110,6 +135,9 @@ def sample(
     floors: ndarray,
 ) -> None:
     for row in prange(len(logprobs)):
-        token, floor = _draw(logprobs[row], top_k[row], top_p[row], min_p[row], uniform[row])
-        tokens[row] = token
-        floors[row] = floor
+        if top_k[row] == 1:
+            tokens[row] = np.argmax(logprobs[row])
+            floors[row] = logprobs[row, tokens[row]]
+        else:
+            floors[row] = _floor(logprobs[row], top_k[row], top_p[row], min_p[row])
+            tokens[row] = _draw(logprobs[row], floors[row], uniform[row])

@@ -1,12 +1,14 @@
 """Triton kernels. Activations and KV have the weights' dtype; sums and logits are float32."""
 
+from collections.abc import Sequence
+
 import torch
 import triton
 from torch import Tensor
 
 from rollout.constants import PAGE_SIZE
 from rollout.errors import InvalidInput
-from rollout.kernels.interface import Batch, LayerCache, Matrix
+from rollout.kernels.interface import Batch, DenseLayer, LayerCache, Matrix
 from rollout.kernels.triton import activation, attention, matmul, norm, rotary, sampling
 
 LARGEST_HEAD = 256
@@ -59,3 +61,6 @@ class TritonKernels:
         self, queries: Tensor, cache: LayerCache, batch: Batch, window: int, softcap: float = 0.0
     ) -> Tensor:
         return attention.attend(queries, cache, batch, window, softcap, self.is_exact)
+
+    def fuse(self, layers: Sequence[DenseLayer], angles: Tensor, eps: float) -> None:
+        return None  # graphs do this job

@@ -1,0 +1,64 @@
+"""A dense layer in one call.
+
+Streaming the weights empties the caches, so Python between two kernels runs cold. In a small batch
+that costs a quarter of the step.
+"""
+
+from typing import Any
+
+import numpy as np
+from numpy import ndarray
+
+from rollout.kernels.cpu.attention import attend
+from rollout.kernels.cpu.jit import helper, serial_kernel
+from rollout.kernels.cpu.linear import linear
+from rollout.kernels.cpu.rowwise import add_norm, gated_silu, rotate_and_cache
+
+
+@helper
+def _project(x: ndarray, projection: Any, out: ndarray) -> ndarray:
+    packed, _, bias = projection
+    linear(x, packed, out)
+    for token in range(len(out)):
+        for index in range(len(bias)):
+            out[token, index] += bias[index]
+    return out
+
+
+@serial_kernel
+def dense_layer(
+    norms: Any,  # those that a model lacks are empty
+    projections: Any,  # each is the packed weight, its count of rows and a bias that may be empty
+    window: int,
+    keys: ndarray,
+    values: ndarray,
+    x: ndarray,
+    residual: ndarray,
+    positions: ndarray,
+    slots: ndarray,
+    starts: ndarray,
+    page_table: ndarray,
+    angles: ndarray,
+    eps: float,
+    workers: int,
+) -> None:
+    attention_norm, query_norm, key_norm, mlp_norm = norms
+    to_qkv, output, gate_up, down = projections
+    tokens, kv_heads, head_size = len(x), keys.shape[1], keys.shape[2]
+
+    add_norm(x, residual, attention_norm, eps, x)
+    qkv = _project(x, to_qkv, np.empty((tokens, to_qkv[1]), np.float32))
+    heads = qkv.reshape(tokens, -1, head_size)
+    queries = np.empty((tokens, heads.shape[1] - 2 * kv_heads, head_size), np.float32)
+    rotate_and_cache(
+        heads, angles, query_norm, key_norm, eps, positions, slots, keys, values, queries
+    )
+    mixed = np.empty_like(queries)
+    attend(queries, keys, values, positions, starts, page_table, window, 0.0, workers, mixed)
+    _project(mixed.reshape(tokens, -1), output, x)
+
+    add_norm(x, residual, mlp_norm, eps, x)
+    both = _project(x, gate_up, np.empty((tokens, gate_up[1]), np.float32))
+    gated = np.empty((tokens, gate_up[1] // 2), np.float32)
+    gated_silu(both, gated)
+    _project(gated, down, x)

@@ -1,9 +1,12 @@
-"""Start a server for a benchmark."""
+"""Start a server for a benchmark, and send it a workload."""
 
+import asyncio
 import contextlib
 import subprocess
 import sys
 from collections.abc import Iterator
+
+import httpx
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -20,3 +23,23 @@ def serving(model: str, *flags: str) -> Iterator[tuple[str, int]]:
             yield announcement.split()[-1], process.pid
         finally:
             process.terminate()
+
+
+def post_together(url: str, bodies: list[dict]) -> list[httpx.Response]:
+    """A connection for each body, all at once, as trainers do it."""
+
+    async def gather():
+        limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
+        async with httpx.AsyncClient(timeout=900, limits=limits, trust_env=False) as client:
+            return await asyncio.gather(*(client.post(url, json=body) for body in bodies))
+
+    return asyncio.run(gather())
+
+
+def generate_body(prompt: list[int], new_tokens: int, **params) -> dict:
+    params = {"max_new_tokens": new_tokens, "ignore_eos": True} | params
+    return {"input_ids": prompt, "return_logprob": True, "sampling_params": params}
+
+
+def generate_together(url: str, bodies: list[dict]) -> list[dict]:
+    return [reply.raise_for_status().json() for reply in post_together(f"{url}/generate", bodies)]

@@ -1,66 +1,18 @@
-"""Output tokens/s of rollout and of transformers on the same workloads, one after the other.
+"""Output tokens/s of rollout and its peers on the same workloads, one engine after the other.
 
-python benchmarks/throughput.py rollout transformers [--workloads grpo] [--seed 1]
+python benchmarks/throughput.py rollout llama.cpp vllm transformers --gguf MODEL.gguf [--runs 3]
 """
 
 import argparse
-import asyncio
-import contextlib
+import collections
+import statistics
 import time
 
-import httpx
 import workloads
-from serving import MODEL, serving
+from limit import Limit
+from peers import ENGINES
+from serving import MODEL
 from transformers import AutoTokenizer
-
-
-@contextlib.contextmanager
-def rollout(model):
-    """Default settings, over HTTP, with log-probabilities: one request per sample, all at once."""
-
-    async def sample(client, request):
-        params = {"max_new_tokens": request.new_tokens, "ignore_eos": True}
-        body = {"input_ids": request.prompt, "return_logprob": True, "sampling_params": params}
-        reply = (await client.post("/generate", json=body)).raise_for_status().json()
-        return len(reply["meta_info"]["output_token_logprobs"])
-
-    async def run(url, requests):
-        limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
-        async with httpx.AsyncClient(
-            base_url=url, timeout=900, limits=limits, trust_env=False
-        ) as client:
-            return await asyncio.gather(*(sample(client, request) for request in requests))
-
-    with serving(model) as (url, _):
-        yield lambda requests: asyncio.run(run(url, requests))
-
-
-@contextlib.contextmanager
-def transformers(model):
-    """One padded float32 batch through `generate`, as a plain GRPO trainer does it."""
-    import torch
-    from transformers import AutoModelForCausalLM
-
-    network = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
-
-    def run(requests):
-        width, longest = max(len(r.prompt) for r in requests), max(r.new_tokens for r in requests)
-        ids = torch.tensor([[-1] * (width - len(r.prompt)) + r.prompt for r in requests])
-        lengths = {"min_new_tokens": longest, "max_new_tokens": longest}
-        output = network.generate(
-            ids.clamp(0),
-            attention_mask=ids >= 0,
-            do_sample=True,
-            top_k=0,
-            pad_token_id=0,
-            **lengths,
-        )
-        return [min(request.new_tokens, output.shape[1] - width) for request in requests]
-
-    yield run
-
-
-ENGINES = {"rollout": rollout, "transformers": transformers}
 
 
 def main():
@@ -69,17 +21,35 @@ def main():
     parser.add_argument("--workloads", nargs="+", choices=workloads.NAMES, default=workloads.NAMES)
     parser.add_argument("--model-path", default=MODEL)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--runs", type=int, default=1, help="each starts every engine anew")
+    parser.add_argument("--llama-server", default="llama-server")
+    parser.add_argument("--gguf", help="the model in float16, for llama.cpp")
+    parser.add_argument("--vllm", default="vllm")
     args = parser.parse_args()
     tokenizer = AutoTokenizer.from_pretrained(args.model_path)
-    for engine in args.engines:
-        with ENGINES[engine](args.model_path) as run:
-            run(workloads.build("warm-up", tokenizer))
-            for name in args.workloads:
-                requests, began = workloads.build(name, tokenizer, args.seed), time.perf_counter()
-                made, seconds = run(requests), time.perf_counter() - began
-                if made != [request.new_tokens for request in requests]:
-                    raise SystemExit(f"{engine} did not make the tokens asked for on {name}")
-                print(f"{name:9} {engine:13} {sum(made) / seconds:7.1f} tokens/s", flush=True)
+    built = {name: workloads.build(name, tokenizer, args.seed) for name in args.workloads}
+    speeds = collections.defaultdict(list)
+
+    def note(name, engine, seconds):
+        speeds[name, engine].append(sum(r.new_tokens for r in built[name]) / seconds)
+        print(f"{name:9} {engine:13} {speeds[name, engine][-1]:7.1f} tokens/s", flush=True)
+
+    for _ in range(args.runs):
+        limit = Limit(args.model_path)
+        print(f"{limit.flops / 1e9:.0f} GFLOP/s, {limit.bandwidth / 1e9:.1f} GB/s")
+        for name, requests in built.items():
+            note(name, "the limit", limit.seconds(requests))
+        for engine in args.engines:
+            with ENGINES[engine](args) as run:
+                run(workloads.build("warm-up", tokenizer))
+                for name, requests in built.items():
+                    began = time.perf_counter()
+                    if run(requests) != [request.new_tokens for request in requests]:
+                        raise SystemExit(f"{engine} did not make the tokens asked for on {name}")
+                    note(name, engine, time.perf_counter() - began)
+    for name in built if args.runs > 1 else ():
+        medians = (f"{e} {statistics.median(v):.1f}" for (n, e), v in speeds.items() if n == name)
+        print(f"medians on {name}: {', '.join(medians)}")
 
 
 if __name__ == "__main__":

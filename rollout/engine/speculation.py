@@ -5,6 +5,7 @@ sample of its prompt. The step draws a token after each drafted one, with that p
 number, and a draft counts only while it equals what was drawn. So guesses change no output.
 """
 
+import math
 import sys
 from collections import deque
 from dataclasses import dataclass, field
@@ -18,8 +19,9 @@ MATCH_LENGTHS = (2, 3, 5, 8, 16)  # acceptance is tracked for each, since longer
 FIRST_RATES = (0.15, 0.3, 0.5, 0.6, 0.8)
 LEARNING_RATE = 0.1
 SIBLINGS = 16  # the latest samples of a prompt are searched
-# What a step costs whatever its size, mostly the read of the weights, in rows of arithmetic.
-FIXED_COST = {"cpu": 8, "cuda": 64}
+# The rows whose arithmetic takes as long as a read of the weights. The two overlap, and a step's
+# time is close to the hypotenuse of both.
+FIXED_COST = {"cpu": 7, "cuda": 64}
 
 
 class _Text:
@@ -100,19 +102,28 @@ class Speculation:
             self._guessers[sequence] = _Guesser(sequence.tokens, len(prompt), group)
 
     def extend(self, plan: dict[Sequence, Chunk]) -> None:
-        """Add the drafts that pay: those likelier to give a token than an average row is."""
-        if len(plan) > 2 * self._fixed_cost:
+        if len(plan) > 2 * self._fixed_cost or any(len(c.tokens) > 1 for c in plan.values()):
             return  # arithmetic rules such a step, so even a sure draft gains little
-        rows = sum(len(chunk.tokens) for chunk in plan.values())
-        if rows > len(plan):
-            return  # a prefill
-        worthwhile, room = rows / (rows + self._fixed_cost), self._scheduler.budget - rows
+        offers = []
         for sequence, chunk in plan.items():
-            if (guesser := self._guessers.get(sequence)) is None or chunk.draw is None:
-                continue
-            guesser.learn()
-            guess = guesser.guess(min(self._most, sequence.longest - sequence.length - 1))
-            draft = [token for token, chance in guess if chance > worthwhile][:room]
+            if (guesser := self._guessers.get(sequence)) and chunk.draw:
+                guesser.learn()
+                guess = guesser.guess(min(self._most, sequence.longest - sequence.length - 1))
+                offers += [(chance, token, sequence) for token, chance in guess]
+        for sequence, draft in self._choose(offers, len(plan)).items():
             if draft := draft[: self._scheduler.make_room(sequence, len(draft))]:
-                sequence.add_draft(chunk, draft)
-                room -= len(draft)
+                sequence.add_draft(plan[sequence], draft)
+
+    def _choose(
+        self, offers: list[tuple[float, int, Sequence]], rows: int
+    ) -> dict[Sequence, list[int]]:
+        """The likeliest tokens first, while each raises the expected tokens per second."""
+        drafts, expected = dict[Sequence, list[int]](), float(rows)
+        offers.sort(key=lambda offer: -offer[0])  # stable, and a draft's chances never rise
+        for chance, token, sequence in offers[: self._scheduler.budget - rows]:
+            slowdown = math.hypot(self._fixed_cost, rows + 1) / math.hypot(self._fixed_cost, rows)
+            if expected + chance <= expected * slowdown:
+                break
+            drafts.setdefault(sequence, []).append(token)
+            expected, rows = expected + chance, rows + 1
+        return drafts

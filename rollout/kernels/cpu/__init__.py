@@ -97,7 +97,7 @@ class CpuKernels:
 
     def linear(self, x: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
         out = np.empty((x.shape[0], matrix.rows), np.float32)
-        linear.linear(x.numpy(), _bits(matrix.data), out)
+        linear.linear(x.numpy(), _bits(matrix.data), self.threads, out)
         if bias is not None:
             out += bias.numpy()
         return torch.from_numpy(out)

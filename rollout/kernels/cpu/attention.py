@@ -19,6 +19,7 @@ from rollout.kernels.cpu.vector import (
     TILE_ROWS,
     Tile,
     add_outer,
+    claim,
     exp,
     largest,
     load,
@@ -91,8 +92,8 @@ def _exponentiate(scores: ndarray, first: int, end: int) -> float:
 
 
 @helper
-def _attend_share(worker: int, workers: int, args: Any) -> None:
-    """Do every `workers`-th tile, so that long and short sequences spread evenly."""
+def _attend_share(taken: ndarray, args: Any) -> None:
+    """Take the next tile that nobody has, so that long and short sequences spread evenly."""
     queries, keys, values, positions, starts, page_table, window, softcap, out = args
     kv_heads, head_size = keys.shape[1], keys.shape[2]
     group = queries.shape[1] // kv_heads
@@ -102,14 +103,14 @@ def _attend_share(worker: int, workers: int, args: Any) -> None:
     sums = np.empty((TILE_ROWS, values.shape[3]), np.float32)
     shares = np.empty(TILE_ROWS, np.float32)
 
-    turn = 0
+    turn, own = -1, claim(taken, 0)
     for sequence in range(len(page_table)):
         pages = page_table[sequence]
         stop = starts[sequence + 1] * group
         for kv_head in range(kv_heads):
             for pair in range(starts[sequence] * group, stop, TILE_ROWS):  # token * group + head
                 turn += 1
-                if turn % workers != worker:
+                if turn != own:
                     continue
                 rows = min(TILE_ROWS, stop - pair)
                 first = max(positions[pair // group] + 1 - window, 0)
@@ -135,6 +136,7 @@ def _attend_share(worker: int, workers: int, args: Any) -> None:
                     result = out[token, kv_head * group + head]
                     for feature in range(head_size):
                         result[feature] = sums[row, feature] * shares[row]
+                own = claim(taken, 0)
 
 
 @kernel
@@ -150,6 +152,8 @@ def attend(
     workers: int,
     out: ndarray,
 ) -> None:
-    for worker in prange(workers):
+    taken = np.empty(1, np.int64)
+    taken[0] = 0  # `np.zeros` would be a parallel loop of its own
+    for _ in prange(workers):
         args = (queries, keys, values, positions, starts, page_table, window, softcap, out)
-        _attend_share(np.int64(worker), workers, args)
+        _attend_share(taken, args)

@@ -16,9 +16,9 @@ from rollout.kernels.cpu.rowwise import add_norm, gated_silu, rotate_and_cache
 
 
 @helper
-def _project(x: ndarray, projection: Any, out: ndarray) -> ndarray:
+def _project(x: ndarray, projection: Any, workers: int, out: ndarray) -> ndarray:
     packed, _, bias = projection
-    linear(x, packed, out)
+    linear(x, packed, workers, out)
     for token in range(len(out)):
         for index in range(len(bias)):
             out[token, index] += bias[index]
@@ -47,7 +47,7 @@ def dense_layer(
     tokens, kv_heads, head_size = len(x), keys.shape[1], keys.shape[2]
 
     add_norm(x, residual, attention_norm, eps, x)
-    qkv = _project(x, to_qkv, np.empty((tokens, to_qkv[1]), np.float32))
+    qkv = _project(x, to_qkv, workers, np.empty((tokens, to_qkv[1]), np.float32))
     heads = qkv.reshape(tokens, -1, head_size)
     queries = np.empty((tokens, heads.shape[1] - 2 * kv_heads, head_size), np.float32)
     rotate_and_cache(
@@ -55,10 +55,10 @@ def dense_layer(
     )
     mixed = np.empty_like(queries)
     attend(queries, keys, values, positions, starts, page_table, window, 0.0, workers, mixed)
-    _project(mixed.reshape(tokens, -1), output, x)
+    _project(mixed.reshape(tokens, -1), output, workers, x)
 
     add_norm(x, residual, mlp_norm, eps, x)
-    both = _project(x, gate_up, np.empty((tokens, gate_up[1]), np.float32))
+    both = _project(x, gate_up, workers, np.empty((tokens, gate_up[1]), np.float32))
     gated = np.empty((tokens, gate_up[1] // 2), np.float32)
     gated_silu(both, gated)
-    _project(gated, down, x)
+    _project(gated, down, workers, x)

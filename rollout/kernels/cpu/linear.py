@@ -17,6 +17,7 @@ from rollout.kernels.cpu.vector import (
     TILE_ROWS,
     Tile,
     add_outer,
+    claim,
     lane,
     load_panel,
     prefetch,
@@ -26,6 +27,7 @@ from rollout.kernels.cpu.vector import (
 )
 
 BLOCK_FLOATS = 48 * 1024  # activations that stay in a core's L2 cache while the weights stream by
+COUNTER_GAP = 16  # so that no two workers' counters share a cache line
 
 
 @inlined
@@ -102,15 +104,24 @@ def _multiply_panel(x: ndarray, block: Any, packed: ndarray, panel: int, out: nd
 
 
 @kernel
-def linear(x: ndarray, packed: ndarray, out: ndarray) -> None:
+def linear(x: ndarray, packed: ndarray, workers: int, out: ndarray) -> None:
+    """Each worker has a run of panels, and then helps the others: shared cores run unevenly."""
     tokens, columns = x.shape
     panels = len(packed)
     most = max(BLOCK_FLOATS // columns // TILE_ROWS, 4) * TILE_ROWS
     blocks = (tokens + most - 1) // most
-    for task in prange(blocks * panels):
-        block, panel = divmod(np.int64(task), panels)
-        bounds = (tokens * block // blocks, tokens * (block + 1) // blocks)
-        _multiply_panel(x, bounds, packed, panel, out)
+    tasks, following = blocks * panels, np.empty(workers * COUNTER_GAP, np.int64)
+    for worker in range(workers):
+        following[worker * COUNTER_GAP] = tasks * worker // workers
+    for worker in prange(workers):
+        for turn in range(workers):
+            owner = (np.int64(worker) + turn) % workers
+            task = claim(following, owner * COUNTER_GAP)
+            while task < tasks * (owner + 1) // workers:
+                block, panel = divmod(task, panels)
+                bounds = (tokens * block // blocks, tokens * (block + 1) // blocks)
+                _multiply_panel(x, bounds, packed, panel, out)
+                task = claim(following, owner * COUNTER_GAP)
 
 
 @kernel

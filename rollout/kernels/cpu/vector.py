@@ -135,6 +135,17 @@ def prefetch(_: Any, array: Any, offset: Any) -> Any:
 
 
 @intrinsic
+def claim(_: Any, counters: Any, offset: Any) -> Any:
+    """Add one to an int64 atomically, and return what it was."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        address = _address(context, builder, counters, *args)
+        return builder.atomic_rmw("add", address, args[1].type(1), "monotonic")
+
+    return types.int64(counters, types.intp), emit
+
+
+@intrinsic
 def lane(_: Any, vector: Any, index: Any) -> Any:
     return types.float32(vector, types.intp), lambda c, b, s, args: b.extract_element(*args)
 

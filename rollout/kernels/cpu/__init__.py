@@ -91,8 +91,8 @@ class CpuKernels:
     def new_cache(self, pages: int, kv_heads: int, head_size: int) -> LayerCache:
         padded = head_size + -head_size % LANES
         return LayerCache(
-            mapped_zeros((pages, kv_heads, head_size, PAGE_SIZE), torch.float32),
-            mapped_zeros((pages, kv_heads, PAGE_SIZE, padded), torch.float32),
+            mapped_zeros((pages, kv_heads, head_size, PAGE_SIZE), torch.float32, is_sparse=True),
+            mapped_zeros((pages, kv_heads, PAGE_SIZE, padded), torch.float32, is_sparse=True),
         )
 
     def linear(self, x: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:

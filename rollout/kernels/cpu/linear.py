@@ -20,6 +20,7 @@ from rollout.kernels.cpu.vector import (
     claim,
     lane,
     load_panel,
+    per_cache_line,
     prefetch,
     splat_panel,
     store,
@@ -27,6 +28,7 @@ from rollout.kernels.cpu.vector import (
 )
 
 BLOCK_FLOATS = 48 * 1024  # activations that stay in a core's L2 cache while the weights stream by
+UNROLLED = 4  # columns per turn: on a core that is shared, every instruction saved counts
 COUNTER_GAP = 16  # so that no two workers' counters share a cache line
 
 
@@ -71,13 +73,25 @@ def take_rows(packed: ndarray, indices: ndarray, paired: bool, out: ndarray) -> 
 
 
 @inlined
+def _add_column(tile: Tile, column: int, args: Any) -> Tile:
+    x, token, packed, panel = args[:4]
+    columns = x.shape[1]
+    weights = load_panel(packed, (panel * columns + column) * PANEL)
+    return add_outer(tile, x, token * columns + column, columns, weights)
+
+
+@inlined
 def _multiply_tile(tile: Tile, args: Any) -> None:
     x, token, packed, panel, out, ahead, pace = args
     columns, rows = x.shape[1], out.shape[1]
-    for column in range(columns):
-        prefetch(packed, ahead + column * pace)
-        weights = load_panel(packed, (panel * columns + column) * PANEL)
-        tile = add_outer(tile, x, token * columns + column, columns, weights)
+    whole = columns - columns % UNROLLED
+    for start in range(0, whole, UNROLLED):
+        for offset in range(UNROLLED):
+            if offset * PANEL % per_cache_line(packed) == 0:
+                prefetch(packed, ahead + (start + offset) * pace)
+            tile = _add_column(tile, start + offset, args)
+    for column in range(whole, columns):
+        tile = _add_column(tile, column, args)
     first = panel * PANEL
     for index in range(len(tile)):
         if first + PANEL <= rows:

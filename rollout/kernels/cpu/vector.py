@@ -135,6 +135,13 @@ def prefetch(_: Any, array: Any, offset: Any) -> Any:
 
 
 @intrinsic
+def per_cache_line(_: Any, array: Any) -> Any:
+    """How many elements one `prefetch` covers. Unlike `itemsize`, the compiler can see it."""
+    count = 512 // array.dtype.bitwidth
+    return types.intp(array), lambda context, b, s, args: context.get_constant(types.intp, count)
+
+
+@intrinsic
 def claim(_: Any, counters: Any, offset: Any) -> Any:
     """Add one to an int64 atomically, and return what it was."""
 

@@ -15,10 +15,11 @@ from types import SimpleNamespace
 
 from serving import MODEL
 
+from rollout.commands import Started
 from rollout.engine.core import Core
 from rollout.engine.plan import Result
 from rollout.engine.scheduler import Scheduler
-from rollout.messages import Request, Started, Token
+from rollout.messages import Request, Token
 from rollout.sampling import SamplingParams
 from rollout.system import calm_the_collector
 
@@ -70,7 +71,7 @@ async def front_end_tokens_per_second(url):
 def as_worker():
     from rollout.engine import startup, worker
 
-    startup.build_runner = lambda *_: (FakeRunner(), Started("cpu", "fake", False, 8192, 2**15))
+    startup.build_runner = lambda *_: (FakeRunner(), Started("cpu", "fake", False, 8192, 2**15, 0))
     worker.main()
 
 

@@ -11,13 +11,14 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from msgspec.structs import asdict
 
+from rollout.commands import Files
 from rollout.config import Settings
 from rollout.errors import InvalidInput, Unavailable
 from rollout.frontend.frontend import Frontend
 from rollout.frontend.requests import LiveRequest
 from rollout.frontend.text import final_text
 from rollout.frontend.updates import Policy
-from rollout.messages import Files, InFlight, Logprobs
+from rollout.messages import InFlight, Logprobs
 from rollout.prompts import Prompt, as_prompts
 from rollout.sample import Sample
 from rollout.sampling import Natural, SamplingParams, checked_params

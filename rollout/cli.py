@@ -9,6 +9,7 @@ from typing import Any
 from rollout.config import SERVER_ONLY, Settings, take
 from rollout.errors import InvalidInput, RolloutError, name_some, printable
 from rollout.flags import add_flags, given_values
+from rollout.keys import Keys
 from rollout.offline.options import RunOptions
 from rollout.sglang_flags import screen_sglang_flags
 
@@ -24,9 +25,12 @@ def _parser() -> argparse.ArgumentParser:
         added.add_argument("--config", metavar="F.yaml", help="a file of settings; flags win")
         return added
 
-    add_flags(command("serve", "Serve a model over HTTP."), "settings", Settings)
+    serve = command("serve", "Serve a model over HTTP.")
+    add_flags(serve, "settings", Settings)
+    add_flags(serve, "access", Keys)
     run = command("run", "Sample from every prompt in a file.")
     add_flags(run, "the run", RunOptions)
+    add_flags(run, "access, with --server", Keys)
     add_flags(run, "the engine", Settings, without=SERVER_ONLY)
     return parser
 
@@ -43,7 +47,7 @@ def _take_settings(values: dict[str, Any]) -> Settings:
 
 
 def _serve(values: dict[str, Any]) -> None:
-    settings = _take_settings(values)
+    settings, keys = _take_settings(values), take(values, Keys).or_from_environment()
     _refuse_leftovers(values)
     logging.getLogger("rollout").setLevel(settings.log_level.upper())
     # transformers imports torch if it can, which would cost this process seconds and memory.
@@ -54,13 +58,13 @@ def _serve(values: dict[str, Any]) -> None:
         return run_node(settings)
     import uvloop
 
-    from rollout.server.app import serve
+    from rollout.server.serve import serve
 
-    uvloop.run(serve(settings))
+    uvloop.run(serve(settings, keys))
 
 
 def _run(values: dict[str, Any]) -> None:
-    options = take(values, RunOptions)
+    options, keys = take(values, RunOptions), take(values, Keys)
     if options.server and values.keys() & set(Settings.__struct_fields__):
         raise InvalidInput(
             f"with --server, the server's settings apply: drop {name_some(list(values))}"
@@ -69,18 +73,29 @@ def _run(values: dict[str, Any]) -> None:
     _refuse_leftovers(values)
     from rollout.offline.run import run
 
-    run(options, settings)
+    run(options, settings, keys)
+
+
+class _OneLine(logging.Formatter):
+    """Whatever a message quotes, it can neither start a line nor drive a terminal."""
+
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        return printable(super().formatMessage(record), keep="")
 
 
 def main(arguments: list[str] | None = None) -> int:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    handler = logging.StreamHandler()
+    handler.setFormatter(_OneLine("%(asctime)s %(levelname)s %(message)s"))
+    logging.basicConfig(handlers=[handler])
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     parser = _parser()
     namespace, unknown = parser.parse_known_args(arguments)
     command = vars(namespace).pop("command")
     try:
         if unknown := screen_sglang_flags(unknown) if command == "serve" else unknown:
-            parser.error(f"unrecognized arguments: {printable(' '.join(unknown))}")
+            # Flags only, where there are any: the value of a misspelt one may be a key.
+            flags = [each.partition("=")[0] for each in unknown if each.startswith("--")]
+            parser.error(f"unrecognized arguments: {printable(' '.join(flags or unknown))}")
         (_serve if command == "serve" else _run)(given_values(namespace))
     except RolloutError as error:
         print(f"rollout: {printable(str(error))}", file=sys.stderr)

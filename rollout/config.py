@@ -18,6 +18,9 @@ SERVER_ONLY = (
     *("is_embedding", "enable_lora", "max_loaded_loras", "enable_return_routed_experts"),
     *("max_image_bytes", "max_image_pixels", "allowed_media_domains", "allowed_local_media_path"),
     *("max_sessions", "log_interval", "log_requests", "log_requests_level", "profile_dir"),
+    *("drain_timeout", "max_body_bytes", "max_batch_size", "max_n", "max_queued_requests"),
+    *("max_stop_strings", "max_stop_length", "max_grammar_bytes", "max_top_logprobs"),
+    "max_update_bytes",
 )
 LARGEST = 2**31 - 1
 
@@ -147,6 +150,25 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     ] = None
     max_sessions: Annotated[Count, described("the most sessions open at once")] = 1024
 
+    max_body_bytes: Annotated[Count, described("the largest JSON body")] = 64 * 2**20
+    max_batch_size: Annotated[Count, described("the most prompts in one call")] = 8192
+    max_n: Annotated[Count, described("the most samples of a prompt in one call")] = 1024
+    max_queued_requests: Annotated[
+        Count, described("samples that may wait; beyond this, calls get a 503")
+    ] = 65536
+    max_prompt_characters: Annotated[Count, described("the longest text to tokenise")] = 2**22
+    max_stop_strings: Annotated[Count, described("the most stop strings, or patterns")] = 32
+    max_stop_length: Annotated[Count, described("the longest of them, in characters")] = 4096
+    max_grammar_bytes: Annotated[Count, described("the largest schema or grammar")] = 2**20
+    max_top_logprobs: Annotated[Count, described("the largest top_logprobs_num")] = 1024
+    max_update_bytes: Annotated[
+        Annotated[int, Meta(ge=1, le=2**60)] | None,
+        described("the largest upload or broadcast; default: 8 per parameter, at least 1 GiB"),
+    ] = None
+    drain_timeout: Annotated[
+        float, Meta(ge=0, le=1e6), described("seconds that requests may run on after SIGTERM")
+    ] = 25.0
+
     log_level: Annotated[LogLevel, described("what to log")] = "info"
     log_interval: Annotated[Seconds, described("seconds between lines of throughput")] = 10.0
     log_requests: Annotated[bool, described("log each finished request")] = False
@@ -180,6 +202,9 @@ def read_config_file(path: Path) -> dict[str, Any]:
     """Read a YAML mapping of settings. Keys may be spelled with dashes, as flags are."""
     try:
         content = yaml.safe_load(path.read_bytes())  # bytes: YAML detects the encoding itself
+    except yaml.MarkedYAMLError as error:  # its own text would quote the line, which may hold a key
+        line = error.problem_mark.line + 1 if error.problem_mark else "?"
+        raise InvalidInput(f"{path}, line {line}, is not valid YAML: {error.problem}") from None
     except (OSError, yaml.YAMLError) as error:
         raise InvalidInput(f"cannot read the config file {path}: {error}") from None
     if not isinstance(content, dict | None):

@@ -1,16 +1,32 @@
 """Errors that reach users. Each has a message that names the cause, and an HTTP status."""
 
+from typing import ClassVar
+
 
 class RolloutError(Exception):
     """Something failed on our side. The base of every error that this package raises."""
 
     status = 500
+    headers: ClassVar[dict[str, str]] = {}
 
 
 class InvalidInput(RolloutError, ValueError):
     """A request, setting, checkpoint or file was refused. Nothing has changed."""
 
     status = 400
+
+
+class TooLarge(InvalidInput):
+    status = 413
+
+
+class Unauthorised(RolloutError):
+    status = 401
+    headers: ClassVar = {"WWW-Authenticate": "Bearer"}
+
+
+class Forbidden(RolloutError):
+    status = 403
 
 
 class Conflict(RolloutError):
@@ -20,15 +36,28 @@ class Conflict(RolloutError):
 
 
 class Unavailable(RolloutError):
-    """The engine has stopped."""
+    """The engine is starting, draining or has stopped."""
 
     status = 503
 
 
+class Overloaded(Unavailable):
+    """The queue is full for now."""
+
+    headers: ClassVar = {"Retry-After": "1"}
+
+
 def error_for(status: int, message: str) -> RolloutError:
     """Rebuild an error that crossed a process boundary."""
-    kinds = {kind.status: kind for kind in (InvalidInput, Conflict, Unavailable)}
+    kinds = {
+        kind.status: kind
+        for kind in (InvalidInput, TooLarge, Unauthorised, Forbidden, Conflict, Unavailable)
+    }
     return kinds.get(status, RolloutError)(message)
+
+
+def missing_extra(purpose: str, package: str, extra: str) -> InvalidInput:
+    return InvalidInput(f"{purpose} needs `pip install {package}`, or rollout's `{extra}` extra")
 
 
 def name_some(names: list[str], limit: int = 5) -> str:
@@ -37,6 +66,6 @@ def name_some(names: list[str], limit: int = 5) -> str:
     return listed if len(names) <= limit else f"{listed} and {len(names) - limit} more"
 
 
-def printable(text: str) -> str:
+def printable(text: str, keep: str = "\n") -> str:
     """Escape control characters, so that a message which quotes a file cannot drive a terminal."""
-    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
+    return "".join(c if c.isprintable() or c in keep else repr(c)[1:-1] for c in text)

@@ -10,7 +10,6 @@ from msgspec import Meta
 from rollout.validation import convert
 
 GREEDY_BELOW = 1e-6
-MAX_STOPS = 32
 
 _MASK = 2**64 - 1
 _SEED_BITS = 53  # seeds that we make survive any JSON parser
@@ -18,7 +17,7 @@ _SEED_BITS = 53  # seeds that we make survive any JSON parser
 Natural = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Seed = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
-Stops = str | Annotated[list[str], Meta(max_length=MAX_STOPS)] | None
+Stops = str | list[str] | None
 
 
 class SamplingParams(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -36,7 +35,7 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_f
 
     frequency_penalty: Penalty = 0.0
     presence_penalty: Penalty = 0.0
-    repetition_penalty: Annotated[float, Meta(gt=0, le=2)] = 1.0
+    repetition_penalty: Annotated[float, Meta(ge=1e-6, le=2)] = 1.0  # logits are divided by it
     logit_bias: dict[int, Annotated[float, Meta(ge=-1e30, le=1e30)]] | None = None
 
     stop: Stops = None

@@ -1,14 +1,25 @@
-"""Process-wide settings: file descriptors, priorities and garbage collection."""
+"""The process and its machine: memory, file descriptors, priorities and garbage collection."""
 
 import contextlib
 import gc
 import os
 import resource
 import sys
+from pathlib import Path
+
+import psutil
 
 BACKGROUND_NICENESS = 5
 # Beside generation on a CPU, an update rests this many times as long as it has worked.
 REST_PER_WORK = 3
+
+
+def free_memory() -> int:
+    free = psutil.virtual_memory().available
+    with contextlib.suppress(OSError, ValueError):  # a container's limit, where there is one
+        limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
+        free = min(free, limit - psutil.Process().memory_info().rss)
+    return free
 
 
 def allow_many_connections() -> None:

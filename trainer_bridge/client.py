@@ -3,12 +3,14 @@
 import asyncio
 import contextlib
 import os
+import random
 from collections.abc import AsyncIterator, Hashable, Sequence
 from typing import Any, Self
 
 from msgspec.structs import replace
 
-from rollout.errors import Conflict, InvalidInput
+from rollout.errors import Conflict, InvalidInput, Overloaded
+from rollout.keys import Keys
 from rollout.messages import InFlight, PauseMode
 from rollout.prompts import Messages, Prompt, as_prompt, as_prompts
 from rollout.sample import Sample
@@ -27,16 +29,20 @@ class AsyncRolloutClient:
         timeout: float = 60.0,
         max_retries: int = 5,
         max_in_flight: int = 4096,
+        api_key: str | None = None,
+        admin_api_key: str | None = None,
     ) -> None:
         """`timeout` is how long a server may be silent, and how long to wait for a usable one.
 
         A request is sent again at most `max_retries` times in a row after losing its server.
+        The keys default to ROLLOUT_API_KEY and ROLLOUT_ADMIN_API_KEY.
         """
         if timeout <= 0 or max_retries < 0 or max_in_flight < 1:
             raise InvalidInput(
                 "timeout and max_in_flight must be positive, max_retries not negative"
             )
-        self._fleet = Fleet([urls] if isinstance(urls, str) else list(urls), timeout)
+        key = Keys(api_key=api_key, admin_api_key=admin_api_key).or_from_environment().strongest
+        self._fleet = Fleet([urls] if isinstance(urls, str) else list(urls), timeout, key)
         self._max_retries = max_retries
         self._slots = asyncio.Semaphore(max_in_flight)
         allow_many_connections()
@@ -55,6 +61,8 @@ class AsyncRolloutClient:
             server.load += 1
             try:
                 return await server.call("POST", route, body | known)
+            except Overloaded:  # it is alive and working, so this is a wait and no failure
+                await asyncio.sleep(random.SystemRandom().uniform(0.5, 1.5))
             except (ServerLost, Conflict) as error:
                 if isinstance(error, Conflict) and known.get("server_id") == server.id:
                     server.set_aside("it has restarted")

@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable, Hashable, Iterable, Iterator
 from typing import Any, TypeVar
 
 from rollout.errors import InvalidInput, RolloutError, Unavailable
+from rollout.messages import DRAINING
 from trainer_bridge.server import Server, ServerLost, Weights
 
 PROBE_SECONDS = 0.5  # between looks at the servers that are set aside
@@ -31,8 +32,8 @@ async def gather_or_cancel(jobs: Iterable[Awaitable[Result]]) -> list[Result]:
 
 
 class Fleet:
-    def __init__(self, urls: list[str], timeout: float) -> None:
-        self.servers = [Server(url, timeout) for url in urls]
+    def __init__(self, urls: list[str], timeout: float, key: str | None = None) -> None:
+        self.servers = [Server(url, timeout, key) for url in urls]
         if not urls or len({server.url for server in self.servers}) < len(urls):
             raise InvalidInput("give at least one server's URL, and none twice")
         self.timeout = timeout
@@ -130,7 +131,10 @@ class Fleet:
         async def ask(server: Server) -> dict[str, Any] | None:
             patience = None if server.is_current else SLOW_SECONDS
             with contextlib.suppress(ServerLost, TimeoutError):
-                return await asyncio.wait_for(server.call("GET", "/server_info"), patience)
+                info = await asyncio.wait_for(server.call("GET", "/server_info"), patience)
+                if info["state"] != "draining":
+                    return info
+                server.set_aside(DRAINING)
             return None
 
         deadline = time.monotonic() + self.timeout

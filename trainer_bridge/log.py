@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import msgspec
 
-from rollout.errors import InvalidInput
+from rollout.errors import InvalidInput, missing_extra
 from rollout.sample import FORMAT_VERSION, as_record
 from trainer_bridge import ranks
 from trainer_bridge.batch import Batch
@@ -55,9 +55,7 @@ class RunLog:
             try:
                 import wandb
             except ImportError:
-                raise InvalidInput(
-                    "W&B needs the wandb package, which the `train` extra installs"
-                ) from None
+                raise missing_extra("W&B", "wandb", "train") from None
             options: dict[str, Any] = {"dir": str(self._folder)} | wandb_options
             self._board = wandb.init(**options)
 

@@ -12,7 +12,8 @@ import time
 from collections.abc import Sequence
 from typing import Any, Self
 
-from rollout.errors import InvalidInput, RolloutError
+from rollout.errors import InvalidInput, RolloutError, missing_extra
+from rollout.keys import VARIABLES
 
 RESTART_SECONDS = 1.0
 _PR_SET_PDEATHSIG = 1
@@ -26,7 +27,8 @@ def _end_with_parent() -> None:
 class _Keeper:
     """An actor that keeps one server running at one address."""
 
-    def __init__(self, flags: list[str], host: str, port: int) -> None:
+    def __init__(self, flags: list[str], keys: dict[str, str], host: str, port: int) -> None:
+        self._environment = os.environ | keys
         self._command = [sys.executable, "-m", "rollout", "serve", *flags]
         self._command += ["--host", host, "--port", str(port)]
         self._first_start = threading.Event()
@@ -37,7 +39,7 @@ class _Keeper:
         while not self._failure:
             with subprocess.Popen(
                 self._command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True,
-                errors="replace", preexec_fn=_end_with_parent,
+                errors="replace", preexec_fn=_end_with_parent, env=self._environment,
             ) as server:  # fmt: skip
                 line = ""
                 for line in server.stdout or ():
@@ -55,7 +57,6 @@ class _Keeper:
 
 
 def _find_address(host: str | None) -> tuple[str, int]:
-
     import ray
 
     host = host or ray.util.get_node_ip_address()
@@ -87,13 +88,14 @@ class RayFleet:
             import ray
             from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
         except ImportError:
-            raise InvalidInput("RayFleet needs Ray, which the `ray` extra installs") from None
+            raise missing_extra("RayFleet", "ray", "ray") from None
         if servers < 1:
             raise InvalidInput("a fleet needs at least one server")
         if not ray.is_initialized():
             ray.init(address="auto")
         bundle: Any = {"CPU": cpus} | ({"GPU": gpus} if gpus else {})
         flags = ["--model-path", os.fspath(model_path), *map(str, flags)]
+        keys = {name: os.environ[name] for name in VARIABLES.values() if name in os.environ}
         self._keepers: list[Any] = []
         self._placement = ray.util.placement_group([bundle] * servers, strategy="SPREAD")
         try:
@@ -106,7 +108,7 @@ class RayFleet:
             options = {"num_cpus": cpus, "num_gpus": gpus, "max_restarts": -1}
             for where, address in zip(bundles, addresses, strict=True):
                 placed = keeper.options(scheduling_strategy=where, **options)
-                self._keepers.append(placed.remote(flags, *address))
+                self._keepers.append(placed.remote(flags, keys, *address))
             for failure in ray.get(
                 [k.await_start.remote() for k in self._keepers], timeout=timeout
             ):

@@ -10,7 +10,8 @@ from typing import Any
 import httpx
 import msgspec
 
-from rollout.errors import InvalidInput, Unavailable, error_for
+from rollout.errors import InvalidInput, Overloaded, Unavailable, error_for
+from rollout.messages import DRAINING
 
 UPLOAD_PIECE = 2**20
 PINGS_PER_TIMEOUT = 4
@@ -38,7 +39,7 @@ async def _pieces(content: bytes) -> AsyncIterator[bytes]:
 
 
 class Server:
-    def __init__(self, url: str, timeout: float) -> None:
+    def __init__(self, url: str, timeout: float, key: str | None = None) -> None:
         self.url = (url if "://" in url else f"http://{url}").rstrip("/")
         try:
             if (parsed := httpx.URL(self.url)).scheme not in ("http", "https") or not parsed.host:
@@ -50,6 +51,7 @@ class Server:
         self.problem = "it has not answered yet"
         self.load = 0
         self._timeout = timeout
+        self._headers = {"authorization": f"Bearer {key}"} if key else {}
         # One connection in each: httpx's own pool does work for every pair of requests in it.
         self._idle: list[httpx.AsyncHTTPTransport] = []
         self._calls: set[asyncio.Timeout] = set()
@@ -89,8 +91,9 @@ class Server:
                 return
             try:
                 await asyncio.wait_for(self._exchange("GET", "/health", None, {}), self._timeout)
-            except (TimeoutError, ServerLost):
-                while self._calls:
+            except (TimeoutError, ServerLost) as error:
+                # A draining server still finishes the calls that it has.
+                while self._calls and not str(error).endswith(DRAINING):
                     self._calls.pop().reschedule(0)
 
     async def _exchange(self, method: str, route: str, body: Any, query: dict[str, str]) -> Any:
@@ -101,7 +104,7 @@ class Server:
         else:
             content, headers = msgspec.json.encode(body or {}), {"content-type": "application/json"}
         request = httpx.Request(
-            method, self.url + route, params=query, headers=headers, content=content
+            method, self.url + route, params=query, headers=headers | self._headers, content=content
         )
         connection = self._idle.pop() if self._idle else httpx.AsyncHTTPTransport(verify=_tls())
         try:
@@ -122,8 +125,11 @@ class Server:
             reply = None
         if response.is_success:
             return reply
+        is_ours = isinstance(reply, dict) and reply.get("success") is False  # and not a proxy's
         message = reply.get("message") if isinstance(reply, dict) else None
         message = message or f"status {response.status_code}: {response.text[:200]!r}"
+        if response.status_code == 503 and "retry-after" in response.headers and is_ours:
+            raise Overloaded(f"{self.url}: {message}")
         if response.status_code in (502, 503, 504):
             raise self._lost(message)
         raise error_for(response.status_code, f"{self.url}: {message}")

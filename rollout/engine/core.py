@@ -9,6 +9,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
+from rollout.commands import Switch, Switched
 from rollout.detokenizer import Vocabulary
 from rollout.engine.grammars import Grammars
 from rollout.engine.plan import Chunk, Result
@@ -16,17 +17,7 @@ from rollout.engine.scheduler import Scheduler
 from rollout.engine.sequence import Sequence
 from rollout.engine.speculation import Speculation
 from rollout.errors import Conflict, InvalidInput
-from rollout.messages import (
-    FROZEN,
-    Finish,
-    MemoryTag,
-    Output,
-    PauseMode,
-    Request,
-    Status,
-    Switch,
-    Switched,
-)
+from rollout.messages import DRAINING, FROZEN, Finish, MemoryTag, Output, PauseMode, Request, Status
 
 
 class Device(Protocol):
@@ -67,6 +58,7 @@ class Core:
         self._held: list[Sequence] = []  # arrived while a gate was shut; unknown to the scheduler
         self._paused_since: float | None = None
         self._released: set[MemoryTag] = set()
+        self._is_draining = False
         self._waiting_switch: tuple[Switch, Future[Switched]] | None = None
 
     @property
@@ -176,6 +168,11 @@ class Core:
         self._paused_since = None
         self._settle()
 
+    def drain(self) -> None:
+        """Let what can finish do so. Nothing is held or frozen any more: nobody would resume it."""
+        self._is_draining = True
+        self._settle()
+
     def flush(self) -> None:
         self._require_no_kv_in_use("flush the cache")
         self.scheduler.cache.clear()
@@ -205,6 +202,11 @@ class Core:
 
     def _settle(self) -> None:
         """Do what the last change allows: a waiting switch, and then the held requests."""
+        if self._is_draining:
+            self._end(self._held, Finish("error", message=DRAINING, status=503))
+            self._held.clear()
+            if self._is_frozen:
+                self._end_all("abort")
         if self._waiting_switch:
             command, done = self._waiting_switch
             if command.in_flight == "wait" and self.can_step:

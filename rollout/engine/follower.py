@@ -7,13 +7,14 @@ from functools import partial
 
 import msgspec
 
-from rollout import messages
+from rollout import commands
+from rollout.commands import Answer, Call, Report, WeightCommand
 from rollout.engine.link import Link, in_background
 from rollout.engine.meeting import Meeting
 from rollout.engine.plan import Chunk
 from rollout.engine.startup import START_FAILURES, build_runner
 from rollout.engine.weights.receiver import Receiver
-from rollout.messages import Answer, Call, Place, Report, WeightCommand
+from rollout.messages import Place
 
 
 def follow(place: Place) -> None:
@@ -24,11 +25,11 @@ def follow(place: Place) -> None:
     link = Link((calls_at, reports_at), peer="rank 0")
     first = link.receive()
     start = first.command
-    assert isinstance(start, messages.Start)
+    assert isinstance(start, commands.Start)
     if place.files is not None:
         start.files = place.files
     try:
-        runner, _ = build_runner(start, place, meeting)
+        runner, started = build_runner(start, place, meeting)
     except START_FAILURES as error:
         link.send(
             Report([], [Answer(first.id or 0, error=(400, f"rank {place.rank}: {error}"))], None)
@@ -38,6 +39,7 @@ def follow(place: Place) -> None:
         runner.staging,
         runner.load_adapter,
         start.settings.weight_update_timeout,
+        started.update_bytes,
         place.in_server,
         lambda: False,
     )
@@ -45,18 +47,18 @@ def follow(place: Place) -> None:
 
     def stage_uploaded(call: Call, transaction: int | None, names: list[str]) -> None:
         paths = [os.path.join(place.folder, name) for name in names]
-        staged = receiver.submit(messages.Stage(transaction, messages.Files(paths)))
+        staged = receiver.submit(commands.Stage(transaction, commands.Files(paths)))
         staged.add_done_callback(lambda _: list(map(os.unlink, paths)))
         staged.add_done_callback(partial(link.answer, call))
 
     def receive() -> None:
         while call := link.receive():
             match call.command:
-                case messages.Piece(name, content):
+                case commands.Piece(name, content):
                     with open(os.path.join(place.folder, name), "ab") as file:
                         file.write(content)
                     link.send(Report([], [Answer(call.id or 0)], None))
-                case messages.Stage(transaction, messages.Uploaded(names)):
+                case commands.Stage(transaction, commands.Uploaded(names)):
                     stage_uploaded(call, transaction, names)
                 case WeightCommand():
                     receiver.submit(call.command).add_done_callback(partial(link.answer, call))
@@ -67,13 +69,13 @@ def follow(place: Place) -> None:
     plans = msgspec.msgpack.Decoder(list[Chunk])
     while call := calls.get():
         match call.command:
-            case messages.Launch(plan):
+            case commands.Launch(plan):
                 runner.launch(plans.decode(plan))  # it draws the same tokens, for the next step
-            case messages.DropAdapter(key):
+            case commands.DropAdapter(key):
                 runner.drop_adapter(key)
-            case messages.Apply():
+            case commands.Apply():
                 runner.switch_weights()
-            case messages.SetReleased(tags):
+            case commands.SetReleased(tags):
                 runner.set_released(tags)
         if call.id is not None:
             link.send(Report([], [Answer(call.id)], None))

@@ -14,7 +14,8 @@ from typing import Any, NoReturn
 
 from msgspec.structs import replace
 
-from rollout import messages
+from rollout import commands
+from rollout.commands import Answer, Call, Command, Report, WeightCommand
 from rollout.engine import startup
 from rollout.engine.core import Core
 from rollout.engine.grammars import STACK_BYTES
@@ -24,7 +25,7 @@ from rollout.engine.profiler import Profiler
 from rollout.engine.team import Team, TeamRunner
 from rollout.engine.weights.receiver import Receiver
 from rollout.errors import RolloutError
-from rollout.messages import Answer, Call, Command, Place, Report, WeightCommand, addresses
+from rollout.messages import Place, addresses
 from rollout.system import calm_the_collector, yield_to_generation
 
 STATUS_SECONDS = 0.05  # between reports while steps have nothing else to say
@@ -33,34 +34,36 @@ HEARTBEAT_SECONDS = 1.0
 
 def _execute(core: Core, profiler: Profiler, command: Command) -> Any:
     match command:
-        case messages.Submit(requests):
+        case commands.Submit(requests):
             return core.submit(requests)
-        case messages.Abort(keys):
+        case commands.Abort(keys):
             return core.abort(keys)
-        case messages.Interrupt():
+        case commands.Interrupt():
             return core.interrupt()
-        case messages.Pause(mode):
+        case commands.Pause(mode):
             return core.pause(mode)
-        case messages.Continue():
+        case commands.Continue():
             return core.unpause()
-        case messages.Flush():
+        case commands.Drain():
+            return core.drain()
+        case commands.Flush():
             return core.flush()
-        case messages.Release(tags):
+        case commands.Release(tags):
             return core.release(tags)
-        case messages.Restore(tags):
+        case commands.Restore(tags):
             return core.restore(tags)
-        case messages.Relabel(version, interrupt):
+        case commands.Relabel(version, interrupt):
             return core.relabel(version, interrupt)
-        case messages.Switch():
+        case commands.Switch():
             return core.switch(command)
-        case messages.Limit(budget, max_running):
+        case commands.Limit(budget, max_running):
             core.scheduler.budget, core.scheduler.max_running = budget, max_running
             return None
-        case messages.DropAdapter(key):
+        case commands.DropAdapter(key):
             return core.runner.drop_adapter(key)
-        case messages.StartProfile():
+        case commands.StartProfile():
             return profiler.start(command)
-        case messages.StopProfile():
+        case commands.StopProfile():
             return profiler.stop()
     raise TypeError(f"the step loop cannot execute {command}")
 
@@ -135,7 +138,7 @@ class _StepLoop:
             self._report()
             if self._can_step:
                 if self._profiler.around(self._core.step):
-                    self.submit(Call(None, messages.StopProfile()))
+                    self.submit(Call(None, commands.StopProfile()))
                 self._report()
 
 
@@ -143,7 +146,7 @@ def lead(place: Place) -> None:
     link = Link(addresses(place.folder))
     first = link.receive()
     start, team, meeting = first.command, None, None
-    assert isinstance(start, messages.Start)
+    assert isinstance(start, commands.Start)
     once = threading.Lock()
 
     def refuse(error: BaseException | None) -> None:
@@ -166,6 +169,7 @@ def lead(place: Place) -> None:
         runner.staging,
         runner.load_adapter,
         start.settings.weight_update_timeout,
+        started.update_bytes,
         place.in_server,
         lambda: core.can_step,
     )
@@ -182,26 +186,29 @@ def lead(place: Place) -> None:
         done.add_done_callback(partial(link.answer, call))
         return done
 
-    threading.stack_size(STACK_BYTES)  # address space only, until it is used
     helpers = ThreadPoolExecutor(4, initializer=yield_to_generation)
 
-    def compile_grammar(command: messages.Compile) -> None:
+    def on_helper(call: Call, work: Callable[[], object]) -> None:
+        usual = threading.stack_size(STACK_BYTES)  # for the thread that `submit` may start
+        done = helpers.submit(work)
+        threading.stack_size(usual)
+        done.add_done_callback(partial(link.answer, call))
+
+    def compile_grammar(command: commands.Compile) -> None:
         assert core.grammars is not None
         core.grammars.start(command.grammar, command.earlier)
 
     def receive() -> None:
         while call := link.receive():
             match call.command:
-                case messages.Stage(_, messages.Broadcast()) if team and started.is_asynchronous:
+                case commands.Stage(_, commands.Broadcast()) if team and started.is_asynchronous:
                     # Two NCCL communicators at work at once can deadlock, so the ranks take a
                     # bucket at a step boundary.
                     loop.between_steps(partial(handle, call, call.command))
-                case messages.Compile():
-                    compiled = helpers.submit(compile_grammar, call.command)
-                    compiled.add_done_callback(partial(link.answer, call))
-                case messages.Expand(prompt, images) if runner.vision:
-                    expanded = helpers.submit(runner.vision.expand, prompt, images)
-                    expanded.add_done_callback(partial(link.answer, call))
+                case commands.Compile():
+                    on_helper(call, partial(compile_grammar, call.command))
+                case commands.Expand(prompt, images) if runner.vision:
+                    on_helper(call, partial(runner.vision.expand, prompt, images))
                 case WeightCommand():
                     handle(call, call.command)
                 case _:

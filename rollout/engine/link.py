@@ -12,8 +12,8 @@ from typing import Any, NoReturn
 import msgspec
 import zmq
 
+from rollout.commands import Answer, Call, Report
 from rollout.errors import RolloutError
-from rollout.messages import Answer, Call, Report
 
 PING_MILLISECONDS, SILENCE_MILLISECONDS = 500, 3000
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
+from rollout.commands import StartProfile
 from rollout.errors import InvalidInput
-from rollout.messages import StartProfile
 
 
 class Profiler:

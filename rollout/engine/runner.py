@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rollout.commands import LoadAdapter
 from rollout.constants import PAGE_SIZE
 from rollout.engine import cuda, sampler
 from rollout.engine.batch import build_batch
@@ -20,7 +21,7 @@ from rollout.engine.plan import Chunk, Draw, Result
 from rollout.engine.processors import Processors
 from rollout.engine.weights.staging import Staging
 from rollout.errors import Conflict
-from rollout.messages import LoadAdapter, MemoryTag
+from rollout.messages import MemoryTag
 
 if TYPE_CHECKING:
     from rollout.engine.models.vision import Vision

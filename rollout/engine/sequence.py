@@ -16,7 +16,7 @@ from rollout.sampling import as_list, uniform
 from rollout.stops import StopMatcher
 
 _NOT_FINITE = Finish(
-    "error", message="the logits are not finite: see the weights, penalties or processor"
+    "error", message="the logits are not finite: see the weights, or the request's processor"
 )
 _NO_IDS: frozenset[int] = frozenset()
 

@@ -1,12 +1,11 @@
 """Build an engine: choose the device, load the weights, size the KV pool, warm up."""
 
-import contextlib
-from pathlib import Path
+import math
 
-import psutil
 import torch
 from tokenizers import Tokenizer
 
+from rollout.commands import Start, Started
 from rollout.config import Settings
 from rollout.constants import PAGE_SIZE
 from rollout.detokenizer import Vocabulary
@@ -25,8 +24,9 @@ from rollout.engine.weights.files import dummy_tensors, read_files
 from rollout.engine.weights.staging import Staging
 from rollout.errors import InvalidInput, RolloutError
 from rollout.kernels import choose_kernels
-from rollout.messages import Logprobs, Place, Start, Started
+from rollout.messages import Logprobs, Place
 from rollout.sampling import SamplingParams
+from rollout.system import free_memory
 
 START_FAILURES = (RolloutError, MemoryError, OSError, torch.OutOfMemoryError)
 CPU_POOL_SHARE = 0.25  # of free memory: a trainer usually runs on the same machine
@@ -41,12 +41,13 @@ def _device(settings: Settings, gpu: int) -> torch.device:
     return torch.device("cuda", gpu)
 
 
-def _free_host_bytes() -> int:
-    free = psutil.virtual_memory().available
-    with contextlib.suppress(OSError, ValueError):  # a container's limit, where there is one
-        limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
-        free = min(free, limit - psutil.Process().memory_info().rss)
-    return free
+def _require_host_memory(needed: int, purpose: str, advice: str) -> None:
+    """The system lends memory that it does not have, and kills the process once that is used."""
+    if needed > (free := free_memory()):
+        raise InvalidInput(
+            f"not enough memory for {purpose}: {needed / 1e9:.1f} GB are needed and "
+            f"{free / 1e9:.1f} GB are free; see {advice}"
+        )
 
 
 def largest_step(budget: int, sequences: int, context: int) -> list[Chunk]:
@@ -74,6 +75,9 @@ def _warm_up(model: Model, staging: Staging, plan: list[Chunk]) -> None:
 
 def _pool_pages(settings: Settings, model: Model, staging: Staging, budget: int) -> int:
     if settings.max_total_tokens is not None:
+        if model.kernels.device.type == "cpu":
+            needed = settings.max_total_tokens * model.cache_bytes_per_token
+            _require_host_memory(needed, "the KV pool", "--max-total-tokens")
         return settings.max_total_tokens // PAGE_SIZE
     context, device = model.spec.context_length, model.kernels.device
 
@@ -81,7 +85,7 @@ def _pool_pages(settings: Settings, model: Model, staging: Staging, budget: int)
         _warm_up(model, staging, largest_step(budget, settings.max_running_requests, context))
 
     if (room := cuda.room_beside(at_worst, device, settings.mem_fraction_static)) is None:
-        room = _free_host_bytes() * CPU_POOL_SHARE / (settings.tp_size * settings.dp_size)
+        room = free_memory() * CPU_POOL_SHARE / (settings.tp_size * settings.dp_size)
     affordable = model.ranks.smallest(
         int(room // (model.cache_bytes_per_token * PAGE_SIZE)), device
     )
@@ -102,6 +106,9 @@ def _token_budget(settings: Settings, model: Model) -> int:
 def _load(start: Start, model: Model) -> Staging:
     device, is_dummy = model.kernels.device, start.settings.load_format == "dummy"
     on_host = start.settings.weight_staging == "host"
+    copies = 2 if device.type == "cpu" else int(on_host)
+    purpose = "the weights and their staging copy"
+    _require_host_memory(copies * model.weights.own_bytes, purpose, "--dtype and --weight-staging")
     staging = Staging(model.weights, torch.device("cpu") if on_host else device)
     staging.open(0)
     source = (
@@ -150,7 +157,12 @@ def build_runner(
         and not start.spec.foreign_config
     ):
         graph_rows = min(settings.cuda_graph_max_bs, settings.max_running_requests)
-    started = Started(device.type, kernels.name, kernels.is_asynchronous, budget, pages)
+    # Enough for float32 with a tied head sent twice.
+    parameters = sum(map(math.prod, model.weights.full_shapes.values()))
+    update_bytes = settings.max_update_bytes or max(8 * parameters, 2**30)
+    started = Started(
+        device.type, kernels.name, kernels.is_asynchronous, budget, pages, update_bytes
+    )
     runner = Runner(model, staging, pages, graph_rows, Processors(settings))
     runner.vision = vision
     return runner, started

@@ -10,13 +10,14 @@ from typing import Any
 import msgspec
 import zmq
 
-from rollout import messages
+from rollout import commands
+from rollout.commands import Call, Report, Share, WeightCommand
 from rollout.engine.core import Device
 from rollout.engine.link import in_background, new_socket
 from rollout.engine.meeting import Meeting
 from rollout.engine.plan import Chunk, Result
 from rollout.errors import error_for
-from rollout.messages import Call, MemoryTag, Place, Report, Share, WeightCommand
+from rollout.messages import MemoryTag, Place
 
 PIECE_BYTES = 2**20
 
@@ -45,7 +46,7 @@ class _Follower:
 
     def share(self, command: WeightCommand) -> Future[Any]:
         match command:
-            case messages.Stage(transaction, messages.Files(paths, is_private=True)) if (
+            case commands.Stage(transaction, commands.Files(paths, is_private=True)) if (
                 self._is_remote
             ):
                 return self._uploader.submit(self._upload, transaction, paths)
@@ -57,8 +58,8 @@ class _Follower:
         for path, name in zip(paths, names, strict=True):
             with open(path, "rb") as file:
                 while piece := file.read(PIECE_BYTES):
-                    self.call(messages.Piece(name, piece)).result()
-        self.call(messages.Stage(transaction, messages.Uploaded(names))).result()
+                    self.call(commands.Piece(name, piece)).result()
+        self.call(commands.Stage(transaction, commands.Uploaded(names))).result()
 
     def _read(self, reports: zmq.Socket[bytes]) -> None:
         while True:
@@ -104,10 +105,10 @@ class Team:
 
 
 def _combine(command: WeightCommand, answers: list[Any]) -> Any:
-    if isinstance(command, messages.Check | messages.Checksum):
+    if isinstance(command, commands.Check | commands.Checksum):
         shares = [msgspec.convert(answer, Share) for answer in answers]
         return Share(sum(share.digest for share in shares) % 2**64, shares[0].unsent)
-    if isinstance(command, messages.ReadWeight):
+    if isinstance(command, commands.ReadWeight):
         return [block for blocks in answers for block in blocks]
     return None
 
@@ -119,24 +120,24 @@ class TeamRunner:
         self._own, self._team = own, team
 
     def launch(self, plan: list[Chunk]) -> Any:
-        self._team.send(messages.Launch(msgspec.msgpack.encode(plan)))
+        self._team.send(commands.Launch(msgspec.msgpack.encode(plan)))
         return self._own.launch(plan)
 
     def collect(self, launched: Any) -> list[Result]:
         return self._own.collect(launched)
 
     def switch_weights(self) -> None:
-        others = self._team.call(messages.Apply())
+        others = self._team.call(commands.Apply())
         self._own.switch_weights()
         for other in others:
             other.result()
 
     def drop_adapter(self, key: int) -> None:
-        self._team.send(messages.DropAdapter(key))
+        self._team.send(commands.DropAdapter(key))
         self._own.drop_adapter(key)
 
     def set_released(self, tags: set[MemoryTag]) -> None:
-        others = self._team.call(messages.SetReleased(tags))
+        others = self._team.call(commands.SetReleased(tags))
         self._own.set_released(tags)
         for other in others:
             other.result()

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import sys
 
 import msgspec
@@ -24,6 +25,8 @@ def _run(place: Place) -> None:
 
 
 def main() -> None:
+    # systemd and Slurm signal every process of a job, and the front end needs us for its drain.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
     place = msgspec.json.decode(sys.argv[1], type=Place)
     os.environ["SPT_NOENV"] = "1"  # or the title would overwrite the environment
     setproctitle(f"rollout::engine replica {place.replica} rank {place.rank}")

@@ -8,12 +8,13 @@ from typing import Any
 
 from msgspec import Struct
 
-from rollout import messages
+from rollout import commands
 from rollout.checkpoint import Checkpoint
+from rollout.commands import Files
 from rollout.errors import InvalidInput, RolloutError, name_some
 from rollout.frontend.replicas import Replicas
 from rollout.frontend.requests import LiveRequests
-from rollout.messages import AdapterRef, Files
+from rollout.messages import AdapterRef
 from rollout.validation import convert, without_nulls
 
 _CHANGE_THE_FUNCTION = (
@@ -88,7 +89,7 @@ class Adapters:
             scaling = config.lora_alpha, config.use_rslora, config.alpha_pattern
             try:
                 await self._engine.call(
-                    messages.LoadAdapter(ref.key, files, *scaling, options["checksum"])
+                    commands.LoadAdapter(ref.key, files, *scaling, options["checksum"])
                 )
             except RolloutError:
                 self._unnamed.add(ref.key)  # some ranks may have it
@@ -111,5 +112,5 @@ class Adapters:
         elif must_exist:
             raise InvalidInput(f"lora_name: no adapter {name!r} is loaded")
         for key in self._unnamed - self._requests.adapters():
-            self._engine.send(messages.DropAdapter(key))
+            self._engine.send(commands.DropAdapter(key))
             self._unnamed.remove(key)

@@ -9,10 +9,11 @@ from typing import Any
 from msgspec import convert
 from msgspec.structs import replace
 
-from rollout import messages
+from rollout import commands
+from rollout.commands import Switched
 from rollout.config import Settings
 from rollout.constants import PAGE_SIZE
-from rollout.errors import InvalidInput, Unavailable
+from rollout.errors import InvalidInput, Overloaded, Unavailable
 from rollout.frontend.activity import Activity
 from rollout.frontend.adapters import Adapters
 from rollout.frontend.intake import Intake
@@ -21,9 +22,9 @@ from rollout.frontend.replicas import Replicas
 from rollout.frontend.requests import LiveRequest, LiveRequests, Submission
 from rollout.frontend.sessions import Sessions
 from rollout.frontend.updates import Policy, Updates
-from rollout.messages import MemoryTag, Switched
+from rollout.messages import DRAINING, MemoryTag
 
-FLUSH_RETRY_SECONDS = 0.02
+POLL_SECONDS = 0.02
 
 
 class Frontend:
@@ -32,7 +33,7 @@ class Frontend:
             raise InvalidInput("node_rank: start the other nodes with `rollout serve`")
         self.settings = settings
         self.id = uuid.uuid4().hex  # lets clients tell a restarted server from the one they knew
-        self.is_ready = False
+        self.is_ready = self.is_draining = False
         self.activity, self.sessions = Activity(settings), Sessions(settings.max_sessions)
         self.limits: dict[str, int] = {}  # the scheduler's settings, if changed since the launch
         self.requests = LiveRequests(lambda c: self.engine.send(c), self.activity.note_finished)
@@ -60,6 +61,14 @@ class Frontend:
         self.intake = Intake(self.model, self.pool_tokens)
         self.is_ready = True
 
+    async def drain(self) -> None:
+        """Requests that outlast the timeout end as interrupted, so clients can resume elsewhere."""
+        self.is_draining, deadline = True, time.monotonic() + self.settings.drain_timeout
+        await self.engine.call(commands.Drain())
+        while self.requests and time.monotonic() < deadline:  # noqa: ASYNC110
+            await asyncio.sleep(POLL_SECONDS)
+        await self.interrupt()
+
     def close(self) -> None:
         self.engine.stop("the engine has been closed")
         self._on_stop(self.engine.stopped)
@@ -74,12 +83,34 @@ class Frontend:
         if not self.is_ready:
             raise Unavailable("the server is starting")
 
-    async def submit(self, requests: list[LiveRequest]) -> Submission:
+    def require_serving(self) -> None:
+        self.require_ready()
+        if self.is_draining:
+            raise Unavailable(DRAINING)
+
+    def require_room(self, samples: int) -> None:
+        settings, status = self.settings, self.engine.status
+        queue, batch = (
+            settings.max_queued_requests,
+            settings.max_running_requests * settings.dp_size,
+        )
+        if samples > queue + batch:
+            raise InvalidInput(
+                f"{samples} samples in one call can never fit the queue (--max-queued-requests)"
+            )
+        is_frozen = status.paused_since or status.released
+        if len(self.requests) + samples > queue + (status.running if is_frozen else batch):
+            raise Overloaded(f"the queue of {queue} is full (--max-queued-requests): try again")
+
+    async def submit(self, requests: list[LiveRequest], is_bounded: bool = False) -> Submission:
         """Grammars compile first, so that a bad one is refused before anything starts."""
         constrained = [live.request for live in requests if live.request.grammar]
         for grammar, earlier in {(each.grammar, tuple(each.earlier)) for each in constrained}:
             assert grammar is not None
-            await self.engine.call(messages.Compile(grammar, list(earlier)))
+            await self.engine.call(commands.Compile(grammar, list(earlier)))
+        self.require_serving()
+        if is_bounded:
+            self.require_room(len(requests))
         spec = self.model.spec
         for live in requests:  # with no await between this and the submission, so none is evicted
             if live.adapter_name:
@@ -91,39 +122,39 @@ class Frontend:
         return self.requests.submit(requests)
 
     async def interrupt(self, pause: bool = False) -> int:
-        return await self.engine.call(messages.Pause("abort") if pause else messages.Interrupt())
+        return await self.engine.call(commands.Pause("abort") if pause else commands.Interrupt())
 
     async def abort(self, name: str | None) -> None:
         """End the requests under an id, or all. Unlike an interrupt, this reaches held ones."""
-        await self.engine.call(messages.Abort(self.requests.keys(name)))
+        await self.engine.call(commands.Abort(self.requests.keys(name)))
 
     async def flush(self, patience: float = 0) -> None:
         deadline = time.monotonic() + patience
         while True:
             try:
-                return await self.engine.call(messages.Flush())
+                return await self.engine.call(commands.Flush())
             except InvalidInput:
                 if time.monotonic() >= deadline:
                     raise
-            await asyncio.sleep(FLUSH_RETRY_SECONDS)
+            await asyncio.sleep(POLL_SECONDS)
 
     async def release(self, tags: list[MemoryTag]) -> None:
         async with self.updates.live_weights:
-            await self.engine.call(messages.Release(tags))
+            await self.engine.call(commands.Release(tags))
 
     async def restore(self, tags: list[MemoryTag]) -> None:
         async with self.updates.live_weights:
-            await self.engine.call(messages.Restore(tags))
+            await self.engine.call(commands.Restore(tags))
 
     async def checksum(self) -> tuple[str, str]:
         """The live weights' digest and their version."""
         async with self.updates.live_weights:
-            share = convert(await self.engine.call(messages.Checksum()), messages.Share)
+            share = convert(await self.engine.call(commands.Checksum()), commands.Share)
             return share.checksum, self.engine.status.weight_version
 
     async def read_weight(self, name: str, rows: int) -> list[Any]:
         async with self.updates.live_weights:
-            blocks = await self.engine.call(messages.ReadWeight(name, rows))
+            blocks = await self.engine.call(commands.ReadWeight(name, rows))
         found: list[Any] = []
         for first_column, values in blocks:  # in rank order
             found = list(map(operator.add, found, values)) if first_column else found + values

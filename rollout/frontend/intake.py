@@ -26,6 +26,7 @@ class Intake:
         self._spec = model.spec
         self._tokenizer = model.tokenizer
         self._truncates = model.settings.allow_auto_truncate
+        self._grammar_bytes = model.settings.max_grammar_bytes
         self._processors = list(model.settings.processors())
         self._keys = itertools.count()
         self.limit, self._limit_name = min(
@@ -67,9 +68,11 @@ class Intake:
         grammar = self._grammar(params)
         max_new_tokens = self.check_prompt(prompt, params, resumed_tokens)
         self._check_logprobs(logprobs, len(prompt))
-        stop_ids = (
+        stop_ids = frozenset(
             [] if params.ignore_eos else self._spec.eos_token_id + (params.stop_token_ids or [])
         )
+        if params.min_new_tokens and len(stop_ids) == self._spec.vocab_size:
+            raise InvalidInput("sampling_params.min_new_tokens: every token is a stop token")
         seed = fresh_seed() if params.sampling_seed is None else params.sampling_seed
         return [
             Request(
@@ -78,7 +81,7 @@ class Intake:
                 params=params,
                 seed=seed if params.n == 1 else derive_seed(seed, sample),
                 max_new_tokens=max_new_tokens,
-                stop_ids=frozenset(stop_ids),
+                stop_ids=stop_ids,
                 resumed_tokens=resumed_tokens,
                 logprobs=logprobs,
                 stream_interval=stream_interval,
@@ -131,6 +134,11 @@ class Intake:
         field = f"sampling_params.{given[0].kind}"
         if self._tokenizer is None:
             raise InvalidInput(f"{field} needs text, but {_NO_TOKENIZER}")
+        if (size := len(given[0].text.encode(errors="replace"))) > self._grammar_bytes:
+            raise InvalidInput(
+                f"{field}: {size} bytes are above the limit of {self._grammar_bytes} "
+                "(--max-grammar-bytes)"
+            )
         if len(given) > 1 or params.ignore_eos or params.min_new_tokens:
             raise InvalidInput(
                 f"{field} decides the end: no other grammar, ignore_eos or min_new_tokens"
@@ -139,8 +147,10 @@ class Intake:
 
     def _check_logprobs(self, logprobs: Logprobs, prompt_length: int) -> None:
         self.check_ids("token_ids_logprob", logprobs.ids)
-        if logprobs.top > self._spec.vocab_size:
-            raise InvalidInput(f"top_logprobs_num: there are only {self._spec.vocab_size} tokens")
+        counts = {"top_logprobs_num": logprobs.top, "token_ids_logprob": len(logprobs.ids)}
+        for field, count in counts.items():
+            if count > self._spec.vocab_size:
+                raise InvalidInput(f"{field}: there are only {self._spec.vocab_size} tokens")
         if (logprobs.prompt_start or 0) > prompt_length:
             raise InvalidInput(f"logprob_start_len: the prompt has only {prompt_length} tokens")
 

@@ -9,11 +9,11 @@ from msgspec import json
 from msgspec.structs import replace
 
 from rollout.checkpoint import Checkpoint
+from rollout.commands import Files, Start
 from rollout.config import Settings
 from rollout.errors import InvalidInput
 from rollout.frontend.tokenizer import Tokenizer
 from rollout.layout import check_tp_size
-from rollout.messages import Files, Start
 from rollout.model_spec import ModelSpec
 
 log = logging.getLogger(__name__)
@@ -101,7 +101,9 @@ def resolve_model(settings: Settings) -> Model:
     tokenizer, eos_ids = None, set(spec.eos_token_id)
     if not settings.skip_tokenizer_init:
         tokenizer = Tokenizer(
-            os.path.expanduser(settings.tokenizer_path or settings.model_path), spec.has_vision
+            os.path.expanduser(settings.tokenizer_path or settings.model_path),
+            settings.max_prompt_characters,
+            spec.has_vision,
         )
         eos_ids |= set() if tokenizer.eos_id is None else {tokenizer.eos_id}
     spec = replace(spec, eos_token_id=sorted(i for i in eos_ids if 0 <= i < spec.vocab_size))

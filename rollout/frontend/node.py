@@ -1,6 +1,8 @@
 """A node other than 0: it runs its ranks, and serves no HTTP."""
 
+import math
 import shutil
+import signal
 import time
 
 from msgspec.structs import replace
@@ -11,6 +13,8 @@ from rollout.errors import Unavailable
 from rollout.frontend.process import TICK_SECONDS, RankProcesses, private_folder
 from rollout.layout import places
 
+SPARE_SECONDS = 2.0
+
 
 def run_node(settings: Settings) -> None:
     """All other settings are node 0's. This node finds the model's files for itself."""
@@ -18,10 +22,19 @@ def run_node(settings: Settings) -> None:
     files = None if is_dummy else Checkpoint(settings.model_path).weight_files(is_pickled)
     folder = private_folder()
     ranks = RankProcesses([replace(place, files=files) for place in places(settings, 0, folder)])
+    deadline = math.inf
+
+    def on_sigterm(*_: object) -> None:
+        """Node 0 needs these ranks for its drain, and they end when it does."""
+        nonlocal deadline
+        deadline = min(deadline, time.monotonic() + settings.drain_timeout + SPARE_SECONDS)
+
+    signal.signal(signal.SIGTERM, on_sigterm)
     try:
-        while (reason := ranks.ended()) is None:
+        while (reason := ranks.ended()) is None and time.monotonic() < deadline:
             time.sleep(TICK_SECONDS)
-        raise Unavailable(reason)
+        if deadline == math.inf:
+            raise Unavailable(reason)
     finally:
         ranks.kill()
         shutil.rmtree(folder, ignore_errors=True)

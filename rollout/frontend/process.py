@@ -15,10 +15,11 @@ import msgspec
 import zmq
 import zmq.asyncio
 
+from rollout.commands import Call, Report
 from rollout.config import Settings
 from rollout.errors import Unavailable, error_for
 from rollout.layout import places
-from rollout.messages import Call, Output, Place, Report, Status, addresses
+from rollout.messages import Output, Place, Status, addresses
 
 WORKER = "rollout.engine.worker"
 TICK_SECONDS = 0.1

@@ -8,12 +8,13 @@ from typing import Any, TypeVar
 from msgspec import Struct, convert
 from msgspec.structs import astuple, replace
 
-from rollout import messages
+from rollout import commands, messages
+from rollout.commands import Switched
 from rollout.config import Settings
 from rollout.errors import Conflict, RolloutError
 from rollout.frontend.process import EngineProcess
 from rollout.frontend.router import Router
-from rollout.messages import Output, Status, Switched
+from rollout.messages import Output, Status
 
 Counts = TypeVar("Counts", bound=Struct)
 
@@ -32,9 +33,9 @@ class Replicas:
         for replica in self.each:
             replica.stopped.add_done_callback(lambda done: self.stop(done.result()))
 
-    async def start(self, command: messages.Start) -> messages.Started:
+    async def start(self, command: commands.Start) -> commands.Started:
         answers = await asyncio.gather(*(replica.call(command) for replica in self.each))
-        started = min((convert(each, messages.Started) for each in answers), key=lambda s: s.pages)
+        started = min((convert(each, commands.Started) for each in answers), key=lambda s: s.pages)
         if len(self.each) > 1:
             self._router = Router(
                 len(self.each), started.pages, self._settings.max_running_requests
@@ -66,33 +67,33 @@ class Replicas:
             totals=replace(_add([s.totals for s in each]), switches=oldest.totals.switches),
         )
 
-    def send(self, command: messages.Command) -> None:
-        if self._router and isinstance(command, messages.Submit):
+    def send(self, command: commands.Command) -> None:
+        if self._router and isinstance(command, commands.Submit):
             shares = defaultdict(list)
             for request in command.requests:
                 shares[self._router.route(request)].append(request)
             for index, requests in shares.items():
-                self.each[index].send(messages.Submit(requests))
+                self.each[index].send(commands.Submit(requests))
         else:
             for replica in self.each:
                 replica.send(command)
 
-    def call(self, command: messages.Command) -> asyncio.Future[Any]:
+    def call(self, command: commands.Command) -> asyncio.Future[Any]:
         """Sends at once, so commands keep their order. Answers when every replica has."""
         if len(self.each) == 1:
             return self.each[0].call(command)
         before = self.status
         is_frozen = before.paused_since is not None and before.running + before.queued > 0
-        if isinstance(command, messages.Switch) and is_frozen and command.may_refuse:
+        if isinstance(command, commands.Switch) and is_frozen and command.may_refuse:
             raise Conflict(messages.FROZEN)
         answers = asyncio.gather(*(r.call(command) for r in self.each), return_exceptions=True)
         return asyncio.ensure_future(self._combine(command, answers, before))
 
     async def _combine(
-        self, command: messages.Command, awaited: asyncio.Future[list[Any]], before: Status
+        self, command: commands.Command, awaited: asyncio.Future[list[Any]], before: Status
     ) -> Any:
         answers = await awaited
-        if isinstance(command, messages.Switch) and not all(
+        if isinstance(command, commands.Switch) and not all(
             isinstance(a, Conflict) for a in answers
         ):
             # A pause came while some were still waiting. The others have switched: so must these.
@@ -102,15 +103,15 @@ class Replicas:
                 for replica, answer in zip(self.each, answers, strict=True)
             ]
         if error := next((answer for answer in answers if isinstance(answer, BaseException)), None):
-            if isinstance(command, messages.Release):
+            if isinstance(command, commands.Release):
                 await self.call(
-                    messages.Restore([t for t in command.tags if t not in before.released])
+                    commands.Restore([t for t in command.tags if t not in before.released])
                 )
             raise error
         match command:
-            case messages.Interrupt() | messages.Pause():
+            case commands.Interrupt() | commands.Pause():
                 return sum(answers)
-            case messages.Switch():
+            case commands.Switch():
                 each = [convert(answer, Switched) for answer in answers]
                 interrupted = sum(one.num_interrupted_requests for one in each)
                 stall = max(one.stall_seconds for one in each)

@@ -11,9 +11,10 @@ _REPLY = "0reply0marker0"
 
 
 class Tokenizer:
-    def __init__(self, location: str, takes_parts: bool = False) -> None:
+    def __init__(self, location: str, longest_text: int, takes_parts: bool = False) -> None:
         from transformers import AutoTokenizer
 
+        self._longest_text = longest_text
         self._takes_parts = takes_parts  # the templates of vision models want lists of parts
         advice = "name one with --tokenizer-path, or start with --skip-tokenizer-init"
         try:
@@ -82,6 +83,11 @@ class Tokenizer:
         return self._encode(text, is_bare=False)
 
     def _encode(self, text: str, is_bare: bool) -> list[int]:
+        if len(text) > self._longest_text:  # tokenising takes a hundred times the text's memory
+            raise InvalidInput(
+                f"the prompt's {len(text)} characters are above the limit of {self._longest_text} "
+                "(--max-prompt-characters)"
+            )
         try:
             text.encode()
         except UnicodeError as error:

@@ -17,10 +17,11 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct, convert
 from msgspec.structs import replace
 
-from rollout import messages
+from rollout import commands, messages
+from rollout.commands import Broadcast, Files, Switched
 from rollout.errors import Conflict, InvalidInput, RolloutError, name_some
 from rollout.frontend.replicas import Replicas
-from rollout.messages import Broadcast, Files, InFlight, Switched
+from rollout.messages import InFlight
 
 log = logging.getLogger(__name__)
 
@@ -107,7 +108,7 @@ class Updates:
                 raise refusal or AssertionError
             await self._prepare(transaction, bucket)
             is_sent = True
-            await self._engine.call(messages.Stage(transaction.id, bucket.source))  # type: ignore[arg-type]
+            await self._engine.call(commands.Stage(transaction.id, bucket.source))  # type: ignore[arg-type]
             self._require_open(transaction)
         except BaseException as error:
             if transaction:
@@ -122,13 +123,13 @@ class Updates:
         if transaction.kind == "single":
             bucket.switched = await self._commit(transaction, bucket.policy)
         elif transaction.kind == "implicit" and bucket.policy.in_flight == "abort":
-            await self._engine.call(messages.Interrupt())
+            await self._engine.call(commands.Interrupt())
 
     async def _unblock_sender(self, group: str, source: Files | Broadcast | None) -> None:
         """It is broadcasting already. What is not received would pass for its next bucket."""
         with contextlib.suppress(RolloutError):
             await self._engine.call(
-                messages.Stage(None, source) if source else messages.LeaveGroup(group)
+                commands.Stage(None, source) if source else commands.LeaveGroup(group)
             )
 
     def _admit(
@@ -202,22 +203,22 @@ class Updates:
     async def pause(self, mode: messages.PauseMode) -> int:
         if (current := self._current) and current.kind == "implicit" and current.failure:
             self._close(current)
-        return await self._engine.call(messages.Pause(mode))
+        return await self._engine.call(commands.Pause(mode))
 
     async def unpause(self) -> None:
         async with self._continuing:
             if (current := self._current) and current.kind == "implicit":
                 await self._commit(current, current.policy)
-            await self._engine.call(messages.Continue())
+            await self._engine.call(commands.Continue())
 
     async def relabel(self, version: str, interrupt: bool) -> None:
         async with self._continuing:
             if (current := self._current) and current.kind == "implicit":
                 current.version = version  # it is meant for the weights that have yet to switch
                 version = self._engine.status.weight_version
-            await self._engine.call(messages.Relabel(version, interrupt))
+            await self._engine.call(commands.Relabel(version, interrupt))
 
-    async def join(self, command: messages.JoinGroup) -> None:
+    async def join(self, command: commands.JoinGroup) -> None:
         """A second join under one name is a restarted trainer: what it left is cleared."""
         current = self._current
         if current and not current.is_ending and command.name in self._known_groups:
@@ -244,7 +245,7 @@ class Updates:
                 unsent = await self._check(policy)
                 if check_only:
                     return None
-                switch = messages.Switch(
+                switch = commands.Switch(
                     transaction.version, policy.in_flight, policy.frozen, policy.interrupted_as
                 )
                 switched = convert(await self._engine.call(switch), Switched)
@@ -265,8 +266,8 @@ class Updates:
         return switched
 
     async def _check(self, policy: Policy) -> list[str]:
-        command = messages.Check(policy.partial, with_digest=policy.checksum is not None)
-        found = convert(await self._engine.call(command), messages.Share)
+        command = commands.Check(policy.partial, with_digest=policy.checksum is not None)
+        found = convert(await self._engine.call(command), commands.Share)
         if policy.checksum is not None and found.checksum != policy.checksum.lower():
             raise InvalidInput(
                 f"the weights would have checksum {found.checksum}, not {policy.checksum!r}"
@@ -275,7 +276,7 @@ class Updates:
 
     def _open(self, kind: Literal["single", "explicit", "implicit"]) -> _Transaction:
         number = next(self._ids)
-        self._current = _Transaction(number, kind, self._engine.call(messages.Open(number)))
+        self._current = _Transaction(number, kind, self._engine.call(commands.Open(number)))
         return self._current
 
     def _close(self, transaction: _Transaction | None) -> None:
@@ -295,7 +296,7 @@ class Updates:
     def _drop_staged(self, transaction: _Transaction) -> None:
         self._watch_for_silence(transaction)
         if not self._engine.stopped.done():
-            self._engine.send(messages.Open(None))
+            self._engine.send(commands.Open(None))
 
     def _watch_for_silence(self, transaction: _Transaction) -> None:
         """Restart the clock if the next move is the trainer's, and stop it otherwise."""

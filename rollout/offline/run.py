@@ -13,7 +13,8 @@ from msgspec.structs import asdict, replace
 from tqdm import tqdm
 
 from rollout.config import Settings
-from rollout.errors import InvalidInput, RolloutError
+from rollout.errors import InvalidInput, RolloutError, missing_extra
+from rollout.keys import Keys
 from rollout.offline.jobs import Job, Jobs
 from rollout.offline.options import RunOptions
 from rollout.offline.output import OutputFile
@@ -25,13 +26,13 @@ from rollout.sample import as_record
 from rollout.sampling import SamplingParams, derive_seed
 
 
-def run(options: RunOptions, settings: Settings | None) -> None:
+def run(options: RunOptions, settings: Settings | None, keys: Keys) -> None:
     """Without `settings`, the samples come from `options.server`."""
     _check_early(options)
     reward = find_reward(options.reward, options.answer_key) if options.reward else None
     try:
         with contextlib.closing(OutputFile(options.output)) as output:
-            summary = asyncio.run(_run(options, settings, reward, output))
+            summary = asyncio.run(_run(options, settings, keys, reward, output))
     except OSError as error:
         raise RolloutError(f"{error}; what is written stays, and running again continues") from None
     for name, value in summary.items():
@@ -51,19 +52,23 @@ def _check_early(options: RunOptions) -> None:
     if options.sampling().min_new_tokens > options.max_new_tokens:
         raise InvalidInput("--min-new-tokens is above --max-new-tokens")
     if options.wandb and not importlib.util.find_spec("wandb"):
-        raise InvalidInput("--wandb needs the wandb package, which the `train` extra installs")
+        raise missing_extra("--wandb", "wandb", "train")
     if os.path.isfile(options.input) or not os.path.exists(options.input):  # not a pipe
         next(read_entries(options.input, options.prompt_key, options.encoding), None)
 
 
 async def _run(
-    options: RunOptions, settings: Settings | None, reward: Reward | None, output: OutputFile
+    options: RunOptions,
+    settings: Settings | None,
+    keys: Keys,
+    reward: Reward | None,
+    output: OutputFile,
 ) -> dict[str, float]:
     params = replace(options.sampling(), n=1)
     source = (
         local_sampler(settings, params)
         if settings
-        else remote_sampler(options.server or [], params)
+        else remote_sampler(options.server or [], keys, params)
     )
     with tempfile.TemporaryFile() as spool:
         async with source as sampler:

@@ -7,13 +7,14 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from rollout.api import generate_samples
 from rollout.config import Settings
 from rollout.errors import InvalidInput, RolloutError, Unavailable
 from rollout.frontend.frontend import Frontend
 from rollout.frontend.requests import LiveRequest
+from rollout.keys import Keys
 from rollout.prompts import Prompt
 from rollout.sample import Sample
 from rollout.sampling import SamplingParams
@@ -112,10 +113,12 @@ class _Remote:
 
 
 @contextlib.asynccontextmanager
-async def remote_sampler(urls: list[str], params: SamplingParams) -> AsyncIterator[Sampler]:
+async def remote_sampler(
+    urls: list[str], keys: Keys, params: SamplingParams
+) -> AsyncIterator[Sampler]:
     from trainer_bridge.client import AsyncRolloutClient
 
-    async with AsyncRolloutClient(urls, timeout=20) as client:
+    async with AsyncRolloutClient(urls, timeout=20, **asdict(keys)) as client:
         weights = await client._fleet.expect_what_they_hold()
         servers = client._fleet.current
         infos = [await server.call("GET", "/model_info") for server in servers]

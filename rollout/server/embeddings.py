@@ -15,6 +15,7 @@ from rollout.frontend.frontend import Frontend
 from rollout.frontend.requests import LiveRequest
 from rollout.server.generate_body import build_requests, prompt_fields, read_generate_body
 from rollout.server.http import Json, Ready, read_body, while_connected
+from rollout.server.limits import count_samples
 from rollout.server.schemas import takes
 
 router = APIRouter(tags=["embeddings"])
@@ -52,10 +53,11 @@ async def _pool(
         if (value := getattr(body, key)) is not None
     }
     translated = read_generate_body(fields | {"sampling_params": {"max_new_tokens": 0}})
+    frontend.require_room(count_samples(translated, frontend.settings))
     lives, is_list = await asyncio.to_thread(build_requests, translated, frontend.intake, [])
     for live in lives:
         live.request = replace(live.request, hidden="pooled")
-    submission = await frontend.submit(lives)
+    submission = await frontend.submit(lives, is_bounded=True)
     try:
         await while_connected(request.receive, submission.finished())
     finally:

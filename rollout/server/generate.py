@@ -29,6 +29,7 @@ from rollout.server.http import (
     read_fields,
     while_connected,
 )
+from rollout.server.limits import count_samples
 from rollout.server.schemas import takes
 from rollout.validation import without_nulls
 
@@ -66,6 +67,8 @@ class Generation:
             raise Conflict("server_id: this server has restarted, and may hold other weights")
         if body.return_text_in_logprobs and frontend.vocabulary is None:
             raise InvalidInput("return_text_in_logprobs: the server has no tokenizer")
+        frontend.require_serving()
+        frontend.require_room(count_samples(body, frontend.settings))
         body, additions = await resolve_inputs(frontend, body)
         history = frontend.sessions.history(body.session_params) if body.session_params else []
         if isinstance(body.text, list) or len(body.text or "") > INLINE_CHARACTERS:
@@ -74,7 +77,7 @@ class Generation:
             )
         else:
             lives, is_list = build_requests(body, frontend.intake, history, additions)
-        submission = await frontend.submit(lives)
+        submission = await frontend.submit(lives, is_bounded=True)
         if body.session_params:
             frontend.sessions.record(body.session_params, lives)
         return cls(frontend, body, submission, is_list)

@@ -7,7 +7,7 @@ import numpy as np
 from msgspec import convert as rebuild
 from msgspec.structs import replace
 
-from rollout import messages
+from rollout import commands, messages
 from rollout.errors import InvalidInput
 from rollout.frontend.frontend import Frontend
 from rollout.frontend.images import image_bytes
@@ -65,7 +65,7 @@ async def _with_pictures(frontend: Frontend, body: GenerateBody) -> tuple[Genera
         frontend.intake.check_ids("input_ids", ids)
         # A resumed sample's own output is no place for a picture.
         cut = max(len(ids) - earlier, 0)
-        answer = await frontend.engine.each[0].call(messages.Expand(ids[:cut], images))
+        answer = await frontend.engine.each[0].call(commands.Expand(ids[:cut], images))
         expanded.append(each := rebuild(answer, messages.Expanded))
         each.prompt += ids[cut:]
     additions = [{"pictures": each.pictures} for each in expanded]

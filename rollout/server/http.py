@@ -10,7 +10,7 @@ from fastapi.responses import StreamingResponse
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from rollout.errors import InvalidInput
+from rollout.errors import InvalidInput, TooLarge
 from rollout.frontend.frontend import Frontend
 from rollout.validation import convert, parse_json, without_nulls
 
@@ -42,9 +42,23 @@ def success(message: str, **more: Any) -> Json:
     return Json({"success": True, "message": message, **more})
 
 
+async def bounded_body(request: Request, most: int, flag: str) -> AsyncIterator[bytes]:
+    """The body's pieces. One that declares too many bytes is refused before any is read."""
+    size = 0
+    if int(request.headers.get("content-length", 0)) <= most:
+        async for piece in request.stream():
+            if (size := size + len(piece)) > most:
+                break
+            yield piece
+        else:
+            return
+    raise TooLarge(f"the body is above the limit of {most} bytes ({flag})")
+
+
 async def read_fields(request: Request) -> dict[str, Any]:
     """The body's JSON object. No body is an empty object, and null is a field's default."""
-    body = await request.body()
+    most = request.app.state.frontend.settings.max_body_bytes
+    body = b"".join([piece async for piece in bounded_body(request, most, "--max-body-bytes")])
     fields = parse_json(body, "the body") if body.strip() else None
     if not isinstance(fields, dict | None):
         raise InvalidInput("the body must be a JSON object")

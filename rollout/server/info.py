@@ -14,6 +14,9 @@ from rollout.frontend.frontend import Frontend
 from rollout.server.http import Json, Ready
 
 router = APIRouter(tags=["information"])
+probes = APIRouter(tags=["information"])  # for load balancers and scrapers, which hold no key
+
+_VERSION = version("rollout")
 
 # What clients read from SGLang to learn a server's layout.
 _LAYOUT = {
@@ -41,9 +44,10 @@ def _load(frontend: Frontend) -> dict[str, int | float]:
     }
 
 
-@router.get("/health")
-@router.get("/health_generate")
-async def health(_: Ready) -> Response:
+@probes.get("/health")
+@probes.get("/health_generate")
+async def health(frontend: Ready) -> Response:
+    frontend.require_serving()
     return Response()
 
 
@@ -86,11 +90,12 @@ async def server_info(frontend: Ready) -> Response:
         "device": frontend.started.device,
         "kernels": frontend.started.kernels,
         "chunked_prefill_size": frontend.started.token_budget,
+        "max_update_bytes": frontend.started.update_bytes,
     }
     live = {
-        "version": version("rollout"),
+        "version": _VERSION,
         "server_id": frontend.id,
-        "state": state,
+        "state": "draining" if frontend.is_draining else state,
         "paused_since": status.paused_since,
         "released": status.released,
         "weight_version": status.weight_version,
@@ -101,6 +106,23 @@ async def server_info(frontend: Ready) -> Response:
         "internal_states": [load],
     }
     return Json(asdict(frontend.settings) | _LAYOUT | resolved | frontend.limits | live | load)
+
+
+@router.get("/weights_checksum")
+async def weights_checksum(frontend: Ready) -> Response:
+    checksum, version = await frontend.checksum()
+    about = {
+        "dtype": frontend.model.spec.dtype,
+        "server_id": frontend.id,
+        "adapters": frontend.adapters.names,
+    }
+    return Json({"checksum": checksum, "weight_version": version} | about)
+
+
+@router.get("/get_weight_version")
+@router.get("/weight_version", include_in_schema=False)
+async def get_weight_version(frontend: Ready) -> Response:
+    return Json({"weight_version": frontend.engine.status.weight_version})
 
 
 @router.get("/get_memory_pool_size")
@@ -154,7 +176,7 @@ class _Metrics:
         yield from (CounterMetricFamily(*counter) for counter in counters)
 
 
-@router.get("/metrics")
+@probes.get("/metrics")
 async def metrics(frontend: Ready) -> Response:
     text = generate_latest(_Metrics(frontend)) + generate_latest(frontend.activity.registry)
     return Response(text, media_type=CONTENT_TYPE_LATEST)

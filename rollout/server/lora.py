@@ -6,11 +6,11 @@ from typing import Annotated
 from fastapi import APIRouter, Request, Response
 from msgspec import Meta, Struct
 
+from rollout.commands import Files
 from rollout.errors import InvalidInput
 from rollout.frontend.adapters import PeftConfig, read_peft
 from rollout.frontend.frontend import Frontend
 from rollout.frontend.updates import Label
-from rollout.messages import Files
 from rollout.server import sources
 from rollout.server.http import Json, Ready, read_body
 from rollout.server.schemas import takes

@@ -10,7 +10,7 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import PlainTextResponse
 from msgspec import Meta, Struct
 
-from rollout import messages
+from rollout import commands
 from rollout.config import Count, LogLevel, RequestsLevel
 from rollout.errors import InvalidInput
 from rollout.server.http import Json, Ready, read_body
@@ -62,7 +62,7 @@ async def start_profile(request: Request, frontend: Ready) -> Response:
     folder = await asyncio.to_thread(_trace_folder, frontend.settings.profile_dir, body.output_dir)
     stem = str(folder / f"{body.profile_prefix}-{time.time_ns() // 10**6}")
     await frontend.engine.call(
-        messages.StartProfile(stem, body.num_steps or 0, body.with_stack, body.record_shapes)
+        commands.StartProfile(stem, body.num_steps or 0, body.with_stack, body.record_shapes)
     )
     return PlainTextResponse("Profiling has started.\n")
 
@@ -70,7 +70,7 @@ async def start_profile(request: Request, frontend: Ready) -> Response:
 @router.post("/stop_profile")
 @router.get("/stop_profile", include_in_schema=False)
 async def stop_profile(frontend: Ready) -> Response:
-    await frontend.engine.call(messages.StopProfile())
+    await frontend.engine.call(commands.StopProfile())
     return PlainTextResponse("The trace is written.\n")
 
 
@@ -91,7 +91,7 @@ async def set_internal_state(request: Request, frontend: Ready) -> Response:
             )
     limits |= at_launch | limits | changes
     await frontend.engine.call(
-        messages.Limit(limits["chunked_prefill_size"], limits["max_running_requests"])
+        commands.Limit(limits["chunked_prefill_size"], limits["max_running_requests"])
     )
     return Json([True] * frontend.settings.dp_size)
 

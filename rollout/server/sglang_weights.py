@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from fastapi import APIRouter, Request, Response
 from msgspec import Meta, Struct
 
-from rollout import messages
+from rollout import commands
 from rollout.config import Count
 from rollout.errors import InvalidInput
 from rollout.frontend.frontend import Frontend
@@ -111,7 +111,7 @@ async def init_weights_update_group(request: Request, frontend: Ready) -> Respon
         raise InvalidInput("backend: nccl needs a server on a GPU; use gloo")
     address = body.master_address.removeprefix("[").removesuffix("]")
     await frontend.updates.join(
-        messages.JoinGroup(
+        commands.JoinGroup(
             body.group_name,
             address,
             body.master_port,
@@ -126,7 +126,7 @@ async def init_weights_update_group(request: Request, frontend: Ready) -> Respon
 @router.post("/destroy_weights_update_group", openapi_extra=takes(LeaveBody))
 async def destroy_weights_update_group(request: Request, frontend: Ready) -> Response:
     await frontend.engine.call(
-        messages.LeaveGroup((await read_body(request, LeaveBody)).group_name)
+        commands.LeaveGroup((await read_body(request, LeaveBody)).group_name)
     )
     return success("left the group")
 
@@ -136,12 +136,6 @@ async def update_weight_version(request: Request, frontend: Ready) -> Response:
     body = await read_body(request, VersionBody)
     await frontend.updates.relabel(body.new_version, body.abort_all_requests)
     return success("the version has its new label", new_version=body.new_version)
-
-
-@router.get("/get_weight_version")
-@router.get("/weight_version", include_in_schema=False)
-async def get_weight_version(frontend: Ready) -> Response:
-    return Json({"weight_version": frontend.engine.status.weight_version})
 
 
 @router.post("/get_weights_by_name", openapi_extra=takes(ReadBody))

@@ -11,10 +11,11 @@ from typing import Annotated, Any, Literal
 from fastapi import Request
 from msgspec import Meta, Struct
 
+from rollout.commands import Broadcast, Files
 from rollout.errors import InvalidInput
 from rollout.frontend.frontend import Frontend
 from rollout.frontend.updates import Bucket
-from rollout.messages import Broadcast, Files
+from rollout.server.http import bounded_body
 from rollout.system import REST_PER_WORK, yield_to_generation
 from rollout.validation import convert
 
@@ -37,7 +38,7 @@ class DiskBody(Struct):
 class BroadcastBody(Struct):
     names: Annotated[list[str], Meta(min_length=1)]
     dtypes: list[str]
-    shapes: list[list[Annotated[int, Meta(ge=0, le=2**40)]]]
+    shapes: list[Annotated[list[Annotated[int, Meta(ge=0, le=2**40)]], Meta(max_length=8)]]
     group_name: str = DEFAULT_GROUP
     load_format: str | None = None
 
@@ -99,10 +100,10 @@ async def _save(request: Request, file: Any, frontend: Frontend) -> bytes:
     """Write the body to `file` and return its first bytes."""
     head, size, pending = b"", 0, list[bytes]()
     loop, timeout = asyncio.get_running_loop(), frontend.settings.weight_update_timeout
-    rested_at = time.thread_time()
+    rested_at, most = time.thread_time(), frontend.started.update_bytes
     try:
         async with asyncio.timeout(timeout) as deadline:
-            async for chunk in request.stream():
+            async for chunk in bounded_body(request, most, "--max-update-bytes"):
                 head += chunk[: 9 - len(head)]
                 pending.append(chunk)
                 if (size := size + len(chunk)) >= WRITE_BYTES:

@@ -1,4 +1,4 @@
-"""Our own routes for weights: one call for any source, transactions and checksums."""
+"""Our own routes for weights: one call for any source, and transactions."""
 
 from typing import Any
 
@@ -6,10 +6,10 @@ from fastapi import APIRouter, Request, Response
 from msgspec import Struct
 from msgspec.structs import asdict
 
+from rollout.commands import Switched
 from rollout.errors import InvalidInput, name_some
 from rollout.frontend.frontend import Frontend
 from rollout.frontend.updates import Policy, UpdateOptions
-from rollout.messages import Switched
 from rollout.server import sources
 from rollout.server.http import Json, Ready, read_fields, success
 from rollout.server.schemas import takes
@@ -71,6 +71,7 @@ async def update_weights(request: Request, frontend: Ready) -> Response:
 
 @router.post("/begin_weight_update")
 async def begin_weight_update(request: Request, frontend: Ready) -> Response:
+    frontend.require_serving()
     if (await read_fields(request)).get("selector", "all") not in ("all", "target"):
         raise InvalidInput("selector: there is one model to update; use all")
     return success("an update is open", transaction_id=frontend.updates.begin())
@@ -90,14 +91,3 @@ async def end_weight_update(request: Request, frontend: Ready) -> Response:
 async def abort_weight_update(request: Request, frontend: Ready) -> Response:
     was_open = frontend.updates.abort(sources.transaction_of(request))
     return success("the update is dropped" if was_open else "no update was open")
-
-
-@router.get("/weights_checksum")
-async def weights_checksum(frontend: Ready) -> Response:
-    checksum, version = await frontend.checksum()
-    about = {
-        "dtype": frontend.model.spec.dtype,
-        "server_id": frontend.id,
-        "adapters": frontend.adapters.names,
-    }
-    return Json({"checksum": checksum, "weight_version": version} | about)

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from checks.shapes import TOY
+from rollout.commands import Switch
 from rollout.engine.models.decoder import Decoder
 from rollout.engine.plan import Chunk, Draw, Scoring
 from rollout.engine.runner import Runner
@@ -17,7 +18,7 @@ from rollout.engine.startup import largest_step
 from rollout.kernels import choose_kernels
 from rollout.kernels.cpu import CpuKernels
 from rollout.kernels.triton.launch import recording
-from rollout.messages import Logprobs, Switch
+from rollout.messages import Logprobs
 from rollout.model_spec import read_spec
 from rollout.sampling import SamplingParams
 from tests.bridge.test_deepspeed import ENVIRONMENT

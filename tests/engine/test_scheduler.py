@@ -8,13 +8,14 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
+from rollout.commands import Switch
 from rollout.constants import PAGE_SIZE
 from rollout.engine.core import Core
 from rollout.engine.plan import Result
 from rollout.engine.scheduler import Scheduler
 from rollout.engine.speculation import Speculation
 from rollout.errors import InvalidInput
-from rollout.messages import Request, Switch, Token
+from rollout.messages import Request, Token
 from rollout.sampling import SamplingParams, uniform
 
 STOP = 2
@@ -169,5 +170,5 @@ TestTraffic.settings = settings(max_examples=220, stateful_step_count=40)
 
 
 def test_the_scheduler_and_the_server_load_without_torch():
-    code = "import sys, rollout.engine.core, rollout.server.app; sys.exit('torch' in sys.modules)"
+    code = "import sys, rollout.engine.core, rollout.server.serve; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -4,8 +4,9 @@ import gc
 
 import pytest
 
+from rollout.commands import Switch
 from rollout.engine import speculation
-from rollout.messages import Logprobs, Switch
+from rollout.messages import Logprobs
 from tests.support.local import Local, ids, values
 from tests.support.models import gap, logprobs_of, random_ids, tokenizer
 

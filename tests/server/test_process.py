@@ -1,14 +1,14 @@
-"""Servers started with other flags, and how a server starts and ends."""
+"""Servers started with other flags, and starts that fail."""
 
+import signal
 import socket
 import subprocess
 import sys
 
-import psutil
 import pytest
 
 from tests.support.models import BOS, EOS, encode, scripted
-from tests.support.server import ENDLESS, Server, background, finish, pairs, wait_until
+from tests.support.server import ENDLESS, Server, background, finish, has_ended, pairs, wait_until
 
 AREAL_FLAGS = """
     --tokenizer-mode auto --load-format auto --kv-cache-dtype auto --trust-remote-code
@@ -21,18 +21,12 @@ AREAL_FLAGS = """
     --log-level warning --log-level-http warning --dist-init-addr localhost:1 --base-gpu-id 0
     --cuda-graph-bs 1 2 4 --skip-tokenizer-init --enable-memory-saver
 """
+HUGE = '{"intermediate_size": 2000000, "num_hidden_layers": 1000}'
 
 
 def rollout(*arguments):
     command = [sys.executable, "-m", "rollout", *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True)
-
-
-def has_ended(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 def test_areals_flags_no_tokenizer_and_a_small_pool(a):
@@ -55,7 +49,7 @@ def test_areals_flags_no_tokenizer_and_a_small_pool(a):
         wait_until(lambda: has_ended(server.worker))
 
 
-def test_incremental_streams_and_a_clean_stop(a, tmp_path):
+def test_incremental_streams_and_ctrl_c(a, tmp_path):
     (config := tmp_path / "serve.yaml").write_text("incremental-streaming-output: true\nport: 1\n")
     with Server(a.path, "--config", config) as server:
         script = encode("世界🙂!")
@@ -66,24 +60,9 @@ def test_incremental_streams_and_a_clean_stop(a, tmp_path):
 
         waiter = background.submit(server.post, "/generate", **server.body([5], **ENDLESS))
         server.await_tokens()
-        server.process.terminate()
+        server.process.send_signal(signal.SIGINT)
         assert waiter.result().status_code == 503
         assert server.process.wait() == 0 and has_ended(server.worker)
-
-
-@pytest.mark.parametrize(("fault", "cause"), [("kill", "signal 9"), ("suspend", "stuck")])
-def test_a_dead_or_stuck_engine_fails_its_waiters_and_the_server(a, fault, cause):
-    with Server(a.path, "--watchdog-timeout", "3") as server:
-        server.ok("/pause_generation")
-        waiter = background.submit(server.post, "/generate", **server.body([5]))
-        wait_until(lambda: server.info()["num_held_reqs"])
-        if fault == "suspend":  # a pause longer than the watchdog's patience is no fault
-            with pytest.raises(TimeoutError):
-                waiter.result(timeout=4)
-        assert server.http.get("/health").status_code == 200
-        getattr(server.worker, fault)()
-        assert waiter.result().status_code == 503 and cause in waiter.result().text
-        assert server.process.wait() == 1 and has_ended(server.worker)
 
 
 @pytest.mark.parametrize(
@@ -94,10 +73,13 @@ def test_a_dead_or_stuck_engine_fails_its_waiters_and_the_server(a, fault, cause
         (["--max-running-requests", "0"], "max_running_requests"),
         (["--config", "absent.yaml"], "absent.yaml"),
         (["--model-path", "/no/such/model", "--port", "0"], "/no/such/model"),
+        (["--api-key", ""], "not empty"),
+        (["--port", "0", "--max-total-tokens", "2000000000"], "not enough memory for the KV pool"),
+        (["--port", "0", "--load-format", "dummy", "--json-model-override-args", HUGE], "memory"),
     ],
 )
 def test_a_bad_start_is_one_line(a, flags, cause):
-    result = rollout("serve", "--model-path", a.path, *flags)
+    result = rollout("serve", "--model-path", a.path, "--device", "cpu", *flags)
     assert result.returncode == 2
     assert cause in result.stderr and len(result.stderr.splitlines()) == 1
 

@@ -137,9 +137,18 @@ def test_kept_sets_give_a_ratio_of_one_with_ties_at_the_cut(server, a):
         assert abs(row[ids[step]] - torch.logsumexp(row[own], 0) - logprobs[step]) < 1e-3
 
 
-def test_logits_that_overflow_fail_that_request_alone(server):
-    bystander = server.start_endless(PROMPT)
-    params = {"repetition_penalty": 1e-44, "logit_bias": {7: 50}, "ignore_eos": True}
-    response = server.post("/generate", **server.body(PROMPT, frequency_penalty=-2, **params))
-    assert response.status_code == 500 and "not finite" in response.json()["message"]
-    assert not bystander.done()
+def test_logits_that_overflow_fail_that_request_alone(server, a):
+    """The weights are finite. One token's embedding overflows in the first layer's norm."""
+    weights = {name: tensor.clone() for name, tensor in a.weights.items()}
+    weights["model.embed_tokens.weight"][:, 0] = 0
+    weights["model.embed_tokens.weight"][299, 0] = 1
+    weights["model.layers.0.input_layernorm.weight"][0] = 3e38
+    server.upload(weights).raise_for_status()
+    params = {"sampling_seed": 1, "ignore_eos": True, "logit_bias": {299: -100}}
+    other = server.start_endless([5], **params)
+    failure = server.post("/generate", **server.body([5] * 40 + [299] * 40))
+    assert failure.status_code == 500 and "not finite" in failure.text
+    server.await_tokens(100)  # into the pages that it has left
+    server.ok("/interrupt")
+    made = pairs(other.result())
+    assert made == pairs(server.generate([5], max_new_tokens=len(made[0]), **params))

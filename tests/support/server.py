@@ -1,6 +1,7 @@
 """A real server in a process of its own, and a plain HTTP client for it."""
 
 import json
+import signal
 import subprocess
 import sys
 import tempfile
@@ -34,6 +35,13 @@ def finish(reply):
     return reply["meta_info"]["finish_reason"]["type"]
 
 
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
 class Server:
     def __init__(self, model_path, *flags, port=0, env=None):
         command = [sys.executable, "-m", "rollout", "serve", "--model-path", str(model_path)]
@@ -57,7 +65,7 @@ class Server:
         return self
 
     def __exit__(self, *_):
-        self.process.terminate()
+        self.process.send_signal(signal.SIGINT)
         self.process.communicate(timeout=DEADLINE)
         self.http.close()
 

@@ -118,7 +118,7 @@ def test_bad_joins_and_announcements(server, trainer):
     for change, cause in [
         ({"dtypes": ["load"]}, "dtypes"),
         ({"shapes": []}, "same length"),
-        ({"shapes": [[2**40] * 2]}, "no memory"),
+        ({"shapes": [[2**40] * 2]}, "--max-update-bytes"),
     ]:
         assert_refused(trainer.announce({HEAD: torch.ones(1)}, **change).result(), cause)
         # Its broadcast may be on the way, and must not be taken for the next bucket's.

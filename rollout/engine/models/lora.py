@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from rollout.checksum import format_checksum, tensor_digest
+from rollout.commands import LoadAdapter
 from rollout.engine.weights.files import read_files
 from rollout.engine.weights.live import Block, LiveWeights
 from rollout.errors import InvalidInput
 from rollout.kernels.interface import Kernels, Matrix
-from rollout.messages import LoadAdapter
 
 _NAME = re.compile(
     r"(?:base_model\.model\.)?(model\.layers\.\d+\.\w+\.\w+_proj)\.lora_([AB])\.weight"

@@ -11,10 +11,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from rollout.commands import Broadcast, JoinGroup
 from rollout.engine.weights.files import NamedTensors
 from rollout.errors import InvalidInput
 from rollout.kernels.memory import mapped_zeros
-from rollout.messages import Broadcast, JoinGroup
 from rollout.side_group import Broadcasting, build_backend
 
 LAST_BYTES_SECONDS = 2.0  # what a trainer sent just before it left may still be on its way
@@ -63,10 +63,16 @@ class Group:
             where = f"{join.address!r} port {join.port}"
             raise InvalidInput(f"cannot join the group at {where}: {error}") from None
 
-    def receive(self, bucket: Broadcast) -> NamedTensors:
+    def receive(self, bucket: Broadcast, most_bytes: int) -> NamedTensors:
         """Yield each tensor as it arrives. It is valid only until the next one is asked for."""
         dtypes = [_dtype(name) for name in bucket.dtypes]
         sizes = [math.prod(s) * d.itemsize for s, d in zip(bucket.shapes, dtypes, strict=True)]
+        spans = (math.prod(filter(None, shape)) for shape in bucket.shapes)  # a zero hides a size
+        if (declared := max(sum(sizes), *spans)) > most_bytes:
+            raise GroupLost(
+                f"shapes: {declared} bytes are above the limit of {most_bytes} "
+                "(--max-update-bytes), so the group is closed"
+            )
         memory = self._allocate(sum(sizes) if bucket.flattened else max(sizes))
         if bucket.flattened:
             self._fill(memory[: sum(sizes)])

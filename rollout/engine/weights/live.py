@@ -4,6 +4,7 @@ A model declares its weights here, fused and packed as its kernels like them. Th
 each checkpoint tensor is a range of rows in one of them, and is overwritten in place.
 """
 
+import math
 import re
 from dataclasses import dataclass
 from typing import Any
@@ -55,6 +56,10 @@ class LiveWeights:
     @property
     def full_shapes(self) -> dict[str, tuple[int, ...]]:
         return {name: block.full_shape for name, block in self.blocks.items()}
+
+    @property
+    def own_bytes(self) -> int:
+        return sum(math.prod(block.shape) for block in self.blocks.values()) * self.dtype.itemsize
 
     def resolve(self, name: str) -> str:
         """A name as the model spells it, if it has one like it."""

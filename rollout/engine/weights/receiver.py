@@ -7,13 +7,13 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
-from rollout import messages
+from rollout import commands
+from rollout.commands import Broadcast, Files, JoinGroup, WeightCommand
 from rollout.engine import cuda
 from rollout.engine.weights.files import read_files
 from rollout.engine.weights.group import Group, GroupLost
 from rollout.engine.weights.staging import Staging
 from rollout.errors import InvalidInput
-from rollout.messages import Broadcast, Files, JoinGroup, WeightCommand
 from rollout.system import REST_PER_WORK, yield_to_generation
 
 
@@ -34,15 +34,16 @@ class Receiver:
     def __init__(
         self,
         staging: Staging,
-        load_adapter: Callable[[messages.LoadAdapter], None],
+        load_adapter: Callable[[commands.LoadAdapter], None],
         timeout: float,
+        most_bytes: int,
         rank_in_server: int,
         is_generating: Callable[[], bool],
     ) -> None:
         self._is_generating = is_generating
         self._rank_in_server = rank_in_server
         self._staging, self._load_adapter = staging, load_adapter
-        self._timeout = timeout
+        self._timeout, self._most_bytes = timeout, most_bytes
         self._in_order, self._any_order = self._threads(1), self._threads(8)
         self._memberships: dict[str, _Membership] = {}
 
@@ -56,36 +57,36 @@ class Receiver:
     def submit(self, command: WeightCommand) -> Future[Any]:
         """Start a command."""
         match command:
-            case messages.Open(transaction):
+            case commands.Open(transaction):
                 return self._in_order.submit(self._staging.open, transaction)
-            case messages.Stage(transaction, Broadcast() as bucket):
+            case commands.Stage(transaction, Broadcast() as bucket):
                 if member := self._memberships.get(bucket.group):
                     return member.thread.submit(self._receive, member, transaction, bucket)
-            case messages.JoinGroup():
+            case commands.JoinGroup():
                 self._leave(command.name)  # a restarted trainer replaces its old group
                 member = self._memberships[command.name] = _Membership(self._threads(1))
                 return member.thread.submit(self._join, member, command)
-            case messages.LeaveGroup(name) if self._leave(name):
+            case commands.LeaveGroup(name) if self._leave(name):
                 return self._any_order.submit(lambda: None)
         return self._any_order.submit(self._execute, command)
 
     def _execute(self, command: WeightCommand) -> Any:
         match command:
-            case messages.Stage(transaction, Files(paths)):
+            case commands.Stage(transaction, Files(paths)):
                 for name, tensor in read_files(paths):
                     began = time.thread_time()
                     self._staging.put(transaction, name, tensor)
                     if self._staging.live.device.type == "cpu" and self._is_generating():
                         time.sleep(REST_PER_WORK * (time.thread_time() - began))
-            case messages.LoadAdapter():
+            case commands.LoadAdapter():
                 self._load_adapter(command)
-            case messages.Check(partial, with_digest):
+            case commands.Check(partial, with_digest):
                 return self._staging.check(partial, with_digest)
-            case messages.Checksum():
-                return messages.Share(self._staging.digest({}), [])
-            case messages.ReadWeight(name, rows):
+            case commands.Checksum():
+                return commands.Share(self._staging.digest({}), [])
+            case commands.ReadWeight(name, rows):
                 return self._staging.live_rows(name, rows)
-            case messages.Stage(_, Broadcast(name)) | messages.LeaveGroup(name):
+            case commands.Stage(_, Broadcast(name)) | commands.LeaveGroup(name):
                 raise _no_group(name)
 
     def _join(self, member: _Membership, command: JoinGroup) -> None:
@@ -105,7 +106,7 @@ class Receiver:
             raise _no_group(bucket.group)
         refusal = None
         try:
-            for name, tensor in member.group.receive(bucket):
+            for name, tensor in member.group.receive(bucket, self._most_bytes):
                 try:
                     if transaction is not None and refusal is None:
                         self._staging.put(transaction, name, tensor)

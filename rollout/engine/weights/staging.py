@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from rollout.checksum import tensor_digest
+from rollout.commands import Share
 from rollout.engine import cuda
 from rollout.engine.weights.files import Stored
 from rollout.engine.weights.live import LiveWeights
 from rollout.errors import InvalidInput, name_some
 from rollout.kernels.memory import mapped_zeros
-from rollout.messages import Share
 from rollout.names import canonical
 
 _READ_ELEMENTS = 2**20  # of the live weights at once
@@ -152,7 +152,7 @@ class Staging:
 
     def live_rows(self, name: str, count: int) -> list[tuple[int, list[Any]]]:
         """This rank's block of a parameter's first rows, if it has one, behind its first column."""
-        block = self.live.blocks[parameter := self._resolve(name)]
+        block = self.live.blocks[parameter := self._resolve(self.live.resolve(name))]
         top, left = block.corner
         if not block.is_owned or count <= top:
             return []

@@ -1,0 +1,42 @@
+"""The limits of one call, checked before anything is tokenised or copied for each sample."""
+
+from typing import Any
+
+from rollout.config import Settings
+from rollout.errors import InvalidInput
+from rollout.server.generate_body import GenerateBody
+
+
+def _count_prompts(body: GenerateBody) -> int:
+    if isinstance(body.text, list):
+        return len(body.text)
+    if body.input_ids and isinstance(body.input_ids[0], list):
+        return len(body.input_ids)
+    embeds = body.input_embeds
+    return len(embeds) if embeds and embeds[0] and isinstance(embeds[0][0], list) else 1
+
+
+def _each(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def count_samples(body: GenerateBody, settings: Settings) -> int:
+    """Refuses what is past a limit. Values of a wrong type are left for the readers to name."""
+
+    def check(field: str, amount: int, limit: str) -> None:
+        if amount > (most := getattr(settings, limit)):
+            flag = "--" + limit.replace("_", "-")
+            raise InvalidInput(f"{field}: {amount} is above the limit of {most} ({flag})")
+
+    check("the number of prompts", prompts := _count_prompts(body), "max_batch_size")
+    check("top_logprobs_num", max(_each(body.top_logprobs_num), default=0), "max_top_logprobs")
+    n = 1
+    for params in _each(body.sampling_params)[:prompts]:
+        if isinstance(params.get("n"), int):
+            check("sampling_params.n", n := max(n, params["n"]), "max_n")
+        for name in ("stop", "stop_regex"):
+            stops, field = _each(params.get(name)), f"sampling_params.{name}"
+            check(f"the number of {field}", len(stops), "max_stop_strings")
+            longest = max((len(stop) for stop in stops if isinstance(stop, str)), default=0)
+            check(f"the length of {field}", longest, "max_stop_length")
+    return prompts * n

@@ -1,0 +1,106 @@
+"""The server's life: listen, start the engine, drain and stop."""
+
+import asyncio
+import contextlib
+import ipaddress
+import logging
+import signal
+import socket
+from collections.abc import Iterator
+from typing import Any
+
+import uvicorn
+
+from rollout.config import Settings
+from rollout.errors import InvalidInput, Unavailable
+from rollout.frontend.activity import log_throughput
+from rollout.frontend.frontend import Frontend
+from rollout.keys import Keys
+from rollout.server.app import build_app
+from rollout.system import allow_many_connections
+
+log = logging.getLogger(__name__)
+
+BACKLOG = 8192  # trainers open thousands of connections at once
+KEEP_ALIVE_SECONDS = 600  # above clients' own, so that they never send on one that we just closed
+LAST_REPLIES_SECONDS = 3
+
+
+class _Server(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # `serve` handles them: waiting requests must be answered before uvicorn can stop
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    allow_many_connections()
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        return socket.create_server((host.strip("[]"), port), family=family, backlog=BACKLOG)
+    except (OSError, TypeError) as error:
+        raise InvalidInput(f"cannot listen on {host!r} port {port}: {error}") from None
+
+
+def _warn_if_open(host: str, keys: Keys) -> None:
+    if not ipaddress.ip_address(host).is_loopback and not keys.api_key:
+        may = "generate" if keys.admin_api_key else "generate, and replace the weights"
+        log.warning("listening on %s without --api-key: anyone who reaches it can %s", host, may)
+
+
+async def _run(frontend: Frontend, url: str, terminated: asyncio.Future[None]) -> None:
+    settings, stopped = frontend.settings, frontend.engine.stopped
+    await frontend.start()
+    log.info("%s kernels, a KV pool of %d tokens", frontend.started.kernels, frontend.pool_tokens)
+    print(f"Serving {settings.model_path} at {url}", flush=True)
+    reporting = asyncio.create_task(
+        log_throughput(lambda: frontend.engine.status, settings.log_interval)
+    )
+    try:
+        ends: list[asyncio.Future[Any]] = [stopped, terminated]
+        await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
+        if stopped.done():
+            raise Unavailable(stopped.result())
+        log.info("draining %d requests", len(frontend.requests))
+        await frontend.drain()
+    finally:
+        reporting.cancel()
+
+
+async def serve(settings: Settings, keys: Keys) -> None:
+    """Serve until SIGINT or SIGTERM. Raises if the engine cannot start, or stops."""
+    listener = _listen(settings.host, settings.port)
+    host, port = listener.getsockname()[:2]
+    url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    _warn_if_open(host, keys)
+    frontend = Frontend(settings)
+    config = uvicorn.Config(
+        build_app(frontend, keys),
+        lifespan="off",
+        log_config=None,
+        log_level="warning",
+        access_log=False,
+        backlog=BACKLOG,
+        timeout_keep_alive=KEEP_ALIVE_SECONDS,
+        timeout_graceful_shutdown=LAST_REPLIES_SECONDS,
+    )
+    server = _Server(config)
+    serving = asyncio.create_task(server.serve([listener]))
+    terminated: asyncio.Future[None] = asyncio.Future()
+    running = asyncio.create_task(_run(frontend, url, terminated))
+
+    def on_sigterm() -> None:
+        # A second one changes nothing: supervisors send it to a process and to its group.
+        if not frontend.is_ready:
+            running.cancel()
+        elif not terminated.done():
+            terminated.set_result(None)
+
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, on_sigterm)
+    asyncio.get_running_loop().add_signal_handler(signal.SIGINT, running.cancel)
+    try:
+        with contextlib.suppress(asyncio.CancelledError):
+            await running
+    finally:
+        frontend.close()
+        server.should_exit = True
+        await serving

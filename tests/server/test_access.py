@@ -1,0 +1,137 @@
+"""Keys, and pages of other sites."""
+
+import json
+import logging
+import os
+
+import pytest
+
+from rollout import RolloutError, cli
+from rollout.keys import Keys
+from rollout.server import serve
+from tests.support.server import Server
+from trainer_bridge import RolloutClient, WeightSync
+
+USER, ADMIN = "user-5f1c", "admin-90ae"
+OPEN = {"/health", "/health_generate", "/metrics"}
+FOR_USERS = """
+    /generate /vertex_generate /v1/completions /v1/chat/completions /tokenize /encode /classify
+    /v1/embeddings /open_session /close_session /parse_function_call /separate_reasoning
+    /model_info /server_info /v1/models /v1/loads /get_memory_pool_size /weights_checksum
+    /get_weight_version
+"""
+
+
+def bearer(key):
+    return {"authorization": f"Bearer {key}"}
+
+
+@pytest.fixture(scope="module")
+def locked(a):
+    flags = ("--api-key", USER, "--log-level", "debug", "--log-requests")
+    with Server(a.path, *flags, env=os.environ | {"ROLLOUT_ADMIN_API_KEY": ADMIN}) as running:
+        yield running
+        assert USER not in running.log() and ADMIN not in running.log()
+
+
+def test_every_route_needs_its_key(locked):
+    paths = locked.get("/openapi.json")["paths"]
+    assert len(paths) > 40 and paths.keys() >= OPEN | set(FOR_USERS.split())
+    for path, methods in paths.items():
+        for method in methods:
+
+            def status(headers, method=method, path=path):
+                return locked.http.request(method, path, headers=headers, content=b"!").status_code
+
+            for headers in ({}, bearer(USER[:-1]), bearer(ADMIN + "x"), {"authorization": USER}):
+                assert status(headers) == (200 if path in OPEN else 401), path
+            assert (status(bearer(USER)) != 401) == (path in OPEN or path in FOR_USERS.split())
+            assert status(bearer(ADMIN)) != 401
+    for alias in ("/flush_cache", "/release_memory_occupation", "/get_weights_by_name"):
+        assert locked.http.get(alias, headers=bearer(USER)).status_code == 401
+    locked.http.post("/abort_weight_update", headers=bearer(ADMIN)).raise_for_status()
+
+
+def test_no_reply_shows_a_key(locked):
+    refusal = locked.http.post("/interrupt", headers={"authorization": b"Bearer \xff"})
+    assert refusal.headers["www-authenticate"] == "Bearer" and "--admin-api-key" in refusal.text
+    for route in ("/server_info", "/model_info", "/metrics", "/openapi.json"):
+        text = locked.http.get(route, headers=bearer(ADMIN)).raise_for_status().text
+        assert USER not in text and ADMIN not in text
+
+
+def test_the_bridge_sends_its_key(locked, b, monkeypatch):
+    with RolloutClient(locked.url) as client, pytest.raises(RolloutError, match="--api-key"):
+        client.generate([5])
+    with RolloutClient(locked.url, api_key=USER) as client:
+        assert client.generate([5], max_new_tokens=3, ignore_eos=True).finish_reason == "length"
+        with pytest.raises(RolloutError, match="--admin-api-key"):
+            client.interrupt()
+    monkeypatch.setenv("ROLLOUT_ADMIN_API_KEY", ADMIN)
+    with RolloutClient(locked.url) as client:
+        version = WeightSync(client, b.model, transport="tensor").push().weight_version
+        assert client.generate([5], max_new_tokens=1).weight_version == version
+
+
+def test_rollout_run_needs_only_the_plain_key(locked, tmp_path, capsys):
+    (prompts := tmp_path / "in.jsonl").write_text('{"prompt": "a"}\n')
+    command = ["run", "--server", locked.url, "--input", str(prompts), "--max-new-tokens", "2"]
+    command += ["--output", str(tmp_path / "out.jsonl")]
+    assert cli.main(command) == 1 and "--api-key" in capsys.readouterr().err
+    assert cli.main([*command, "--api-key", USER]) == 0
+    assert len(list(map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines()))) == 8
+    assert not any(USER in path.read_text() for path in tmp_path.iterdir())
+
+
+def test_a_mistake_at_start_up_shows_no_key(tmp_path, capsys):
+    (config := tmp_path / "serve.yaml").write_text(f"api_key: {USER}: x\n")
+    assert cli.main(["serve", "--config", str(config)]) == 2
+    assert cli.main(["serve", "--model-path", "m", "--api-key", f"{USER} x"]) == 2
+    with pytest.raises(SystemExit):
+        cli.main(["serve", "--apikey", USER])
+    errors = capsys.readouterr().err
+    assert "line 1" in errors and "--apikey" in errors and USER not in errors
+
+
+@pytest.mark.parametrize(
+    ("host", "keys", "warning"),
+    [
+        ("127.0.0.1", Keys(), ""),
+        ("::1", Keys(), ""),
+        ("0.0.0.0", Keys(), "can generate, and replace the weights\n"),
+        ("::", Keys(admin_api_key=ADMIN), "can generate\n"),
+        ("0.0.0.0", Keys(api_key=USER), ""),
+    ],
+)
+def test_an_open_address_gets_a_warning(caplog, host, keys, warning):
+    with caplog.at_level(logging.WARNING):
+        serve._warn_if_open(host, keys)
+    assert caplog.text.endswith(warning) and bool(caplog.text) == bool(warning)
+
+
+@pytest.mark.parametrize(
+    "headers",
+    [
+        {"origin": "http://other.test"},
+        {"origin": "null"},
+        {"origin": "http://127.0.0.1:1"},
+        {"sec-fetch-site": "cross-site"},
+        {"referer": "http://other.test/page"},
+        {"origin": "http://rebound.test:30000", "host": "rebound.test:30000"},
+    ],
+)
+def test_other_sites_are_refused(server, headers):
+    for method, route in (("POST", "/pause_generation"), ("GET", "/release_memory_occupation")):
+        reply = server.http.request(method, route, headers=headers)
+        assert reply.status_code == 403 and "access-control-allow-origin" not in reply.headers
+    assert server.info()["state"] == "serving"
+
+
+def test_the_servers_own_page_may_call_it(server):
+    own = {"origin": server.url, "referer": f"{server.url}/docs", "sec-fetch-site": "same-origin"}
+    assert server.http.post("/interrupt", headers=own).status_code == 200
+
+
+def test_no_log_message_can_forge_a_line():
+    record = logging.makeLogRecord({"msg": "%s", "args": ("a\nERROR b\x1b[2J\r\u2028\x9b é",)})
+    assert cli._OneLine().format(record) == r"a\nERROR b\x1b[2J\r\u2028\x9b é"

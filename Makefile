@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: install demo test lint conformance kernel-report gpu-check nccl-check
+.PHONY: install demo test lint soak package-check conformance kernel-report gpu-check nccl-check
 
 install: $(INSTALLED)
 
@@ -23,6 +23,13 @@ demo: install
 
 test: install
 	$(BIN)/pytest
+
+soak: install
+	CUDA_VISIBLE_DEVICES= $(BIN)/python -m tests.soak
+
+# Installs a wheel and a git URL into new environments, and runs the commands there.
+package-check: install
+	$(BIN)/python -m checks.package_check
 
 lint: install
 	$(BIN)/ruff check .

@@ -6,9 +6,10 @@ import random
 
 import torch
 
+from rollout.commands import Start, Switch
 from rollout.config import Settings
 from rollout.engine.startup import build_core, build_runner
-from rollout.messages import Place, Request, Start, Switch
+from rollout.messages import Place, Request
 from rollout.model_spec import read_spec
 from rollout.sampling import SamplingParams
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from rollout.commands import Switch
 from rollout.errors import InvalidInput
-from rollout.messages import Switch
 from tests.support.group import Trainer
 from tests.support.local import Local, ids, values
 from tests.support.models import gap, logprobs_of, make_model, random_ids, save_model, weights_of

@@ -50,10 +50,8 @@ def bare_receiver(port, shapes, repeats):
 
 def bare_broadcast(weights, repeats):
     """The same tensors to a process that only receives them, into memory that it has ready."""
-    store, shapes = (
-        host_store("127.0.0.1", 0, LIMIT),
-        [(tensor.shape, tensor.dtype) for tensor in weights.values()],
-    )
+    store = host_store("127.0.0.1", 0, LIMIT)
+    shapes = [(tensor.shape, tensor.dtype) for tensor in weights.values()]
     context = multiprocessing.get_context("spawn")
     (peer := context.Process(target=bare_receiver, args=(store.port, shapes, repeats))).start()
     backend, times = build_backend("gloo", store, "bare", 0, 2, LIMIT), []

@@ -58,10 +58,8 @@ def check_kernels(device, dtype, sizes, longest):
 
 def check_sampling(device, vocabulary):
     fast, plain = (choose_kernels(name, device) for name in ("triton", "reference"))
-    logits, temperatures = (
-        torch.randn(8, vocabulary, device=device) * 4,
-        torch.rand(8, device=device) + 0.5,
-    )
+    logits = torch.randn(8, vocabulary, device=device) * 4
+    temperatures = torch.rand(8, device=device) + 0.5
     expected = plain.log_softmax(logits, temperatures)
     check((fast.log_softmax(logits, temperatures) - expected).abs().max() < 1e-4, "log-softmax")
     for limits in [(vocabulary, 1, 0), (1, 1, 0), (20, 0.9, 0.01)]:

@@ -105,10 +105,8 @@ def examine(each, chip):
         usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     registers, spilled = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
     found = re.search(r"tcgen05\.mma|wgmma\.mma|mma\.sync", compiled.asm["ptx"])
-    shared, needs_matrix = (
-        compiled.metadata.shared,
-        str(each).startswith(("attend", "matmul", "grouped")),
-    )
+    shared = compiled.metadata.shared
+    needs_matrix = str(each).startswith(("attend", "matmul", "grouped"))
     faults = {
         "SPILLS": spilled > 0,
         "TOO MUCH SHARED MEMORY": shared > SHARED_BYTES[chip],

@@ -1,7 +1,8 @@
 """An exact, atomic generation server for reinforcement learning on language models."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from rollout.exports import on_first_use
 
 if TYPE_CHECKING:
     from rollout.api import Engine
@@ -19,10 +20,4 @@ _HOMES = {
     "SamplingParams": "sampling",
     "Settings": "config",
 }
-
-
-def __getattr__(name: str) -> Any:
-    """Import on first use, so that each process loads only its own part."""
-    if name not in _HOMES:
-        raise AttributeError(f"module 'rollout' has no attribute {name!r}")
-    return getattr(import_module(f"rollout.{_HOMES[name]}"), name)
+__getattr__ = on_first_use(__name__, _HOMES)

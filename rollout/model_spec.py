@@ -167,11 +167,9 @@ def _experts(config: Any) -> dict[str, Any] | None:
     if config.model_type == "mixtral":
         count, size, normalises = config.num_local_experts, config.intermediate_size, True
     elif config.model_type == "qwen3_moe":
-        count, size, normalises = (
-            config.num_experts,
-            config.moe_intermediate_size,
-            config.norm_topk_prob,
-        )
+        count = config.num_experts
+        size = config.moe_intermediate_size
+        normalises = config.norm_topk_prob
         dense = config.mlp_only_layers or ()
         layers = [i for i in layers if i not in dense and (i + 1) % config.decoder_sparse_step == 0]
     else:

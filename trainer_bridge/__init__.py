@@ -1,7 +1,8 @@
 """The trainer's side of rollout: sample from servers, batch the samples, push new weights."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from rollout.exports import on_first_use
 
 if TYPE_CHECKING:
     from trainer_bridge.batch import Batch
@@ -34,10 +35,4 @@ _HOMES = {
     "RunLog": "log",
     "WeightSync": "sync",
 }
-
-
-def __getattr__(name: str) -> Any:
-    """Import on first use: the clients need no torch."""
-    if name not in _HOMES:
-        raise AttributeError(f"module 'trainer_bridge' has no attribute {name!r}")
-    return getattr(import_module(f"trainer_bridge.{_HOMES[name]}"), name)
+__getattr__ = on_first_use(__name__, _HOMES)

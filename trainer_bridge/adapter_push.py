@@ -38,11 +38,9 @@ async def load_adapter(
     fleet: Fleet, tensors: dict[str, Tensor], version: int
 ) -> tuple[str, Push | None]:
     """Returns the adapter's name, and the push unless some server still needs the base."""
-    began, servers, name = (
-        time.monotonic(),
-        await fleet.survey(),
-        f"v{version}-{uuid.uuid4().hex[:8]}",
-    )
+    began = time.monotonic()
+    servers = await fleet.survey()
+    name = f"v{version}-{uuid.uuid4().hex[:8]}"
     content = safetensors.torch.save(tensors)
     checksum = format_checksum(tensor_digest(*item) for item in tensors.items())
     query = {"lora_name": name, "weight_version": str(version), "checksum": checksum}

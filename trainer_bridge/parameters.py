@@ -69,11 +69,9 @@ def _adapters(name: str, layer: Any) -> list[_Lora]:
         if not is_plain or hasattr(layer, "parameter_name"):
             raise InvalidInput(f"{name}: only plain LoRA can be merged (no DoRA, no lora_bias)")
         if adapter in layer.lora_embedding_A:
-            down, up, is_transposed = (
-                layer.lora_embedding_A[adapter],
-                layer.lora_embedding_B[adapter],
-                True,
-            )
+            down = layer.lora_embedding_A[adapter]
+            up = layer.lora_embedding_B[adapter]
+            is_transposed = True
         else:
             down, up = layer.lora_A[adapter].weight, layer.lora_B[adapter].weight
             is_transposed = layer.fan_in_fan_out

@@ -33,10 +33,8 @@ class DecodeGraphs:
         tokens, positions, slots = (
             torch.zeros(largest, dtype=torch.int64, device=device) for _ in range(3)
         )
-        starts, page_table = (
-            torch.arange(largest + 1, device=device),
-            tokens.new_zeros(largest, width),
-        )
+        starts = torch.arange(largest + 1, device=device)
+        page_table = tokens.new_zeros(largest, width)
         self._static = Batch(tokens, positions, slots, starts, page_table)
         dtype = model.kernels.activation_dtype
         hidden = self._hidden = torch.zeros(

@@ -19,10 +19,8 @@ class Profiler:
     def start(self, command: StartProfile) -> None:
         if self._running:
             raise InvalidInput("a profile is being taken: call /stop_profile first")
-        self._path, self._steps_left = (
-            f"{command.stem}-replica{self._replica}.trace.json",
-            command.steps,
-        )
+        self._path = f"{command.stem}-replica{self._replica}.trace.json"
+        self._steps_left = command.steps
         self._running = torch.profiler.profile(
             with_stack=command.with_stack, record_shapes=command.record_shapes
         )

@@ -22,10 +22,8 @@ class Taps:
         special = Special(request.adapter.key if request.adapter else 0, request.pictures)
         if request.embeds and (count := min(end, len(request.prompt)) - start) > 0:
             width = len(request.embeds) // len(request.prompt)
-            special.embeds, special.embedded = (
-                request.embeds[start * width : (start + count) * width],
-                count,
-            )
+            special.embeds = request.embeds[start * width : (start + count) * width]
+            special.embedded = count
         if self.hidden_from is not None and self.hidden_from < end:
             special.hidden_from, self.hidden_from = self.hidden_from, end
             special.is_pooled = request.hidden == "pooled"

@@ -35,10 +35,8 @@ class PeftConfig(Struct):
 
 def read_peft(location: str) -> tuple[Files, PeftConfig]:
     checkpoint = Checkpoint(location, download=False)
-    config, file = (
-        checkpoint.read_json("adapter_config.json"),
-        checkpoint.find("adapter_model.safetensors"),
-    )
+    config = checkpoint.read_json("adapter_config.json")
+    file = checkpoint.find("adapter_model.safetensors")
     if config is None or file is None:
         raise InvalidInput(
             f"lora_path: {location!r} needs adapter_config.json and adapter_model.safetensors"

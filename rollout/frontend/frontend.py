@@ -90,10 +90,8 @@ class Frontend:
 
     def require_room(self, samples: int) -> None:
         settings, status = self.settings, self.engine.status
-        queue, batch = (
-            settings.max_queued_requests,
-            settings.max_running_requests * settings.dp_size,
-        )
+        queue = settings.max_queued_requests
+        batch = settings.max_running_requests * settings.dp_size
         if samples > queue + batch:
             raise InvalidInput(
                 f"{samples} samples in one call can never fit the queue (--max-queued-requests)"

@@ -66,10 +66,8 @@ class Model:
 
 
 def _check_features(settings: Settings, spec: ModelSpec) -> None:
-    is_foreign, is_longer = (
-        spec.foreign_config is not None,
-        (settings.context_length or 0) > spec.context_length,
-    )
+    is_foreign = spec.foreign_config is not None
+    is_longer = (settings.context_length or 0) > spec.context_length
     refused = {
         "--tp-size": is_foreign and settings.tp_size > 1,
         "--enable-deterministic-inference": is_foreign and settings.enable_deterministic_inference,

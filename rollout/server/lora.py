@@ -62,14 +62,10 @@ async def load_lora_adapter(request: Request, frontend: Ready) -> Response:
 @router.post("/load_lora_adapter_from_tensors", openapi_extra=takes(upload=True))
 async def load_lora_adapter_from_tensors(request: Request, frontend: Ready) -> Response:
     with sources.upload_file(frontend) as file:
-        files, query = (
-            await sources.save_upload(request, file, frontend),
-            dict(request.query_params),
-        )
-        body, config = (
-            convert(query, LoadOptions, strict=False),
-            convert(query, PeftConfig, strict=False),
-        )
+        files = await sources.save_upload(request, file, frontend)
+        query = dict(request.query_params)
+        body = convert(query, LoadOptions, strict=False)
+        config = convert(query, PeftConfig, strict=False)
         return await _load(frontend, body, files, config)
 
 

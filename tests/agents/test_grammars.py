@@ -156,10 +156,8 @@ def test_a_tokenizer_that_puts_a_space_before_text_adds_none_to_a_grammar():
         [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
     )
     backend.add_special_tokens(["</s>"])
-    constraint, ids = (
-        Grammars(backend.to_str(), len(pieces), [0]).start(Grammar("regex", "ab a世"), []),
-        [],
-    )
+    constraint = Grammars(backend.to_str(), len(pieces), [0]).start(Grammar("regex", "ab a世"), [])
+    ids = []
     while (token := constraint.forced()) != 0:
         assert constraint.push([token]) is None
         ids.append(token)

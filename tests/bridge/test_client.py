@@ -34,10 +34,8 @@ def test_both_clients_have_the_same_methods():
 
 
 def test_a_sample_outlasts_interrupts_exactly(server, client, a):
-    unbroken, running = (
-        server.generate(PROMPT, **LONG),
-        background.submit(client.generate, PROMPT, **LONG),
-    )
+    unbroken = server.generate(PROMPT, **LONG)
+    running = background.submit(client.generate, PROMPT, **LONG)
     for cut in range(4):
         server.await_tokens()
         if cut % 2:

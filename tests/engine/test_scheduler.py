@@ -88,10 +88,8 @@ class Traffic(RuleBasedStateMachine):
     def fork(self, data, length, new, n):
         prompt = data.draw(st.sampled_from(self.history))[:length]
         for key in range(self.keys, self.keys + n):
-            self.open[key], self.made[key] = (
-                Request(key, prompt, SamplingParams(), key, new, frozenset([STOP])),
-                [],
-            )
+            self.open[key] = Request(key, prompt, SamplingParams(), key, new, frozenset([STOP]))
+            self.made[key] = []
             self.core.submit([self.open[key]])
         self.keys += n
 

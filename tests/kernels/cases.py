@@ -10,6 +10,17 @@ from rollout.engine.plan import Chunk
 from rollout.kernels.interface import Filters, HeadNorm
 from rollout.messages import Logprobs
 
+# top_k, top_p and min_p, for a vocabulary of 301
+CUTS = [
+    (301, 1, 0),
+    (1, 1, 0),
+    (7, 1, 0),
+    (301, 0.8, 0),
+    (301, 1, 0.1),
+    (40, 0.7, 0.2),
+    (301, 1e-9, 0),
+]
+
 
 def attention_case(heads, kv_heads, size, spans):
     """Sequences on shuffled pages. Each span is the (start, end) of a sequence's new tokens."""

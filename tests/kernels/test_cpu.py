@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from rollout.kernels import choose_kernels
-from tests.kernels.cases import attention_case, filters, run_attention
+from tests.kernels.cases import CUTS, attention_case, filters, run_attention
 
 CPU = torch.device("cpu")
 fast, reference = choose_kernels("cpu", CPU), choose_kernels("reference", CPU)
@@ -68,18 +68,7 @@ def test_log_softmax(vocabulary):
     torch.testing.assert_close(ours, expected, atol=1e-4, rtol=1e-5)
 
 
-@pytest.mark.parametrize(
-    ("top_k", "top_p", "min_p"),
-    [
-        (301, 1, 0),
-        (1, 1, 0),
-        (7, 1, 0),
-        (301, 0.8, 0),
-        (301, 1, 0.1),
-        (40, 0.7, 0.2),
-        (301, 1e-9, 0),
-    ],
-)
+@pytest.mark.parametrize(("top_k", "top_p", "min_p"), CUTS)
 def test_sampling_keeps_the_same_tokens_and_draws_the_same(top_k, top_p, min_p):
     logprobs = (torch.randn(200, 301) * 2).round(decimals=1).log_softmax(-1)  # with many ties
     chosen = filters(200, top_k, top_p, min_p)

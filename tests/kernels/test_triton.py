@@ -9,7 +9,7 @@ import torch
 from rollout.kernels import choose_kernels
 from rollout.kernels.interface import Matrix
 from rollout.kernels.triton import attention, sampling
-from tests.kernels.cases import attention_case, filters, run_attention
+from tests.kernels.cases import CUTS, attention_case, filters, run_attention
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU runs `make gpu-check`")
 
@@ -101,18 +101,7 @@ def test_log_softmax(vocabulary):
     )
 
 
-@pytest.mark.parametrize(
-    ("top_k", "top_p", "min_p"),
-    [
-        (301, 1, 0),
-        (1, 1, 0),
-        (7, 1, 0),
-        (301, 0.8, 0),
-        (301, 1, 0.1),
-        (40, 0.7, 0.2),
-        (301, 1e-9, 0),
-    ],
-)
+@pytest.mark.parametrize(("top_k", "top_p", "min_p"), CUTS)
 def test_sampling_keeps_the_same_tokens_and_draws_the_same(top_k, top_p, min_p, monkeypatch):
     monkeypatch.setattr(sampling, "LARGEST_BLOCK", 128)
     logprobs = (torch.randn(8, 301) * 2).round(decimals=1).log_softmax(-1)  # with many ties

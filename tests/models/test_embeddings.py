@@ -68,10 +68,8 @@ def test_hidden_states_cover_a_cached_prompt(server, a):
 
 def test_input_embeds_never_meet_the_token_cache(server, a):
     for prompt in ([0] * 40, random_ids(40, 1), random_ids(40, 2)):
-        expected, rows = (
-            server.generate(prompt, **FIXED),
-            a.weights["model.embed_tokens.weight"][prompt],
-        )
+        expected = server.generate(prompt, **FIXED)
+        rows = a.weights["model.embed_tokens.weight"][prompt]
         reply = server.ok(
             "/generate", input_embeds=rows.tolist(), return_logprob=True, sampling_params=FIXED
         )

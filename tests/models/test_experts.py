@@ -25,11 +25,9 @@ FAMILIES = {
 
 @pytest.mark.parametrize("kernels", ["cpu", "triton"])
 def test_the_grouped_kernels(kernels):
-    weight, x, starts = (
-        torch.randn(4 * 96, 50),
-        torch.randn(80, 50),
-        torch.tensor([0, 1, 1, 71, 80]),
-    )
+    weight = torch.randn(4 * 96, 50)
+    x = torch.randn(80, 50)
+    starts = torch.tensor([0, 1, 1, 71, 80])
 
     def product(name):
         chosen = choose_kernels(name, torch.device("cpu"))
@@ -55,10 +53,10 @@ def test_disk_names_live_names_and_exactness(family, tmp_path):
 
 
 def test_routes_also_of_cached_prefixes_and_pushes_on_two_ranks(tmp_path):
-    models, prompt = (
-        [make("qwen3_moe", seed, **FAMILIES["qwen3_moe"], norm_topk_prob=True) for seed in (1, 2)],
-        PROMPTS[2],
-    )
+    models = [
+        make("qwen3_moe", seed, **FAMILIES["qwen3_moe"], norm_topk_prob=True) for seed in (1, 2)
+    ]
+    prompt = PROMPTS[2]
     flags = ["--tp-size", "2", "--enable-return-routed-experts"]
     with (
         Server(save_model(models[0], tmp_path), *flags) as server,

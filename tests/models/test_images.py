@@ -66,10 +66,8 @@ def tiny_qwen(seed):
 @torch.no_grad()
 def gap_to(model, reply, images):
     (tokens, logprobs), prompt = pairs(reply), reply["prompt_token_ids"]
-    ids, inputs = (
-        torch.tensor([prompt + tokens]),
-        processor(images=images, return_tensors="pt") if images else {},
-    )
+    ids = torch.tensor([prompt + tokens])
+    inputs = processor(images=images, return_tensors="pt") if images else {}
     model.model.rope_deltas = None
     logits = model(input_ids=ids, mm_token_type_ids=(ids == PICTURE).int(), **inputs).logits
     return gap(

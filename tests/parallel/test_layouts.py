@@ -164,10 +164,8 @@ def test_ranks_with_graphs_and_overlap_take_a_broadcast_between_steps(tmp_path):
         )
         server.await_tokens(3)
         server.ok("/interrupt")
-        (ids, logprobs), cut = (
-            pairs(running.result()),
-            running.result()["meta_info"]["weight_versions"][0]["end"],
-        )
+        (ids, logprobs) = pairs(running.result())
+        cut = running.result()["meta_info"]["weight_versions"][0]["end"]
         expected = (
             logprobs_of(old.model, [5, 6], ids)[:cut] + logprobs_of(new.model, [5, 6], ids)[cut:]
         )

@@ -20,10 +20,8 @@ def test_groups_stay_together_and_a_shared_system_prompt_idles_no_replica():
 
 
 def test_a_later_turn_returns_to_its_prefix():
-    router, prompts = (
-        Router(replicas=3, pages=1000, batch=256),
-        [random_ids(50, s) for s in range(3)],
-    )
+    router = Router(replicas=3, pages=1000, batch=256)
+    prompts = [random_ids(50, s) for s in range(3)]
     requests = [Request(next(keys), prompt, SamplingParams(), 0, 1) for prompt in prompts]
     homes = list(map(router.route, requests))
     for request in requests:

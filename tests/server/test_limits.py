@@ -78,10 +78,8 @@ def test_a_large_body(small, route, kind, flag):
         assert connection.recv(4096).startswith(b"HTTP/1.1 413")  # with none of it sent
 
     before = psutil.Process(small.process.pid).memory_info().rss
-    undeclared, headers = (
-        (b" " * 2**20 for _ in range(200)),
-        {"content-type": f"application/{kind}"},
-    )
+    undeclared = (b" " * 2**20 for _ in range(200))
+    headers = {"content-type": f"application/{kind}"}
     reply = small.http.post(route, content=undeclared, headers=headers)
     assert reply.status_code == 413 and flag in reply.text
     assert psutil.Process(small.process.pid).memory_info().rss - before < 50 * 2**20

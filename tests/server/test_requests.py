@@ -108,10 +108,8 @@ def test_an_interrupted_sample_resumes_exactly(server):
     params = {"sampling_seed": 9, "ignore_eos": True, "frequency_penalty": 0.1}
     running = server.start_endless(PROMPT, **params)
     server.ok("/interrupt")
-    (ids, logprobs), reason = (
-        pairs(running.result()),
-        running.result()["meta_info"]["finish_reason"],
-    )
+    (ids, logprobs) = pairs(running.result())
+    reason = running.result()["meta_info"]["finish_reason"]
     assert reason["type"] == "abort" and not reason["message"].startswith("Abort before prefill")
     rest = pairs(server.generate(PROMPT + ids, {"resumed_tokens": len(ids)}, **params))
     unbroken = server.generate(PROMPT, max_new_tokens=len(ids) + 128, **params)

@@ -159,8 +159,6 @@ def test_clients_that_resend_at_once_through_a_hundred_updates(server, a, b):
     assert sum(len(reply["output_ids"]) for _, reply in replies) == made
     assert server.info()["kv_pages"]["in_use"] == 0
     for prompt, reply in replies[::10]:
-        oracle, (ids, logprobs) = (
-            {"a": a, "b": b}[reply["meta_info"]["weight_version"][0]],
-            pairs(reply),
-        )
+        oracle = {"a": a, "b": b}[reply["meta_info"]["weight_version"][0]]
+        (ids, logprobs) = pairs(reply)
         assert gap(logprobs, logprobs_of(oracle.model, prompt, ids)) < 1e-3

@@ -21,10 +21,8 @@ def halves(weights):
 
 
 def test_one_tensor_per_bucket_in_any_order_from_any_source(server, server_b, trainer, serving, b):
-    names, other = (
-        random.Random(0).sample(list(b.weights), len(b.weights)),
-        Trainer(server.post, "two"),
-    )
+    names = random.Random(0).sample(list(b.weights), len(b.weights))
+    other = Trainer(server.post, "two")
     server.ok("/begin_weight_update")
     for index, name in enumerate(names):
         send = [server.upload, trainer.send, other.send][index % 3]

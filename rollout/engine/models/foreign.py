@@ -133,10 +133,8 @@ class Foreign:
                 f"{family} is not supported: with paged attention, it does not compute what "
                 "transformers does (it may have recurrent layers, or attention of its own)"
             )
-        kinds, window = (
-            getattr(self._config, "layer_types", None),
-            getattr(self._config, "sliding_window", None),
-        )
+        kinds = getattr(self._config, "layer_types", None)
+        window = getattr(self._config, "sliding_window", None)
         if window and (not kinds or "sliding_attention" in kinds) and window not in self.windows:
             raise InvalidInput(f"{family} is not supported: its sliding_window is only in a mask")
 

@@ -87,10 +87,8 @@ class Vision:
     def expand(self, prompt: list[int], images: list[bytes]) -> Expanded:
         """The prompt has one placeholder for each picture, or all of their tokens already."""
         prepared = list(map(self._prepared, images))
-        counts, found = (
-            [each.ids.count(self._placeholder) for each in prepared],
-            prompt.count(self._placeholder),
-        )
+        counts = [each.ids.count(self._placeholder) for each in prepared]
+        found = prompt.count(self._placeholder)
         if found != sum(counts):
             if found != len(images):
                 raise InvalidInput(

@@ -131,11 +131,9 @@ def merge_kernel(
     WORKERS: tl.constexpr,
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
-    head, workers, features = (
-        token * HEADS + tl.program_id(1),
-        tl.arange(0, WORKERS),
-        tl.arange(0, PADDED),
-    )
+    head = token * HEADS + tl.program_id(1)
+    workers = tl.arange(0, WORKERS)
+    features = tl.arange(0, PADDED)
     has_run, places = workers * SPLIT <= tl.load(positions + token), head * WORKERS + workers
     logs = tl.load(log_totals + places, has_run, -float("inf"))
     weights = tl.exp2(logs - tl.max(logs, 0))

@@ -12,6 +12,24 @@ from rollout.kernels.triton.launch import launch
 TOKENS, ROWS, DEPTH = 64, 64, 64
 
 
+@triton.jit
+def _product(
+    lefts: tl.tensor,  # [TOKENS, 1], where each token begins
+    rights: tl.tensor,  # [1, ROWS], where each row of the weight begins
+    is_token: tl.tensor,
+    is_row: tl.tensor,
+    columns: tl.tensor,
+    DEPTH: tl.constexpr,
+) -> tl.tensor:
+    sums = tl.zeros([lefts.shape[0], rights.shape[1]], tl.float32)
+    for start in range(0, columns, DEPTH):
+        column = start + tl.arange(0, DEPTH)
+        left = tl.load(lefts + column, is_token & (column < columns), 0.0)
+        right = tl.load(rights + column[:, None], is_row & (column < columns)[:, None], 0.0)
+        sums = tl.dot(left, right, sums, input_precision="ieee")
+    return sums
+
+
 @triton.jit(do_not_specialize=["tokens"])
 def matmul_kernel(
     x: tl.tensor,  # [tokens, columns]
@@ -29,13 +47,8 @@ def matmul_kernel(
     token = tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)
     row = tl.program_id(1).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     is_token, is_row = (token < tokens)[:, None], (row < rows)[None, :]
-    sums = tl.zeros([TOKENS, ROWS], tl.float32)
-    for start in range(0, columns, DEPTH):
-        column = start + tl.arange(0, DEPTH)
-        left = tl.load(x + token[:, None] * columns + column, is_token & (column < columns), 0.0)
-        places = row[None, :] * columns + column[:, None]
-        right = tl.load(weight + places, is_row & (column < columns)[:, None], 0.0)
-        sums = tl.dot(left, right, sums, input_precision="ieee")
+    own = weight + row[None, :] * columns
+    sums = _product(x + token[:, None] * columns, own, is_token, is_row, columns, DEPTH)
     if bias is not None:
         sums += tl.load(bias + row[None, :], is_row, 0.0).to(tl.float32)
     tl.store(out + token[:, None] * rows + row, sums.to(out.dtype.element_ty), is_token & is_row)
@@ -72,21 +85,14 @@ def grouped_matmul_kernel(
     token, row = first + tl.arange(0, TOKENS), tl.program_id(1) * ROWS + tl.arange(0, ROWS)
     is_token, is_row = (token < end)[:, None], (row < rows)[None, :]
     own = weight + (group.to(tl.int64) * stride + row[None, :]) * columns
-    sums = tl.zeros([TOKENS, ROWS], tl.float32)
-    for depth in range(0, columns, DEPTH):
-        column = depth + tl.arange(0, DEPTH)
-        left = tl.load(x + token[:, None] * columns + column, is_token & (column < columns), 0.0)
-        right = tl.load(own + column[:, None], is_row & (column < columns)[:, None], 0.0)
-        sums = tl.dot(left, right, sums, input_precision="ieee")
+    sums = _product(x + token[:, None] * columns, own, is_token, is_row, columns, DEPTH)
     tl.store(out + token[:, None] * rows + row, sums.to(out.dtype.element_ty), is_token & is_row)
 
 
 def grouped_matmul(x: Tensor, matrix: Matrix, starts: Tensor, rows: int) -> Tensor:
     groups, out, tokens = len(starts) - 1, x.new_empty((len(x), rows)), 32  # experts get few each
     grid = (len(x) // tokens + groups, triton.cdiv(rows, ROWS))
-    sizes, tile = (
-        (groups, matrix.rows // groups, rows, matrix.columns),
-        {"ROWS": ROWS, "DEPTH": DEPTH},
-    )
+    sizes = (groups, matrix.rows // groups, rows, matrix.columns)
+    tile = {"ROWS": ROWS, "DEPTH": DEPTH}
     launch(grouped_matmul_kernel, grid, x, matrix.data, starts, out, *sizes, **tile, TOKENS=tokens)
     return out

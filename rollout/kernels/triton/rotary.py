@@ -26,10 +26,8 @@ def _rotate(
         scale = tl.rsqrt(tl.sum(low * low + high * high, 1) / (2 * HALF) + eps)[:, None]
         low = low * scale * tl.load(norm + pairs, pairs < HALF, 0.0)
         high = high * scale * tl.load(norm + pairs + HALF, pairs < HALF, 0.0)
-    cos, sin = (
-        tl.load(turn + pairs, pairs < HALF, 0.0),
-        tl.load(turn + pairs + HALF, pairs < HALF, 0.0),
-    )
+    cos = tl.load(turn + pairs, pairs < HALF, 0.0)
+    sin = tl.load(turn + pairs + HALF, pairs < HALF, 0.0)
     tl.store(target + places, (low * cos - high * sin).to(target.dtype.element_ty), inside)
     tl.store(target + places + HALF, (high * cos + low * sin).to(target.dtype.element_ty), inside)
 
@@ -57,10 +55,8 @@ def rotate_and_cache_kernel(
     heads = (tl.program_id(1) * BLOCK + tl.arange(0, BLOCK))[:, None]
     pairs = tl.arange(0, PADDED)[None, :]
     places, is_pair = heads * SIZE + pairs, pairs < HALF
-    source, turn = (
-        qkv + token * (HEADS + 2 * KV_HEADS) * SIZE,
-        angles + tl.load(positions + token) * SIZE,
-    )
+    source = qkv + token * (HEADS + 2 * KV_HEADS) * SIZE
+    turn = angles + tl.load(positions + token) * SIZE
     target = queries + token * HEADS * SIZE
     _rotate(source, target, turn, query_norm, eps, places, pairs, is_pair & (heads < HEADS), HALF)
     if tl.program_id(1) * BLOCK < KV_HEADS:

@@ -107,10 +107,8 @@ async def respond(
 
     def usage() -> dict[str, Any]:
         firsts = lives[:: lives[0].request.params.n]  # a prompt counts once
-        prompt, output = (
-            sum(len(x.request.prompt) for x in firsts),
-            sum(len(x.tokens) for x in lives),
-        )
+        prompt = sum(len(x.request.prompt) for x in firsts)
+        output = sum(len(x.tokens) for x in lives)
         cached = {"cached_tokens": sum(live.latest.cached_tokens for live in firsts)}
         counts = {
             "prompt_tokens": prompt,

@@ -4,6 +4,7 @@ import argparse
 import logging
 import os
 import sys
+import textwrap
 from typing import Any
 
 from rollout.config import SERVER_ONLY, Settings, take
@@ -47,7 +48,7 @@ def _take_settings(values: dict[str, Any]) -> Settings:
 
 
 def _serve(values: dict[str, Any]) -> None:
-    settings, keys = _take_settings(values), take(values, Keys).or_from_environment()
+    settings, keys = _take_settings(values), Keys.take(values).or_from_environment()
     _refuse_leftovers(values)
     logging.getLogger("rollout").setLevel(settings.log_level.upper())
     # transformers imports torch if it can, which would cost this process seconds and memory.
@@ -64,7 +65,7 @@ def _serve(values: dict[str, Any]) -> None:
 
 
 def _run(values: dict[str, Any]) -> None:
-    options, keys = take(values, RunOptions), take(values, Keys)
+    options, keys = take(values, RunOptions), Keys.take(values)
     if options.server and values.keys() & set(Settings.__struct_fields__):
         raise InvalidInput(
             f"with --server, the server's settings apply: drop {name_some(list(values))}"
@@ -82,6 +83,9 @@ class _OneLine(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:
         return printable(super().formatMessage(record), keep="")
 
+    def formatException(self, ei: Any) -> str:
+        return textwrap.indent(printable(super().formatException(ei)), "  ")
+
 
 def main(arguments: list[str] | None = None) -> int:
     handler = logging.StreamHandler()
@@ -94,7 +98,7 @@ def main(arguments: list[str] | None = None) -> int:
     try:
         if unknown := screen_sglang_flags(unknown) if command == "serve" else unknown:
             # Flags only, where there are any: the value of a misspelt one may be a key.
-            flags = [each.partition("=")[0] for each in unknown if each.startswith("--")]
+            flags = [each.partition("=")[0] for each in unknown if each.startswith("-")]
             parser.error(f"unrecognized arguments: {printable(' '.join(flags or unknown))}")
         (_serve if command == "serve" else _run)(given_values(namespace))
     except RolloutError as error:

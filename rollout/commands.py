@@ -1,8 +1,10 @@
 """What the front end tells an engine's process to do, and what comes back."""
 
-from typing import Any, Literal
+import itertools
+from typing import Any, Literal, Self
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from rollout.config import Settings
 from rollout.messages import (
@@ -38,7 +40,20 @@ class Started(Struct):
 
 
 class Submit(Command):
-    requests: list[Request]
+    """Samples that differ only in key and seed travel, and lie in memory, as one request."""
+
+    groups: list[tuple[Request, list[tuple[int, int]]]]
+
+    @classmethod
+    def of(cls, requests: list[Request]) -> Self:
+        runs = itertools.groupby(requests, lambda request: replace(request, key=0, seed=0))
+        return cls([(shared, [(each.key, each.seed) for each in run]) for shared, run in runs])
+
+    @property
+    def requests(self) -> list[Request]:
+        return [
+            replace(shared, key=key, seed=seed) for shared, own in self.groups for key, seed in own
+        ]
 
 
 class Abort(Command):

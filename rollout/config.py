@@ -204,7 +204,7 @@ def read_config_file(path: Path) -> dict[str, Any]:
         content = yaml.safe_load(path.read_bytes())  # bytes: YAML detects the encoding itself
     except yaml.MarkedYAMLError as error:  # its own text would quote the line, which may hold a key
         line = error.problem_mark.line + 1 if error.problem_mark else "?"
-        raise InvalidInput(f"{path}, line {line}, is not valid YAML: {error.problem}") from None
+        raise InvalidInput(f"{path}, line {line}, is not valid YAML") from None
     except (OSError, yaml.YAMLError) as error:
         raise InvalidInput(f"cannot read the config file {path}: {error}") from None
     if not isinstance(content, dict | None):

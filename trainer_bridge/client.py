@@ -35,13 +35,13 @@ class AsyncRolloutClient:
         """`timeout` is how long a server may be silent, and how long to wait for a usable one.
 
         A request is sent again at most `max_retries` times in a row after losing its server.
-        The keys default to ROLLOUT_API_KEY and ROLLOUT_ADMIN_API_KEY.
+        Without either key, ROLLOUT_API_KEY and ROLLOUT_ADMIN_API_KEY are read.
         """
         if timeout <= 0 or max_retries < 0 or max_in_flight < 1:
             raise InvalidInput(
                 "timeout and max_in_flight must be positive, max_retries not negative"
             )
-        key = Keys(api_key=api_key, admin_api_key=admin_api_key).or_from_environment().strongest
+        key = Keys(api_key=api_key, admin_api_key=admin_api_key).for_a_client()
         self._fleet = Fleet([urls] if isinstance(urls, str) else list(urls), timeout, key)
         self._max_retries = max_retries
         self._slots = asyncio.Semaphore(max_in_flight)

@@ -34,8 +34,8 @@ HEARTBEAT_SECONDS = 1.0
 
 def _execute(core: Core, profiler: Profiler, command: Command) -> Any:
     match command:
-        case commands.Submit(requests):
-            return core.submit(requests)
+        case commands.Submit():
+            return core.submit(command.requests)
         case commands.Abort(keys):
             return core.abort(keys)
         case commands.Interrupt():

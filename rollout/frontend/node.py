@@ -13,7 +13,7 @@ from rollout.errors import Unavailable
 from rollout.frontend.process import TICK_SECONDS, RankProcesses, private_folder
 from rollout.layout import places
 
-SPARE_SECONDS = 2.0
+SPARE_SECONDS = 5.0  # node 0 also waits for a last step
 
 
 def run_node(settings: Settings) -> None:

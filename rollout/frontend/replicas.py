@@ -73,7 +73,7 @@ class Replicas:
             for request in command.requests:
                 shares[self._router.route(request)].append(request)
             for index, requests in shares.items():
-                self.each[index].send(commands.Submit(requests))
+                self.each[index].send(commands.Submit.of(requests))
         else:
             for replica in self.each:
                 replica.send(command)

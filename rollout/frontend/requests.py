@@ -89,7 +89,7 @@ class LiveRequests:
             if live.name in self._names or live.name in names:
                 raise InvalidInput(f"rid: Duplicate request ID {live.name!r}")
             names.add(live.name)
-        self._send(Submit([live.request for live in requests]))
+        self._send(Submit.of([live.request for live in requests]))
         submission = Submission(requests)
         self._names |= names
         self._by_key.update((live.request.key, (live, submission)) for live in requests)

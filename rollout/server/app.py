@@ -3,7 +3,7 @@
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from starlette.requests import ClientDisconnect
 
-from rollout.errors import RolloutError
+from rollout.errors import InvalidInput, RolloutError
 from rollout.frontend.frontend import Frontend
 from rollout.keys import Keys
 from rollout.sampling import SamplingParams
@@ -35,7 +35,7 @@ _ROUTERS: dict[Level, list[APIRouter]] = {
 
 
 def build_app(frontend: Frontend, keys: Keys) -> FastAPI:
-    app = FastAPI(title="rollout")
+    app = FastAPI(title="rollout", redoc_url=None)
     app.state.frontend, app.state.worker_url = frontend, None
     for level, routers in _ROUTERS.items():
         for router in routers:
@@ -45,6 +45,10 @@ def build_app(frontend: Frontend, keys: Keys) -> FastAPI:
     @app.exception_handler(RolloutError)
     async def refuse(_: Request, error: RolloutError) -> Response:
         return Json(error_body(str(error), error.status), error.status, error.headers)
+
+    @app.exception_handler(RecursionError)
+    async def too_deep(request: Request, error: RecursionError) -> Response:
+        return await refuse(request, InvalidInput("the body is nested too deeply"))
 
     @app.exception_handler(ClientDisconnect)
     async def nobody_listens(_: Request, error: ClientDisconnect) -> Response:

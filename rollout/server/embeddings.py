@@ -15,7 +15,7 @@ from rollout.frontend.frontend import Frontend
 from rollout.frontend.requests import LiveRequest
 from rollout.server.generate_body import build_requests, prompt_fields, read_generate_body
 from rollout.server.http import Json, Ready, read_body, while_connected
-from rollout.server.limits import count_samples
+from rollout.server.limits import admit
 from rollout.server.schemas import takes
 
 router = APIRouter(tags=["embeddings"])
@@ -53,7 +53,7 @@ async def _pool(
         if (value := getattr(body, key)) is not None
     }
     translated = read_generate_body(fields | {"sampling_params": {"max_new_tokens": 0}})
-    frontend.require_room(count_samples(translated, frontend.settings))
+    admit(frontend, translated)
     lives, is_list = await asyncio.to_thread(build_requests, translated, frontend.intake, [])
     for live in lives:
         live.request = replace(live.request, hidden="pooled")

@@ -29,7 +29,7 @@ from rollout.server.http import (
     read_fields,
     while_connected,
 )
-from rollout.server.limits import count_samples
+from rollout.server.limits import admit
 from rollout.server.schemas import takes
 from rollout.validation import without_nulls
 
@@ -67,8 +67,7 @@ class Generation:
             raise Conflict("server_id: this server has restarted, and may hold other weights")
         if body.return_text_in_logprobs and frontend.vocabulary is None:
             raise InvalidInput("return_text_in_logprobs: the server has no tokenizer")
-        frontend.require_serving()
-        frontend.require_room(count_samples(body, frontend.settings))
+        admit(frontend, body)
         body, additions = await resolve_inputs(frontend, body)
         history = frontend.sessions.history(body.session_params) if body.session_params else []
         if isinstance(body.text, list) or len(body.text or "") > INLINE_CHARACTERS:

@@ -23,6 +23,7 @@ _UNSUPPORTED = (
 )
 
 Value = TypeVar("Value")
+Name = Annotated[str, Meta(max_length=1024)]
 
 
 class GenerateBody(Struct, frozen=True):
@@ -33,7 +34,7 @@ class GenerateBody(Struct, frozen=True):
     sampling_params: Annotated[
         dict[str, Any] | list[dict[str, Any]], Meta(description="see SamplingParams")
     ] = {}
-    rid: str | list[str] | None = None
+    rid: Name | list[Name] | None = None
     resumed_tokens: Natural | list[Natural] = 0
     return_logprob: bool | list[bool] = False
     logprob_start_len: int | list[int] = -1

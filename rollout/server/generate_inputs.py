@@ -43,7 +43,10 @@ def _with_embeds(body: GenerateBody, width: int) -> tuple[GenerateBody, Addition
     checked = convert(given if is_batch else [given], list[list[list[float]]], "input_embeds")
     if not all(rows and all(len(row) == width for row in rows) for rows in checked):
         raise InvalidInput(f"input_embeds must have rows of {width} numbers")
-    additions = [{"embeds": np.array(rows, "<f4").tobytes()} for rows in checked]
+    arrays = list(map(np.array, checked))
+    if any(np.abs(rows).max() > np.finfo(np.float32).max for rows in arrays):
+        raise InvalidInput("input_embeds has numbers that are too large for float32")
+    additions = [{"embeds": rows.astype("<f4").tobytes()} for rows in arrays]
     return _with_ids(body, [[0] * len(rows) for rows in checked], is_batch), additions
 
 

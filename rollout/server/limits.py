@@ -2,8 +2,11 @@
 
 from typing import Any
 
+from msgspec import json
+
 from rollout.config import Settings
 from rollout.errors import InvalidInput
+from rollout.frontend.frontend import Frontend
 from rollout.server.generate_body import GenerateBody
 
 
@@ -20,7 +23,7 @@ def _each(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
-def count_samples(body: GenerateBody, settings: Settings) -> int:
+def _count_samples(body: GenerateBody, settings: Settings) -> int:
     """Refuses what is past a limit. Values of a wrong type are left for the readers to name."""
 
     def check(field: str, amount: int, limit: str) -> None:
@@ -30,6 +33,11 @@ def count_samples(body: GenerateBody, settings: Settings) -> int:
 
     check("the number of prompts", prompts := _count_prompts(body), "max_batch_size")
     check("top_logprobs_num", max(_each(body.top_logprobs_num), default=0), "max_top_logprobs")
+    # What a batch's prompts share is copied for each, so it counts as if it were written out.
+    shared = [body.sampling_params] if isinstance(body.sampling_params, dict) else []
+    ids = body.token_ids_logprob if isinstance((body.token_ids_logprob or [0])[0], int) else []
+    size = prompts * len(json.encode([shared, ids]))
+    check("the bytes of what the prompts share, times their number", size, "max_body_bytes")
     n = 1
     for params in _each(body.sampling_params)[:prompts]:
         if isinstance(params.get("n"), int):
@@ -40,3 +48,8 @@ def count_samples(body: GenerateBody, settings: Settings) -> int:
             longest = max((len(stop) for stop in stops if isinstance(stop, str)), default=0)
             check(f"the length of {field}", longest, "max_stop_length")
     return prompts * n
+
+
+def admit(frontend: Frontend, body: GenerateBody) -> None:
+    frontend.require_serving()
+    frontend.require_room(_count_samples(body, frontend.settings))

@@ -10,19 +10,23 @@ from collections.abc import Iterator
 from typing import Any
 
 import uvicorn
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from rollout.config import Settings
 from rollout.errors import InvalidInput, Unavailable
 from rollout.frontend.activity import log_throughput
 from rollout.frontend.frontend import Frontend
 from rollout.keys import Keys
+from rollout.messages import DRAINING
 from rollout.server.app import build_app
+from rollout.server.http import Json, error_body
 from rollout.system import allow_many_connections
 
 log = logging.getLogger(__name__)
 
 BACKLOG = 8192  # trainers open thousands of connections at once
 KEEP_ALIVE_SECONDS = 600  # above clients' own, so that they never send on one that we just closed
+LAST_STEP_SECONDS = 3
 LAST_REPLIES_SECONDS = 3
 
 
@@ -30,6 +34,19 @@ class _Server(uvicorn.Server):
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
         yield  # `serve` handles them: waiting requests must be answered before uvicorn can stop
+
+
+def _with_last_replies(app: ASGIApp) -> ASGIApp:
+    """uvicorn cancels the calls that still read or write when it stops, and would answer 500."""
+
+    async def call(scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await app(scope, receive, send)
+        except asyncio.CancelledError:
+            with contextlib.suppress(RuntimeError):  # its reply has begun
+                await Json(error_body(DRAINING, 503), 503)(scope, receive, send)
+
+    return call
 
 
 def _listen(host: str, port: int) -> socket.socket:
@@ -61,7 +78,10 @@ async def _run(frontend: Frontend, url: str, terminated: asyncio.Future[None]) -
         if stopped.done():
             raise Unavailable(stopped.result())
         log.info("draining %d requests", len(frontend.requests))
-        await frontend.drain()
+        async with asyncio.timeout(settings.drain_timeout + LAST_STEP_SECONDS):
+            await frontend.drain()
+    except TimeoutError:
+        log.warning("a step has outlasted the drain, and its requests are lost")
     finally:
         reporting.cancel()
 
@@ -74,7 +94,7 @@ async def serve(settings: Settings, keys: Keys) -> None:
     _warn_if_open(host, keys)
     frontend = Frontend(settings)
     config = uvicorn.Config(
-        build_app(frontend, keys),
+        _with_last_replies(build_app(frontend, keys)),
         lifespan="off",
         log_config=None,
         log_level="warning",

@@ -2,10 +2,11 @@
 
 import asyncio
 import contextlib
-import tempfile
 import time
-from collections.abc import AsyncIterator
+import uuid
+from collections.abc import AsyncIterator, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from fastapi import Request
@@ -85,8 +86,14 @@ async def uploaded_bucket(
             yield bucket
 
 
-def upload_file(frontend: Frontend) -> Any:
-    return tempfile.NamedTemporaryFile(suffix=".upload.safetensors", dir=frontend.engine.folder)
+@contextlib.contextmanager
+def upload_file(frontend: Frontend) -> Iterator[Any]:
+    path = Path(frontend.engine.folder, f"{uuid.uuid4().hex}.upload.safetensors")
+    try:
+        with path.open("wb") as file:
+            yield file
+    finally:
+        path.unlink(missing_ok=True)  # a server that stops removes the whole folder
 
 
 async def save_upload(request: Request, file: Any, frontend: Frontend) -> Files:

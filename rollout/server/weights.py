@@ -71,7 +71,6 @@ async def update_weights(request: Request, frontend: Ready) -> Response:
 
 @router.post("/begin_weight_update")
 async def begin_weight_update(request: Request, frontend: Ready) -> Response:
-    frontend.require_serving()
     if (await read_fields(request)).get("selector", "all") not in ("all", "target"):
         raise InvalidInput("selector: there is one model to update; use all")
     return success("an update is open", transaction_id=frontend.updates.begin())

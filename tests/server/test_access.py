@@ -63,11 +63,11 @@ def test_no_reply_shows_a_key(locked):
 def test_the_bridge_sends_its_key(locked, b, monkeypatch):
     with RolloutClient(locked.url) as client, pytest.raises(RolloutError, match="--api-key"):
         client.generate([5])
+    monkeypatch.setenv("ROLLOUT_ADMIN_API_KEY", ADMIN)
     with RolloutClient(locked.url, api_key=USER) as client:
         assert client.generate([5], max_new_tokens=3, ignore_eos=True).finish_reason == "length"
         with pytest.raises(RolloutError, match="--admin-api-key"):
             client.interrupt()
-    monkeypatch.setenv("ROLLOUT_ADMIN_API_KEY", ADMIN)
     with RolloutClient(locked.url) as client:
         version = WeightSync(client, b.model, transport="tensor").push().weight_version
         assert client.generate([5], max_new_tokens=1).weight_version == version
@@ -89,8 +89,13 @@ def test_a_mistake_at_start_up_shows_no_key(tmp_path, capsys):
     assert cli.main(["serve", "--model-path", "m", "--api-key", f"{USER} x"]) == 2
     with pytest.raises(SystemExit):
         cli.main(["serve", "--apikey", USER])
+    for text in (f"api_key: *{USER}", "admin_api_key:"):
+        config.write_text(f"model_path: m\n{text}\n")
+        assert cli.main(["serve", "--config", str(config)]) == 2
     errors = capsys.readouterr().err
-    assert "line 1" in errors and "--apikey" in errors and USER not in errors
+    assert (
+        "line 1" in errors and "--apikey" in errors and "not empty" in errors and USER not in errors
+    )
 
 
 @pytest.mark.parametrize(

@@ -56,6 +56,31 @@ def test_the_limits_of_a_call(small, flag, most, body):
     assert refusal.status_code == 400 and flag in refusal.text
 
 
+def test_what_prompts_share_counts_for_each(small):
+    body = params(stop_token_ids=[100] * 2000)
+    assert small.post("/generate", **body).status_code == 200
+    assert "--max-body-bytes" in small.post("/generate", **body | {"text": ["a"] * 3}).text
+
+
+def test_the_samples_of_a_prompt_share_its_parameters(server):
+    processes = (psutil.Process(server.process.pid), server.worker)
+    before = sum(process.memory_info().rss for process in processes)
+    server.ok("/pause_generation")
+    held = server.start_held([5], n=1000, max_new_tokens=0, stop_token_ids=[100] * 100_000)
+    assert sum(process.memory_info().rss for process in processes) - before < 50 * 2**20
+    server.ok("/continue_generation")
+    assert len(held.result()) == 1000
+
+
+def test_deep_nesting_is_never_a_500(server):
+    for depth in range(100, 1000, 7):
+        schema = '{"a":' * depth + "{}" + "}" * depth
+        tools = f'[{{"function": {{"name": "f", "parameters": {schema}}}}}]'
+        body = '{"messages": [{"role": "user", "content": "a"}], "max_tokens": 1, '
+        body += f'"tool_choice": "required", "tools": {tools}}}'
+        assert server.http.post("/v1/chat/completions", content=body).status_code in (200, 400)
+
+
 def test_other_routes_have_the_same_limits(small):
     chat = {"messages": [{"role": "user", "content": "a"}], "max_tokens": 1}
     assert "--max-n" in small.post("/v1/chat/completions", n=5, **chat).text

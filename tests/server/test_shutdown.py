@@ -1,5 +1,7 @@
 """How a server ends: by a drain, or because its engine has failed."""
 
+import socket
+
 import pytest
 
 from tests.support.models import EOS
@@ -48,13 +50,29 @@ def test_a_drain_finishes_what_runs_and_refuses_the_rest(a, b, tmp_path):
         assert "Traceback" not in server.log()
 
 
-def test_frozen_requests_end_at_once_with_what_they_have(a):
+def test_frozen_requests_end_at_once_and_a_half_sent_upload_gets_a_503(a):
     with Server(a.path, "--drain-timeout", "1000") as server:
         frozen = server.start_endless([5], **SEEDED)
         server.ok("/pause_generation", mode="in_place")
+        upload = socket.create_connection(("127.0.0.1", server.port), timeout=60)
+        head = "POST /update_weights HTTP/1.1\r\nhost: x\r\ncontent-length: 99\r\n"
+        upload.sendall(f"{head}content-type: application/octet-stream\r\n\r\nhalf".encode())
+        wait_until(lambda: server.info()["weight_update"])
         terminate(server)
         assert finish(frozen.result()) == "abort" and len(frozen.result()["output_ids"]) >= 20
-        assert server.process.wait() == 0
+        with upload:
+            assert upload.recv(4096).startswith(b"HTTP/1.1 503")
+        assert server.process.wait() == 0 and "Traceback" not in server.log()
+
+
+def test_a_stuck_engine_does_not_hold_up_the_drain(a):
+    with Server(a.path, "--drain-timeout", "0") as server:
+        waiter = server.start_endless([5])
+        server.worker.suspend()
+        server.process.terminate()
+        with pytest.raises(AssertionError, match="503"):
+            waiter.result()
+        assert server.process.wait() == 0 and has_ended(server.worker)
 
 
 def test_what_outlasts_the_drain_goes_on_elsewhere_and_loses_nothing(a, server):

@@ -51,8 +51,9 @@ class Client:
             assert reply["meta_info"]["id"] == name
             self.check(body, reply, sent_at)
 
-    def stream(self, delay=0.0, **params):
-        body, sent_at, lines = self.body(**params) | {"stream": True}, self.ledger.tick(), []
+    def stream(self, delay=0.0, top=0, **params):
+        body = self.body(**params) | {"stream": True, "top_logprobs_num": top}
+        sent_at, lines = self.ledger.tick(), []
         with self.http.stream("POST", "/generate", json=body) as response:
             time.sleep(delay)
             lines += filter(None, response.iter_lines())
@@ -65,12 +66,13 @@ class Client:
         self.ledger.count("streams")
 
     def read_slowly(self):
-        self.stream(delay=0.5, max_new_tokens=150, ignore_eos=True)
+        """Its events add up to more than the sockets hold, so the server has to wait."""
+        self.stream(delay=0.5, top=40, max_new_tokens=150, ignore_eos=True, stop=None)
         self.ledger.count("slow readers")
 
     def drop(self):
-        """Only the lost connection can end this request, so a leak would keep its pages."""
         body = self.body(max_new_tokens=None, ignore_eos=True, stop=None)
+        self.ledger.dropped.add(body["rid"])
         text = json.dumps(body | {"stream": self.rng.random() < 0.5})
         call = f"POST /generate HTTP/1.1\r\nhost: x\r\ncontent-length: {len(text)}\r\n\r\n{text}"
         with socket.create_connection(("127.0.0.1", self.port)) as connection:

@@ -5,6 +5,7 @@ import threading
 from collections import Counter
 from dataclasses import dataclass
 
+from rollout.checksum import format_checksum, tensor_digest
 from tests.support.models import gap, logprobs_of, make_model, save_model, weights_of
 from tests.support.server import pairs
 
@@ -25,6 +26,10 @@ class Ledger:
         self.weights = list(map(weights_of, self.models))
         self.versions = {"0": Version(0, False, 0)}  # a refused update's label never enters
         self.counts, self.largest_gap = Counter(), 0.0
+        self.checksums = [
+            format_checksum(itertools.starmap(tensor_digest, w.items())) for w in self.weights
+        ]
+        self.answered, self.dropped = Counter(), set()  # ids
         self.tick = itertools.count(1).__next__
         self._lock = threading.Lock()
 
@@ -57,3 +62,4 @@ class Ledger:
         self.count("replies over several versions", len(spans) > 1)
         self.count(f"replies ended by {meta['finish_reason']['type']}")
         self.count("replies")
+        self.answered[meta["id"]] += 1

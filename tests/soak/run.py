@@ -1,6 +1,8 @@
 """A soak in rounds. After each, the server must be idle and hold no more than it did early on."""
 
+import re
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -31,9 +33,26 @@ def usage(server):
     }
 
 
-def finished_on_the_server(server):
-    lines = server.http.get("/metrics").text.splitlines()
-    return next(float(x.split()[1]) for x in lines if "request_latency_seconds_count" in x)
+def check_at_rest(server, ledger, client):
+    def is_idle():
+        return (
+            not (info := server.info())["num_reqs"]
+            + info["num_held_reqs"]
+            + info["kv_pages"]["in_use"]
+        )
+
+    # In a round, interrupts would also end a dropped request. In a pause, only the drop can.
+    server.ok("/pause_generation", mode="in_place")
+    for _ in range(5):
+        client.drop()
+    wait_until(is_idle)
+    server.ok("/continue_generation")
+    server.ok("/flush_cache")
+    pages = server.info()["kv_pages"]
+    assert pages["free"] == pages["total"]
+    logged = Counter(re.findall(r" request '([^']+)'", server.log()))
+    assert set(logged.values()) == set(ledger.answered.values()) == {1}
+    assert logged.keys() - ledger.dropped == ledger.answered.keys()
 
 
 def play_round(ledger, clients, trainer, requests, updates):
@@ -56,24 +75,22 @@ def play_round(ledger, clients, trainer, requests, updates):
 def soak(folder, requests, updates, rounds, seed):
     torch.set_num_threads(1)
     ledger, history, began = Ledger(folder), [], time.monotonic()
-    with Server(ledger.paths[0], "--max-total-tokens", str(POOL_TOKENS)) as server:
+    with Server(
+        ledger.paths[0], "--max-total-tokens", str(POOL_TOKENS), "--log-requests"
+    ) as server:
         clients = [Client(server, ledger, f"{seed}/{index}") for index in range(CLIENTS)]
         trainer = SoakTrainer(server, ledger, seed)
         for number in range(1, rounds + 1):
             share = [total * number // rounds for total in (requests, updates)]
             play_round(ledger, clients, trainer, *share)
-            wait_until(lambda: not server.info()["num_reqs"] + server.info()["kv_pages"]["in_use"])
-            server.ok("/flush_cache")
-            pages = server.info()["kv_pages"]
-            assert pages["free"] == pages["total"]
-            # A dropped request counts there if it was interrupted before its connection closed.
-            unseen = finished_on_the_server(server) - ledger.counts["replies"]
-            assert 0 <= unseen <= ledger.counts["disconnects"]
+            check_at_rest(server, ledger, clients[0])
             history.append(usage(server))
             held = ", ".join(f"{name} {n} {unit}" for (name, unit), n in history[-1].items())
             print(f"{time.monotonic() - began:4.0f} s, {share[0]} requests: {held}", flush=True)
         totals = server.info()["totals"]
-        assert totals["switches"] == updates and "Traceback" not in server.log(), server.log()
+        assert totals["switches"] == updates and "Traceback" not in server.log(), server.log()[
+            -4000:
+        ]
     for key, last in history[-1].items():
         assert last - max(each[key] for each in history[: rounds // 3]) <= ALLOWED_GROWTH[key[1]], (
             key

@@ -2,7 +2,8 @@ from tests.soak.run import soak
 
 HAPPENINGS = """
     disconnects, slow readers, refused requests, refused updates, killed trainers, interrupts,
-    pauses, releases, tokens rescored, replies over several versions, replies ended by abort
+    pauses, releases, tokens rescored, replies over several versions, replies ended by abort,
+    preemptions
 """
 
 

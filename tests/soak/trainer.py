@@ -27,7 +27,7 @@ def die_in_a_broadcast(url, path, sent):
 class SoakTrainer:
     def __init__(self, server, ledger, seed):
         self.server, self.ledger, self.rng = server, ledger, random.Random(seed)
-        self.group, self.checkpoint, self.checksums = Trainer(server.post), 0, {}
+        self.group, self.checkpoint = Trainer(server.post), 0
         self.processes = multiprocessing.get_context("forkserver")  # so that torch loads once
         self.processes.set_forkserver_preload(["tests.support.group", __name__])
 
@@ -38,9 +38,7 @@ class SoakTrainer:
         self.update(ways[done % len(ways)])
         others = (self.interrupt, self.pause, self.release, self.refused, self.refused, self.pause)
         (self.die if done % 25 == 7 else others[done % len(others)])()
-        checksum = self.server.checksum()
-        assert self.checksums.setdefault(self.checkpoint, checksum) == checksum
-        assert len(set(self.checksums.values())) == len(self.checksums)
+        assert self.server.checksum() == self.ledger.checksums[self.checkpoint]
 
     def update(self, way):
         label = str(self.ledger.counts["updates"] + 1)

@@ -15,7 +15,9 @@ from rollout.frontend.parsers import ToolCall, as_calls, split_reasoning, split_
 from rollout.prompts import Messages, as_prompt
 from rollout.sampling import Natural
 from rollout.server.agents import Tool
+from rollout.server.generate_body import GenerateBody
 from rollout.server.http import Ready, read_fields
+from rollout.server.limits import admit
 from rollout.server.openai.common import CommonBody, finish_reason, finite, respond, sampling_params
 from rollout.server.schemas import takes
 from rollout.validation import convert
@@ -158,11 +160,12 @@ async def chat_completions(request: Request, frontend: Ready) -> Response:
     messages = _for_template(
         as_prompt(body.messages, "messages", images if frontend.model.spec.has_vision else None)
     )
+    most = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
+    params = sampling_params(fields, body, most)
+    admit(frontend, GenerateBody(sampling_params=params, top_logprobs_num=body.top_logprobs))
     prompt = await asyncio.to_thread(
         tokenizer.encode_chat, messages, fields.get("tools"), body.chat_template_kwargs
     )
-    most = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
-    params = sampling_params(fields, body, most)
 
     tool_parser: ToolParser | Literal["json"] | None = None
     if schema := _forcing_schema(body):

@@ -22,7 +22,7 @@ demo: install
 		--output "$$(mktemp -d -t rollout-demo-XXXXXX)" --set steps=6 held_out=128 save_every=0
 
 test: install
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 soak: install
 	CUDA_VISIBLE_DEVICES= $(BIN)/python -m tests.soak

@@ -114,6 +114,8 @@ class Core:
             before, has_news = len(sequence.tokens), sequence.absorb(result, self.version)
             totals.output_tokens += len(sequence.tokens) - before
             if result.checked:
+                self.scheduler.publish(sequence, sequence.computed)  # there may be no next plan
+                totals.computed_tokens += len(result.checked)
                 totals.drafted_tokens += len(result.checked)
                 totals.accepted_tokens += max(len(sequence.tokens) - before - 1, 0)
             if has_news:

@@ -52,7 +52,7 @@ class Scheduler:
                 end = min(length, sequence.computed + budget)
                 budget, index = budget - (end - sequence.computed), index + 1
                 if end >= (sequence.published + 1) * PAGE_SIZE:
-                    self._publish(sequence, end)
+                    self.publish(sequence, end)
                 chunks[sequence], sequence.computed = sequence.chunk(end), end
             else:
                 # The youngest gives way. It is not in this plan yet, so nobody counts on its work.
@@ -87,14 +87,17 @@ class Scheduler:
         return True
 
     def make_room(self, sequence: Sequence, wanted: int) -> int:
-        """For up to `wanted` drafts after its last token, from pages that nobody is short of."""
+        """For up to `wanted` drafts, leaving a page for each running sequence.
+
+        Its planned chunk holds the same list of pages, and so sees the new ones.
+        """
         while (room := len(sequence.pages) * PAGE_SIZE - sequence.length) < wanted:
             if self.cache.available() <= len(self.running):
                 return room
             sequence.pages.append(self.cache.allocate())
         return wanted
 
-    def _publish(self, sequence: Sequence, end: int) -> None:
+    def publish(self, sequence: Sequence, end: int) -> None:
         """Pages that this step completes are published before it runs, if their tokens are known.
 
         A layer stores the whole batch's keys before it attends, so the rest of a group can use

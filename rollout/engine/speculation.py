@@ -22,6 +22,7 @@ SIBLINGS = 16  # the latest samples of a prompt are searched
 # The rows whose arithmetic takes as long as a read of the weights. The two overlap, and a step's
 # time is close to the hypotenuse of both.
 FIXED_COST = {"cpu": 7, "cuda": 64}
+LARGEST_BATCH = 2  # times that; beyond it arithmetic rules, and even a sure draft gains little
 
 
 class _Text:
@@ -68,16 +69,16 @@ class _Guesser:
 
     def guess(self, most: int) -> list[tuple[int, float]]:
         """Each token, and the chance that it and all before it are right."""
-        own, rank, following = self._context.read(), 0, ""
+        own, following, untried = self._context.read(), "", deque(MATCH_LENGTHS)
         others = [each.read() for each in self._group.outputs if each is not self._output]
-        for text in (own, *others):
-            while rank < len(MATCH_LENGTHS) and (length := MATCH_LENGTHS[rank]) <= len(own):
+        for text in (own, *others):  # each must beat the longest match so far
+            while untried and (length := untried[0]) <= len(own):
                 if (found := text.rfind(own[-length:], 0, len(text) - 1)) < 0:
                     break
                 following = text[found + length : found + length + most]
                 if text is own:  # a match near the end is a loop, which goes round again
                     following = (following * most)[:most]
-                self._matched, rank = length, rank + 1
+                self._matched = untried.popleft()
         self._guess, self._position = list(map(ord, following)), len(self._tokens)
         chance, chances = 1.0, []
         for index, token in enumerate(self._guess):
@@ -102,8 +103,9 @@ class Speculation:
             self._guessers[sequence] = _Guesser(sequence.tokens, len(prompt), group)
 
     def extend(self, plan: dict[Sequence, Chunk]) -> None:
-        if len(plan) > 2 * self._fixed_cost or any(len(c.tokens) > 1 for c in plan.values()):
-            return  # arithmetic rules such a step, so even a sure draft gains little
+        is_large = len(plan) > LARGEST_BATCH * self._fixed_cost
+        if is_large or any(len(chunk.tokens) > 1 for chunk in plan.values()):
+            return
         offers = []
         for sequence, chunk in plan.items():
             if (guesser := self._guessers.get(sequence)) and chunk.draw:

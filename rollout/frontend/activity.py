@@ -2,10 +2,12 @@
 
 import asyncio
 import logging
+import operator
 import time
 from collections.abc import Callable
 from typing import NoReturn
 
+from msgspec.structs import astuple
 from prometheus_client import CollectorRegistry, Histogram
 
 from rollout.config import Settings
@@ -55,9 +57,9 @@ async def log_throughput(status: Callable[[], Status], interval: float) -> NoRet
     while True:
         await asyncio.sleep(interval)
         now, seconds = status(), time.monotonic() - began
-        made = now.totals.output_tokens - before.output_tokens
-        computed = now.totals.computed_tokens - before.computed_tokens
-        hits = now.totals.cached_tokens - before.cached_tokens
+        new = Totals(*map(operator.sub, astuple(now.totals), astuple(before)))
+        made, hits = new.output_tokens, new.cached_tokens
+        computed = new.computed_tokens - (new.drafted_tokens - new.accepted_tokens)
         if computed:
             log.info(
                 "%.0f tokens/s; %d running, %d queued, %d held; %.0f%% cache hits; KV %.0f%%",

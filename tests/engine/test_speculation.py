@@ -95,22 +95,28 @@ def test_drafted_tokens_carry_the_version_that_drew_them(local, b):
 
 
 def test_a_large_batch_is_not_drafted(local):
-    for _ in range(2 * speculation.FIXED_COST["cpu"] + 1):
+    for _ in range(speculation.LARGEST_BATCH * speculation.FIXED_COST["cpu"] + 1):
         local.submit(PROMPT, max_new_tokens=40, logit_bias={7: 30.0})
     local.run()
     assert local.core.scheduler.totals.drafted_tokens == 0
 
 
 def test_drafting_stops_where_guesses_fail(local):
-    """Every pair of these tokens has been seen, and none tells what follows."""
-    local.generate(
-        PROMPT,
-        max_new_tokens=1500,
-        logit_bias=dict.fromkeys(range(20, 40), 60.0),
-        temperature=5,
-        sampling_seed=1,
-    )
-    assert 0 < local.core.scheduler.totals.drafted_tokens < 450
+    """Most pairs of these 20 tokens have been seen, and none tells what follows."""
+    params = {"logit_bias": dict.fromkeys(range(20, 40), 60.0), "temperature": 5}
+    for seed in range(3):
+        local.submit(PROMPT, max_new_tokens=1000, sampling_seed=seed, **params)
+    local.run()
+    assert 0 < local.core.scheduler.totals.drafted_tokens < 0.15 * 3000
+
+
+@pytest.mark.parametrize("length", range(26, 34))
+def test_drafts_are_counted_and_cached_like_other_tokens(local, length):
+    made = ids(local.generate(PROMPT, max_new_tokens=length, logit_bias={7: 30.0}))
+    totals, computed = local.core.scheduler.totals, len(PROMPT) + length - 1
+    assert totals.accepted_tokens > 15 and totals.computed_tokens == computed
+    local.generate(PROMPT + made, max_new_tokens=1)
+    assert totals.cached_tokens == computed // 16 * 16
 
 
 def test_a_group_is_forgotten_with_its_last_sample(local):

@@ -125,6 +125,7 @@ class Decoder:
         batch: Batch,
         extras: Extras | None,
     ) -> Tensor:
+        """`kernels/cpu/layer.py` has the dense case too, and must change with this."""
         kernels, eps, tokens, routes = self.kernels, self.spec.rms_norm_eps, len(x), None
         if self.routes is not None:
             routes = self.routes.new_zeros((tokens, *self.routes.shape[1:]))

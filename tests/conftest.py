@@ -2,16 +2,21 @@ import os
 from types import SimpleNamespace
 
 import pytest
-import torch
 from hypothesis import settings
 
 os.environ |= {
     "GLOO_SOCKET_IFNAME": "lo",
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
+    # Many processes share the cores, so spare threads, and threads that spin, only slow them.
+    "OMP_NUM_THREADS": "1",
+    "OMP_WAIT_POLICY": "PASSIVE",
+    "TOKENIZERS_PARALLELISM": "false",
     "WANDB_ERROR_REPORTING": "false",
     "WANDB_MODE": "offline",
 }
+import torch
+
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

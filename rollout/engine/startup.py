@@ -171,7 +171,8 @@ def build_runner(
 def _speculates(start: Start, started: Started) -> bool:
     """By default only where it changes no bit, and takes away neither graphs nor overlap."""
     if start.settings.speculative_algorithm == "auto":
-        return started.kernels == "cpu" and start.spec.foreign_config is None
+        is_exact = started.kernels == "cpu" and start.spec.foreign_config is None
+        return is_exact and not started.is_asynchronous
     return start.settings.speculative_algorithm == "NGRAM"
 
 

@@ -1,7 +1,6 @@
 """Each CPU kernel against the reference, on sizes that are no multiple of a vector."""
 
 import os
-import platform
 import subprocess
 import sys
 
@@ -9,6 +8,7 @@ import pytest
 import torch
 
 from rollout.kernels import choose_kernels
+from rollout.kernels.cpu.vector import PANEL
 from tests.kernels.cases import CUTS, attention_case, filters, run_attention
 
 CPU = torch.device("cpu")
@@ -84,7 +84,7 @@ def test_draws_follow_the_distribution():
     assert 1 not in tokens
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="needs another x86 vector width")
+@pytest.mark.skipif(PANEL == 16, reason="this machine has that width, so the other tests use it")
 def test_linear_at_the_narrower_vector_width():
     narrow = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c"}
     command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", "test_linear and dtype0"]

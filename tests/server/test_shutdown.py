@@ -76,13 +76,13 @@ def test_a_stuck_engine_does_not_hold_up_the_drain(a):
 
 
 def test_what_outlasts_the_drain_goes_on_elsewhere_and_loses_nothing(a, server):
-    expected = pairs(server.generate([5], max_new_tokens=12000, **SEEDED))
+    expected = pairs(server.generate([5], max_new_tokens=6000, **SEEDED))
     with (
-        Server(a.path, "--drain-timeout", "0.5") as leaving,
+        Server(a.path, "--drain-timeout", "0.3") as leaving,
         RolloutClient([leaving.url, server.url], timeout=1) as client,
     ):
         client.tokenize("so that both are known to answer")
-        sample = background.submit(client.generate, [5], max_new_tokens=12000, **SEEDED)
+        sample = background.submit(client.generate, [5], max_new_tokens=6000, **SEEDED)
         leaving.await_tokens()
         terminate(leaving)
         assert leaving.process.wait() == 0

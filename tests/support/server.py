@@ -18,10 +18,10 @@ background = ThreadPoolExecutor(64)
 
 
 def wait_until(condition):
-    deadline = time.monotonic() + DEADLINE
+    began = time.monotonic()
     while not (result := condition()):
-        assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.005)
+        assert (waited := time.monotonic() - began) < DEADLINE, "the condition never held"
+        time.sleep(min(0.005 + waited / 10, 0.05))
     return result
 
 

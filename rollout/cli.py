@@ -1,6 +1,7 @@
 """The `rollout` command. Imports nothing heavy before it has read its arguments."""
 
 import argparse
+import gc
 import logging
 import os
 import sys
@@ -57,6 +58,7 @@ def _serve(values: dict[str, Any]) -> None:
         from rollout.frontend.node import run_node
 
         return run_node(settings)
+    gc.disable()  # until it serves: start-up makes many objects, and little garbage
     import uvloop
 
     from rollout.server.serve import serve

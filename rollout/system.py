@@ -37,10 +37,15 @@ def yield_to_generation() -> None:
         os.nice(BACKGROUND_NICENESS)
 
 
+def collect_rarely() -> None:
+    """Call before the large imports, which would otherwise be collected over and over."""
+    gc.set_threshold(100_000, 20, 100)
+
+
 def calm_the_collector() -> None:
     """Call after start-up. By default, Python walks every long-lived object again and again, and
     a step's time would grow faster than its batch.
     """
     gc.collect()
     gc.freeze()
-    gc.set_threshold(100_000, 20, 100)
+    collect_rarely()

@@ -1,3 +1,4 @@
+import gc
 import os
 from types import SimpleNamespace
 
@@ -21,6 +22,12 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    """While one process compiles the CPU kernels, the other has tests that need none."""
+    items.sort(key=lambda item: item.path.name != "test_triton.py")
+    gc.freeze()  # torch and transformers are loaded, and need not be walked at every collection
 
 
 def _checkpoint(factory, seed):

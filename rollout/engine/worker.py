@@ -11,6 +11,7 @@ from setproctitle import setproctitle
 from rollout.engine.link import exit_after, in_background
 from rollout.errors import RolloutError
 from rollout.messages import Place
+from rollout.system import collect_rarely
 
 
 def _run(place: Place) -> None:
@@ -36,6 +37,7 @@ def main() -> None:
         shutil.rmtree(place.folder, ignore_errors=True)
 
     in_background(await_parent)
+    collect_rarely()
     exit_after(lambda: _run(place))
 
 

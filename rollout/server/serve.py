@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import ipaddress
 import logging
 import signal
@@ -67,6 +68,8 @@ def _warn_if_open(host: str, keys: Keys) -> None:
 async def _run(frontend: Frontend, url: str, terminated: asyncio.Future[None]) -> None:
     settings, stopped = frontend.settings, frontend.engine.stopped
     await frontend.start()
+    gc.freeze()
+    gc.enable()
     log.info("%s kernels, a KV pool of %d tokens", frontend.started.kernels, frontend.pool_tokens)
     print(f"Serving {settings.model_path} at {url}", flush=True)
     reporting = asyncio.create_task(

@@ -20,7 +20,8 @@ background = ThreadPoolExecutor(64)
 def wait_until(condition):
     began = time.monotonic()
     while not (result := condition()):
-        assert (waited := time.monotonic() - began) < DEADLINE, "the condition never held"
+        waited = time.monotonic() - began
+        assert waited < DEADLINE, "the condition never held"
         time.sleep(min(0.005 + waited / 10, 0.05))
     return result
 

@@ -30,6 +30,10 @@ def pytest_collection_modifyitems(items):
     gc.freeze()  # torch and transformers are loaded, and need not be walked at every collection
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton's bindings report leaks at exit
+
+
 def _checkpoint(factory, seed):
     from tests.support.models import make_model, save_model, weights_of
 

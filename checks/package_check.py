@@ -74,7 +74,7 @@ def main() -> None:
         work = Path(name)
         run(work, "git", "clone", ROOT, "source")
         run(work, sys.executable, "-m", "build", "--outdir", work, "source")
-        urls = {"wheel": next(work.glob("*.whl")).as_uri(), "git": f"git+{ROOT.as_uri()}"}
+        urls = {"wheel": next(work.glob("*.whl")).as_uri(), "git": f"git+file://localhost{ROOT}"}
         for kind, url in urls.items():
             run(work, sys.executable, "-m", "venv", kind)
             programs = work / kind / "bin"

@@ -87,13 +87,20 @@ async def while_connected(receive: Receive, work: Coroutine[Any, Any, Kind]) -> 
         watching.cancel()
 
 
+def _one_line(text: bytes) -> bytes:
+    """JSON may hold these as they are, but httpx and `str.splitlines` end a line at each."""
+    for character in "\x85\u2028\u2029":
+        text = text.replace(character.encode(), b"\\u%04x" % ord(character))
+    return text
+
+
 class EventStream(StreamingResponse):
     """Server-sent JSON events. Notices a lost client also while there is nothing to send."""
 
     def __init__(self, events: AsyncIterator[Any], on_end: Callable[[], None]) -> None:
         async def encoded() -> AsyncIterator[bytes]:
             async for event in events:
-                yield b"data: " + msgspec.json.encode(event) + b"\n\n"
+                yield b"data: " + _one_line(msgspec.json.encode(event)) + b"\n\n"
             yield b"data: [DONE]\n\n"
 
         super().__init__(encoded(), media_type="text/event-stream")

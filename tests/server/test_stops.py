@@ -1,5 +1,7 @@
 """Stops and streams, on weights that recite a script."""
 
+import json
+
 import pytest
 
 from tests.support.models import BOS, END_TURN, EOS, encode, scripted
@@ -88,3 +90,11 @@ def test_streams_are_cumulative_and_carry_an_index_in_batches(server):
 def test_a_stream_reports_a_bad_request_as_an_event(server):
     (event,) = server.stream([5], top_k=0)
     assert "top_k" in event["error"]["message"]
+
+
+def test_no_character_breaks_an_event_into_lines(server):
+    name = "a\x85b\u2028c\u2029d\x1ce"
+    body = server.body([5], {"rid": name, "stream": True}, max_new_tokens=1)
+    with server.http.stream("POST", "/generate", json=body) as response:
+        event, _ = filter(None, response.iter_lines())
+    assert json.loads(event.removeprefix("data: "))["meta_info"]["id"] == name

@@ -91,7 +91,7 @@ def prompt_fields(prompt: str | list[Any]) -> dict[str, Any]:
     return {"text" if is_text else "input_ids": prompt}
 
 
-def _is_nested(ids: list[Any]) -> bool:
+def is_nested(ids: list[Any]) -> bool:
     return bool(ids) and not isinstance(ids[0], int)
 
 
@@ -100,7 +100,7 @@ def prompts_of(body: GenerateBody) -> tuple[list[Prompt], bool]:
     if (body.text is None) == (body.input_ids is None):
         raise InvalidInput("give exactly one of text and input_ids")
     if body.input_ids is not None:
-        if _is_nested(body.input_ids):
+        if is_nested(body.input_ids):
             return list(convert(body.input_ids, list[list[int]], "input_ids")), True
         return [convert(body.input_ids, list[int], "input_ids")], False
     if not body.text:
@@ -118,7 +118,7 @@ def each_of(field: str, value: Value | list[Value], count: int) -> list[Value]:
 
 def _chosen_ids(body: GenerateBody, count: int) -> list[tuple[int, ...]]:
     field, ids = "token_ids_logprob", body.token_ids_logprob
-    lists: list[Any] = each_of(field, ids, count) if _is_nested(ids) else [ids] * count
+    lists: list[Any] = each_of(field, ids, count) if is_nested(ids) else [ids] * count
     return [convert(each or (), tuple[int, ...], field) for each in lists]
 
 

@@ -7,13 +7,13 @@ from msgspec import json
 from rollout.config import Settings
 from rollout.errors import InvalidInput
 from rollout.frontend.frontend import Frontend
-from rollout.server.generate_body import GenerateBody
+from rollout.server.generate_body import GenerateBody, is_nested
 
 
 def _count_prompts(body: GenerateBody) -> int:
     if isinstance(body.text, list):
         return len(body.text)
-    if body.input_ids and isinstance(body.input_ids[0], list):
+    if body.input_ids and is_nested(body.input_ids):
         return len(body.input_ids)
     embeds = body.input_embeds
     return len(embeds) if embeds and embeds[0] and isinstance(embeds[0][0], list) else 1
@@ -35,7 +35,7 @@ def _count_samples(body: GenerateBody, settings: Settings) -> int:
     check("top_logprobs_num", max(_each(body.top_logprobs_num), default=0), "max_top_logprobs")
     # What a batch's prompts share is copied for each, so it counts as if it were written out.
     shared = [body.sampling_params] if isinstance(body.sampling_params, dict) else []
-    ids = body.token_ids_logprob if isinstance((body.token_ids_logprob or [0])[0], int) else []
+    ids = [] if is_nested(body.token_ids_logprob) else body.token_ids_logprob
     size = prompts * len(json.encode([shared, ids]))
     check("the bytes of what the prompts share, times their number", size, "max_body_bytes")
     n = 1

@@ -2,21 +2,18 @@
 
 import time
 from collections.abc import Iterator
-from importlib.metadata import version
 
 from fastapi import APIRouter, Response
 from msgspec.structs import asdict
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from rollout.constants import PAGE_SIZE
+from rollout.constants import PAGE_SIZE, VERSION
 from rollout.frontend.frontend import Frontend
 from rollout.server.http import Json, Ready
 
 router = APIRouter(tags=["information"])
 probes = APIRouter(tags=["information"])  # for load balancers and scrapers, which hold no key
-
-_VERSION = version("rollout")
 
 # What clients read from SGLang to learn a server's layout.
 _LAYOUT = {
@@ -93,7 +90,7 @@ async def server_info(frontend: Ready) -> Response:
         "max_update_bytes": frontend.started.update_bytes,
     }
     live = {
-        "version": _VERSION,
+        "version": VERSION,
         "server_id": frontend.id,
         "state": "draining" if frontend.is_draining else state,
         "paused_since": status.paused_since,

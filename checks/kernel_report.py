@@ -64,7 +64,7 @@ class Specialisation:
 
 def specialise(launch):
     """As Triton does at a launch: by types, by alignment, and by arguments that are None or 1."""
-    options = {key: value for key, value in launch.options.items() if key.startswith("num_")}
+    options = {k: value for k, value in launch.options.items() if k not in launch.kernel.arg_names}
     given = dict(zip(launch.kernel.arg_names, launch.args, strict=False)) | launch.options
     signature, constants, aligned = {}, {}, []
     for index, parameter in enumerate(launch.kernel.params):

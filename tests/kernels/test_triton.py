@@ -1,6 +1,6 @@
 """Each Triton kernel against the reference, under the interpreter.
 
-The interpreter gets bfloat16 wrong, so that is only compiled (test_report.py) and left to a GPU.
+The interpreter gets bfloat16 wrong, so that is only compiled here, and run by `make gpu-check`.
 """
 
 import pytest
@@ -10,8 +10,9 @@ from rollout.kernels import choose_kernels
 from rollout.kernels.interface import Matrix
 from rollout.kernels.triton import attention, sampling
 from tests.kernels.cases import CUTS, attention_case, filters, run_attention
+from tests.support.device import cpu_only
 
-pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU runs `make gpu-check`")
+pytestmark = cpu_only
 
 CPU = torch.device("cpu")
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 1e-2}
@@ -77,8 +78,13 @@ DECODES = [(0, 1), (63, 64), (64, 65), (150, 151)]
     ],
 )
 def test_rotary_and_attention(spans, heads, kv_heads, size, window, dtype, is_exact, monkeypatch):
-    monkeypatch.setattr(attention, "SPLIT", 64)  # so that short sequences go round the workers
-    monkeypatch.setattr(attention, "WORKERS", 2)
+    def small_splits(
+        *batch, choose=attention.choose_tiling
+    ):  # short sequences go round the workers
+        tiling = choose(*batch)
+        return tiling._replace(keys=32, split=64, workers=min(tiling.workers, 2))
+
+    monkeypatch.setattr(attention, "choose_tiling", small_splits)
     case = attention_case(heads, kv_heads, size, spans)
     ours = run_attention(kernels(dtype, is_exact), case, window)
     assert_close(ours, run_attention(reference, case, window), dtype)

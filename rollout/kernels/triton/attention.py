@@ -5,10 +5,12 @@ the tensor cores even in a decode. Blocks of keys begin at fixed positions, and 
 may not see leaves its sums exactly as they were: the rows beside it change no bit.
 
 A few long decodes would leave most of a GPU idle. So their keys are split every SPLIT positions
-and dealt round to WORKERS programs, whose partial results a second kernel merges in order.
+and dealt round to WORKERS programs, whose partial results a second kernel merges in order. A large
+batch fills the GPU by itself, and is split only so that its longest sequence does not hold it up.
 """
 
 import math
+from typing import NamedTuple
 
 import torch
 import triton
@@ -19,8 +21,14 @@ from rollout.constants import PAGE_SIZE
 from rollout.kernels.interface import Batch, LayerCache
 from rollout.kernels.triton.launch import launch
 
-SPLIT = 256
-WORKERS = 16
+
+class Tiling(NamedTuple):
+    rows: int
+    keys: int
+    warps: int = 4
+    stages: int = 2
+    split: int = 256
+    workers: int = 1
 
 
 @triton.jit
@@ -48,8 +56,9 @@ def attend_kernel(
     positions: tl.tensor,
     starts: tl.tensor,
     page_table: tl.tensor,
-    out: tl.tensor,  # [tokens, heads, WORKERS, SIZE]
-    log_totals: tl.tensor,  # [tokens, heads, WORKERS], if there are several workers
+    out: tl.tensor,  # [tokens, heads, SIZE]
+    parts: tl.tensor,  # [tokens, heads, WORKERS, SIZE], for decodes that are split
+    log_totals: tl.tensor,  # [tokens, heads, WORKERS]
     sequences: tl.tensor,
     table_width: tl.tensor,
     window: tl.tensor,
@@ -65,11 +74,18 @@ def attend_kernel(
     SPLIT: tl.constexpr,
     WORKERS: tl.constexpr,
 ) -> None:
-    tile, kv_head, worker = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    sequence = segment_of(tile, starts, sequences, GROUP, ROWS)
-    start = tl.load(starts + sequence)
-    count = (tl.load(starts + sequence + 1) - start).to(tl.int32)
-    first_pair = (tile - (start * GROUP // ROWS + sequence).to(tl.int32)) * ROWS
+    # The last tiles of a prompt have the most keys, so they start first.
+    tile = (tl.num_programs(0) - 1 - tl.program_id(0)) // KV_HEADS
+    kv_head, worker = tl.program_id(0) % KV_HEADS, tl.program_id(1)
+    if WORKERS > 1:  # each sequence has one token, so there is nothing to search
+        TILES: tl.constexpr = (GROUP + ROWS - 1) // ROWS
+        sequence, first_pair = tile // TILES, tile % TILES * ROWS
+        start, count = sequence.to(tl.int64), 1
+    else:
+        sequence = segment_of(tile, starts, sequences, GROUP, ROWS)
+        start = tl.load(starts + sequence)
+        count = (tl.load(starts + sequence + 1) - start).to(tl.int32)
+        first_pair = (tile - (start * GROUP // ROWS + sequence).to(tl.int32)) * ROWS
     origin = tl.load(positions + start).to(tl.int32)
     end = origin + tl.minimum((first_pair + ROWS - 1) // GROUP + 1, count)
     if (first_pair >= count * GROUP) | (worker * SPLIT >= end):
@@ -111,11 +127,13 @@ def attend_kernel(
         peak, total = new_peak, total * shrink + tl.sum(weights, 1)
 
     total = tl.maximum(total, 1e-30)  # a worker may have had no key inside the window
-    parts = heads * WORKERS + worker
-    result = (sums / total[:, None]).to(out.dtype.element_ty)
-    tl.store(out + parts[:, None] * SIZE + features, result, is_row[:, None] & is_feature)
-    if WORKERS > 1:
-        tl.store(log_totals + parts, peak + tl.log2(total), is_row)
+    result, is_result = sums / total[:, None], is_row[:, None] & is_feature
+    if WORKERS > 1 and end > SPLIT:
+        part = heads * WORKERS + worker
+        tl.store(parts + part[:, None] * SIZE + features, result, is_result)
+        tl.store(log_totals + part, peak + tl.log2(total), is_row)
+    else:
+        tl.store(out + heads[:, None] * SIZE + features, result.to(out.dtype.element_ty), is_result)
 
 
 @triton.jit
@@ -131,10 +149,13 @@ def merge_kernel(
     WORKERS: tl.constexpr,
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
+    position = tl.load(positions + token)
+    if position < SPLIT:
+        return  # one worker had all the keys, and wrote the result itself
     head = token * HEADS + tl.program_id(1)
     workers = tl.arange(0, WORKERS)
     features = tl.arange(0, PADDED)
-    has_run, places = workers * SPLIT <= tl.load(positions + token), head * WORKERS + workers
+    has_run, places = workers * SPLIT <= position, head * WORKERS + workers
     logs = tl.load(log_totals + places, has_run, -float("inf"))
     weights = tl.exp2(logs - tl.max(logs, 0))
     part = tl.load(
@@ -144,47 +165,53 @@ def merge_kernel(
     tl.store(out + head * SIZE + features, result.to(out.dtype.element_ty), features < SIZE)
 
 
+def choose_tiling(decodes: int, head_bytes: int, is_exact: bool) -> Tiling:
+    """`decodes` counts (sequence, KV head) pairs, and is 0 for a batch that has a prefill.
+
+    If `is_exact`, one specialisation serves every batch, so no bit depends on the batch.
+    """
+    keys = 32 if head_bytes > 256 else 64  # more would spill registers
+    if is_exact:
+        return Tiling(16, keys)
+    if not decodes:
+        return Tiling(64, 32, 8 if head_bytes > 256 else 4)
+    if decodes < 256:
+        return Tiling(16, keys, split=128, workers=16)
+    return Tiling(16, keys, split=1024, workers=4)
+
+
 def attend(
     queries: Tensor, cache: LayerCache, batch: Batch, window: int, softcap: float, is_exact: bool
 ) -> Tensor:
-    """If `is_exact`, one specialisation serves every batch, so no bit depends on the batch."""
     tokens, heads, size = queries.shape
     sequences, kv_heads = len(batch.page_table), cache.keys.shape[1]
     group, padded = heads // kv_heads, max(triton.next_power_of_2(size), 16)
-    is_decode = tokens == sequences
-    rows = 16 if is_exact or is_decode else 64
-    workers = WORKERS if is_decode and not is_exact else 1
-    out = parts = log_totals = torch.empty_like(queries)
+    decodes = sequences * kv_heads if tokens == sequences else 0
+    tiling = choose_tiling(decodes, padded * queries.element_size(), is_exact)
+    tiles, workers = tokens * group // tiling.rows + sequences, tiling.workers
+    out, parts, log_totals = torch.empty_like(queries), None, None
     if workers > 1:
+        tiles = sequences * triton.cdiv(group, tiling.rows)
         parts = queries.new_empty((tokens, heads, workers, size), dtype=torch.float32)
         log_totals = parts.new_empty((tokens, heads, workers))
-    shape = {"SIZE": size, "PADDED": padded, "SPLIT": SPLIT, "WORKERS": workers}
-    is_wide = padded * queries.element_size() > 256
+    shape = {"SIZE": size, "PADDED": padded, "SPLIT": tiling.split, "WORKERS": workers}
     launch(
         attend_kernel,
-        (tokens * group // rows + sequences, kv_heads, workers),
+        (tiles * kv_heads, workers),
         *(queries, cache.keys, cache.values, batch.positions, batch.starts, batch.page_table),
-        *(parts, log_totals, sequences, batch.page_table.stride(0), window),
+        *(out, parts, log_totals, sequences, batch.page_table.stride(0), window),
         size**-0.5 * math.log2(math.e),
         **shape,
         KV_HEADS=kv_heads,
         GROUP=group,
         PAGE=PAGE_SIZE,
         CAP=softcap * math.log2(math.e),  # scores are to base 2
-        ROWS=rows,
-        KEYS=32 if is_wide or rows * padded > 4096 else 64,  # more would spill registers
-        num_warps=8 if is_wide and rows > 16 else 4,
-        num_stages=2,
+        ROWS=tiling.rows,
+        KEYS=tiling.keys,
+        num_warps=tiling.warps,
+        num_stages=tiling.stages,
     )
     if workers > 1:
-        launch(
-            merge_kernel,
-            (tokens, heads),
-            parts,
-            log_totals,
-            batch.positions,
-            out,
-            **shape,
-            HEADS=heads,
-        )
+        merged = (parts, log_totals, batch.positions, out)
+        launch(merge_kernel, (tokens, heads), *merged, **shape, HEADS=heads, num_warps=1)
     return out

@@ -10,13 +10,14 @@ from typing import Any
 class Launch:
     kernel: Any
     args: tuple[Any, ...]
-    options: dict[str, Any]  # compile-time constants, `num_warps` and `num_stages`
+    options: dict[str, Any]  # compile-time constants, and the compiler's options
 
 
 _recordings: list[list[Launch]] = []
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
+    options["enable_fp_fusion"] = True  # Triton's default depends on its version
     if _recordings:
         _recordings[-1].append(Launch(kernel, args, options))
     else:

@@ -1,4 +1,10 @@
-"""A matrix product with one tiling for every batch size, so that a row's bits never change."""
+"""Matrix products in which a row's bits do not depend on the batch.
+
+One program owns each output and adds its columns in order, with the same instruction in every
+tiling. cuBLAS, in contrast, splits the columns when the batch is small.
+"""
+
+from typing import NamedTuple
 
 import torch
 import triton
@@ -9,7 +15,13 @@ from rollout.kernels.interface import Matrix
 from rollout.kernels.triton.attention import segment_of
 from rollout.kernels.triton.launch import launch
 
-TOKENS, ROWS, DEPTH = 64, 64, 64
+
+class Tiling(NamedTuple):
+    tokens: int
+    rows: int
+    depth: int
+    warps: int
+    stages: int
 
 
 @triton.jit
@@ -54,12 +66,26 @@ def matmul_kernel(
     tl.store(out + token[:, None] * rows + row, sums.to(out.dtype.element_ty), is_token & is_row)
 
 
+def choose_tiling(tokens: int, rows: int, item_size: int) -> Tiling:
+    return Tiling(64, 64, 64, 4, 4)
+
+
 def matmul(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
     tokens, (rows, columns) = len(x), weight.shape
-    out = x.new_empty((tokens, rows), dtype=dtype)
-    grid = (triton.cdiv(tokens, TOKENS), triton.cdiv(rows, ROWS))
-    tile = {"TOKENS": TOKENS, "ROWS": ROWS, "DEPTH": DEPTH}
-    launch(matmul_kernel, grid, x, weight, bias, out, tokens, rows, columns, **tile, num_stages=4)
+    out, tiling = (
+        x.new_empty((tokens, rows), dtype=dtype),
+        choose_tiling(tokens, rows, x.element_size()),
+    )
+    launch(
+        matmul_kernel,
+        (triton.cdiv(tokens, tiling.tokens), triton.cdiv(rows, tiling.rows)),
+        *(x, weight, bias, out, tokens, rows, columns),
+        TOKENS=tiling.tokens,
+        ROWS=tiling.rows,
+        DEPTH=tiling.depth,
+        num_warps=tiling.warps,
+        num_stages=tiling.stages,
+    )
     return out
 
 
@@ -90,9 +116,9 @@ def grouped_matmul_kernel(
 
 
 def grouped_matmul(x: Tensor, matrix: Matrix, starts: Tensor, rows: int) -> Tensor:
-    groups, out, tokens = len(starts) - 1, x.new_empty((len(x), rows)), 32  # experts get few each
-    grid = (len(x) // tokens + groups, triton.cdiv(rows, ROWS))
+    groups, out = len(starts) - 1, x.new_empty((len(x), rows))
+    tile = {"TOKENS": 32, "ROWS": 64, "DEPTH": 64}  # experts get few tokens each
+    grid = (len(x) // tile["TOKENS"] + groups, triton.cdiv(rows, tile["ROWS"]))
     sizes = (groups, matrix.rows // groups, rows, matrix.columns)
-    tile = {"ROWS": ROWS, "DEPTH": DEPTH}
-    launch(grouped_matmul_kernel, grid, x, matrix.data, starts, out, *sizes, **tile, TOKENS=tokens)
+    launch(grouped_matmul_kernel, grid, x, matrix.data, starts, out, *sizes, **tile)
     return out

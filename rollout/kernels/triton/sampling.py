@@ -1,6 +1,7 @@
 """Log-probabilities and draws, one program per row. Nothing is sorted or read back to the host.
 
 A cut is found by bisection over the bits of a float, since floats of one sign order as their bits.
+After each pass the bounds move on to the nearest values in the row, which saves most passes.
 """
 
 import torch
@@ -47,36 +48,47 @@ def log_softmax_kernel(
 
 @triton.jit
 def _mass(
-    row: tl.tensor,
-    floor: tl.tensor,
-    COUNT: tl.constexpr,
-    VOCABULARY: tl.constexpr,
-    BLOCK: tl.constexpr,
+    row: tl.tensor, floor: tl.tensor, VOCABULARY: tl.constexpr, BLOCK: tl.constexpr
 ) -> tl.tensor:
-    """The probability of the tokens at or above `floor`, or with COUNT their number."""
+    """The probability of the tokens at or above `floor`."""
     sums = tl.zeros([BLOCK], tl.float32)
     for start in range(0, VOCABULARY, BLOCK):
         values = _load(row, start, VOCABULARY, BLOCK)
-        sums += tl.where(values >= floor, 1.0 if COUNT else tl.exp(values), 0.0)
+        sums += tl.where(values >= floor, tl.exp(values), 0.0)
     return tl.sum(sums.to(tl.float64), 0)
+
+
+@triton.jit
+def _depth(logprob: tl.tensor) -> tl.tensor:
+    return logprob.to(tl.int32, bitcast=True) & 0x7FFFFFFF
 
 
 @triton.jit
 def _highest_floor(
     row: tl.tensor,
+    peak: tl.tensor,
+    floor: tl.tensor,
     wanted: tl.tensor,
     COUNT: tl.constexpr,
     VOCABULARY: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
-    low, high = tl.full([], 0, tl.int32), tl.full([], 0x7F800000, tl.int32)  # zero and infinity
-    while low < high:
-        middle = low + (high - low) // 2
-        is_enough = (
-            _mass(row, -middle.to(tl.float32, bitcast=True), COUNT, VOCABULARY, BLOCK) >= wanted
-        )
-        low, high = tl.where(is_enough, low, middle + 1), tl.where(is_enough, middle, high)
-    return -low.to(tl.float32, bitcast=True)
+    """From `floor` up, the highest that keeps the `wanted` probability, or with COUNT, number."""
+    top, bottom = _depth(peak), _depth(floor)
+    while top < bottom:
+        cut = -(top + (bottom - top) // 2).to(tl.float32, bitcast=True)
+        sums = tl.zeros([BLOCK], tl.float32)
+        last_kept, first_left = sums, sums - float("inf")
+        for start in range(0, VOCABULARY, BLOCK):
+            values = _load(row, start, VOCABULARY, BLOCK)
+            sums += tl.where(values >= cut, 1.0 if COUNT else tl.exp(values), 0.0)
+            last_kept = tl.minimum(last_kept, tl.where(values >= cut, values, 0.0))
+            first_left = tl.maximum(first_left, tl.where(values < cut, values, -float("inf")))
+        if tl.sum(sums.to(tl.float64), 0) >= wanted:
+            bottom = _depth(tl.min(last_kept, 0))
+        else:
+            top = _depth(tl.max(first_left, 0))
+    return -bottom.to(tl.float32, bitcast=True)
 
 
 @triton.jit
@@ -95,19 +107,20 @@ def sample_kernel(
     row = logprobs + index.to(tl.int64) * VOCABULARY
     top_k, top_p, min_p = tl.load(top_ks + index), tl.load(top_ps + index), tl.load(min_ps + index)
     floor, target = tl.full([], -float("inf"), tl.float32), tl.full([], 0, tl.float64)
+    peak = floor
+    if (top_k < VOCABULARY) | (top_p < 1) | (min_p > 0):
+        peak = _largest(row, VOCABULARY, BLOCK)
     if top_k == 1:  # with a target of 0, the first of the best
-        floor = _largest(row, VOCABULARY, BLOCK)
+        floor = peak
     else:
         if top_k < VOCABULARY:
-            floor = _highest_floor(row, top_k.to(tl.float64), True, VOCABULARY, BLOCK)
+            floor = _highest_floor(row, peak, floor, top_k.to(tl.float64), True, VOCABULARY, BLOCK)
         if top_p < 1:
-            wanted = tl.maximum(top_p * _mass(row, floor, False, VOCABULARY, BLOCK), 1e-30)
-            floor = tl.maximum(floor, _highest_floor(row, wanted, False, VOCABULARY, BLOCK))
+            wanted = tl.maximum(top_p * _mass(row, floor, VOCABULARY, BLOCK), 1e-30)
+            floor = _highest_floor(row, peak, floor, wanted, False, VOCABULARY, BLOCK)
         if min_p > 0:
-            floor = tl.maximum(
-                floor, (_largest(row, VOCABULARY, BLOCK) + tl.log(min_p)).to(tl.float32)
-            )
-        target = tl.load(uniforms + index) * _mass(row, floor, False, VOCABULARY, BLOCK)
+            floor = tl.maximum(floor, (peak + tl.log(min_p)).to(tl.float32))
+        target = tl.load(uniforms + index) * _mass(row, floor, VOCABULARY, BLOCK)
 
     # The block in which the target falls, then the token. If rounding leaves some of the target
     # over, the last kept token takes it.
@@ -130,7 +143,7 @@ def sample_kernel(
 
 def _shape(rows: Tensor) -> dict[str, int]:
     block = min(triton.next_power_of_2(rows.shape[1]), LARGEST_BLOCK)
-    return {"VOCABULARY": rows.shape[1], "BLOCK": block, "num_warps": max(block // 256, 1)}
+    return {"VOCABULARY": rows.shape[1], "BLOCK": block, "num_warps": max(block // 128, 1)}
 
 
 def log_softmax(logits: Tensor, temperatures: Tensor) -> Tensor:

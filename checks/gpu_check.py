@@ -112,7 +112,12 @@ def check_engine(config, device, lengths, new_tokens):
         after == expected != alone, f"graphs follow an update, which stalled {stall * 1e3:.1f} ms"
     )
     tags = ["weights", "kv_cache", "cuda_graph"]
+    held = torch.cuda.memory_reserved()
     graphs.core.release(tags)
+    if device.type == "cuda":
+        model, freed = graphs.core.runner.model, held - torch.cuda.memory_reserved()
+        due = 2 * model.weights.own_bytes + small["max_total_tokens"] * model.cache_bytes_per_token
+        check(freed > 0.95 * due, f"a release frees {freed / 1e6:.0f} of {due / 1e6:.0f} MB")
     graphs.core.restore(tags)
     check(graphs.generate(prompts, new_tokens) == expected, "the same after release and resume")
 

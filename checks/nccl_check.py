@@ -1,7 +1,7 @@
 """Push from a ZeRO-3 trainer to a server under load, and kill the trainer in mid-broadcast.
 
-With two GPUs, the trainer takes GPU 0, the server GPU 1, and the group is NCCL. `--gloo` runs the
-same on the CPU with a toy model.
+The trainer takes GPU 0 and the server GPU 1. With one GPU they share it, and NCCL goes through
+sockets. `--gloo` runs the same on the CPU with a toy model.
 """
 
 import argparse
@@ -47,6 +47,10 @@ def train(folder, url, version, dies):
     )[0]
     with RolloutClient(url) as client:
         sync = WeightSync(client, engine, version=version, bucket_bytes=bucket_bytes)
+        backend = sync._sender._group._backend[0].name()
+        check(
+            backend == ("nccl" if torch.cuda.is_available() else "gloo"), f"joined over {backend}"
+        )
         for _ in range(PUSHES):
             ids = torch.randint(50, (1, 16), device=engine.device)
             engine.backward(engine(ids, labels=ids).loss)
@@ -138,8 +142,13 @@ def main():
             "DS_ACCELERATOR": "cpu",
             "GLOO_SOCKET_IFNAME": "lo",
         }
-    elif torch.cuda.device_count() < 2:
-        raise SystemExit("NCCL needs two GPUs; --gloo runs on the CPU")
+        place = ["--threads", "1"]
+    elif torch.cuda.device_count() > 1:
+        place = ["--base-gpu-id", "1"]
+    elif torch.cuda.is_available():
+        place = ["--gpu-id-step", "0", "--max-total-tokens", "32768"]
+    else:
+        raise SystemExit("NCCL needs a GPU; --gloo runs on the CPU")
 
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(1) as pool:
         AutoConfig.for_model(
@@ -147,11 +156,12 @@ def main():
         ).save_pretrained(folder)
         command = [sys.executable, "-m", "rollout", "serve", "--model-path", folder, "--port", "0"]
         command += ["--load-format", "dummy", "--skip-tokenizer-init", "--log-level", "warning"]
-        command += ["--threads", "1"] if args.gloo else ["--base-gpu-id", "1"]
-        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+        with subprocess.Popen(command + place, stdout=subprocess.PIPE, text=True) as server:
             done = threading.Event()
             try:
-                url = server.stdout.readline().split()[-1]
+                if not (announcement := server.stdout.readline()):
+                    raise SystemExit("the server did not start")
+                url = announcement.split()[-1]
                 load = pool.submit(keep_busy, url, done)
                 exercise(folder, url, httpx.Client(base_url=url, timeout=60, trust_env=False))
                 done.set()

@@ -37,6 +37,7 @@ class Started(Struct):
     token_budget: int
     pages: int
     update_bytes: int  # the most in one upload or broadcast
+    gpus: list[str]  # this node's, as NCCL tells them apart
 
 
 class Submit(Command):

@@ -58,6 +58,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
         Literal["auto", "cpu", "cuda"], described("auto is cuda where there is a GPU")
     ] = "auto"
     base_gpu_id: Annotated[int, Meta(ge=0, le=LARGEST), described("the first GPU to use")] = 0
+    gpu_id_step: Annotated[
+        int, Meta(ge=0, le=1024), described("between the ranks' GPUs; 0 tries a layout on one GPU")
+    ] = 1
     kernels: Annotated[
         Literal["auto", "cpu", "triton", "reference"], described("auto is cpu or triton, by device")
     ] = "auto"

@@ -14,7 +14,7 @@ _HARMLESS = """
     disable-cuda-graph-padding disable-custom-all-reduce disable-outlines-disk-cache
     enable-dp-attention enable-draft-weights-cpu-backup
     enable-ep-moe enable-metrics enable-mixed-chunk enable-nan-detection enable-nccl-nvls
-    enable-p2p-check enable-torch-compile enable-weights-cpu-backup file-storage-path gpu-id-step
+    enable-p2p-check enable-torch-compile enable-weights-cpu-backup file-storage-path
     load-balance-method log-level-http grammar-backend lora-backend
     enable-multimodal max-lora-rank max-prefill-tokens model-loader-extra-config nccl-port
     num-continuous-decode-steps page-size random-seed sampling-backend schedule-conservativeness

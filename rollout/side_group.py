@@ -6,6 +6,7 @@ key prefixes that AReaL's, slime's and SGLang's helpers use, so no default group
 
 import os
 import socket
+import uuid
 from datetime import timedelta
 from typing import Any
 
@@ -15,6 +16,8 @@ from torch import Tensor
 
 from rollout.threads import on_daemon_thread
 
+_HOST = "NCCL_HOSTID"
+
 
 def address_towards(host: str) -> str:
     """Our address on the route to a host. Connecting a datagram socket sends nothing."""
@@ -22,6 +25,16 @@ def address_towards(host: str) -> str:
     with socket.socket(family, kind) as probe:
         probe.connect(target)
         return probe.getsockname()[0]
+
+
+def gpu_identity(index: int) -> str:
+    """NCCL refuses a group in which two ranks have the same."""
+    return f"{os.environ.get(_HOST, '')}{torch.cuda.get_device_properties(index).uuid}"
+
+
+def pose_as_a_host() -> None:
+    """Let this process share a GPU with other ranks. NCCL then reaches it through sockets."""
+    os.environ[_HOST] = f"{uuid.uuid4().hex}/"
 
 
 def host_store(address: str, port: int, timeout: timedelta) -> dist.TCPStore:

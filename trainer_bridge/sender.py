@@ -5,7 +5,8 @@ import math
 import os
 import shutil
 import tempfile
-from typing import Literal
+from collections.abc import Collection
+from typing import Any, Literal
 
 import safetensors.torch
 import torch
@@ -14,6 +15,7 @@ from torch import Tensor
 from rollout.checksum import format_checksum, tensor_digest
 from rollout.errors import InvalidInput
 from rollout.names import canonical, without_head
+from rollout.side_group import gpu_identity
 from trainer_bridge import group
 from trainer_bridge.blocking import RolloutClient
 from trainer_bridge.parameters import Weight, size_of
@@ -22,6 +24,14 @@ from trainer_bridge.transaction import Push, Transaction
 log = logging.getLogger(__name__)
 
 Transport = Literal["distributed", "tensor", "disk"]
+
+
+def _suits_nccl(device: torch.device, infos: Collection[dict[str, Any]]) -> bool:
+    """It needs a GPU for each rank. Otherwise gloo carries the weights, through host memory."""
+    if device.type != "cuda" or any(info["device"] != "cuda" for info in infos):
+        return False
+    gpus = [gpu_identity(device.index), *(gpu for info in infos for gpu in set(info["gpus"]))]
+    return len(set(gpus)) == len(gpus)
 
 
 class Sender:
@@ -54,18 +64,14 @@ class Sender:
             if server not in servers:
                 log.warning("pushing without %s: %s", server.url, server.problem)
 
-        on_gpus = all(
-            each == "cuda" for each in (device.type, *(i["device"] for i in servers.values()))
-        )
-        self._device = (
-            device if on_gpus and self._transport == "distributed" else torch.device("cpu")
-        )
+        uses_nccl = self._transport == "distributed" and _suits_nccl(device, servers.values())
+        self._device = device if uses_nccl else torch.device("cpu")
         if self._transport == "distributed":
             if members != before:
                 self.close()
             self._is_group_old = self._group is not None
             ranks = {server: info["num_gpus"] for server, info in servers.items()}
-            backend = "nccl" if on_gpus else "gloo"
+            backend = "nccl" if uses_nccl else "gloo"
             self._group = self._group or group.Group(self._client, ranks, backend, self._address)
         elif self._transport == "disk":
             if self._root:

@@ -24,8 +24,10 @@ from rollout.engine.weights.files import dummy_tensors, read_files
 from rollout.engine.weights.staging import Staging
 from rollout.errors import InvalidInput, RolloutError
 from rollout.kernels import choose_kernels
+from rollout.layout import gpus_of_node
 from rollout.messages import Logprobs, Place
 from rollout.sampling import SamplingParams
+from rollout.side_group import gpu_identity, pose_as_a_host
 from rollout.system import free_memory
 
 START_FAILURES = (RolloutError, MemoryError, OSError, torch.OutOfMemoryError)
@@ -35,9 +37,11 @@ CPU_POOL_SHARE = 0.25  # of free memory: a trainer usually runs on the same mach
 def _device(settings: Settings, gpu: int) -> torch.device:
     if settings.device == "cpu" or (settings.device == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
-    if (count := torch.cuda.device_count()) <= gpu:
-        raise InvalidInput(f"there is no GPU {gpu}: torch finds {count} GPUs")
+    if (count := torch.cuda.device_count()) <= (last := gpus_of_node(settings)[-1]):
+        raise InvalidInput(f"there is no GPU {last}: torch finds {count} GPUs")
     torch.cuda.set_device(gpu)
+    if settings.gpu_id_step == 0:
+        pose_as_a_host()
     return torch.device("cuda", gpu)
 
 
@@ -160,8 +164,9 @@ def build_runner(
     # Enough for float32 with a tied head sent twice.
     parameters = sum(map(math.prod, model.weights.full_shapes.values()))
     update_bytes = settings.max_update_bytes or max(8 * parameters, 2**30)
+    gpus = list(map(gpu_identity, gpus_of_node(settings))) if device.type == "cuda" else []
     started = Started(
-        device.type, kernels.name, kernels.is_asynchronous, budget, pages, update_bytes
+        device.type, kernels.name, kernels.is_asynchronous, budget, pages, update_bytes, gpus
     )
     runner = Runner(model, staging, pages, graph_rows, Processors(settings))
     runner.vision = vision

@@ -85,6 +85,7 @@ async def server_info(frontend: Ready) -> Response:
         "dtype": spec.dtype,
         "context_length": spec.context_length,
         "device": frontend.started.device,
+        "gpus": frontend.started.gpus,
         "kernels": frontend.started.kernels,
         "chunked_prefill_size": frontend.started.token_budget,
         "max_update_bytes": frontend.started.update_bytes,

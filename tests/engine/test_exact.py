@@ -5,6 +5,7 @@ import os
 import pytest
 
 from rollout.messages import Logprobs
+from tests.support.device import ON_GPU, cpu_only
 from tests.support.local import Local, ids
 from tests.support.models import make_model, random_ids, save_model
 
@@ -108,7 +109,7 @@ def test_a_group_that_arrives_at_once_computes_its_prompt_once(path):
     local, prompt = Local(path), random_ids(16 * 6 + 3)
     for seed in range(8):
         local.submit(prompt, max_new_tokens=1, sampling_seed=seed)
-    local.run(steps=1)
+    local.run(steps=1 + ON_GPU)  # with overlap, the next call collects it
     assert len(local.last) == 8
     assert local.core.scheduler.totals.computed_tokens == 16 * 6 + 8 * 3
 
@@ -124,6 +125,7 @@ def test_scoring_never_holds_logits_for_a_whole_prompt(path):
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3"])
+@cpu_only
 def test_fused_layers_give_the_bits_of_separate_calls(path, a, family):
     fused, separate = (Local(a.path if family == "llama" else path) for _ in range(2))
     assert fused.core.runner.model._fused

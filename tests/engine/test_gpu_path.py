@@ -206,4 +206,4 @@ def test_the_gpu_check_at_toy_size_without_http_packages():
 
 
 def test_the_nccl_check_over_gloo():
-    assert run_check("-m", "checks.nccl_check", "--gloo").count("ok      ") == 6
+    assert run_check("-m", "checks.nccl_check", "--gloo").count("ok      ") == 8

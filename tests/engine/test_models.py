@@ -8,6 +8,7 @@ from transformers import AutoModelForCausalLM
 
 from rollout.errors import InvalidInput
 from rollout.messages import Logprobs
+from tests.support.device import OWN_KERNELS, cpu_only
 from tests.support.local import Local, ids, values
 from tests.support.models import gap, logprobs_of, make_model, random_ids, save_model
 
@@ -49,7 +50,7 @@ def test_families_match_transformers(name, tmp_path):
     family, changes, undo = CASES[name]
     model, prompt = make_model(family, max_position_embeddings=128, **changes), random_ids(90)
     path = save_model(model, tmp_path, max_shard_size="100KB")
-    for kernels in ("cpu", "reference"):
+    for kernels in (OWN_KERNELS, "reference"):
         local = Local(path, kernels=kernels, chunked_prefill_size=37)
         assert largest_gap(local, model, prompt) < 1e-3
     if undo:
@@ -58,12 +59,14 @@ def test_families_match_transformers(name, tmp_path):
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@cpu_only
 def test_half_precision_weights_are_computed_in_float32(dtype, tmp_path):
     path = save_model(make_model().to(getattr(torch, dtype)), tmp_path)
     oracle = AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32)
     assert largest_gap(Local(path), oracle, random_ids(60)) < 1e-3
 
 
+@cpu_only
 def test_smollm2_matches_transformers():
     local = Local(SMOL, skip_tokenizer_init=False, threads=None)
     question = "Tom has 3 boxes of 12 pencils and gives 7 away. How many are left? Explain."

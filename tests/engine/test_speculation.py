@@ -7,6 +7,7 @@ import pytest
 from rollout.commands import Switch
 from rollout.engine import speculation
 from rollout.messages import Logprobs
+from tests.support.device import DEVICE, cpu_only
 from tests.support.local import Local, ids, values
 from tests.support.models import gap, logprobs_of, random_ids, tokenizer
 
@@ -21,7 +22,7 @@ def plain(a):
 
 @pytest.fixture
 def local(a):
-    return Local(a.path, skip_tokenizer_init=False)
+    return Local(a.path, speculative_algorithm="NGRAM", skip_tokenizer_init=False)
 
 
 def straggler(local, logprobs=None, **params):
@@ -95,7 +96,7 @@ def test_drafted_tokens_carry_the_version_that_drew_them(local, b):
 
 
 def test_a_large_batch_is_not_drafted(local):
-    for _ in range(speculation.LARGEST_BATCH * speculation.FIXED_COST["cpu"] + 1):
+    for _ in range(speculation.LARGEST_BATCH * speculation.FIXED_COST[DEVICE.type] + 1):
         local.submit(PROMPT, max_new_tokens=40, logit_bias={7: 30.0})
     local.run()
     assert local.core.scheduler.totals.drafted_tokens == 0
@@ -128,6 +129,7 @@ def test_a_group_is_forgotten_with_its_last_sample(local):
         gc.enable()
 
 
+@cpu_only
 def test_the_reply_counts_verifications(server):
     reply = server.generate(PROMPT, max_new_tokens=100, logit_bias={7: 30.0})
     assert reply["output_ids"] == [7] * 100

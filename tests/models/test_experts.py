@@ -6,6 +6,7 @@ import torch
 
 from rollout.kernels import choose_kernels
 from tests.models.test_foreign import PROMPTS, batched_gap, make, update
+from tests.support.device import DEVICE
 from tests.support.local import Local
 from tests.support.models import gap, logprobs_of, save_model, weights_of
 from tests.support.server import Server, pairs
@@ -30,9 +31,10 @@ def test_the_grouped_kernels(kernels):
     starts = torch.tensor([0, 1, 1, 71, 80])
 
     def product(name):
-        chosen = choose_kernels(name, torch.device("cpu"))
+        device = torch.device("cpu") if name == "cpu" else DEVICE
+        chosen = choose_kernels(name, device)
         chosen.write_rows(matrix := chosen.new_matrix(4 * 96, 50, torch.float32), 0, weight)
-        return chosen.grouped_linear(x, matrix, starts, 70)
+        return chosen.grouped_linear(x.to(device), matrix, starts.to(device), 70).cpu()
 
     torch.testing.assert_close(product(kernels), product("reference"), atol=1e-4, rtol=1e-4)
 

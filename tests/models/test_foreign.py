@@ -6,6 +6,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from rollout.commands import Switch
 from rollout.errors import InvalidInput
+from tests.support.device import cpu_only
 from tests.support.group import Trainer
 from tests.support.local import Local, ids, values
 from tests.support.models import gap, logprobs_of, make_model, random_ids, save_model, weights_of
@@ -72,6 +73,7 @@ def test_the_other_kernels_cap_scores_too(kernels, tmp_path):
     assert gap(values(tokens), logprobs_of(model, PROMPTS[1], ids(tokens))) < 1e-3
 
 
+@cpu_only
 def test_a_real_gpt2_checkpoint():
     name = "distilbert/distilgpt2"
     assert (

@@ -8,6 +8,7 @@ from PIL import Image
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
 
+from tests.support.device import cpu_only
 from tests.support.models import gap, random_ids, save_model
 from tests.support.server import Server, pairs
 from trainer_bridge import RolloutClient, WeightSync
@@ -134,6 +135,7 @@ def test_bad_pictures(qwen, tmp_path):
         assert response.status_code == 400 and cause in response.text
 
 
+@cpu_only
 def test_smolvlm_names_a_colour_fetched_from_an_allowed_host(tmp_path):
     from functools import partial
     from http.server import HTTPServer, SimpleHTTPRequestHandler
@@ -164,6 +166,7 @@ def test_smolvlm_names_a_colour_fetched_from_an_allowed_host(tmp_path):
     assert fetched.done() and "red" in reply.choices[0].message.content.lower()
 
 
+@cpu_only
 def test_a_tiny_smolvlm_matches_transformers_before_and_after_an_update(tmp_path):
     real = AutoProcessor.from_pretrained("HuggingFaceTB/SmolVLM-256M-Instruct")
     real.save_pretrained(tmp_path)

@@ -26,7 +26,8 @@ def load(server, name, folder, **options):
 
 @pytest.fixture(scope="module")
 def _two_ranks(a):
-    with Server(a.path, "--tp-size", "2", "--max-loaded-loras", "3") as running:
+    flags = ["--tp-size", "2", "--max-loaded-loras", "3", "--speculative-algorithm", "NGRAM"]
+    with Server(a.path, *flags) as running:
         yield running
 
 
@@ -62,6 +63,20 @@ def test_several_adapters_in_one_batch_before_and_after_an_update(server, a, b, 
             )
             assert gap(pairs(reply)[1], logprobs_of(oracle, PROMPT, reply["output_ids"])) < 1e-3
             assert pairs(server.generate(PROMPT, {"lora_path": name}, **FIXED)) == pairs(reply)
+
+
+def test_drafts_change_no_bit_with_an_adapter_on_two_ranks(server, a, tmp_path):
+    """A resumed request for one token leaves nothing to draft."""
+    adapted(a.model, tmp_path)
+    load(server, "x", tmp_path)
+    params = FIXED | {"logit_bias": {7: 12.0, 8: 10.5}, "max_new_tokens": 40}
+    reply = server.generate(PROMPT, {"lora_path": "x"}, **params)
+    assert reply["meta_info"]["spec_verify_ct"] > 0
+    ids, logprobs = pairs(reply)
+    for made in range(40):
+        fields = {"lora_path": "x", "resumed_tokens": made}
+        step = server.generate(PROMPT + ids[:made], fields, **params | {"max_new_tokens": 1})
+        assert pairs(step) == ([ids[made]], [logprobs[made]])
 
 
 def test_idle_adapters_are_evicted_and_busy_ones_outlast_their_names(server, a, tmp_path):

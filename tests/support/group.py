@@ -25,7 +25,7 @@ def describe(tensors):
 
 
 class Trainer:
-    def __init__(self, post, name="trainer", ranks=1):
+    def __init__(self, post, name="trainer", ranks=1, backend="gloo"):
         """`post(route, **body)` calls the server."""
         self.post, self.name, port, limit = post, name, free_port(), timedelta(seconds=60)
         joining = background.submit(
@@ -36,11 +36,11 @@ class Trainer:
             rank_offset=1,
             world_size=ranks + 1,
             group_name=name,
-            backend="gloo",
+            backend=backend,
         )
         store = dist.PrefixStore(name, dist.TCPStore("127.0.0.1", port, ranks + 1, True, limit))
         self.group, _ = _new_process_group_helper(
-            ranks + 1, 0, [], dist.Backend("gloo"), store, group_name=name, timeout=limit
+            ranks + 1, 0, [], dist.Backend(backend), store, group_name=name, timeout=limit
         )
         # Tests stand for many trainers in one process, so the name must be free again.
         del _world.pg_names[self.group]

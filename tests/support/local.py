@@ -7,11 +7,13 @@ from rollout.engine.startup import build_core, build_runner
 from rollout.frontend.intake import Intake
 from rollout.frontend.model import resolve_model
 from rollout.messages import Logprobs, Place
+from tests.support.device import device_settings
 
 
 class Local:
     def __init__(self, path, **settings):
         settings = {"skip_tokenizer_init": True, "max_total_tokens": 4096, "threads": 1} | settings
+        settings = device_settings(path, settings.get("kernels")) | settings
         model = resolve_model(Settings(model_path=str(path), **settings))
         start = model.start_command()
         runner, started = build_runner(start, Place(threads=settings.get("threads")))

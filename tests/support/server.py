@@ -12,6 +12,8 @@ import httpx
 import psutil
 import safetensors.torch
 
+from tests.support.device import device_flags
+
 DEADLINE = 120
 ENDLESS = {"max_new_tokens": 60000, "ignore_eos": True}
 background = ThreadPoolExecutor(64)
@@ -46,7 +48,8 @@ def has_ended(process):
 class Server:
     def __init__(self, model_path, *flags, port=0, env=None):
         command = [sys.executable, "-m", "rollout", "serve", "--model-path", str(model_path)]
-        command += ["--port", str(port), "--threads", "1", "--max-total-tokens", "262144", *flags]
+        command += ["--port", str(port), "--threads", "1", "--max-total-tokens", "262144"]
+        command += [*device_flags(model_path), *flags]
         self._log = tempfile.NamedTemporaryFile("a")  # noqa: SIM115
         self.process = subprocess.Popen(
             command, stdout=subprocess.PIPE, stderr=self._log, text=True, env=env

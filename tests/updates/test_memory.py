@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from rollout.errors import Conflict
+from tests.support.device import cpu_only
 from tests.support.local import Local
 from tests.support.models import make_model, random_ids
 from tests.support.server import Server, pairs
@@ -27,6 +28,7 @@ def test_each_gate_holds_requests_and_waking_keeps_the_newest_weights(server, se
     assert server.post("/release_memory_occupation", tags=["all"]).status_code == 400
 
 
+@cpu_only
 def test_released_memory_returns_to_the_system(tmp_path):
     wide = {"num_key_value_heads": 4, "head_dim": 512, "intermediate_size": 30000}
     model = make_model("llama", **wide)
@@ -48,7 +50,7 @@ def test_a_release_inside_a_transaction_keeps_only_what_is_staged(a, b):
     assert local.staging._staged[name].untyped_storage().nbytes() == b.weights[name].nbytes
     local.core.restore(["weights"])
     local.staging.apply()
-    assert torch.equal(local.staging.live.read(name, 0, 64), b.weights[name])
+    assert torch.equal(local.staging.live.read(name, 0, 64).cpu(), b.weights[name])
 
 
 def test_a_resume_without_enough_memory_can_be_tried_again(a, monkeypatch):

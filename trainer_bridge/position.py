@@ -35,7 +35,9 @@ class Position:
     def _restore(self, saved: dict[str, Any]) -> None:
         if isinstance(saved, dict) and saved.get("format_version") != FORMAT_VERSION:
             found = saved.get("format_version")
-            raise InvalidInput(f"the position has format_version {found!r}; this release reads 1")
+            raise InvalidInput(
+                f"the position has format_version {found!r}; this release reads {FORMAT_VERSION}"
+            )
         state = convert(saved, _Saved, "position")
         for key, value in self._identity.items():
             if getattr(state, key) != value:
@@ -61,9 +63,8 @@ class Position:
             order = sorted(
                 range(self._rows), key=lambda row: derive_seed(self._seed, _SHUFFLE, epoch, row)
             )
-            self._orders = {e: o for e, o in self._orders.items() if e == epoch - 1} | {
-                epoch: order
-            }
+            previous = {e: o for e, o in self._orders.items() if e == epoch - 1}
+            self._orders = previous | {epoch: order}
         return self._orders[epoch]
 
     def save(self, unconsumed: list[int]) -> dict[str, Any]:

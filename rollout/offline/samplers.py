@@ -88,9 +88,8 @@ class _Remote:
     async def sample(self, prompt: list[int], seed: int) -> Sample:
         params = replace(self.params, sampling_seed=seed)
         sample = await self.client.generate(prompt, params, group=hash(tuple(prompt)))
-        if {sample.weight_version, *sample.versions} != {
-            self.version
-        } or not await self._unchanged():
+        versions = {sample.weight_version, *sample.versions}
+        if versions != {self.version} or not await self._unchanged():
             raise RolloutError("the server's weights have changed during the run")
         return sample
 
@@ -103,10 +102,8 @@ class _Remote:
                 for server in fleet.current:
                     with contextlib.suppress(Unavailable):
                         reply = await server.call("GET", "/weights_checksum")
-                        if (
-                            reply["server_id"] == server.id
-                            and reply["checksum"] != self.served.checksum
-                        ):
+                        is_known = reply["server_id"] == server.id  # a restarted one is set aside
+                        if is_known and reply["checksum"] != self.served.checksum:
                             return False
                 self._looked_at = began
         return True

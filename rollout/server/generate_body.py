@@ -91,8 +91,8 @@ def prompt_fields(prompt: str | list[Any]) -> dict[str, Any]:
     return {"text" if is_text else "input_ids": prompt}
 
 
-def is_nested(ids: list[Any]) -> bool:
-    return bool(ids) and not isinstance(ids[0], int)
+def is_nested(numbers: list[Any]) -> bool:
+    return bool(numbers) and not isinstance(numbers[0], int | float)
 
 
 def prompts_of(body: GenerateBody) -> tuple[list[Prompt], bool]:

@@ -11,7 +11,7 @@ from rollout import commands, messages
 from rollout.errors import InvalidInput
 from rollout.frontend.frontend import Frontend
 from rollout.frontend.images import image_bytes
-from rollout.server.generate_body import GenerateBody, each_of, prompts_of
+from rollout.server.generate_body import GenerateBody, each_of, is_nested, prompts_of
 from rollout.validation import convert
 
 MOST_PICTURES = 32  # in one prompt
@@ -39,7 +39,7 @@ def _with_embeds(body: GenerateBody, width: int) -> tuple[GenerateBody, Addition
     if body.text is not None or body.input_ids is not None or body.logprob_start_len != -1:
         raise InvalidInput("input_embeds excludes text, input_ids and logprob_start_len")
     given: Any = body.input_embeds
-    is_batch = bool(given and given[0] and isinstance(given[0][0], list))
+    is_batch = bool(given) and is_nested(given[0])
     checked = convert(given if is_batch else [given], list[list[list[float]]], "input_embeds")
     if not all(rows and all(len(row) == width for row in rows) for rows in checked):
         raise InvalidInput(f"input_embeds must have rows of {width} numbers")

@@ -15,8 +15,7 @@ def _count_prompts(body: GenerateBody) -> int:
         return len(body.text)
     if body.input_ids and is_nested(body.input_ids):
         return len(body.input_ids)
-    embeds = body.input_embeds
-    return len(embeds) if embeds and embeds[0] and isinstance(embeds[0][0], list) else 1
+    return len(body.input_embeds) if body.input_embeds and is_nested(body.input_embeds[0]) else 1
 
 
 def _each(value: Any) -> list[Any]:

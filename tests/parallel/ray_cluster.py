@@ -36,7 +36,8 @@ def servers():
 
 def info(url):
     try:
-        return httpx.get(f"{url}/server_info").raise_for_status().json()
+        key = {"Authorization": f"Bearer {os.environ['ROLLOUT_API_KEY']}"}
+        return httpx.get(f"{url}/server_info", headers=key).raise_for_status().json()
     except httpx.HTTPError:
         return None
 
@@ -51,7 +52,9 @@ with pytest.raises(RolloutError, match=r"did not start.*config\.json"):
     RayFleet(1, folder, gpus=0)
 
 flags = ["--load-format", "dummy", "--skip-tokenizer-init", "--threads", "1"]
+os.environ["ROLLOUT_API_KEY"] = "set-after-the-cluster-started"
 with RayFleet(2, folder / "model", flags, gpus=0) as fleet:
+    assert [httpx.get(f"{url}/server_info").status_code for url in fleet.urls] == [401, 401]
     changes = [
         f"steps={STEPS}",
         f"groups={GROUPS}",

@@ -109,7 +109,10 @@ def test_an_interrupted_sample_resumes_exactly(server):
     running = server.start_endless(PROMPT, **params)
     server.ok("/interrupt")
     (ids, logprobs) = pairs(running.result())
-    reason = running.result()["meta_info"]["finish_reason"]
+    meta = running.result()["meta_info"]
+    assert ids == running.result()["output_ids"]
+    assert len(ids) == meta["completion_tokens"] == meta["weight_versions"][-1]["end"]
+    reason = meta["finish_reason"]
     assert reason["type"] == "abort" and not reason["message"].startswith("Abort before prefill")
     rest = pairs(server.generate(PROMPT + ids, {"resumed_tokens": len(ids)}, **params))
     unbroken = server.generate(PROMPT, max_new_tokens=len(ids) + 128, **params)

@@ -1,9 +1,13 @@
 """How a server ends: by a drain, or because its engine has failed."""
 
 import socket
+import subprocess
+import sys
 
+import psutil
 import pytest
 
+from tests.support.group import free_port
 from tests.support.models import EOS
 from tests.support.server import Server, background, finish, has_ended, pairs, wait_until
 from trainer_bridge import RolloutClient
@@ -88,6 +92,27 @@ def test_what_outlasts_the_drain_goes_on_elsewhere_and_loses_nothing(a, server):
         assert leaving.process.wait() == 0
         assert (sample.result().output_ids, sample.result().logprobs) == expected
         assert sorted(set(sample.result().versions)) == ["0", "a"]
+
+
+def test_every_node_works_through_a_drain_and_exits_with_0(a):
+    layout = ["--tp-size", "2", "--nnodes", "2", "--dist-init-addr", f"127.0.0.1:{free_port()}"]
+    layout += ["--drain-timeout", "100"]
+    command = [sys.executable, "-m", "rollout", "serve", "--model-path", a.path, "--threads", "1"]
+    with subprocess.Popen([*command, *layout, "--node-rank", "1"]) as other:
+        try:
+            with Server(a.path, *layout) as server:
+                running = server.start_endless([5], {"rid": "last"})
+                for process in psutil.Process(other.pid).children():
+                    process.terminate()
+                other.terminate()
+                terminate(server)
+                wait_until(lambda: server.info()["state"] == "draining")
+                server.await_tokens(100)
+                server.post("/abort_request", rid="last")
+                assert finish(running.result()) == "abort"
+                assert (server.process.wait(), other.wait()) == (0, 0)
+        finally:
+            other.kill()
 
 
 @pytest.mark.parametrize(

@@ -49,12 +49,13 @@ class Driver:
         return [outputs[key] for key in keys]
 
     def weights(self):
+        """Copies, one at a time."""
         live = self.staging.live
-        return {name: live.read(name, 0, shape[0]) for name, shape in live.full_shapes.items()}
+        return ((name, live.read(name, 0, shape[0])) for name, shape in live.full_shapes.items())
 
     def update(self, weights):
         self.staging.open(1)
-        for name, tensor in weights.items():
+        for name, tensor in weights:
             self.staging.put(1, name, tensor)
         self.staging.check(partial=False)
         return self.core.switch(Switch(None, "recompute")).result()

@@ -6,6 +6,7 @@ python -m checks.gpu_check --toy    # the same logic on a CPU, under TRITON_INTE
 
 import argparse
 import os
+import statistics
 import time
 
 os.environ |= {"HF_HUB_OFFLINE": "1", "VLLM_NO_USAGE_STATS": "1"}
@@ -103,14 +104,12 @@ def check_engine(config, device, lengths, new_tokens):
     )
     check(graphs.generate(prompts, new_tokens) == alone, "exact: cached equals computed")
 
-    old = eager.weights()
+    old = dict(eager.weights())
     new = {name: weight.flip(-1) for name, weight in old.items()}
-    eager.update(new)
-    stall, expected = graphs.update(new).stall_seconds, eager.generate(prompts, new_tokens)
-    after = graphs.generate(prompts, new_tokens)
-    check(
-        after == expected != alone, f"graphs follow an update, which stalled {stall * 1e3:.1f} ms"
-    )
+    eager.update(new.items())
+    graphs.update(new.items())
+    expected = eager.generate(prompts, new_tokens)
+    check(graphs.generate(prompts, new_tokens) == expected != alone, "graphs follow an update")
     tags = ["weights", "kv_cache", "cuda_graph"]
     held = torch.cuda.memory_reserved()
     graphs.core.release(tags)
@@ -145,8 +144,21 @@ def report_speed(models, device, batches, prompt, steps, side, deadline):
                 f"{model:13} batch {batch:3}  {engine:12} {rate:9.1f} tokens/s{share}", flush=True
             )
 
+    def measure(name, config, is_exact):
+        driver = Driver(
+            config, max_running_requests=max(batches), enable_deterministic_inference=is_exact
+        )
+        speeds = gpu_speed.ours(driver, device, *workload, limits)
+        show(name, "exact" if is_exact else "rollout", speeds)
+        if not is_exact:
+            stall = statistics.median(
+                driver.update(driver.weights()).stall_seconds for _ in range(3)
+            )
+            print(f"{name:13} a switch of all weights takes {stall * 1e3:.1f} ms")
+
     for name, config in models.items():
-        show(name, "rollout", gpu_speed.ours(config, device, *workload, limits))
+        for is_exact in (False, True):
+            measure(name, config, is_exact)
     for name, config in models.items():
         if deadline - time.monotonic() < 60:
             return print("no time is left for the peers")

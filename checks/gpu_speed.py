@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from checks.driver import Driver, free_memory, random_prompts
+from checks.driver import free_memory, random_prompts
 
 
 def seconds_of(work, device, repeats=1):
@@ -46,12 +46,11 @@ def ideal_step(model, batch, context, limits):
     return max(read / limits[0], 2 * weights * batch / limits[1])
 
 
-def ours(config, device, batches, prompt, steps, limits):
-    """Tokens per second and the share of the limit, with default settings, for each batch size."""
-    driver, results = Driver(config, max_running_requests=max(batches)), {}
-    core = driver.core
+def ours(driver, device, batches, prompt, steps, limits):
+    """Tokens per second and the share of the limit, for each batch size."""
+    core, results = driver.core, {}
     for batch in batches:
-        driver.submit(random_prompts([prompt] * batch, config["vocab_size"]), 2 * steps + 8)
+        driver.submit(random_prompts([prompt] * batch, driver.spec.vocab_size), 2 * steps + 8)
         while core.scheduler.waiting or not core.scheduler.running[-1].new_tokens:
             core.step()
         seconds = seconds_of(core.step, device, steps)

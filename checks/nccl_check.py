@@ -32,6 +32,7 @@ def train(folder, url, version, dies):
     """A trainer's life. It leaves its last checksum in the folder."""
     import deepspeed
 
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # it needs a C++ compiler
     deepspeed.init_distributed("nccl" if torch.cuda.is_available() else "gloo")
     model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder))
     bucket_bytes = 2 * model.num_parameters() // 8

@@ -11,6 +11,7 @@ import warnings
 from pathlib import Path
 from typing import Any, Literal
 
+import deepspeed
 import msgspec
 import torch
 import torch.distributed as dist
@@ -21,6 +22,8 @@ PR_SET_PDEATHSIG = 1
 
 # DeepSpeed would repeat these at every collective.
 warnings.filterwarnings("ignore", "`torch.distributed.* is deprecated", FutureWarning)
+# On a CPU, it would also begin by compiling an all-reduce of its own. gloo's will do.
+deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 
 
 class Config(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):

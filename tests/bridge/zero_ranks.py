@@ -82,6 +82,7 @@ def check_that_errors_reach_every_rank(client, engine):
         WeightSync(lonely, engine)
 
 
+deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # as in the example
 deepspeed.init_distributed("gloo")
 with RolloutClient(url) as client:
     for stage, transport in enumerate(["disk", "tensor", "distributed"]):

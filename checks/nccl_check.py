@@ -15,6 +15,7 @@ import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import httpx
 import torch
@@ -46,6 +47,7 @@ def train(folder, url, version, dies):
     engine = deepspeed.initialize(
         model=model, optimizer=optimizer, config=config | {"bf16": {"enabled": True}}
     )[0]
+    Path(folder, "attached").touch()
     with RolloutClient(url) as client:
         sync = WeightSync(client, engine, version=version, bucket_bytes=bucket_bytes)
         backend = sync._sender._group._backend[0].name()
@@ -58,8 +60,7 @@ def train(folder, url, version, dies):
             engine.step()
             push = sync.push()
             print(f"pushed in {push.seconds:.2f} s, stalled {push.stall_seconds * 1e3:.0f} ms")
-        with open(f"{folder}/checksum", "w") as file:
-            file.write(push.checksum)
+        Path(folder, "checksum").write_text(push.checksum)
         if dies:
             die_in_second_broadcast()
             sync.push()
@@ -101,10 +102,14 @@ def check(passed, what):
         raise SystemExit(1)
 
 
-def keep_busy(url, done):
+def keep_busy(folder, url, done):
+    """It rests while a trainer starts up, which sampling would only slow."""
     versions = set()
     with RolloutClient(url, timeout=20) as client:
         while not done.is_set():
+            if not Path(folder, "attached").exists():
+                done.wait(0.02)
+                continue
             samples = client.generate_many([[1, 2, 3]], n=32, max_new_tokens=32, ignore_eos=True)
             if any(len(sample.output_ids) != 32 for sample in samples):
                 raise SystemExit("a sample was cut short")
@@ -115,8 +120,8 @@ def keep_busy(url, done):
 def exercise(folder, url, http):
     def holds_the_last_push(version):
         live = http.get("/weights_checksum").json()
-        with open(f"{folder}/checksum") as file:
-            return (live["weight_version"], live["checksum"]) == (str(version), file.read())
+        pushed = Path(folder, "checksum").read_text()
+        return (live["weight_version"], live["checksum"]) == (str(version), pushed)
 
     check(run_trainer(folder, url, 1, True) == -signal.SIGKILL, "a trainer pushed and was killed")
     deadline = time.monotonic() + RECOVERY_SECONDS
@@ -126,6 +131,7 @@ def exercise(folder, url, http):
         time.sleep(0.1)
     check(update["failure"], f"the server gave the update up: {str(update['failure'])[:70]}")
     check(holds_the_last_push(1 + PUSHES), "it serves the last whole push, bit for bit")
+    Path(folder, "attached").unlink()
     check(run_trainer(folder, url, 100, False) == 0, "a new trainer joined under the same name")
     check(holds_the_last_push(100 + PUSHES), "the server has its weights")
 
@@ -163,7 +169,7 @@ def main():
                 if not (announcement := server.stdout.readline()):
                     raise SystemExit("the server did not start")
                 url = announcement.split()[-1]
-                load = pool.submit(keep_busy, url, done)
+                load = pool.submit(keep_busy, folder, url, done)
                 exercise(folder, url, httpx.Client(base_url=url, timeout=60, trust_env=False))
                 done.set()
                 versions = load.result()

@@ -5,6 +5,9 @@ from types import SimpleNamespace
 import pytest
 from hypothesis import settings
 
+from rollout.system import collect_rarely
+
+collect_rarely()
 os.environ |= {
     "GLOO_SOCKET_IFNAME": "lo",
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
@@ -16,7 +19,7 @@ os.environ |= {
     "WANDB_ERROR_REPORTING": "false",
     "WANDB_MODE": "offline",
 }
-import torch
+import torch  # noqa: E402
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"

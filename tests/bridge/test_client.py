@@ -1,6 +1,7 @@
 import asyncio
 import inspect
 
+import psutil
 import pytest
 
 from rollout import RolloutError, SamplingParams
@@ -33,8 +34,13 @@ def test_both_clients_have_the_same_methods():
     assert public(RolloutClient) == public(AsyncRolloutClient)
 
 
-def test_a_sample_outlasts_interrupts_exactly(server, client, a):
-    unbroken = server.generate(PROMPT, **LONG)
+@pytest.fixture(scope="module")
+def unbroken(_shared_server, a):
+    _shared_server.reset(a.path)
+    return _shared_server.generate(PROMPT, **LONG)
+
+
+def test_a_sample_outlasts_interrupts_exactly(server, client, a, unbroken):
     running = background.submit(client.generate, PROMPT, **LONG)
     for cut in range(4):
         server.await_tokens()
@@ -60,9 +66,7 @@ def test_a_sample_outlasts_interrupts_exactly(server, client, a):
 
 
 @pytest.mark.parametrize("fault", ["kill", "suspend"])
-def test_a_sample_outlasts_its_server_exactly(server, a, fault):
-    import psutil
-
+def test_a_sample_outlasts_its_server_exactly(server, a, fault, unbroken):
     with Server(a.path) as doomed, RolloutClient([doomed.url, server.url], timeout=2) as client:
         running = background.submit(client.generate, PROMPT, **LONG)
         doomed.await_tokens()
@@ -71,7 +75,7 @@ def test_a_sample_outlasts_its_server_exactly(server, a, fault):
         getattr(psutil.Process(doomed.process.pid), fault)()
         sample = running.result()
         doomed.kill()
-    assert (sample.output_ids, sample.logprobs) == pairs(server.generate(PROMPT, **LONG))
+    assert (sample.output_ids, sample.logprobs) == pairs(unbroken)
 
 
 def test_groups_stay_together_and_go_to_the_least_loaded(server, second):

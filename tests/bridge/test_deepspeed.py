@@ -20,12 +20,13 @@ ENVIRONMENT = {
     "DS_ACCELERATOR": "cpu",
     "CUDA_VISIBLE_DEVICES": "",
     "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",  # for ninja
-    "PYTHONPATH": str(ROOT),
+    "PYTHONPATH": f"{ROOT}{os.pathsep}{ROOT / 'examples'}",
 }
+FORKING = ("tests.support.torchrun", "--start-method", "fork", "--run-path")
 
 
-def torchrun(*arguments):
-    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
+def torchrun(*arguments, launcher=FORKING):
+    command = [sys.executable, "-m", *launcher, "--nproc-per-node", "2"]
     command += ["--master-addr", "127.0.0.1", "--master-port", free_port(), *arguments]
     output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     return subprocess.Popen(
@@ -39,14 +40,13 @@ def finished(process):
     return output
 
 
-def start_grpo(folder, *flags):
-    return torchrun(
-        "examples/grpo.py", "--config", "configs/grpo-tiny.yaml", "--output", folder, *flags
-    )
+def start_grpo(folder, *flags, **options):
+    config = ["--config", "configs/grpo-tiny.yaml", "--output", folder]
+    return torchrun("examples/grpo.py", *config, *flags, **options)
 
 
-def grpo(folder, *flags):
-    finished(start_grpo(folder, *flags))
+def grpo(folder, *flags, **options):
+    finished(start_grpo(folder, *flags, **options))
     return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
 
 
@@ -62,7 +62,7 @@ def test_every_zero_stage_lora_and_errors_on_every_rank(server, b):
 @pytest.fixture(scope="module")
 def learned(tmp_path_factory):
     folder = tmp_path_factory.mktemp("grpo")
-    return folder, grpo(folder)
+    return folder, grpo(folder, launcher=["torch.distributed.run"])  # as the guide runs it
 
 
 def test_the_tiny_policy_learns_at_staleness_two(learned):

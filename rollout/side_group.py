@@ -17,6 +17,11 @@ from torch import Tensor
 from rollout.threads import on_daemon_thread
 
 _HOST = "NCCL_HOSTID"
+# torch gives each NCCL group a watchdog, which by default ends the process on a failure.
+_GENTLE_WATCHDOG = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "2", "TORCH_NCCL_ENABLE_MONITORING": "0"}
+# Even a gentle one raises an alarm for the whole process, on which a trainer's own group aborts it
+# eight minutes later. A group with blocking waits has no watchdog.
+_NO_WATCHDOG = {"TORCH_NCCL_BLOCKING_WAIT": "1"}
 
 
 def address_towards(host: str) -> str:
@@ -55,8 +60,12 @@ def build_backend(
     size: int,
     timeout: timedelta,
     address: str = "127.0.0.1",
+    is_polled: bool = True,
 ) -> Any:
-    """Over gloo, this listens at `address` and returns once every rank has called it."""
+    """Over gloo, this listens at `address` and returns once every rank has called it.
+
+    If `is_polled`, the caller looks for failures itself, and a wait over NCCL blocks its thread.
+    """
     for prefix in (name, f"{name}/", "cuda/" if kind == "nccl" else "cpu/"):
         store = dist.PrefixStore(prefix, store)
     if kind == "gloo" and "GLOO_SOCKET_IFNAME" in os.environ:
@@ -68,8 +77,7 @@ def build_backend(
         return gloo(store, rank, size, chosen)
     options = dist.ProcessGroupNCCL.Options()
     options._timeout = timeout
-    # By default NCCL's watchdog ends the process on a failure. Here it must end only the group.
-    wanted = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "2", "TORCH_NCCL_ENABLE_MONITORING": "0"}
+    wanted = _NO_WATCHDOG if is_polled else _GENTLE_WATCHDOG
     before = {key: os.environ[key] for key in wanted if key in os.environ}
     os.environ.update(wanted)
     try:

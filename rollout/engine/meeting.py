@@ -34,6 +34,6 @@ class Meeting:
     def ranks(self, device: torch.device, is_exact: bool) -> Ranks:
         place, kind = self._place, "nccl" if device.type == "cuda" else "gloo"
         backend = build_backend(
-            kind, self.store, "tp", place.rank, place.ranks, PATIENCE, self.address
+            kind, self.store, "tp", place.rank, place.ranks, PATIENCE, self.address, is_polled=False
         )
         return Ranks(place.rank, place.ranks, backend, is_exact or device.type == "cpu")

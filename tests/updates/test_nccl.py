@@ -1,6 +1,9 @@
 """Updates over NCCL. The server shares the GPU with this process, which is the trainer."""
 
 import copy
+import os
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -48,3 +51,13 @@ def test_the_bridge_takes_nccl_only_where_it_would_work(a, b, step, backend):
         assert sync._sender._group._backend[0].name() == backend
         sync.close()
         assert_serves(server, b.model)
+
+
+def test_a_trainer_outlives_a_server_that_dies_in_a_broadcast(a):
+    with Server(a.path) as server:
+        command = [sys.executable, "-m", "tests.updates.lose_a_server", a.path, server.url]
+        hasty = os.environ | {"TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC": "2"}
+        result = subprocess.run(
+            [*command, str(server.worker.pid)], env=hasty, capture_output=True, text=True
+        )
+    assert result.returncode == 0 and "dump signal" not in result.stderr, result.stderr[-3000:]

@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: install demo test lint soak package-check conformance kernel-report gpu-check nccl-check
+.PHONY: install demo test lint soak package-check conformance kernel-report gpu-check nccl-check gpu-test
 
 install: $(INSTALLED)
 
@@ -51,9 +51,17 @@ conformance: install .venv-areal/.installed
 kernel-report: install
 	$(BIN)/python -m checks.kernel_report
 
-# These two use the environment as it is, since a GPU machine may have no network.
+GPU_TESTS := engine/test_exact engine/test_models engine/test_speculation \
+	server/test_sampling server/test_requests server/test_stops \
+	agents/test_grammars agents/test_operations agents/test_openai bridge/test_sync bridge/test_stream
+
+# These use the environment as it is, since a GPU machine may have no network.
 gpu-check:
 	$(PYTHON) -m checks.gpu_check
 
 nccl-check:
 	$(PYTHON) -m checks.nccl_check
+
+gpu-test:
+	$(PYTHON) -m pytest --numprocesses 8 --dist loadfile tests/test_api.py tests/models tests/updates \
+		tests/parallel/test_layouts.py $(addprefix tests/,$(GPU_TESTS:=.py))

@@ -15,13 +15,14 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from checks import gpu_speed
-from checks.driver import Driver, random_prompts
+from checks.driver import Driver, free_memory, random_prompts
 from checks.shapes import LLAMA_8B, QWEN3_06B, TOY
 from rollout.kernels import choose_kernels
 from rollout.kernels.interface import Matrix
 from tests.kernels.cases import attention_case, filters, run_attention
 
 TIME_LIMIT = 8 * 60
+ALL_MEMORY = ["weights", "kv_cache", "cuda_graph"]
 failures = []
 
 
@@ -57,6 +58,16 @@ def check_kernels(device, dtype, sizes, longest):
             )
 
 
+def check_tilings(device, dtype):
+    """Each of these batches gets another tiling."""
+    exact = choose_kernels("triton", device, dtype, is_exact=True)
+    x, weight = torch.randn(2, 4096, 1000, device=device).to(dtype)
+    for product in (exact.linear, exact.logits):
+        *parts, whole = (product(x[:n], Matrix(weight, 4096, 1000)) for n in (3, 300, 4096))
+        is_equal = all(torch.equal(part, whole[: len(part)]) for part in parts)
+        check(is_equal, f"{product.__name__} in {dtype} gives the same bits in every tiling")
+
+
 def check_sampling(device, vocabulary):
     fast, plain = (choose_kernels(name, device) for name in ("triton", "reference"))
     logits = torch.randn(8, vocabulary, device=device) * 4
@@ -67,6 +78,18 @@ def check_sampling(device, vocabulary):
         chosen = filters(8, *limits, device=device)
         tokens = [kernels.sample(expected, chosen)[0] for kernels in (fast, plain)]
         check(torch.equal(*tokens), f"draws with top-k, top-p and min-p of {limits}")
+
+
+def check_release(config, tokens=4096):
+    """With nothing else on the GPU: torch keeps a block of memory while any tensor is in it."""
+    driver = Driver(config, max_total_tokens=tokens, cuda_graph_max_bs=4)
+    driver.generate([[1, 2, 3]], 4)
+    free_memory()
+    held, model = torch.cuda.memory_reserved(), driver.core.runner.model
+    driver.core.release(ALL_MEMORY)
+    freed = held - torch.cuda.memory_reserved()
+    due = 2 * model.weights.own_bytes + tokens * model.cache_bytes_per_token
+    check(freed > 0.95 * due, f"a release frees {freed / 1e6:.0f} MB ({due / 1e6:.0f} are due)")
 
 
 @torch.no_grad()
@@ -110,14 +133,8 @@ def check_engine(config, device, lengths, new_tokens):
     graphs.update(new.items())
     expected = eager.generate(prompts, new_tokens)
     check(graphs.generate(prompts, new_tokens) == expected != alone, "graphs follow an update")
-    tags = ["weights", "kv_cache", "cuda_graph"]
-    held = torch.cuda.memory_reserved()
-    graphs.core.release(tags)
-    if device.type == "cuda":
-        model, freed = graphs.core.runner.model, held - torch.cuda.memory_reserved()
-        due = 2 * model.weights.own_bytes + small["max_total_tokens"] * model.cache_bytes_per_token
-        check(freed > 0.95 * due, f"a release frees {freed / 1e6:.0f} of {due / 1e6:.0f} MB")
-    graphs.core.restore(tags)
+    graphs.core.release(ALL_MEMORY)
+    graphs.core.restore(ALL_MEMORY)
     check(graphs.generate(prompts, new_tokens) == expected, "the same after release and resume")
 
     # The sampler is allowed the rounding of its 16-bit activations. Other weights are far beyond.
@@ -190,6 +207,9 @@ def main():
     else:
         check_kernels(device, torch.bfloat16, [64, 96, 128, 256], 5000)
         check_kernels(device, torch.float16, [128], 5000)
+        check_tilings(device, torch.bfloat16)
+        check_tilings(device, torch.float16)
+        check_release(QWEN3_06B)
         check_sampling(device, QWEN3_06B["vocab_size"])
         check_engine(QWEN3_06B, device, [5, 130, 700], 24)
         models = {"Qwen3-0.6B": QWEN3_06B, "Llama-3.1-8B": LLAMA_8B}

@@ -71,6 +71,7 @@ def decode_speed(generate, batch, steps):
 
 def transformers(config, device, batches, prompt, steps):
     free_memory()
+    torch.backends.cuda.enable_cudnn_sdp(False)  # it would plan anew for each length, so each step
     with device:
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config)).eval()
 

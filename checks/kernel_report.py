@@ -43,7 +43,7 @@ POINTEES = {
     torch.float64: "fp64",
     torch.int64: "i64",
 }
-SHOWN = ("SIZE", "GROUP", "ROWS", "WORKERS", "HALF", "HEADS", "WIDTH", "VOCABULARY")
+SHOWN = ("SIZE", "GROUP", "TOKENS", "ROWS", "WORKERS", "HALF", "HEADS", "WIDTH", "VOCABULARY")
 
 
 @dataclass(frozen=True)

@@ -40,6 +40,7 @@ def _device(settings: Settings, gpu: int) -> torch.device:
     if (count := torch.cuda.device_count()) <= (last := gpus_of_node(settings)[-1]):
         raise InvalidInput(f"there is no GPU {last}: torch finds {count} GPUs")
     torch.cuda.set_device(gpu)
+    torch.backends.cudnn.allow_tf32 = False  # or float32 convolutions would keep only 10 bits
     if settings.gpu_id_step == 0:
         pose_as_a_host()
     return torch.device("cuda", gpu)

@@ -75,10 +75,8 @@ def test_profiles_stay_in_their_folder(server):
     assert server.post("/start_profile").status_code == 400
     server.generate(PROMPT, **FIXED)
     (trace,) = wait_until(lambda: list(server.traces.glob("a/*.trace.json")))
-    assert (
-        sum(e.get("name") == "rollout.step" for e in json.loads(trace.read_text())["traceEvents"])
-        == 3
-    )
+    events = [(e.get("cat"), e.get("name")) for e in json.loads(trace.read_text())["traceEvents"]]
+    assert events.count(("user_annotation", "rollout.step")) == 3
     assert server.post("/stop_profile").status_code == 400
     server.ok("/start_profile")
     server.ok("/stop_profile")

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from rollout import RolloutError
+from tests.support.device import cpu_only
 from tests.support.models import gap, logprobs_of, make_model, random_ids, rounded, save_model
 from tests.support.server import Server, wait_until
 from trainer_bridge import RolloutClient, WeightSync
@@ -128,6 +129,7 @@ def test_lora_is_merged_into_a_copy_and_the_base_never_drifts(client, policy):
         assert gap_to(model, client) > 0.05
 
 
+@cpu_only  # only there are the activations of a bfloat16 model float32
 def test_tied_weights_go_once_and_in_the_servers_dtype(tmp_path, monkeypatch):
     old, new = (make_model("qwen2", seed, tie_word_embeddings=True) for seed in (1, 2))
     new.value_head, names, send = torch.nn.Linear(64, 1), [], Sender.send

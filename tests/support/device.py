@@ -1,4 +1,4 @@
-"""`make gpu-test` runs the suite on a GPU, where exactness must be asked for."""
+"""`make gpu-test` runs much of the suite on a GPU, where exactness must be asked for."""
 
 import pytest
 import torch

@@ -67,15 +67,21 @@ def matmul_kernel(
 
 
 def choose_tiling(tokens: int, rows: int, item_size: int) -> Tiling:
-    return Tiling(64, 64, 64, 4, 4)
+    """The largest tiles of which there are enough to fill a GPU."""
+    # Other tiles of float32 would overflow shared memory, and a router has too few rows to gain.
+    if item_size > 2 or rows < 128:
+        return Tiling(64, 64, 64, 4, 4)
+    if tokens > 64 and triton.cdiv(tokens, 128) * triton.cdiv(rows, 128) >= 192:
+        return Tiling(128, 128, 64, 8, 3)
+    if triton.cdiv(tokens, 64) * triton.cdiv(rows, 128) >= 128:
+        return Tiling(64, 128, 64, 4, 4)
+    return Tiling(64, 32, 128, 4, 4)
 
 
 def matmul(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
     tokens, (rows, columns) = len(x), weight.shape
-    out, tiling = (
-        x.new_empty((tokens, rows), dtype=dtype),
-        choose_tiling(tokens, rows, x.element_size()),
-    )
+    out = x.new_empty((tokens, rows), dtype=dtype)
+    tiling = choose_tiling(tokens, rows, x.element_size())
     launch(
         matmul_kernel,
         (triton.cdiv(tokens, tiling.tokens), triton.cdiv(rows, tiling.rows)),

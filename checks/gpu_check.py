@@ -58,12 +58,12 @@ def check_kernels(device, dtype, sizes, longest):
             )
 
 
-def check_tilings(device, dtype):
+def check_tilings(device, dtype, columns):
     """Each of these batches gets another tiling."""
     exact = choose_kernels("triton", device, dtype, is_exact=True)
-    x, weight = torch.randn(2, 4096, 1000, device=device).to(dtype)
+    x, weight = torch.randn(2, 4096, columns, device=device).to(dtype)
     for product in (exact.linear, exact.logits):
-        *parts, whole = (product(x[:n], Matrix(weight, 4096, 1000)) for n in (3, 300, 4096))
+        *parts, whole = (product(x[:n], Matrix(weight, 4096, columns)) for n in (3, 300, 4096))
         is_equal = all(torch.equal(part, whole[: len(part)]) for part in parts)
         check(is_equal, f"{product.__name__} in {dtype} gives the same bits in every tiling")
 
@@ -207,8 +207,8 @@ def main():
     else:
         check_kernels(device, torch.bfloat16, [64, 96, 128, 256], 5000)
         check_kernels(device, torch.float16, [128], 5000)
-        check_tilings(device, torch.bfloat16)
-        check_tilings(device, torch.float16)
+        check_tilings(device, torch.bfloat16, 1024)
+        check_tilings(device, torch.float16, 1000)  # unaligned, so it compiles otherwise
         check_release(QWEN3_06B)
         check_sampling(device, QWEN3_06B["vocab_size"])
         check_engine(QWEN3_06B, device, [5, 130, 700], 24)

@@ -89,8 +89,9 @@ def shipped():
             for is_exact in (False, True):
                 kernels = choose_kernels("triton", torch.device("meta"), torch.bfloat16, is_exact)
                 runner = Runner(Decoder(spec, kernels), None, pages=1)
-                for tokens in (3, 300):  # a decode, and a mixed batch that scores a prompt
-                    runner.launch(largest_step(tokens, 3, spec.context_length))
+                # A small and a large decode, and a mixed batch that scores a prompt.
+                for tokens, sequences in ((3, 3), (128, 128), (300, 3)):
+                    runner.launch(largest_step(tokens, sequences, spec.context_length))
     return sorted(set(map(specialise, launches)), key=str)
 
 

@@ -8,18 +8,13 @@ from rollout.messages import Place
 from rollout.model_spec import ModelSpec
 
 
-def gpus_of_node(settings: Settings) -> list[int]:
-    """One for each rank on this node, replica after replica."""
-    count = settings.tp_size // settings.nnodes * settings.dp_size
-    return [settings.base_gpu_id + index * settings.gpu_id_step for index in range(count)]
-
-
 def places(settings: Settings, replica: int, folder: str) -> list[Place]:
     """A replica's ranks on this node."""
     per_node, node = settings.tp_size // settings.nnodes, settings.node_rank
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    gpus = gpus_of_node(settings)
-    share = None if len(gpus) == 1 else max((cores or 1) // len(gpus), 1)
+    count = per_node * settings.dp_size
+    gpus = tuple(settings.base_gpu_id + index * settings.gpu_id_step for index in range(count))
+    share = None if count == 1 else max((cores or 1) // count, 1)
     return [
         Place(
             folder=folder,
@@ -27,6 +22,8 @@ def places(settings: Settings, replica: int, folder: str) -> list[Place]:
             rank=node * per_node + local,
             ranks=settings.tp_size,
             gpu=gpus[replica * per_node + local],
+            node_gpus=gpus,
+            may_share_gpu=settings.gpu_id_step == 0,
             threads=settings.threads or share,
             meeting=settings.dist_init_addr if settings.nnodes > 1 else None,
         )

@@ -4,9 +4,12 @@ Rank 0 hosts the store. The backend is built straight on that store, under the
 key prefixes that AReaL's, slime's and SGLang's helpers use, so no default group is needed.
 """
 
+import contextlib
 import os
 import socket
+import threading
 import uuid
+from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
 
@@ -22,6 +25,7 @@ _GENTLE_WATCHDOG = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "2", "TORCH_NCCL_ENABLE_M
 # Even a gentle one raises an alarm for the whole process, on which a trainer's own group aborts it
 # eight minutes later. A group with blocking waits has no watchdog.
 _NO_WATCHDOG = {"TORCH_NCCL_BLOCKING_WAIT": "1"}
+_environment_lock = threading.Lock()
 
 
 def address_towards(host: str) -> str:
@@ -77,15 +81,21 @@ def build_backend(
         return gloo(store, rank, size, chosen)
     options = dist.ProcessGroupNCCL.Options()
     options._timeout = timeout
-    wanted = _NO_WATCHDOG if is_polled else _GENTLE_WATCHDOG
-    before = {key: os.environ[key] for key in wanted if key in os.environ}
-    os.environ.update(wanted)
-    try:
+    with _environment(_NO_WATCHDOG if is_polled else _GENTLE_WATCHDOG):
         return dist.ProcessGroupNCCL(store, rank, size, options)
-    finally:
-        for key in wanted:
-            del os.environ[key]
-        os.environ.update(before)
+
+
+@contextlib.contextmanager
+def _environment(wanted: dict[str, str]) -> Iterator[None]:
+    with _environment_lock:
+        before = {key: os.environ[key] for key in wanted if key in os.environ}
+        os.environ.update(wanted)
+        try:
+            yield
+        finally:
+            for key in wanted:
+                del os.environ[key]
+            os.environ.update(before)
 
 
 class Broadcasting:

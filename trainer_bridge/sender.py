@@ -116,6 +116,9 @@ class Sender:
             try:
                 self._group.broadcast(self._filled.view(torch.uint8), staged)
                 staged.result()
+            except Exception:
+                self.close()  # a stuck broadcast must end before the trainer's own group is used
+                raise
             finally:
                 staged.cancel()
 

@@ -24,7 +24,6 @@ from rollout.engine.weights.files import dummy_tensors, read_files
 from rollout.engine.weights.staging import Staging
 from rollout.errors import InvalidInput, RolloutError
 from rollout.kernels import choose_kernels
-from rollout.layout import gpus_of_node
 from rollout.messages import Logprobs, Place
 from rollout.sampling import SamplingParams
 from rollout.side_group import gpu_identity, pose_as_a_host
@@ -34,16 +33,16 @@ START_FAILURES = (RolloutError, MemoryError, OSError, torch.OutOfMemoryError)
 CPU_POOL_SHARE = 0.25  # of free memory: a trainer usually runs on the same machine
 
 
-def _device(settings: Settings, gpu: int) -> torch.device:
+def _device(settings: Settings, place: Place) -> torch.device:
     if settings.device == "cpu" or (settings.device == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
-    if (count := torch.cuda.device_count()) <= (last := gpus_of_node(settings)[-1]):
+    if (count := torch.cuda.device_count()) <= (last := place.node_gpus[-1]):
         raise InvalidInput(f"there is no GPU {last}: torch finds {count} GPUs")
-    torch.cuda.set_device(gpu)
+    torch.cuda.set_device(place.gpu)
     torch.backends.cudnn.allow_tf32 = False  # or float32 convolutions would keep only 10 bits
-    if settings.gpu_id_step == 0:
+    if place.may_share_gpu:
         pose_as_a_host()
-    return torch.device("cuda", gpu)
+    return torch.device("cuda", place.gpu)
 
 
 def _require_host_memory(needed: int, purpose: str, advice: str) -> None:
@@ -130,7 +129,7 @@ def build_runner(
     start: Start, place: Place, meeting: Meeting | None = None
 ) -> tuple[Runner, Started]:
     """Every rank of a replica does this at once."""
-    settings, device = start.settings, _device(start.settings, place.gpu)
+    settings, device = start.settings, _device(start.settings, place)
     is_exact, dtype = settings.enable_deterministic_inference, getattr(torch, start.spec.dtype)
     kernels = choose_kernels(settings.kernels, device, dtype, is_exact, place.threads)
     model: Model
@@ -165,7 +164,7 @@ def build_runner(
     # Enough for float32 with a tied head sent twice.
     parameters = sum(map(math.prod, model.weights.full_shapes.values()))
     update_bytes = settings.max_update_bytes or max(8 * parameters, 2**30)
-    gpus = list(map(gpu_identity, gpus_of_node(settings))) if device.type == "cuda" else []
+    gpus = list(map(gpu_identity, place.node_gpus)) if device.type == "cuda" else []
     started = Started(
         device.type, kernels.name, kernels.is_asynchronous, budget, pages, update_bytes, gpus
     )

@@ -17,7 +17,7 @@ SPARE_SECONDS = 5.0  # node 0 also waits for a last step
 
 
 def run_node(settings: Settings) -> None:
-    """All other settings are node 0's. This node finds the model's files for itself."""
+    """This node finds the model's files and chooses its GPUs. All other settings are node 0's."""
     is_dummy, is_pickled = (settings.load_format == name for name in ("dummy", "pt"))
     files = None if is_dummy else Checkpoint(settings.model_path).weight_files(is_pickled)
     folder = private_folder()

@@ -27,9 +27,10 @@ def assert_serves(server, model):
 
 
 @pytest.mark.parametrize(("ranks", "staging"), [(1, "device"), (1, "host"), (2, "device")])
-def test_broadcasts_as_areal_and_slime_send_them(a, b, ranks, staging):
+def test_broadcasts_as_areal_and_slime_send_them(a, b, ranks, staging, request):
     with Server(a.path, "--tp-size", str(ranks), "--weight-staging", staging) as server:
         trainer = Trainer(server.post, ranks=ranks, backend="nccl")
+        request.addfinalizer(trainer.group.abort)
         running = server.start_endless(PROMPT)
         for sent, form in ((b, {}), (a, {"load_format": "flattened_bucket"})):
             weights = {name: weight.cuda() for name, weight in sent.weights.items()}
@@ -41,7 +42,6 @@ def test_broadcasts_as_areal_and_slime_send_them(a, b, ranks, staging):
         assert_serves(server, a.model)
         server.ok("/interrupt")
         assert len(running.result()["meta_info"]["weight_versions"]) == 3
-        trainer.group.abort()
 
 
 @pytest.mark.parametrize(("step", "backend"), [("0", "nccl"), ("1", "gloo")])
@@ -57,7 +57,6 @@ def test_a_trainer_outlives_a_server_that_dies_in_a_broadcast(a):
     with Server(a.path) as server:
         command = [sys.executable, "-m", "tests.updates.lose_a_server", a.path, server.url]
         hasty = os.environ | {"TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC": "2"}
-        result = subprocess.run(
-            [*command, str(server.worker.pid)], env=hasty, capture_output=True, text=True
-        )
+        command.append(str(server.worker.pid))
+        result = subprocess.run(command, env=hasty, capture_output=True, text=True, timeout=110)
     assert result.returncode == 0 and "dump signal" not in result.stderr, result.stderr[-3000:]

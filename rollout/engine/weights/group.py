@@ -49,6 +49,7 @@ class Group:
     ) -> None:
         self._device = device if join.backend == "nccl" else torch.device("cpu")
         self._timeout = timeout
+        self._unfinished: Tensor | None = None  # NCCL may write to it until the group is closed
         limit = timedelta(seconds=timeout)
         try:
             # A connection to the store that only ever closes. It tells of the trainer's death,
@@ -104,6 +105,7 @@ class Group:
             self._await(work)
             work.wait()
         except (RuntimeError, OSError) as error:
+            self._unfinished = tensor
             raise GroupLost(f"the broadcast failed, and its group is closed: {error}") from None
 
     def _await(self, work: Any) -> None:
@@ -124,4 +126,4 @@ class Group:
     def close(self) -> None:
         self._lifeline.close()
         self._backend.abort()
-        del self._backend
+        del self._backend, self._unfinished

@@ -71,7 +71,10 @@ async def front_end_tokens_per_second(url):
 def as_worker():
     from rollout.engine import startup, worker
 
-    startup.build_runner = lambda *_: (FakeRunner(), Started("cpu", "fake", False, 8192, 2**15, 0))
+    startup.build_runner = lambda *_: (
+        FakeRunner(),
+        Started("cpu", "fake", False, 8192, 2**15, 0, []),
+    )
     worker.main()
 
 

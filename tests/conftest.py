@@ -19,6 +19,7 @@ os.environ |= {
     "WANDB_ERROR_REPORTING": "false",
     "WANDB_MODE": "offline",
 }
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of 200 processes would compile our source
 import torch  # noqa: E402
 
 if not torch.cuda.is_available():

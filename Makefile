@@ -51,10 +51,6 @@ conformance: install .venv-areal/.installed
 kernel-report: install
 	$(BIN)/python -m checks.kernel_report
 
-GPU_TESTS := engine/test_exact engine/test_models engine/test_speculation \
-	server/test_sampling server/test_requests server/test_stops \
-	agents/test_grammars agents/test_operations agents/test_openai bridge/test_sync bridge/test_stream
-
 # These use the environment as it is, since a GPU machine may have no network.
 gpu-check:
 	$(PYTHON) -m checks.gpu_check
@@ -63,5 +59,9 @@ nccl-check:
 	$(PYTHON) -m checks.nccl_check
 
 gpu-test:
-	$(PYTHON) -m pytest --numprocesses 8 --dist loadfile tests/test_api.py tests/models tests/updates \
-		tests/parallel/test_layouts.py $(addprefix tests/,$(GPU_TESTS:=.py))
+	$(PYTHON) -m pytest --numprocesses 8 --dist loadfile \
+		tests/test_api.py tests/models tests/updates tests/parallel/test_layouts.py \
+		tests/engine/test_exact.py tests/engine/test_models.py tests/engine/test_speculation.py \
+		tests/server/test_sampling.py tests/server/test_requests.py tests/server/test_stops.py \
+		tests/agents/test_grammars.py tests/agents/test_operations.py tests/agents/test_openai.py \
+		tests/bridge/test_sync.py tests/bridge/test_stream.py

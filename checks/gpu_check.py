@@ -8,6 +8,7 @@ import argparse
 import os
 import statistics
 import time
+from typing import get_args
 
 os.environ |= {"HF_HUB_OFFLINE": "1", "VLLM_NO_USAGE_STATS": "1"}
 
@@ -19,10 +20,11 @@ from checks.driver import Driver, free_memory, random_prompts
 from checks.shapes import LLAMA_8B, QWEN3_06B, TOY
 from rollout.kernels import choose_kernels
 from rollout.kernels.interface import Matrix
+from rollout.messages import MemoryTag
 from tests.kernels.cases import attention_case, filters, run_attention
 
 TIME_LIMIT = 8 * 60
-ALL_MEMORY = ["weights", "kv_cache", "cuda_graph"]
+ALL_MEMORY = list(get_args(MemoryTag))
 failures = []
 
 

@@ -7,7 +7,7 @@ import pytest
 from rollout.commands import Switch
 from rollout.engine import speculation
 from rollout.messages import Logprobs
-from tests.support.device import cpu_only
+from tests.support.device import DEVICE, cpu_only
 from tests.support.local import Local, ids, values
 from tests.support.models import gap, logprobs_of, random_ids, tokenizer
 
@@ -95,15 +95,15 @@ def test_drafted_tokens_carry_the_version_that_drew_them(local, b):
     assert [(s.version, s.end) for s in local.last[key].spans] == [("0", made), ("b", 120)]
 
 
-@cpu_only
-def test_a_large_batch_is_not_drafted(local):
-    for _ in range(speculation.LARGEST_BATCH * speculation.FIXED_COST["cpu"] + 1):
+def test_a_large_batch_is_not_drafted(a):
+    local = Local(a.path, speculative_algorithm="NGRAM", max_total_tokens=32768)  # all run at once
+    for _ in range(speculation.LARGEST_BATCH * speculation.FIXED_COST[DEVICE.type] + 1):
         local.submit(PROMPT, max_new_tokens=40, logit_bias={7: 30.0})
     local.run()
     assert local.core.scheduler.totals.drafted_tokens == 0
 
 
-@cpu_only
+@cpu_only  # a GPU's rows count as so cheap that it goes on drafting
 def test_drafting_stops_where_guesses_fail(local):
     """Most pairs of these 20 tokens have been seen, and none tells what follows."""
     params = {"logit_bias": dict.fromkeys(range(20, 40), 60.0), "temperature": 5}

@@ -1,6 +1,8 @@
 """All that the engine does differently on a GPU. On any other device, each is the plain thing."""
 
-from collections.abc import Callable
+import functools
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +16,24 @@ def upload(values: Any, dtype: type, device: torch.device) -> Tensor:
     if device.type == "cuda":
         tensor = tensor.pin_memory()
     return tensor.to(device, non_blocking=True)
+
+
+def upload_all(arrays: Sequence[np.ndarray], device: torch.device) -> list[Tensor]:
+    """Several vectors in one copy, since each copy costs the device as much as a small kernel."""
+    tensors = [torch.from_numpy(array) for array in arrays]
+    if device.type == "cpu":
+        return tensors
+    # Triton compiles a kernel anew for a tensor that does not begin at a multiple of 16 bytes.
+    starts = [0, *itertools.accumulate(array.nbytes + -array.nbytes % 16 for array in arrays)]
+    packed = torch.empty(starts[-1], dtype=torch.uint8, pin_memory=device.type == "cuda")
+    memory = packed.numpy()
+    for start, array in zip(starts, arrays, strict=False):
+        memory[start : start + array.nbytes].view(array.dtype)[:] = array
+    packed = packed.to(device, non_blocking=True)
+    return [
+        packed[start : start + tensor.nbytes].view(tensor.dtype)
+        for start, tensor in zip(starts, tensors, strict=False)
+    ]
 
 
 def download(tensor: Tensor) -> Tensor:
@@ -55,18 +75,35 @@ def room_beside(work: Callable[[], object], device: torch.device, fraction: floa
     return free - peak - total * (1 - fraction)
 
 
+@functools.cache
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    """Always the same one, because cuBLAS keeps a workspace for each stream that it has seen."""
+    return torch.cuda.Stream(device)
+
+
 class Recorder:
     """Makes graphs that share one pool of memory, so only one of them may run at a time."""
 
     def __init__(self, device: torch.device) -> None:
+        self._device = device
         self._pool = torch.cuda.graph_pool_handle() if device.type == "cuda" else None
 
-    def record(self, work: Callable[[], object]) -> Callable[[], object]:
+    def record(self, work: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        """This runs `work` once. A replay's result lasts until the next replay of any graph."""
         if self._pool is None:
             return work
         work()  # nothing may be compiled during a capture
         graph = torch.cuda.CUDAGraph()
-        # Other threads may be receiving weights meanwhile.
-        with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
-            work()
-        return graph.replay
+        # Other threads may be receiving weights meanwhile. `torch.cuda.graph` would wait for them.
+        with torch.cuda.stream(_capture_stream(self._device)):
+            graph.capture_begin(self._pool, capture_error_mode="thread_local")
+            try:
+                result = work()
+            finally:
+                graph.capture_end()
+
+        def replay() -> Tensor:
+            graph.replay()
+            return result
+
+        return replay

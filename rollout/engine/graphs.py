@@ -1,18 +1,17 @@
-"""Decode steps as CUDA graphs: one launch from Python instead of hundreds.
+"""Small steps as CUDA graphs: one launch from Python instead of hundreds.
 
-A graph replays fixed addresses. So a batch is copied into static buffers and padded to the next
-size of a ladder, with rows that read and write only the scratch page. Weights are updated in
-place and need no new graph; the KV pool's release does.
+A graph replays fixed addresses and shapes. So a step's tokens are padded to the next size of a
+ladder and copied into that graph's own inputs. Only their number matters: decodes, drafts and short
+prefills replay the same graphs. Weights are updated in place and need no new graph.
 """
 
 import bisect
 from collections.abc import Callable
-from functools import partial
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from rollout.constants import PAGE_SIZE
 from rollout.engine import cuda
 from rollout.engine.models import Model
 from rollout.kernels.interface import Batch, LayerCache
@@ -23,55 +22,50 @@ def ladder(largest: int) -> list[int]:
     return [size for size in steps if size < largest] + [largest]
 
 
-class DecodeGraphs:
-    def __init__(
-        self, model: Model, caches: list[LayerCache], scratch_page: int, largest: int
-    ) -> None:
-        device, width = model.kernels.device, -(-model.spec.context_length // PAGE_SIZE)
-        self._scratch_page = scratch_page
-        self._sizes = ladder(largest)
-        tokens, positions, slots = (
-            torch.zeros(largest, dtype=torch.int64, device=device) for _ in range(3)
-        )
-        starts = torch.arange(largest + 1, device=device)
-        page_table = tokens.new_zeros(largest, width)
-        self._static = Batch(tokens, positions, slots, starts, page_table)
-        dtype = model.kernels.activation_dtype
-        hidden = self._hidden = torch.zeros(
-            largest, model.spec.hidden_size, dtype=dtype, device=device
-        )
-        self._pad(0, largest)
+def _inputs(batch: Batch) -> list[Tensor]:
+    return [batch.tokens, batch.positions, batch.slots, batch.kv_indices]
 
-        def forward(batch: Batch) -> None:
-            hidden[: len(batch.tokens)] = model.forward(batch, caches)
 
-        recorder = cuda.Recorder(device)
-        self._replays: dict[int, Callable[[], object]] = {
-            size: recorder.record(partial(forward, self._first(size)))
-            for size in reversed(self._sizes)  # the smaller ones reuse the largest one's memory
-        }
+@dataclass(slots=True)
+class _Graph:
+    inputs: list[Tensor]
+    replay: Callable[[], Tensor]
 
-    def _first(self, size: int) -> Batch:
-        static = self._static
-        per_token = (static.tokens[:size], static.positions[:size], static.slots[:size])
-        return Batch(*per_token, static.starts[: size + 1], static.page_table[:size])
 
-    def _pad(self, start: int, end: int) -> None:
-        self._static.positions[start:end].fill_(0)
-        self._static.slots[start:end].fill_(self._scratch_page * PAGE_SIZE)
-        self._static.page_table[start:end, 0].fill_(self._scratch_page)
+class Graphs:
+    def __init__(self, model: Model, caches: list[LayerCache], largest: int) -> None:
+        self.sizes = ladder(largest)
+        self._model = model
+        self._caches = caches
+        self._recorder = cuda.Recorder(model.kernels.device)
+        self._page_table: Tensor | None = None  # the one that the graphs read
+        self._graphs: dict[int, _Graph] = {}
 
-    def fits(self, batch: Batch) -> bool:
-        return len(batch.tokens) == len(batch.page_table) <= self._sizes[-1]
+    def size_for(self, tokens: int) -> int:
+        """The smallest graph that holds so many tokens, or 0 if none does."""
+        index = bisect.bisect_left(self.sizes, tokens)
+        return self.sizes[index] if index < len(self.sizes) else 0
 
     def forward(self, batch: Batch) -> Tensor:
-        """As the model's, but the result lasts only until the next call."""
-        (count, width), static = batch.page_table.shape, self._static
-        size = self._sizes[bisect.bisect_left(self._sizes, count)]
-        static.tokens[:count] = batch.tokens
-        static.positions[:count] = batch.positions
-        static.slots[:count] = batch.slots
-        static.page_table[:count, :width] = batch.page_table
-        self._pad(count, size)
-        self._replays[size]()
-        return self._hidden[:count]
+        """As the model's, for a batch that was built for one of the sizes.
+
+        A missing graph is captured first. The result lasts only until the next call.
+        """
+        if batch.page_table is not self._page_table:
+            self._page_table = batch.page_table
+            self._graphs.clear()
+            self._recorder = cuda.Recorder(
+                self._model.kernels.device
+            )  # a pool ends with its graphs
+        if graph := self._graphs.get(len(batch.tokens)):
+            torch._foreach_copy_(graph.inputs, _inputs(batch))
+        else:
+            graph = self._graphs[len(batch.tokens)] = self._capture(batch)
+        return graph.replay()
+
+    def _capture(self, batch: Batch) -> _Graph:
+        """The step runs twice, which does no harm: it writes the same keys and values again."""
+        model, caches = self._model, self._caches  # a reference to `self` would make a cycle
+        return _Graph(
+            _inputs(batch), self._recorder.record(lambda: model.forward(replace(batch), caches))
+        )

@@ -52,11 +52,13 @@ class Chunk(Struct, array_like=True, gc=False):
 
     tokens: list[int]  # ~row stands for the token that the step before is still drawing in that row
     start: int  # the first token's position
-    pages: list[int]
-    shared: int  # positions below this are in pages that others wrote: read them, never write
-    logprobs: Logprobs
-    scoring: Scoring | None
-    draw: Draw | None
+    slot: int  # the sequence's row in the runner's page table
+    pages: list[int]  # that row from `first_page` on; what lies before has not changed
+    first_page: int = 0
+    shared: int = 0  # positions below this are in pages that others wrote: read them, never write
+    logprobs: Logprobs = Logprobs()
+    scoring: Scoring | None = None
+    draw: Draw | None = None
     special: Special | None = None
     checks: tuple[Draw, ...] = ()  # `tokens` ends with this many drafts, and each draws too
 

@@ -12,8 +12,8 @@ from torch import Tensor
 from rollout.commands import LoadAdapter
 from rollout.constants import PAGE_SIZE
 from rollout.engine import cuda, sampler
-from rollout.engine.batch import build_batch
-from rollout.engine.graphs import DecodeGraphs
+from rollout.engine.batch import BatchBuilder
+from rollout.engine.graphs import Graphs
 from rollout.engine.models import Model
 from rollout.engine.models.extras import gather_extras
 from rollout.engine.models.lora import Adapter
@@ -47,7 +47,7 @@ class Runner:
         graph_rows: int = 0,
         processors: Processors | None = None,
     ) -> None:
-        """Decodes of up to `graph_rows` sequences run as graphs."""
+        """Steps of up to `graph_rows` tokens run as graphs."""
         self.model = model
         self.staging = staging
         self.pages = pages
@@ -56,24 +56,35 @@ class Runner:
         self.vision: Vision | None = None
         self._adapters: dict[int, Adapter] = {}
         self._graph_rows = graph_rows
-        self._graphs: DecodeGraphs | None = None
+        self._graphs: Graphs | None = None
         self._caches = model.new_caches(pages + 1)  # the last page takes writes that nobody reads
+        self._batches = BatchBuilder(self._device, scratch_page=pages)
         self._released: set[MemoryTag] = set()
         self._last_draws: Tensor | None = None
         self._capture()
 
     def _capture(self) -> None:
-        if self._graph_rows and self._graphs is None:
-            self._graphs = DecodeGraphs(self.model, self._caches, self.pages, self._graph_rows)
+        if not self._graph_rows or self._graphs is not None:
+            return
+        longest = min(-(-self.model.spec.context_length // PAGE_SIZE), self.pages)
+        self._batches.reserve(self._graph_rows, longest)
+        graphs = Graphs(self.model, self._caches, self._graph_rows)
+        idle = Chunk([0], 0, slot=0, pages=[], shared=1)  # it writes only to the scratch page
+        for size in reversed(graphs.sizes):  # the smaller ones reuse the largest one's memory
+            graphs.forward(self._batches.build([idle], size=size))
+        self._graphs = graphs
+
+    def _forward(self, plan: list[Chunk]) -> Tensor:
+        """The final hidden states, [tokens, hidden]."""
+        extras = gather_extras(plan, self._device, self._adapters, self.vision)
+        tokens = sum([len(chunk.tokens) for chunk in plan])
+        if extras is None and self._graphs and (size := self._graphs.size_for(tokens)):
+            return self._graphs.forward(self._batches.build(plan, self._last_draws, size))[:tokens]
+        return self.model.forward(self._batches.build(plan, self._last_draws), self._caches, extras)
 
     def launch(self, plan: list[Chunk]) -> Launched:
         """Queue a step. Nothing here waits for the device or reads a value from it."""
-        batch = build_batch(plan, self.pages, self._device, self._last_draws)
-        extras = gather_extras(plan, self._device, self._adapters, self.vision)
-        if extras is None and self._graphs and self._graphs.fits(batch):
-            hidden = self._graphs.forward(batch)
-        else:
-            hidden = self.model.forward(batch, self._caches, extras)
+        hidden = self._forward(plan)
         scores, rows, draws, wanted, start = [], list[int](), list[Draw](), [], 0
         tapped = {}
         for index, chunk in enumerate(plan):
@@ -103,10 +114,10 @@ class Runner:
             rows = hidden[special.hidden_from - chunk.start :]
             found["hidden"] = (self.model.pool(rows) if special.is_pooled else rows).float().clone()
         if special.routes_from is not None and self.model.routes is not None:
-            places = np.arange(special.routes_from, chunk.start + len(chunk.tokens))
-            slots = np.array(chunk.pages)[places // PAGE_SIZE] * PAGE_SIZE + places % PAGE_SIZE
+            positions = np.arange(special.routes_from, chunk.start + len(chunk.tokens))
+            kv_indices = self._batches.kv_indices(chunk.slot, positions)
             found["routes"] = self.model.routes.index_select(
-                0, cuda.upload(slots, np.int64, self._device)
+                0, cuda.upload(kv_indices, np.int64, self._device)
             )
         return {name: cuda.download(tensor) for name, tensor in found.items()}
 

@@ -28,6 +28,7 @@ class Scheduler:
         self.budget = budget
         self.max_running = max_running
         self._share = share
+        self._free_slots: list[int] = []  # these and the running sequences' are 0, 1, 2 and so on
 
     @property
     def sequences(self) -> list[Sequence]:
@@ -70,6 +71,7 @@ class Scheduler:
         # page for each running sequence keeps a newcomer from being preempted straight away.
         if _pages_for(sequence) - len(hits) + len(self.running) > self.cache.available(hits):
             return False
+        sequence.slot = self._free_slots.pop() if self._free_slots else len(self.running)
         self.running.append(self.waiting.popleft())
         self.cache.hold(hits)
         sequence.pages, sequence.published, sequence.epoch = hits, len(hits), self.cache.epoch
@@ -87,10 +89,7 @@ class Scheduler:
         return True
 
     def make_room(self, sequence: Sequence, wanted: int) -> int:
-        """For up to `wanted` drafts, leaving a page for each running sequence.
-
-        Its planned chunk holds the same list of pages, and so sees the new ones.
-        """
+        """For up to `wanted` drafts, leaving a page for each running sequence."""
         while (room := len(sequence.pages) * PAGE_SIZE - sequence.length) < wanted:
             if self.cache.available() <= len(self.running):
                 return room
@@ -107,11 +106,16 @@ class Scheduler:
             for index in range(sequence.published, min(end, len(sequence.tokens)) // PAGE_SIZE):
                 if not self.cache.publish(sequence.tokens, sequence.salt, sequence.pages, index):
                     sequence.shared = (index + 1) * PAGE_SIZE
+                    sequence.sent_pages = min(sequence.sent_pages, index)
                 sequence.published = index + 1
 
     def _release(self, sequence: Sequence) -> None:
         self.cache.release(sequence.pages)
-        sequence.pages, sequence.computed = [], 0
+        if sequence.slot >= 0:
+            self._free_slots.append(sequence.slot)
+        sequence.slot = -1
+        sequence.pages = []
+        sequence.sent_pages = sequence.computed = 0
 
     def _preempt_youngest(self) -> None:
         sequence = self.running.pop()

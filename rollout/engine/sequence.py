@@ -35,7 +35,9 @@ class Sequence:
 
         # The scheduler's part.
         self.computed = 0  # leading tokens that have been through the model
+        self.slot = -1  # its row in the runner's page table, while it runs
         self.pages: list[int] = []
+        self.sent_pages = 0  # leading pages that the runner's table has right
         self.published = 0  # leading pages that are in the prefix cache
         self.shared = 0  # leading tokens whose pages another sequence wrote
         self.epoch = -1  # the prefix cache's, at admission
@@ -119,8 +121,18 @@ class Sequence:
             elif self.drawing is not None:
                 tokens.append(~self.drawing)
         special = self._taps.special(start, end) if self._taps else None
+        first_page, self.sent_pages = self.sent_pages, len(self.pages)
         return Chunk(
-            tokens, start, self.pages, self.shared, request.logprobs, scoring, draw, special
+            tokens,
+            start,
+            self.slot,
+            self.pages[first_page:],
+            first_page,
+            self.shared,
+            request.logprobs,
+            scoring,
+            draw,
+            special,
         )
 
     def _draw(self, position: int) -> Draw:
@@ -130,6 +142,7 @@ class Sequence:
 
     def add_draft(self, chunk: Chunk, draft: list[int]) -> None:
         chunk.tokens += draft
+        chunk.pages, self.sent_pages = self.pages[chunk.first_page :], len(self.pages)
         chunk.checks = tuple(self._draw(self.length + 1 + index) for index in range(len(draft)))
         self._draft = draft
 

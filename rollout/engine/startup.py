@@ -24,7 +24,7 @@ from rollout.engine.weights.files import dummy_tensors, read_files
 from rollout.engine.weights.staging import Staging
 from rollout.errors import InvalidInput, RolloutError
 from rollout.kernels import choose_kernels
-from rollout.messages import Logprobs, Place
+from rollout.messages import Place
 from rollout.sampling import SamplingParams
 from rollout.side_group import gpu_identity, pose_as_a_host
 from rollout.system import free_memory
@@ -64,11 +64,10 @@ def largest_step(budget: int, sequences: int, context: int) -> list[Chunk]:
     for still_to_come in reversed(range(sequences)):
         length = min(budget - still_to_come, context)
         scoring = None if plan else Scoring(0, [0] * min(length, 2 * SCORING_ROWS))
-        plan.append(
-            Chunk([0] * length, 0, [0] * -(-length // PAGE_SIZE), 0, Logprobs(), scoring, draw)
-        )
+        pages = [0] * -(-context // PAGE_SIZE)  # split attention has buffers for all of a context
+        plan.append(Chunk([0] * length, 0, 0, [] if plan else pages, scoring=scoring, draw=draw))
         budget -= length
-    return plan
+    return plan[::-1]  # decodes come first, as in the scheduler's plans
 
 
 def _warm_up(model: Model, staging: Staging, plan: list[Chunk]) -> None:

@@ -31,11 +31,13 @@ class LayerCache:
 class Batch:
     """The new tokens of several sequences, laid end to end. All tensors are int64."""
 
+    page_table: Tensor  # [slots, pages]; beyond a sequence's end, its row holds leftovers
+    decodes: int  # so many of the first sequences have one token each
     tokens: Tensor  # [tokens]
     positions: Tensor  # [tokens], each token's place in its sequence
-    slots: Tensor  # [tokens], page * PAGE_SIZE + offset, where its key and value go
+    slots: Tensor  # [tokens], its sequence's row in `page_table`
+    kv_indices: Tensor  # [tokens], page * PAGE_SIZE + offset, where its key and value go
     starts: Tensor  # [sequences + 1], where each sequence's tokens begin
-    page_table: Tensor  # [sequences, pages], padded with zeros
 
 
 @dataclass(slots=True)

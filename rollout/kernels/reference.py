@@ -1,5 +1,6 @@
 """Every kernel in plain float32 torch: slow, short, and the oracle for the others."""
 
+import itertools
 from collections.abc import Sequence
 
 import torch
@@ -66,8 +67,8 @@ class ReferenceKernels:
         if norm is not None:
             queries = _rms_norm(queries, norm.query, norm.eps)
             keys = _rms_norm(keys, norm.key, norm.eps)
-        cache.keys[batch.slots] = _rotate(keys, angles[batch.positions])
-        cache.values[batch.slots] = values
+        cache.keys[batch.kv_indices] = _rotate(keys, angles[batch.positions])
+        cache.values[batch.kv_indices] = values
         return _rotate(queries, angles[batch.positions])
 
     def attend(
@@ -76,11 +77,12 @@ class ReferenceKernels:
         group = queries.shape[1] // cache.keys.shape[1]
         output = torch.empty_like(queries)
         starts = batch.starts.tolist()
-        for pages, start, end in zip(batch.page_table, starts, starts[1:], strict=False):
+        for start, end in itertools.pairwise(starts):
+            pages = batch.page_table[batch.slots[start]]
             seen = torch.arange(int(batch.positions[end - 1]) + 1, device=self.device)
-            slots = pages[seen // PAGE_SIZE] * PAGE_SIZE + seen % PAGE_SIZE
-            keys = cache.keys[slots].repeat_interleave(group, 1)
-            values = cache.values[slots].repeat_interleave(group, 1)
+            kv_indices = pages[seen // PAGE_SIZE] * PAGE_SIZE + seen % PAGE_SIZE
+            keys = cache.keys[kv_indices].repeat_interleave(group, 1)
+            values = cache.values[kv_indices].repeat_interleave(group, 1)
             for first in range(start, end, QUERY_BLOCK):
                 rows = slice(first, min(first + QUERY_BLOCK, end))
                 scores = torch.einsum("qhd,khd->hqk", queries[rows], keys) / keys.shape[2] ** 0.5

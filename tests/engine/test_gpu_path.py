@@ -73,9 +73,9 @@ def traffic(local):
 def test_graphs_and_overlap_give_the_bits_of_the_plain_loop(a, like_a_gpu, settings):
     expected, local = traffic(Local(a.path)), like_a_gpu(a.path, **settings)
     runner, padded, ahead = local.core.runner, [], []
-    launch, forward = runner.launch, runner._graphs.forward
+    launch, size_for = runner.launch, runner._graphs.size_for
     runner.launch = lambda plan: ahead.extend(c.tokens[-1] < 0 for c in plan) or launch(plan)
-    runner._graphs.forward = lambda batch: padded.append(len(batch.tokens) == 3) or forward(batch)
+    runner._graphs.size_for = lambda tokens: padded.append(tokens == 3) or size_for(tokens)
     assert traffic(local) == expected
     assert any(padded) and sum(ahead) > 100
     assert sum(finish.type == "stop" for *_, finish in expected) > 5
@@ -131,9 +131,9 @@ def test_a_step_reads_no_value_back(graph_rows):
     draw, wanted = Draw(params, 0.5, {3: 1}, frozenset([2])), Logprobs(top=2, ids=(1,), kept=True)
     with recording() as launches:
         runner = Runner(Decoder(read_spec(TOY, {}, {}), kernels), None, 4, graph_rows)
-        runner.launch([Chunk([1, 2], 0, [0], 0, wanted, Scoring(0, [2]), draw)])
+        runner.launch([Chunk([1, 2], 0, 0, [0], 0, 0, wanted, Scoring(0, [2]), draw)])
         launched = runner.launch(
-            [Chunk([token], 2, [0], 0, wanted, None, draw) for token in (~0, 5, 6)]
+            [Chunk([token], 2, 0, [0], 0, 0, wanted, None, draw) for token in (~0, 5, 6)]
         )
     assert "merge_kernel" in {launch.kernel.__name__ for launch in launches}
     with pytest.raises(NotImplementedError, match="meta"):

@@ -27,22 +27,24 @@ def next_token(tokens, number):
 
 
 class FakeRunner:
-    """A slot holds its token and the weights that wrote it. A draw reads all of its context."""
+    """A KV entry holds its token and the weights that wrote it. A draw reads all of its context."""
 
     def __init__(self, budget):
-        self.slots, self.weights, self.budget = {}, 0, budget
+        self.kv, self.page_table, self.weights, self.budget = {}, {}, 0, budget
 
-    @staticmethod
-    def slot(chunk, position):
-        return chunk.pages[position // PAGE_SIZE], position % PAGE_SIZE
+    def entry(self, chunk, position):
+        return self.page_table[chunk.slot, position // PAGE_SIZE], position % PAGE_SIZE
 
     def launch(self, plan):
         assert 0 < sum(len(chunk.tokens) for chunk in plan) <= self.budget
+        assert len({chunk.slot for chunk in plan}) == len(plan)
         for chunk in plan:
+            for index, page in enumerate(chunk.pages, chunk.first_page):
+                self.page_table[chunk.slot, index] = page
             for position, given in enumerate(chunk.tokens, chunk.start):
                 token = given if given >= 0 else self.drawn[~given]
                 if position >= chunk.shared:
-                    self.slots[self.slot(chunk, position)] = token, self.weights
+                    self.kv[self.entry(chunk, position)] = token, self.weights
         results = [self.result(chunk) for chunk in plan]
         self.drawn = [result.token.id for result in results if result.token]
         return results
@@ -54,7 +56,7 @@ class FakeRunner:
         return Result([], tokens[0] if tokens else None, checked=tuple(tokens[1:]))
 
     def draw(self, chunk, draw, end):
-        tokens, weights = zip(*(self.slots[self.slot(chunk, p)] for p in range(end)), strict=True)
+        tokens, weights = zip(*(self.kv[self.entry(chunk, p)] for p in range(end)), strict=True)
         # In place of a log-probability: by how many versions the oldest KV lags.
         return Token(next_token(tokens, draw.uniform), self.weights - min(weights))
 
@@ -66,7 +68,7 @@ class FakeRunner:
 
     def set_released(self, tags):
         if "kv_cache" in tags:
-            self.slots.clear()
+            self.kv.clear()
 
 
 class Traffic(RuleBasedStateMachine):

@@ -5,10 +5,9 @@ from types import SimpleNamespace
 import torch
 
 from rollout.constants import PAGE_SIZE
-from rollout.engine.batch import build_batch
+from rollout.engine.batch import BatchBuilder
 from rollout.engine.plan import Chunk
 from rollout.kernels.interface import Filters, HeadNorm
-from rollout.messages import Logprobs
 
 # top_k, top_p and min_p, for a vocabulary of 301
 CUTS = [
@@ -47,10 +46,10 @@ def run_attention(kernels, case, window, writer=None):
     for spans in ([(0, start) for start, _ in case.spans], case.spans):
         parts = [p for p in zip(spans, case.pages, case.qkv, strict=True) if p[0][0] < p[0][1]]
         plan = [
-            Chunk([0] * (end - start), start, pages, 0, Logprobs(), None, None)
-            for (start, end), pages, _ in parts
+            Chunk([0] * (end - start), start, slot, pages)
+            for slot, ((start, end), pages, _) in enumerate(parts)
         ]
-        batch = build_batch(plan, total, device)
+        batch = BatchBuilder(device, total).build(plan)
         qkv = torch.cat([qkv[start:end] for (start, end), _, qkv in parts]).to(device, dtype)
         queries = (writer or kernels).rotate_and_cache(
             qkv, case.angles.to(device), norm, cache, batch

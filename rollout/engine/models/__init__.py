@@ -16,7 +16,7 @@ class Model(Protocol):
     kernels: Kernels
     ranks: Ranks
     weights: LiveWeights
-    routes: Tensor | None  # [slots, layers, experts per token], kept beside the KV
+    routes: Tensor | None  # [KV indices, layers, experts per token], kept beside the KV
 
     @property
     def cache_bytes_per_token(self) -> int: ...

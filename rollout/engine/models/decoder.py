@@ -144,7 +144,7 @@ class Decoder:
                 x = self._project(x, layer.down, extras)
             x = self.ranks.add(x)
         if self.routes is not None and routes is not None:
-            self.routes.index_copy_(0, batch.slots, routes)
+            self.routes.index_copy_(0, batch.kv_indices, routes)
         return x
 
     def logits(self, hidden: Tensor) -> Tensor:

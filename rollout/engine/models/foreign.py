@@ -18,14 +18,13 @@ from transformers import (
 )
 from transformers.initialization import no_init_weights
 
-from rollout.engine.batch import build_batch
+from rollout.engine.batch import BatchBuilder
 from rollout.engine.models.extras import Extras
 from rollout.engine.parallel import Ranks
 from rollout.engine.plan import Chunk
 from rollout.engine.weights.live import LiveWeights
 from rollout.errors import InvalidInput
 from rollout.kernels.interface import Batch, Kernels, LayerCache
-from rollout.messages import Logprobs
 from rollout.model_spec import ModelSpec
 
 _NAME = "rollout"
@@ -121,10 +120,8 @@ class Foreign:
         try:
             for start in (0, half):
                 tokens = rows[:, start : start + half].tolist()
-                plan = [
-                    Chunk(tokens[page], start, [page], 0, Logprobs(), None, None) for page in (0, 1)
-                ]
-                found = self.logits(self.forward(build_batch(plan, 0, device), caches))
+                plan = [Chunk(tokens[slot], start, slot, pages=[slot]) for slot in (0, 1)]
+                found = self.logits(self.forward(BatchBuilder(device, 0).build(plan), caches))
         except (InvalidInput, TypeError, KeyError) as error:
             raise InvalidInput(f"{family} is not supported: {error}") from None
         tolerance = 1e-3 if self.kernels.activation_dtype == torch.float32 else 5e-2

@@ -55,6 +55,12 @@ def _layer_weights(source: DenseLayer) -> tuple[Any, ...]:
     )
 
 
+def _layout(batch: Batch) -> tuple[np.ndarray, ...]:
+    """As `attend` takes it."""
+    tensors = (batch.positions, batch.slots, batch.starts, batch.page_table)
+    return tuple(tensor.numpy() for tensor in tensors)
+
+
 class CpuKernels:
     name = "cpu"
     is_asynchronous = False
@@ -128,7 +134,7 @@ class CpuKernels:
             norm.key.numpy(),
             norm.eps,
             batch.positions.numpy(),
-            batch.slots.numpy(),
+            batch.kv_indices.numpy(),
             cache.keys.numpy(),
             cache.values.numpy(),
             queries,
@@ -143,9 +149,7 @@ class CpuKernels:
             queries.numpy(),
             cache.keys.numpy(),
             cache.values.numpy(),
-            batch.positions.numpy(),
-            batch.starts.numpy(),
-            batch.page_table.numpy(),
+            _layout(batch),
             window,
             float(softcap),
             self.threads,
@@ -162,8 +166,8 @@ class CpuKernels:
         weights, table = list(map(_layer_weights, layers)), angles.numpy()
 
         def run(x: Tensor, residual: Tensor, caches: list[LayerCache], batch: Batch) -> None:
-            tensors = (x, residual, batch.positions, batch.slots, batch.starts, batch.page_table)
-            step = (*(tensor.numpy() for tensor in tensors), table, eps, self.threads)
+            arrays = (x.numpy(), residual.numpy(), batch.kv_indices.numpy())
+            step = (*arrays, _layout(batch), table, eps, self.threads)
             for own, cache in zip(weights, caches, strict=True):
                 layer.dense_layer(*own, cache.keys.numpy(), cache.values.numpy(), *step)
 

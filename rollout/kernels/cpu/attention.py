@@ -94,18 +94,18 @@ def _exponentiate(scores: ndarray, first: int, end: int) -> float:
 @helper
 def _attend_share(taken: ndarray, args: Any) -> None:
     """Take the next tile that nobody has, so that long and short sequences spread evenly."""
-    queries, keys, values, positions, starts, page_table, window, softcap, out = args
+    queries, keys, values, positions, slots, starts, page_table, window, softcap, out = args
     kv_heads, head_size = keys.shape[1], keys.shape[2]
     group = queries.shape[1] // kv_heads
     scale = np.float32(head_size**-0.5)
     scaled = np.empty((TILE_ROWS, head_size), np.float32)
-    scores = np.empty((TILE_ROWS, page_table.shape[1] * PAGE_SIZE), np.float32)
+    scores = np.empty((TILE_ROWS, (positions.max() // PAGE_SIZE + 1) * PAGE_SIZE), np.float32)
     sums = np.empty((TILE_ROWS, values.shape[3]), np.float32)
     shares = np.empty(TILE_ROWS, np.float32)
 
     turn, own = -1, claim(taken, 0)
-    for sequence in range(len(page_table)):
-        pages = page_table[sequence]
+    for sequence in range(len(starts) - 1):
+        pages = page_table[slots[starts[sequence]]]
         stop = starts[sequence + 1] * group
         for kv_head in range(kv_heads):
             for pair in range(starts[sequence] * group, stop, TILE_ROWS):  # token * group + head
@@ -144,16 +144,15 @@ def attend(
     queries: ndarray,
     keys: ndarray,
     values: ndarray,
-    positions: ndarray,
-    starts: ndarray,
-    page_table: ndarray,
+    layout: Any,  # the batch's positions, slots, starts and page table
     window: int,
     softcap: float,
     workers: int,
     out: ndarray,
 ) -> None:
+    positions, slots, starts, page_table = layout
     taken = np.empty(1, np.int64)
     taken[0] = 0  # `np.zeros` would be a parallel loop of its own
     for _ in prange(workers):
-        args = (queries, keys, values, positions, starts, page_table, window, softcap, out)
+        args = (queries, keys, values, positions, slots, starts, page_table, window, softcap, out)
         _attend_share(taken, args)

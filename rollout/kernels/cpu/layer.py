@@ -34,10 +34,8 @@ def dense_layer(
     values: ndarray,
     x: ndarray,
     residual: ndarray,
-    positions: ndarray,
-    slots: ndarray,
-    starts: ndarray,
-    page_table: ndarray,
+    kv_indices: ndarray,
+    layout: Any,  # the batch's positions, slots, starts and page table
     angles: ndarray,
     eps: float,
     workers: int,
@@ -51,10 +49,10 @@ def dense_layer(
     heads = qkv.reshape(tokens, -1, head_size)
     queries = np.empty((tokens, heads.shape[1] - 2 * kv_heads, head_size), np.float32)
     rotate_and_cache(
-        heads, angles, query_norm, key_norm, eps, positions, slots, keys, values, queries
+        heads, angles, query_norm, key_norm, eps, layout[0], kv_indices, keys, values, queries
     )
     mixed = np.empty_like(queries)
-    attend(queries, keys, values, positions, starts, page_table, window, 0.0, workers, mixed)
+    attend(queries, keys, values, layout, window, 0.0, workers, mixed)
     _project(mixed.reshape(tokens, -1), output, workers, x)
 
     add_norm(x, residual, mlp_norm, eps, x)

@@ -48,7 +48,7 @@ def rotate_and_cache(
     key_norm: ndarray,
     eps: float,
     positions: ndarray,
-    slots: ndarray,
+    kv_indices: ndarray,
     keys: ndarray,
     values: ndarray,
     queries: ndarray,
@@ -56,7 +56,7 @@ def rotate_and_cache(
     heads, kv_heads, head_size = queries.shape[1], keys.shape[1], keys.shape[2]
     for token in prange(len(qkv)):
         turn = angles[positions[token]]
-        page, slot = divmod(slots[token], PAGE_SIZE)
+        page, slot = divmod(kv_indices[token], PAGE_SIZE)
         for head in range(heads):
             _rotate(qkv[token, head], query_norm, eps, turn, queries[token, head])
         for head in range(kv_heads):

@@ -54,6 +54,7 @@ def attend_kernel(
     keys: tl.tensor,  # [slots, KV_HEADS, SIZE]
     values: tl.tensor,
     positions: tl.tensor,
+    slots: tl.tensor,
     starts: tl.tensor,
     page_table: tl.tensor,
     out: tl.tensor,  # [tokens, heads, SIZE]
@@ -97,7 +98,7 @@ def attend_kernel(
     own = origin + pairs // GROUP
     heads = ((start + pairs // GROUP) * KV_HEADS + kv_head) * GROUP + pairs % GROUP  # 64 bits
     query = tl.load(queries + heads[:, None] * SIZE + features, is_row[:, None] & is_feature, 0.0)
-    pages = page_table + sequence.to(tl.int64) * table_width
+    pages = page_table + tl.load(slots + start) * table_width
 
     peak = tl.full([ROWS], -1e30, tl.float32)  # finite, so that an unseen block scales by exactly 1
     total = tl.zeros([ROWS], tl.float32)
@@ -109,8 +110,8 @@ def attend_kernel(
     ended = tl.cdiv(tl.minimum(tl.maximum(end % ROUND - worker * SPLIT, 0), SPLIT), KEYS)
     for block in range(begin // ROUND * BLOCKS + begun, end // ROUND * BLOCKS + ended):
         seen = block // BLOCKS * ROUND + worker * SPLIT + block % BLOCKS * KEYS + tl.arange(0, KEYS)
-        slots = tl.load(pages + seen // PAGE, seen < end, 0) * PAGE + seen % PAGE  # 64 bits
-        places = (slots[:, None] * KV_HEADS + kv_head) * SIZE + features
+        stored = tl.load(pages + seen // PAGE, seen < end, 0) * PAGE + seen % PAGE  # 64 bits
+        places = (stored[:, None] * KV_HEADS + kv_head) * SIZE + features
         is_stored = (seen < end)[:, None] & is_feature
         key = tl.load(keys + places, is_stored, 0.0)
         scores = tl.dot(query, tl.trans(key), input_precision="ieee") * scale
@@ -184,7 +185,7 @@ def attend(
     queries: Tensor, cache: LayerCache, batch: Batch, window: int, softcap: float, is_exact: bool
 ) -> Tensor:
     tokens, heads, size = queries.shape
-    sequences, kv_heads = len(batch.page_table), cache.keys.shape[1]
+    sequences, kv_heads = len(batch.starts) - 1, cache.keys.shape[1]
     group, padded = heads // kv_heads, max(triton.next_power_of_2(size), 16)
     decodes = sequences * kv_heads if tokens == sequences else 0
     tiling = choose_tiling(decodes, padded * queries.element_size(), is_exact)
@@ -198,8 +199,8 @@ def attend(
     launch(
         attend_kernel,
         (tiles * kv_heads, workers),
-        *(queries, cache.keys, cache.values, batch.positions, batch.starts, batch.page_table),
-        *(out, parts, log_totals, sequences, batch.page_table.stride(0), window),
+        *(queries, cache.keys, cache.values, batch.positions, batch.slots, batch.starts),
+        *(batch.page_table, out, parts, log_totals, sequences, batch.page_table.stride(0), window),
         size**-0.5 * math.log2(math.e),
         **shape,
         KV_HEADS=kv_heads,

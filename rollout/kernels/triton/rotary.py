@@ -80,7 +80,7 @@ def rotate_and_cache(
         rotate_and_cache_kernel,
         (tokens, triton.cdiv(heads, block)),
         *(qkv, angles, *((norm.query, norm.key) if norm else (None, None))),
-        *(batch.positions, batch.slots, cache.keys, cache.values, queries),
+        *(batch.positions, batch.kv_indices, cache.keys, cache.values, queries),
         norm.eps if norm else 0.0,
         HEADS=heads,
         KV_HEADS=kv_heads,

@@ -52,7 +52,7 @@ class Core:
         self._vocabulary = vocabulary
         self.grammars = grammars
         self._speculation = speculation
-        self._overlaps = overlaps and not speculation  # a draft follows the last step's tokens
+        self._overlaps = overlaps
         self._launched: _Step | None = None
         self._outputs: list[Output] = []
         self._held: list[Sequence] = []  # arrived while a gate was shut; unknown to the scheduler

@@ -85,7 +85,8 @@ class Sequence:
     @property
     def can_be_planned_ahead(self) -> bool:
         """Whether its next chunk is known before the results of its last."""
-        return self._is_plain and not self._unscored and self.request.max_new_tokens > 0
+        is_open = self._unscored or self._draft
+        return self._is_plain and not is_open and self.request.max_new_tokens > 0
 
     @property
     def can_be_drafted(self) -> bool:
@@ -149,7 +150,8 @@ class Sequence:
     def _verify(self, checked: tuple[Token, ...], version: str) -> None:
         """A wrong draft's KV stays beyond `computed`, where the right token overwrites it."""
         self._verifications += 1
-        for drafted, token in zip(self._draft, checked, strict=True):
+        draft, self._draft = self._draft, []
+        for drafted, token in zip(draft, checked, strict=True):
             if self.finish or drafted != self.tokens[-1] or math.isnan(token.logprob):
                 return
             self.computed += 1

@@ -3,6 +3,10 @@
 A guess continues the longest match of the sample's last tokens, in its own context or in another
 sample of its prompt. The step draws a token after each drafted one, with that position's own random
 number, and a draft counts only while it equals what was drawn. So guesses change no output.
+
+With overlap, a step is planned while the last token of each sample is still being drawn. The guess
+then covers that token too, and the draft is the rest of it. After a step with drafts, nobody knows
+the next positions, so that one step is collected before the next is planned.
 """
 
 import math
@@ -19,10 +23,20 @@ MATCH_LENGTHS = (2, 3, 5, 8, 16)  # acceptance is tracked for each, since longer
 FIRST_RATES = (0.15, 0.3, 0.5, 0.6, 0.8)
 LEARNING_RATE = 0.1
 SIBLINGS = 16  # the latest samples of a prompt are searched
-# The rows whose arithmetic takes as long as a read of the weights. The two overlap, and a step's
-# time is close to the hypotenuse of both.
-FIXED_COST = {"cpu": 7, "cuda": 64}
-LARGEST_BATCH = 2  # times that; beyond it arithmetic rules, and even a sure draft gains little
+
+
+@dataclass(frozen=True)
+class Costs:
+    """What drafts cost on a kind of device."""
+
+    # The rows whose arithmetic takes as long as a read of the weights. The two overlap, and a
+    # step's time is close to the hypotenuse of both.
+    free_rows: int
+    largest_batch: int  # beyond it, even a sure draft gains less than the guessing costs
+    surcharge: float = 0.0  # of a step with any draft, as a share of a step without
+
+
+COSTS = {"cpu": Costs(7, 14), "cuda": Costs(64, 32, surcharge=0.3)}  # a GPU loses its overlap
 
 
 class _Text:
@@ -88,9 +102,9 @@ class _Guesser:
 
 
 class Speculation:
-    def __init__(self, scheduler: Scheduler, most: int, fixed_cost: int) -> None:
+    def __init__(self, scheduler: Scheduler, most: int, costs: Costs) -> None:
         """`most` is the longest draft."""
-        self._scheduler, self._most, self._fixed_cost = scheduler, most, fixed_cost
+        self._scheduler, self._most, self._costs = scheduler, most, costs
         self._groups: WeakValueDictionary[int, _Group] = WeakValueDictionary()
         self._guessers: WeakKeyDictionary[Sequence, _Guesser] = WeakKeyDictionary()
 
@@ -103,14 +117,16 @@ class Speculation:
             self._guessers[sequence] = _Guesser(sequence.tokens, len(prompt), group)
 
     def extend(self, plan: dict[Sequence, Chunk]) -> None:
-        is_large = len(plan) > LARGEST_BATCH * self._fixed_cost
+        is_large = len(plan) > self._costs.largest_batch
         if is_large or any(len(chunk.tokens) > 1 for chunk in plan.values()):
             return
         offers = []
         for sequence, chunk in plan.items():
             if (guesser := self._guessers.get(sequence)) and chunk.draw:
                 guesser.learn()
-                guess = guesser.guess(min(self._most, sequence.longest - sequence.length - 1))
+                most = min(self._most, sequence.longest - sequence.length - 1)
+                pending = sequence.length - len(sequence.tokens)
+                guess = guesser.guess(most + pending)[pending:]
                 offers += [(chance, token, sequence) for token, chance in guess]
         for sequence, draft in self._choose(offers, len(plan)).items():
             if draft := draft[: self._scheduler.make_room(sequence, len(draft))]:
@@ -120,12 +136,14 @@ class Speculation:
         self, offers: list[tuple[float, int, Sequence]], rows: int
     ) -> dict[Sequence, list[int]]:
         """The likeliest tokens first, while each raises the expected tokens per second."""
-        drafts, expected = dict[Sequence, list[int]](), float(rows)
+        drafts, expected, costs = dict[Sequence, list[int]](), float(rows), self._costs
+        plain_rate = rows / math.hypot(costs.free_rows, rows)
         offers.sort(key=lambda offer: -offer[0])  # stable, and a draft's chances never rise
         for chance, token, sequence in offers[: self._scheduler.budget - rows]:
-            slowdown = math.hypot(self._fixed_cost, rows + 1) / math.hypot(self._fixed_cost, rows)
+            slowdown = math.hypot(costs.free_rows, rows + 1) / math.hypot(costs.free_rows, rows)
             if expected + chance <= expected * slowdown:
                 break
             drafts.setdefault(sequence, []).append(token)
             expected, rows = expected + chance, rows + 1
-        return drafts
+        rate = expected / math.hypot(costs.free_rows, rows)
+        return drafts if rate > plain_rate * (1 + costs.surcharge) else {}

@@ -19,7 +19,7 @@ from rollout.engine.plan import Chunk, Draw, Scoring
 from rollout.engine.processors import Processors
 from rollout.engine.runner import SCORING_ROWS, Runner
 from rollout.engine.scheduler import Scheduler
-from rollout.engine.speculation import FIXED_COST, Speculation
+from rollout.engine.speculation import COSTS, Speculation
 from rollout.engine.weights.files import dummy_tensors, read_files
 from rollout.engine.weights.staging import Staging
 from rollout.errors import InvalidInput, RolloutError
@@ -173,7 +173,7 @@ def build_runner(
 
 
 def _speculates(start: Start, started: Started) -> bool:
-    """By default only where it changes no bit, and takes away neither graphs nor overlap."""
+    """By default only where it changes no bit, and has been measured to pay."""
     if start.settings.speculative_algorithm == "auto":
         is_exact = started.kernels == "cpu" and start.spec.foreign_config is None
         return is_exact and not started.is_asynchronous
@@ -191,5 +191,5 @@ def build_core(start: Start, runner: Device, started: Started) -> Core:
     speculation = None
     if _speculates(start, started):
         most = settings.speculative_num_draft_tokens
-        speculation = Speculation(scheduler, most, FIXED_COST[started.device])
+        speculation = Speculation(scheduler, most, COSTS[started.device])
     return Core(runner, scheduler, vocabulary, overlaps, grammars, speculation)

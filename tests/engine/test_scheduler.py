@@ -13,7 +13,7 @@ from rollout.constants import PAGE_SIZE
 from rollout.engine.core import Core
 from rollout.engine.plan import Result
 from rollout.engine.scheduler import Scheduler
-from rollout.engine.speculation import Speculation
+from rollout.engine.speculation import Costs, Speculation
 from rollout.errors import InvalidInput
 from rollout.messages import Request, Token
 from rollout.sampling import SamplingParams, uniform
@@ -76,13 +76,14 @@ class Traffic(RuleBasedStateMachine):
         pages=st.integers(6, 14),
         budget=st.sampled_from([3, 20, 200]),
         running=st.sampled_from([2, 100]),
-        mode=st.sampled_from(["plain", "overlaps", "speculates"]),
+        overlaps=st.booleans(),
+        speculates=st.booleans(),
         share=st.sampled_from([True, True, False]),
     )
-    def start(self, pages, budget, running, mode, share):
+    def start(self, pages, budget, running, overlaps, speculates, share):
         scheduler = Scheduler(pages, budget, running, share)
-        speculation = Speculation(scheduler, 8, fixed_cost=500) if mode == "speculates" else None
-        self.core = Core(FakeRunner(budget), scheduler, None, mode == "overlaps", None, speculation)
+        speculation = Speculation(scheduler, 8, Costs(500, 1000)) if speculates else None
+        self.core = Core(FakeRunner(budget), scheduler, None, overlaps, None, speculation)
         self.open, self.made, self.kept, self.keys = {}, {}, set(), 0
         self.history, self.switching = [[0] * 40, [0] * 20 + [1] * 20], None
 
@@ -166,7 +167,7 @@ class Traffic(RuleBasedStateMachine):
 
 
 TestTraffic = Traffic.TestCase
-TestTraffic.settings = settings(max_examples=220, stateful_step_count=40)
+TestTraffic.settings = settings(max_examples=290, stateful_step_count=40)
 
 
 def test_the_scheduler_and_the_server_load_without_torch():

@@ -97,15 +97,16 @@ def test_drafted_tokens_carry_the_version_that_drew_them(local, b):
 
 def test_a_large_batch_is_not_drafted(a):
     local = Local(a.path, speculative_algorithm="NGRAM", max_total_tokens=32768)  # all run at once
-    for _ in range(speculation.LARGEST_BATCH * speculation.FIXED_COST[DEVICE.type] + 1):
+    for _ in range(speculation.COSTS[DEVICE.type].largest_batch + 1):
         local.submit(PROMPT, max_new_tokens=40, logit_bias={7: 30.0})
     local.run()
     assert local.core.scheduler.totals.drafted_tokens == 0
 
 
-@cpu_only  # a GPU's rows count as so cheap that it goes on drafting
-def test_drafting_stops_where_guesses_fail(local):
+@pytest.mark.parametrize("device", speculation.COSTS)
+def test_drafting_stops_where_guesses_fail(local, device):
     """Most pairs of these 20 tokens have been seen, and none tells what follows."""
+    local.core._speculation._costs = speculation.COSTS[device]
     params = {"logit_bias": dict.fromkeys(range(20, 40), 60.0), "temperature": 5}
     for seed in range(3):
         local.submit(PROMPT, max_new_tokens=1000, sampling_seed=seed, **params)

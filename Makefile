@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: install demo test lint soak package-check conformance kernel-report gpu-check nccl-check gpu-test
+.PHONY: install demo test lint soak package-check conformance kernel-report gpu-check gpu-tune nccl-check gpu-test
 
 install: $(INSTALLED)
 
@@ -55,12 +55,15 @@ kernel-report: install
 gpu-check:
 	$(PYTHON) -m checks.gpu_check
 
+gpu-tune:
+	$(PYTHON) -m checks.gpu_tune
+
 nccl-check:
 	$(PYTHON) -m checks.nccl_check
 
 gpu-test:
 	$(PYTHON) -m pytest --numprocesses 8 --dist loadfile \
-		tests/test_api.py tests/models tests/updates tests/parallel/test_layouts.py \
+		tests/kernels/test_triton.py tests/test_api.py tests/models tests/updates tests/parallel/test_layouts.py \
 		tests/engine/test_exact.py tests/engine/test_models.py tests/engine/test_speculation.py \
 		tests/server/test_sampling.py tests/server/test_requests.py tests/server/test_stops.py \
 		tests/agents/test_grammars.py tests/agents/test_operations.py tests/agents/test_openai.py \

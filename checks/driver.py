@@ -3,13 +3,15 @@
 import gc
 import itertools
 import random
+import tempfile
 
 import torch
+from safetensors.torch import save_file
 
-from rollout.commands import Start, Switch
+from rollout.commands import Files, LoadAdapter, Start, Switch
 from rollout.config import Settings
 from rollout.engine.startup import build_core, build_runner
-from rollout.messages import Place, Request
+from rollout.messages import AdapterRef, Place, Request
 from rollout.model_spec import read_spec
 from rollout.sampling import SamplingParams
 
@@ -21,28 +23,37 @@ def free_memory():
 
 def random_prompts(lengths, vocabulary):
     generator = random.Random(0)
-    return [[generator.randrange(vocabulary) for _ in range(length)] for length in lengths]
+    return [generator.choices(range(vocabulary), k=length) for length in lengths]
+
+
+def start_engine(config, **settings):
+    """As a server starts one."""
+    free_memory()
+    options = {"model_path": "random", "load_format": "dummy", "kernels": "triton"} | settings
+    start = Start(Settings(**options), read_spec(config, {}, {}), [], None)
+    runner, started = build_runner(start, Place())
+    return Driver(build_core(start, runner, started))
 
 
 class Driver:
-    def __init__(self, config, **settings):
-        free_memory()
-        self.spec = read_spec(config, {}, {})
-        options = {"model_path": "random", "load_format": "dummy", "kernels": "triton"} | settings
-        start = Start(Settings(**options), self.spec, [], None)
-        runner, started = build_runner(start, Place())
-        self.core, self.staging = build_core(start, runner, started), runner.staging
-        self._keys = itertools.count()
+    def __init__(self, core):
+        self.core, self.runner, self.model = core, core.runner, core.runner.model
+        self._keys = itertools.count(1)
 
-    def submit(self, prompts, new_tokens, **params):
-        """A prompt's seed is its length, so that it is the same in any batch."""
-        params = SamplingParams(**params)
-        requests = [Request(next(self._keys), p, params, len(p), new_tokens) for p in prompts]
+    def submit(self, prompts, new_tokens, adapters=None, seeds=None):
+        """By default a prompt's seed is its length, so that it is the same in any batch."""
+        rows = zip(
+            prompts, seeds or map(len, prompts), adapters or [None] * len(prompts), strict=True
+        )
+        requests = [
+            Request(next(self._keys), prompt, SamplingParams(), seed, new_tokens, adapter=adapter)
+            for prompt, seed, adapter in rows
+        ]
         self.core.submit(requests)
         return [request.key for request in requests]
 
-    def generate(self, prompts, new_tokens, **params):
-        keys = self.submit(prompts, new_tokens, **params)
+    def generate(self, prompts, new_tokens, adapters=None, seeds=None):
+        keys = self.submit(prompts, new_tokens, adapters, seeds)
         while self.core.can_step:
             self.core.step()
         outputs = {output.key: output.tokens for output in self.core.take_outputs()}
@@ -50,12 +61,26 @@ class Driver:
 
     def weights(self):
         """Copies, one at a time."""
-        live = self.staging.live
+        live = self.model.weights
         return ((name, live.read(name, 0, shape[0])) for name, shape in live.full_shapes.items())
 
     def update(self, weights):
-        self.staging.open(1)
+        self.runner.staging.open(1)
         for name, tensor in weights:
-            self.staging.put(1, name, tensor)
-        self.staging.check(partial=False)
+            self.runner.staging.put(1, name, tensor)
+        self.runner.staging.check(partial=False)
         return self.core.switch(Switch(None, "recompute")).result()
+
+    def load_adapter(self, rank, seed):
+        """A random one, on every projection that LoRA covers."""
+        generator, tensors = torch.Generator().manual_seed(seed), {}
+        for name, shape in self.model.weights.full_shapes.items():
+            if name.endswith("_proj.weight") and ".experts." not in name:
+                for half, sides in (("A", (rank, shape[1])), ("B", (shape[0], rank))):
+                    noise = torch.randn(sides, generator=generator) * 0.03
+                    tensors[name.replace(".weight", f".lora_{half}.weight")] = noise
+        key = next(self._keys)
+        with tempfile.NamedTemporaryFile(suffix=".safetensors") as file:
+            save_file(tensors, file.name)
+            self.runner.load_adapter(LoadAdapter(key, Files([file.name]), rank, False, {}, None))
+        return AdapterRef(key)

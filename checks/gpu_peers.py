@@ -1,65 +1,17 @@
-"""Decode speed against this device's measured limits, and against peers."""
+"""Decode speed of other engines, on random weights of the same shape."""
 
 import importlib.util
 import json
-import math
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from checks.driver import free_memory, random_prompts
-
-
-def seconds_of(work, device, repeats=1):
-    def synchronise():
-        if device.type == "cuda":
-            torch.cuda.synchronize()
-
-    synchronise()
-    began = time.perf_counter()
-    for _ in range(repeats):
-        work()
-    synchronise()
-    return (time.perf_counter() - began) / repeats
-
-
-def measure_limits(device, side):
-    """Bytes per second of a copy, and operations per second of a square product."""
-    square = torch.randn(side, side, device=device).bfloat16()
-    source, target = torch.zeros(2, 8 * side * side, dtype=torch.bfloat16, device=device)
-    works = (lambda: target.copy_(source), lambda: square @ square)
-    copy, product = (min(seconds_of(work, device, 5) for _ in range(3)) for work in works)
-    return 2 * source.nbytes / copy, 2 * side**3 / product
-
-
-def ideal_step(model, batch, context, limits):
-    """The longer of reading the weights and KV once, and of the products with the weights."""
-    sizes = {name: math.prod(shape) for name, shape in model.weights.full_shapes.items()}
-    unread = 0 if model.spec.tie_word_embeddings else sizes["model.embed_tokens.weight"]
-    weights = sum(sizes.values()) - unread
-    read = weights * model.weights.dtype.itemsize + batch * context * model.cache_bytes_per_token
-    return max(read / limits[0], 2 * weights * batch / limits[1])
-
-
-def ours(driver, device, batches, prompt, steps, limits):
-    """Tokens per second and the share of the limit, for each batch size."""
-    core, results = driver.core, {}
-    for batch in batches:
-        driver.submit(random_prompts([prompt] * batch, driver.spec.vocab_size), 2 * steps + 8)
-        while core.scheduler.waiting or not core.scheduler.running[-1].new_tokens:
-            core.step()
-        seconds = seconds_of(core.step, device, steps)
-        if len(core.scheduler.running) != batch:
-            raise SystemExit(f"the KV pool cannot hold {batch} sequences")
-        ideal = ideal_step(core.runner.model, batch, prompt + steps / 2, limits)
-        results[batch] = batch / seconds, ideal / seconds
-        core.interrupt()
-    return results
+from checks.gpu_speed import seconds_of
 
 
 def decode_speed(generate, batch, steps):

@@ -1,5 +1,7 @@
 """The configs of real models, for checks that run on random weights."""
 
+from rollout.model_spec import read_spec
+
 QWEN3_06B = {
     "model_type": "qwen3",
     "vocab_size": 151936,
@@ -24,6 +26,23 @@ LLAMA_8B = {
     "max_position_embeddings": 131072,
     "dtype": "bfloat16",
 }
+QWEN3_30B_A3B = {
+    "model_type": "qwen3_moe",
+    "vocab_size": 151936,
+    "hidden_size": 2048,
+    "intermediate_size": 6144,
+    "moe_intermediate_size": 768,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "norm_topk_prob": True,
+    "num_hidden_layers": 48,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "head_dim": 128,
+    "max_position_embeddings": 40960,
+    "dtype": "bfloat16",
+}
+MEASURED = {"Qwen3-0.6B": QWEN3_06B, "Llama-3.1-8B": LLAMA_8B, "Qwen3-30B-A3B": QWEN3_30B_A3B}
 TOY = QWEN3_06B | {
     "vocab_size": 64,
     "hidden_size": 32,
@@ -35,3 +54,18 @@ TOY = QWEN3_06B | {
     "max_position_embeddings": 64,
     "dtype": "float16",
 }
+
+
+def product_shapes(config):
+    """(kind, rows, columns) of a model's products, apart from those of its experts."""
+    spec = read_spec(config, {}, {})
+    hidden, inner = spec.hidden_size, spec.intermediate_size
+    queries, keys = (
+        n * spec.head_dim for n in (spec.num_attention_heads, spec.num_key_value_heads)
+    )
+    yield from [("linear", queries + 2 * keys, hidden), ("linear", hidden, queries)]
+    if spec.experts:
+        yield "linear", spec.experts.count, hidden
+    else:
+        yield from [("gated", 2 * inner, hidden), ("linear", hidden, inner)]
+    yield "logits", spec.vocab_size, hidden

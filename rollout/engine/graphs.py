@@ -3,6 +3,9 @@
 A graph replays fixed addresses and shapes. So a step's tokens are padded to the next size of a
 ladder and copied into that graph's own inputs. Only their number matters: decodes, drafts and short
 prefills replay the same graphs. Weights are updated in place and need no new graph.
+
+A step with adapters launches more kernels. Its graph is captured when it is first needed, and then
+serves all adapters of the same ranks.
 """
 
 import bisect
@@ -14,7 +17,9 @@ from torch import Tensor
 
 from rollout.engine import cuda
 from rollout.engine.models import Model
-from rollout.kernels.interface import Batch, LayerCache
+from rollout.kernels.interface import Batch, LayerCache, LoraBatch
+
+MOST_ADAPTER_GRAPHS = 128  # beyond this, the oldest is dropped
 
 
 def ladder(largest: int) -> list[int]:
@@ -22,8 +27,9 @@ def ladder(largest: int) -> list[int]:
     return [size for size in steps if size < largest] + [largest]
 
 
-def _inputs(batch: Batch) -> list[Tensor]:
-    return [batch.tokens, batch.positions, batch.slots, batch.kv_indices]
+def _inputs(batch: Batch, lora: LoraBatch | None) -> list[Tensor]:
+    inputs = [batch.tokens, batch.positions, batch.slots, batch.kv_indices]
+    return [*inputs, lora.handles] if lora else inputs
 
 
 @dataclass(slots=True)
@@ -39,14 +45,14 @@ class Graphs:
         self._caches = caches
         self._recorder = cuda.Recorder(model.kernels.device)
         self._page_table: Tensor | None = None  # the one that the graphs read
-        self._graphs: dict[int, _Graph] = {}
+        self._graphs: dict[tuple[int, tuple[int, ...]], _Graph] = {}  # by size and LoRA ranks
 
     def size_for(self, tokens: int) -> int:
         """The smallest graph that holds so many tokens, or 0 if none does."""
         index = bisect.bisect_left(self.sizes, tokens)
         return self.sizes[index] if index < len(self.sizes) else 0
 
-    def forward(self, batch: Batch) -> Tensor:
+    def forward(self, batch: Batch, lora: LoraBatch | None = None) -> Tensor:
         """As the model's, for a batch that was built for one of the sizes.
 
         A missing graph is captured first. The result lasts only until the next call.
@@ -57,15 +63,20 @@ class Graphs:
             self._recorder = cuda.Recorder(
                 self._model.kernels.device
             )  # a pool ends with its graphs
-        if graph := self._graphs.get(len(batch.tokens)):
-            torch._foreach_copy_(graph.inputs, _inputs(batch))
+        key = (len(batch.tokens), lora.ranks if lora else ())
+        if graph := self._graphs.get(key):
+            torch._foreach_copy_(graph.inputs, _inputs(batch, lora))
         else:
-            graph = self._graphs[len(batch.tokens)] = self._capture(batch)
+            graph = self._graphs[key] = self._capture(batch, lora)
+            if len(adapted := [key for key in self._graphs if key[1]]) > MOST_ADAPTER_GRAPHS:
+                del self._graphs[adapted[0]]
         return graph.replay()
 
-    def _capture(self, batch: Batch) -> _Graph:
+    def _capture(self, batch: Batch, lora: LoraBatch | None) -> _Graph:
         """The step runs twice, which does no harm: it writes the same keys and values again."""
         model, caches = self._model, self._caches  # a reference to `self` would make a cycle
-        return _Graph(
-            _inputs(batch), self._recorder.record(lambda: model.forward(replace(batch), caches))
-        )
+
+        def step() -> Tensor:
+            return model.forward(replace(batch), caches, lora=lora)  # a copy has no tiles yet
+
+        return _Graph(_inputs(batch, lora), self._recorder.record(step))

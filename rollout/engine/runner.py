@@ -16,7 +16,7 @@ from rollout.engine.batch import BatchBuilder
 from rollout.engine.graphs import Graphs
 from rollout.engine.models import Model
 from rollout.engine.models.extras import gather_extras
-from rollout.engine.models.lora import Adapter
+from rollout.engine.models.lora import Adapters
 from rollout.engine.plan import Chunk, Draw, Result
 from rollout.engine.processors import Processors
 from rollout.engine.weights.staging import Staging
@@ -54,7 +54,7 @@ class Runner:
         self._device = model.kernels.device
         self._processors = processors or Processors()
         self.vision: Vision | None = None
-        self._adapters: dict[int, Adapter] = {}
+        self._adapters = Adapters(model.weights, model.kernels)
         self._graph_rows = graph_rows
         self._graphs: Graphs | None = None
         self._caches = model.new_caches(pages + 1)  # the last page takes writes that nobody reads
@@ -76,11 +76,14 @@ class Runner:
 
     def _forward(self, plan: list[Chunk]) -> Tensor:
         """The final hidden states, [tokens, hidden]."""
-        extras = gather_extras(plan, self._device, self._adapters, self.vision)
+        extras = gather_extras(plan, self._device, self.vision)
         tokens = sum([len(chunk.tokens) for chunk in plan])
-        if extras is None and self._graphs and (size := self._graphs.size_for(tokens)):
-            return self._graphs.forward(self._batches.build(plan, self._last_draws, size))[:tokens]
-        return self.model.forward(self._batches.build(plan, self._last_draws), self._caches, extras)
+        size = self._graphs.size_for(tokens) if self._graphs and extras is None else 0
+        batch = self._batches.build(plan, self._last_draws, size)
+        lora = self._adapters.for_step(plan, size or tokens)
+        if self._graphs and size:
+            return self._graphs.forward(batch, lora)[:tokens]
+        return self.model.forward(batch, self._caches, extras, lora)
 
     def launch(self, plan: list[Chunk]) -> Launched:
         """Queue a step. Nothing here waits for the device or reads a value from it."""
@@ -155,10 +158,10 @@ class Runner:
 
     def load_adapter(self, command: LoadAdapter) -> None:
         """Unlike the other methods, this runs off the step loop."""
-        self._adapters[command.key] = Adapter(command, self.model.weights, self.model.kernels)
+        self._adapters.load(command)
 
     def drop_adapter(self, key: int) -> None:
-        self._adapters.pop(key, None)
+        self._adapters.drop(key)
 
     def set_released(self, tags: set[MemoryTag]) -> None:
         """Give back the memory of `tags`, and take all other memory again."""

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rollout.engine.cuda import download, upload
+from rollout.engine.cuda import download, upload, upload_all
 from rollout.engine.plan import Draw
 from rollout.engine.processors import Processors
 from rollout.kernels.interface import Filters, Kernels
@@ -49,30 +49,34 @@ class _Extras:
             token.logprob -= self.kept[1].item()
 
 
+def _has_details(wanted: Logprobs) -> bool:
+    """Whether more is asked of a row than one token's log-probability."""
+    return bool(wanted.top or wanted.ids or wanted.kept)
+
+
 class Picks:
     """One token per row, on its way to the host. Holds no floats as wide as the vocabulary."""
 
-    def __init__(
-        self, logprobs: Tensor, ids: Tensor, wanted: list[Logprobs], floors: Tensor | None = None
-    ) -> None:
+    def __init__(self, ids: Tensor, logprobs: Tensor) -> None:
         self.ids = ids  # on the device
-        self._ids, self._values = download(ids), download(logprobs.gather(1, ids[:, None])[:, 0])
+        self._ids, self._values = download(ids), download(logprobs)
         self._extras: dict[int, _Extras] = {}
-        for index, options in enumerate(wanted):
-            if not (options.top or options.ids or options.kept):
-                continue
-            # Row by row: with one `topk` for the batch, the order of ties would depend on it.
-            row, extras = logprobs[index], self._extras.setdefault(index, _Extras())
-            if options.top:
-                extras.top = tuple(map(download, row.topk(options.top)))
-            if options.ids:
-                extras.chosen = download(row.index_select(0, _ids(options.ids, row)))
-            if options.kept and floors is not None:
-                kept = row.where(row >= floors[index], -torch.inf)
-                extras.kept = download(kept > -torch.inf), download(kept.double().logsumexp(0))
 
-    def add_unmasked(self, index: int, logprobs: Tensor) -> None:
-        value = logprobs.gather(0, self.ids[index : index + 1])
+    def add_details(
+        self, index: int, row: Tensor, wanted: Logprobs, threshold: Tensor | None = None
+    ) -> None:
+        """Row by row: with one `topk` for the batch, the order of ties would depend on it."""
+        extras = self._extras.setdefault(index, _Extras())
+        if wanted.top:
+            extras.top = tuple(map(download, row.topk(wanted.top)))
+        if wanted.ids:
+            extras.chosen = download(row.index_select(0, _ids(wanted.ids, row)))
+        if wanted.kept and threshold is not None:
+            kept = row.where(row >= threshold, -torch.inf)
+            extras.kept = download(kept > -torch.inf), download(kept.double().logsumexp(0))
+
+    def add_unmasked(self, index: int, row: Tensor) -> None:
+        value = row.gather(0, self.ids[index : index + 1])
         self._extras.setdefault(index, _Extras()).unmasked = download(value)
 
     def tokens(self) -> list[Token]:
@@ -115,6 +119,19 @@ def _top_k(params: SamplingParams, vocabulary: int) -> int:
     return params.top_k if 0 < params.top_k < vocabulary else vocabulary
 
 
+def _upload_parameters(draws: list[Draw], logits: Tensor) -> tuple[Tensor, Filters]:
+    params, vocabulary = [draw.params for draw in draws], logits.shape[1]
+    columns: list[np.ndarray] = [
+        np.array([1.0 if _is_greedy(p) else p.temperature for p in params], np.float32),
+        np.array([_top_k(p, vocabulary) for p in params], np.int64),
+        np.array([p.top_p for p in params], np.float64),
+        np.array([p.min_p for p in params], np.float64),
+        np.array([draw.uniform for draw in draws], np.float64),
+    ]
+    temperatures, *filters = upload_all(columns, logits.device)
+    return temperatures, Filters(*filters)
+
+
 def sample(
     kernels: Kernels,
     logits: Tensor,
@@ -122,32 +139,35 @@ def sample(
     wanted: list[Logprobs],
     processors: Processors,
 ) -> Picks:
-    params = [draw.params for draw in draws]
-    temperatures = _floats([1.0 if _is_greedy(p) else p.temperature for p in params], logits)
-    rows, unmasked = [index for index, each in enumerate(wanted) if each.unmasked], logits[:0]
-    if rows:
+    temperatures, filters = _upload_parameters(draws, logits)
+
+    def logprobs_of(rows: list[int]) -> dict[int, Tensor]:
+        if not rows:
+            return {}
         chosen = _ids(rows, logits)
-        unmasked = kernels.log_softmax(
-            logits.index_select(0, chosen), temperatures.index_select(0, chosen)
-        )
+        copies = logits.index_select(0, chosen), temperatures.index_select(0, chosen)
+        return dict(zip(rows, kernels.log_softmax(*copies), strict=True))
+
+    unmasked = logprobs_of([index for index, each in enumerate(wanted) if each.unmasked])
     for index, draw in enumerate(draws):
         if draw.counts or draw.params.logit_bias or draw.banned or draw.mask or draw.processing:
             _adjust(logits[index], draw, processors)
-    logprobs = kernels.log_softmax(logits, temperatures)
-    filters = Filters(
-        top_k=_ids([_top_k(p, logits.shape[1]) for p in params], logits),
-        top_p=upload([p.top_p for p in params], np.float64, logits.device),
-        min_p=upload([p.min_p for p in params], np.float64, logits.device),
-        uniform=upload([draw.uniform for draw in draws], np.float64, logits.device),
-    )
-    ids, floors = kernels.sample(logprobs, filters)
-    picks = Picks(logprobs, ids, wanted, floors)
-    for place, index in enumerate(rows):
-        picks.add_unmasked(index, unmasked[place])
+    detailed = logprobs_of([index for index, each in enumerate(wanted) if _has_details(each)])
+    drawn = kernels.sample(logits, temperatures, filters)
+    picks = Picks(drawn.tokens, drawn.logprobs)
+    for index, row in detailed.items():
+        picks.add_details(index, row, wanted[index], drawn.thresholds[index])
+    for index, row in unmasked.items():
+        picks.add_unmasked(index, row)
     return picks
 
 
 def score(kernels: Kernels, logits: Tensor, targets: list[int], wanted: Logprobs) -> Picks:
     """The model's own log-probabilities of known tokens: no temperature, no penalties."""
     logprobs = kernels.log_softmax(logits, logits.new_ones(len(targets)))
-    return Picks(logprobs, _ids(targets, logits), [wanted] * len(targets))
+    ids = _ids(targets, logits)
+    picks = Picks(ids, logprobs.gather(1, ids[:, None])[:, 0])
+    if _has_details(wanted):
+        for index, row in enumerate(logprobs):
+            picks.add_details(index, row, wanted)
+    return picks

@@ -1,13 +1,19 @@
-"""What the model and the sampler ask of a device. Each implementation owns its memory layouts."""
+"""What the model and the sampler ask of a device. Each implementation owns its memory layouts.
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Protocol
+A product that is asked for `as_terms` may come back as [terms, tokens, rows], whose sum is the
+result. `add_norm` and `rotate_and_cache` take either form, which saves a GPU the launch that would
+add the terms up. The bits are the same.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 GROUP_ROWS = 32  # in a grouped matrix, each group begins at a multiple of this
+LORA_RANK_UNIT = 16  # ranks are padded with zeros to a multiple of this
 
 
 @dataclass(slots=True)
@@ -38,6 +44,8 @@ class Batch:
     slots: Tensor  # [tokens], its sequence's row in `page_table`
     kv_indices: Tensor  # [tokens], page * PAGE_SIZE + offset, where its key and value go
     starts: Tensor  # [sequences + 1], where each sequence's tokens begin
+    # What the attention kernels work out about the batch in its first layer, for the others.
+    attention_tiles: dict[int, Any] = field(default_factory=dict, init=False)
 
 
 @dataclass(slots=True)
@@ -59,7 +67,59 @@ class Filters:
     uniform: Tensor  # float64 in [0, 1)
 
 
-Projection = tuple[Matrix, Tensor | None]  # a weight and its bias
+@dataclass(slots=True)
+class Drawn:
+    """All tensors are [rows]."""
+
+    tokens: Tensor
+    logprobs: Tensor  # each token's, before the filters
+    thresholds: Tensor  # the filters kept the tokens with at least this log-probability
+
+
+@dataclass(slots=True)
+class Projection:
+    matrix: Matrix
+    bias: Tensor | None
+    index: int  # among the model's projections; adapters list their matrices by it
+
+
+@dataclass(slots=True)
+class ExpertWeights:
+    """Each matrix has a group of rows for each expert."""
+
+    count: int
+    inner: int  # an expert's intermediate size
+    gate_up: Matrix
+    down: Matrix
+
+
+@dataclass(slots=True)
+class Routing:
+    """Both are [tokens, experts per token], the best expert first."""
+
+    experts: Tensor  # int32
+    shares: Tensor  # float32
+
+
+class Lora:
+    """An adapter on the device. For each projection it adds `x @ down.T @ up.T`, or nothing."""
+
+    def __init__(self, pairs: list[tuple[Matrix, Matrix] | None], device: torch.device) -> None:
+        self.pairs = pairs
+        self.ranks = tuple(pair[0].rows if pair else 0 for pair in pairs)
+        entries = [
+            (pair[0].data.data_ptr(), pair[1].data.data_ptr(), pair[0].rows) if pair else (0, 0, 0)
+            for pair in pairs
+        ]
+        self._directory = torch.tensor(entries, device=device)  # for kernels to find the pairs
+        self.handle = self._directory.data_ptr()
+
+
+@dataclass(slots=True)
+class LoraBatch:
+    handles: Tensor  # [tokens], that of each token's adapter, or 0
+    ranks: tuple[int, ...]  # for each projection, the largest among those adapters
+    loaded: Mapping[int, Lora]  # by handle
 
 
 class DenseLayer(Protocol):
@@ -92,14 +152,27 @@ class Kernels(Protocol):
 
     def new_cache(self, pages: int, kv_heads: int, head_size: int) -> LayerCache: ...
 
-    def linear(self, x: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
+    def linear(
+        self, x: Tensor, matrix: Matrix, bias: Tensor | None = None, as_terms: bool = False
+    ) -> Tensor:
         """[tokens, columns] to [tokens, rows]."""
+
+    def gated_linear(self, x: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
+        """`gated_silu` of `linear`."""
 
     def logits(self, x: Tensor, matrix: Matrix) -> Tensor:
         """`linear` with a float32 result."""
 
-    def grouped_linear(self, x: Tensor, matrix: Matrix, starts: Tensor, rows: int) -> Tensor:
-        """`x[starts[g] : starts[g + 1]]` times the first `rows` rows of the matrix's group g."""
+    def add_lora(self, out: Tensor, x: Tensor, lora: LoraBatch, projection: int) -> None:
+        """Add to each row of `out` what its adapter makes of that row of `x`."""
+
+    def route(self, x: Tensor, router: Matrix, per_token: int, normalises: bool) -> Routing:
+        """The likeliest experts by a softmax. If it `normalises`, their shares add up to 1."""
+
+    def mix_experts(
+        self, x: Tensor, weights: ExpertWeights, routing: Routing, as_terms: bool = False
+    ) -> Tensor:
+        """The sum of each token's experts, weighted by their shares: [tokens, hidden]."""
 
     def add_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
         """Add `x` to `residual` in place and return the sum's RMSNorm."""
@@ -130,9 +203,9 @@ class Kernels(Protocol):
     def log_softmax(self, logits: Tensor, temperatures: Tensor) -> Tensor:
         """Float32 log-probabilities of [rows, vocabulary] logits, which it may overwrite."""
 
-    def sample(self, logprobs: Tensor, filters: Filters) -> tuple[Tensor, Tensor]:
+    def sample(self, logits: Tensor, temperatures: Tensor, filters: Filters) -> Drawn:
         """Draw a token per row by inverting the distribution function in vocabulary order.
 
-        Top-k, top-p and min-p apply in that order, and each keeps every tie at its cut. Returns
-        the tokens and each row's floor: the kept tokens are those with `logprobs >= floor`.
+        Top-k, top-p and min-p apply in that order, and each keeps every tie at its cut. The
+        log-probabilities have the bits of `log_softmax`, and the logits may be overwritten.
         """

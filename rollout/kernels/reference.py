@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rollout.constants import PAGE_SIZE
+from rollout.kernels import composed
 from rollout.kernels.interface import Batch, DenseLayer, Filters, HeadNorm, LayerCache, Matrix
 
 QUERY_BLOCK = 256  # queries scored at once, which bounds the memory of a long prefill
@@ -28,6 +29,12 @@ class ReferenceKernels:
     is_asynchronous = False
     activation_dtype = torch.float32
 
+    gated_linear = composed.gated_linear
+    add_lora = composed.add_lora
+    route = composed.route
+    mix_experts = composed.mix_experts
+    sample = composed.sample
+
     def __init__(self, device: torch.device) -> None:
         self.device = device
 
@@ -44,7 +51,9 @@ class ReferenceKernels:
         keys = torch.empty(pages * PAGE_SIZE, kv_heads, head_size, device=self.device)
         return LayerCache(keys, torch.empty_like(keys))
 
-    def linear(self, x: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
+    def linear(
+        self, x: Tensor, matrix: Matrix, bias: Tensor | None = None, as_terms: bool = False
+    ) -> Tensor:
         return F.linear(x, matrix.data.float(), bias)
 
     def logits(self, x: Tensor, matrix: Matrix) -> Tensor:
@@ -102,7 +111,7 @@ class ReferenceKernels:
     def log_softmax(self, logits: Tensor, temperatures: Tensor) -> Tensor:
         return (logits / temperatures[:, None]).log_softmax(-1)
 
-    def sample(self, logprobs: Tensor, filters: Filters) -> tuple[Tensor, Tensor]:
+    def draw(self, logprobs: Tensor, filters: Filters) -> tuple[Tensor, Tensor]:
         ranked = logprobs.sort(-1, descending=True).values
         floors = ranked.gather(1, filters.top_k[:, None] - 1)
 

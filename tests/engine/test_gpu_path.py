@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from checks.driver import start_engine
 from checks.shapes import TOY
 from rollout.commands import Switch
 from rollout.engine.models.decoder import Decoder
@@ -17,7 +18,7 @@ from rollout.engine.runner import Runner
 from rollout.engine.startup import largest_step
 from rollout.kernels import choose_kernels
 from rollout.kernels.cpu import CpuKernels
-from rollout.kernels.triton.launch import recording
+from rollout.kernels.triton.launch import Chip, recording
 from rollout.messages import Logprobs
 from rollout.model_spec import read_spec
 from rollout.sampling import SamplingParams
@@ -82,6 +83,62 @@ def test_graphs_and_overlap_give_the_bits_of_the_plain_loop(a, like_a_gpu, setti
     assert bool(settings) == (local.core.scheduler.totals.preemptions > 0)
 
 
+def test_drafts_replay_graphs_and_follow_a_token_that_is_still_being_drawn(a, like_a_gpu):
+    params = {"logit_bias": {7: 12.0, 8: 10.5}, "max_new_tokens": 200, "sampling_seed": 5}
+    expected = Local(a.path, speculative_algorithm="NONE").generate(random_ids(9), **params)
+    local = like_a_gpu(a.path, speculative_algorithm="NGRAM")
+    runner, chunks, replays = local.core.runner, [], []
+    launch, forward = runner.launch, runner._graphs.forward
+    runner.launch = lambda plan: chunks.extend(plan) or launch(plan)
+    runner._graphs.forward = lambda *step: replays.append(step) or forward(*step)
+    assert local.generate(random_ids(9), **params) == expected
+    assert len(replays) == len(chunks) < 150
+    kinds = {(chunk.tokens[0] < 0, bool(chunk.checks)) for chunk in chunks}
+    assert kinds == {(False, False), (False, True), (True, False), (True, True)}
+
+
+def test_a_plan_carries_only_the_pages_that_changed(a, like_a_gpu):
+    local, chunks = like_a_gpu(a.path), []
+    launch = local.core.runner.launch
+    local.core.runner.launch = lambda plan: chunks.extend(plan) or launch(plan)
+    local.generate(random_ids(500), max_new_tokens=40)
+    assert sum(len(chunk.pages) for chunk in chunks) == -(-539 // 16)
+
+
+def test_graphs_are_captured_again_when_the_page_table_grows(a, like_a_gpu):
+    def story(local):
+        """The short ones outnumber the table's first slots, and the long ones go on in graphs."""
+        keys = [
+            local.submit(
+                random_ids(20, seed), sampling_seed=seed, max_new_tokens=3 + seed // 22 * 30
+            )
+            for seed in range(25)
+        ]
+        local.run()
+        return [local.tokens[key] for key in keys]
+
+    assert story(like_a_gpu(a.path)) == story(Local(a.path))
+
+
+def test_one_graph_serves_adapters_that_come_and_go(monkeypatch):
+    prompts, results = [random_ids(5, seed) for seed in range(3)], []
+    config = TOY | {"vocab_size": 300, "dtype": "float32"}
+    for has_graphs in (False, True):
+        monkeypatch.setattr(CpuKernels, "is_asynchronous", has_graphs)
+        driver = start_engine(
+            config, kernels="cpu", max_total_tokens=256, cuda_graph_max_bs=4, threads=1
+        )
+        samples, older = [], driver.load_adapter(rank=4, seed=0)
+        for seed in range(1, 4):
+            newer = driver.load_adapter(rank=4, seed=seed)
+            samples += driver.generate(prompts, 5, [older, None, newer])
+            driver.runner.drop_adapter(older.key)
+            older = newer
+        results.append(samples)
+    assert results[0] == results[1] and len(set(map(str, samples))) == 7
+    assert sum(bool(ranks) for _, ranks in driver.runner._graphs._graphs) == 1
+
+
 def update(local, weights, in_flight):
     local.staging.open(1)
     for name, tensor in weights.items():
@@ -129,13 +186,13 @@ def test_a_step_reads_no_value_back(graph_rows):
     kernels = choose_kernels("triton", torch.device("meta"), torch.float16)
     params = SamplingParams(top_p=0.5, top_k=5, presence_penalty=1, logit_bias={1: 1.0})
     draw, wanted = Draw(params, 0.5, {3: 1}, frozenset([2])), Logprobs(top=2, ids=(1,), kept=True)
-    with recording() as launches:
+    with recording(Chip()) as launches:
         runner = Runner(Decoder(read_spec(TOY, {}, {}), kernels), None, 4, graph_rows)
         runner.launch([Chunk([1, 2], 0, 0, [0], 0, 0, wanted, Scoring(0, [2]), draw)])
         launched = runner.launch(
             [Chunk([token], 2, 0, [0], 0, 0, wanted, None, draw) for token in (~0, 5, 6)]
         )
-    assert "merge_kernel" in {launch.kernel.__name__ for launch in launches}
+    assert "fold_kernel" in {launch.kernel.__name__ for launch in launches}
     with pytest.raises(NotImplementedError, match="meta"):
         runner.collect(launched)
 
@@ -192,9 +249,10 @@ def test_every_specialisation_compiles_without_faults():
     report = run_check("-m", "checks.kernel_report")
     for chip in ("sm_80", "sm_90", "sm_100"):
         lines = [line for line in report.splitlines() if line.startswith(chip)]
-        assert len({line.split()[1] for line in lines}) == 9
+        assert len({line.split()[1] for line in lines}) == 17
         assert all(
-            any("attend" in line and f" size={size} " in line for line in lines)
+            any(f"{kernel} size={size} " in line for line in lines)
+            for kernel in ("prefill", "decode")
             for size in (64, 96, 128, 256)
         )
 
@@ -202,7 +260,7 @@ def test_every_specialisation_compiles_without_faults():
 def test_the_gpu_check_at_toy_size_without_http_packages():
     hide = "import sys; sys.modules |= dict.fromkeys(['fastapi', 'uvicorn', 'zmq', 'numba'])"
     output = run_check("-c", f"{hide}; from checks.gpu_check import main; main()", "--toy")
-    assert output.count("ok      ") == 15 and "of the limit" in output and "transformers" in output
+    assert output.count("ok      ") == 22 and "of the limit" in output and "transformers" in output
 
 
 def test_the_nccl_check_over_gloo():

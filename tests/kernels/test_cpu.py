@@ -72,14 +72,14 @@ def test_log_softmax(vocabulary):
 def test_sampling_keeps_the_same_tokens_and_draws_the_same(top_k, top_p, min_p):
     logprobs = (torch.randn(200, 301) * 2).round(decimals=1).log_softmax(-1)  # with many ties
     chosen = filters(200, top_k, top_p, min_p)
-    (tokens, floors), (expected, cuts) = (k.sample(logprobs, chosen) for k in (fast, reference))
+    (tokens, floors), (expected, cuts) = (k.draw(logprobs, chosen) for k in (fast, reference))
     assert torch.equal(logprobs >= floors[:, None], logprobs >= cuts[:, None])
     assert torch.equal(tokens, expected)
 
 
 def test_draws_follow_the_distribution():
     probabilities, rows = torch.tensor([0.5, 0.0, 0.3, 0.15, 0.05]), 20000
-    tokens, _ = fast.sample(probabilities.log().repeat(rows, 1), filters(rows, 5, 1, 0))
+    tokens, _ = fast.draw(probabilities.log().repeat(rows, 1), filters(rows, 5, 1, 0))
     assert (tokens.bincount() / rows - probabilities).abs().max() < 0.012
     assert 1 not in tokens
 

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from rollout.kernels import choose_kernels
+from tests.kernels.cases import as_matrix
 from tests.models.test_foreign import PROMPTS, batched_gap, make, update
-from tests.support.device import DEVICE
 from tests.support.local import Local
 from tests.support.models import gap, logprobs_of, save_model, weights_of
 from tests.support.server import Server, pairs
@@ -24,19 +24,16 @@ FAMILIES = {
 }
 
 
-@pytest.mark.parametrize("kernels", ["cpu", "triton"])
-def test_the_grouped_kernels(kernels):
+def test_the_grouped_product_on_the_cpu():
     weight = torch.randn(4 * 96, 50)
     x = torch.randn(80, 50)
     starts = torch.tensor([0, 1, 1, 71, 80])
 
     def product(name):
-        device = torch.device("cpu") if name == "cpu" else DEVICE
-        chosen = choose_kernels(name, device)
-        chosen.write_rows(matrix := chosen.new_matrix(4 * 96, 50, torch.float32), 0, weight)
-        return chosen.grouped_linear(x.to(device), matrix, starts.to(device), 70).cpu()
+        kernels = choose_kernels(name, torch.device("cpu"))
+        return kernels.grouped_linear(x, as_matrix(kernels, weight), starts, 70)
 
-    torch.testing.assert_close(product(kernels), product("reference"), atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(product("cpu"), product("reference"), atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

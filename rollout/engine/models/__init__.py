@@ -7,7 +7,7 @@ from torch import Tensor
 from rollout.engine.models.extras import Extras
 from rollout.engine.parallel import Ranks
 from rollout.engine.weights.live import LiveWeights
-from rollout.kernels.interface import Batch, Kernels, LayerCache
+from rollout.kernels.interface import Batch, Kernels, LayerCache, LoraBatch
 from rollout.model_spec import ModelSpec
 
 
@@ -22,7 +22,11 @@ class Model(Protocol):
     def cache_bytes_per_token(self) -> int: ...
     def new_caches(self, pages: int) -> list[LayerCache]: ...
     def forward(
-        self, batch: Batch, caches: list[LayerCache], extras: Extras | None = None
+        self,
+        batch: Batch,
+        caches: list[LayerCache],
+        extras: Extras | None = None,
+        lora: LoraBatch | None = None,
     ) -> Tensor: ...
     def logits(self, hidden: Tensor) -> Tensor: ...
     def pool(self, hidden: Tensor) -> Tensor: ...

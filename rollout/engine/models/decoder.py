@@ -9,7 +9,7 @@ from rollout.engine.models.extras import Extras
 from rollout.engine.models.rotary import rotary_table
 from rollout.engine.parallel import Ranks, whole
 from rollout.engine.weights.live import LiveWeights
-from rollout.kernels.interface import Batch, HeadNorm, Kernels, LayerCache, Projection
+from rollout.kernels.interface import Batch, HeadNorm, Kernels, LayerCache, LoraBatch, Projection
 from rollout.model_spec import ModelSpec
 from rollout.names import HEAD, HEADLESS
 
@@ -99,22 +99,34 @@ class Decoder:
         own = rows.clamp(0, self._vocabulary.size - 1)
         return self.ranks.add(self.kernels.take_rows(self._embedding, own) * (own == rows)[:, None])
 
-    def _project(self, x: Tensor, projection: Projection, extras: Extras | None) -> Tensor:
-        out = self.kernels.linear(x, *projection)
-        for adapter, rows in extras.adapters if extras else ():
-            adapter.add_to(out, x, projection[0], rows)
+    def _project(
+        self, x: Tensor, projection: Projection, lora: LoraBatch | None, as_terms: bool
+    ) -> Tensor:
+        if lora is None or not lora.ranks[projection.index]:
+            return self.kernels.linear(x, projection.matrix, projection.bias, as_terms)
+        out = self.kernels.linear(x, projection.matrix, projection.bias)
+        self.kernels.add_lora(out, x, lora, projection.index)
         return out
 
+    def _gate(self, x: Tensor, gate_up: Projection, lora: LoraBatch | None) -> Tensor:
+        if lora is None or not lora.ranks[gate_up.index]:
+            return self.kernels.gated_linear(x, gate_up.matrix, gate_up.bias)
+        return self.kernels.gated_silu(self._project(x, gate_up, lora, as_terms=False))
+
     def forward(
-        self, batch: Batch, caches: list[LayerCache], extras: Extras | None = None
+        self,
+        batch: Batch,
+        caches: list[LayerCache],
+        extras: Extras | None = None,
+        lora: LoraBatch | None = None,
     ) -> Tensor:
         """The final hidden states, [tokens, hidden]. Stores the batch's keys and values."""
         x = extras.embed(self._embed(batch.tokens)) if extras else self._embed(batch.tokens)
         residual = torch.zeros_like(x)
-        if self._fused and not (extras and extras.adapters):
+        if self._fused and lora is None:
             self._fused(x, residual, caches, batch)
         else:
-            x = self._run_layers(x, residual, caches, batch, extras)
+            x = self._run_layers(x, residual, caches, batch, lora)
         return self.kernels.add_norm(x, residual, self._norm, self.spec.rms_norm_eps)
 
     def _run_layers(
@@ -123,28 +135,31 @@ class Decoder:
         residual: Tensor,
         caches: list[LayerCache],
         batch: Batch,
-        extras: Extras | None,
+        lora: LoraBatch | None,
     ) -> Tensor:
         """`kernels/cpu/layer.py` has the dense case too, and must change with this."""
-        kernels, eps, tokens, routes = self.kernels, self.spec.rms_norm_eps, len(x), None
-        if self.routes is not None:
-            routes = self.routes.new_zeros((tokens, *self.routes.shape[1:]))
+        kernels, eps = self.kernels, self.spec.rms_norm_eps
+        is_alone = self.ranks.count == 1  # an all-reduce needs whole products, not their terms
+        routes: dict[int, Tensor] = {}  # by layer
         for index, (layer, cache) in enumerate(zip(self._layers, caches, strict=True)):
             x = kernels.add_norm(x, residual, layer.attention_norm, eps)
-            qkv = self._project(x, layer.qkv, extras).view(tokens, -1, self.spec.head_dim)
+            qkv = self._project(x, layer.qkv, lora, as_terms=True)
+            qkv = qkv.view(*qkv.shape[:-1], -1, self.spec.head_dim)
             queries = kernels.rotate_and_cache(qkv, self._angles, layer.head_norm, cache, batch)
-            x = kernels.attend(queries, cache, batch, layer.window)
-            x = self.ranks.add(self._project(x.view(tokens, -1), layer.output, extras))
+            x = kernels.attend(queries, cache, batch, layer.window).flatten(1)
+            x = self.ranks.add(self._project(x, layer.output, lora, as_terms=is_alone))
 
             x = kernels.add_norm(x, residual, layer.mlp_norm, eps)
-            if layer.experts and routes is not None:
-                x, routes[:, index] = layer.experts.forward(kernels, x)
+            if layer.experts:
+                x, routes[index] = layer.experts.forward(kernels, x, as_terms=is_alone)
             else:
-                x = kernels.gated_silu(self._project(x, layer.gate_up, extras))
-                x = self._project(x, layer.down, extras)
+                x = self._gate(x, layer.gate_up, lora)
+                x = self._project(x, layer.down, lora, as_terms=is_alone)
             x = self.ranks.add(x)
-        if self.routes is not None and routes is not None:
-            self.routes.index_copy_(0, batch.kv_indices, routes)
+        if self.routes is not None:
+            dense = self.routes.new_zeros((len(residual), self.routes.shape[2]))
+            by_layer = [routes.get(index, dense).T for index in range(len(caches))]
+            self.routes.index_copy_(0, batch.kv_indices, torch.stack(by_layer).permute(2, 0, 1))
         return x
 
     def logits(self, hidden: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""What only some requests bring to a step: embeddings, pictures and adapters."""
+"""Inputs that take the place of some tokens' embeddings: given embeddings, and pictures."""
 
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
@@ -12,7 +12,6 @@ from rollout.engine.plan import Chunk
 from rollout.messages import Picture
 
 if TYPE_CHECKING:
-    from rollout.engine.models.lora import Adapter
     from rollout.engine.models.vision import Vision
 
 
@@ -21,7 +20,6 @@ class Extras:
     replaced: list[tuple[Tensor, Tensor]] = field(
         default_factory=list
     )  # rows, and their embeddings
-    adapters: list[tuple["Adapter", Tensor]] = field(default_factory=list)  # with their rows
     positions: Tensor | None = None  # [3, tokens]: time, height and width, for Qwen's pictures
 
     def embed(self, x: Tensor) -> Tensor:
@@ -44,13 +42,13 @@ def _grid_positions(pictures: list[Picture], places: np.ndarray) -> np.ndarray:
 
 
 def gather_extras(
-    plan: list[Chunk], device: torch.device, adapters: dict[int, "Adapter"], vision: "Vision | None"
+    plan: list[Chunk], device: torch.device, vision: "Vision | None"
 ) -> Extras | None:
-    if not any(
-        c.special and (c.special.adapter or c.special.embeds or c.special.pictures) for c in plan
-    ):
+    if not any(c.special and (c.special.embeds or c.special.pictures) for c in plan):
         return None
-    extras, adapted, positions, start = Extras(), dict[int, list[int]](), [], 0
+    extras = Extras()
+    positions = []
+    start = 0
     has_grid = any(p.columns for chunk in plan if chunk.special for p in chunk.special.pictures)
     for chunk in plan:
         count, special = len(chunk.tokens), chunk.special
@@ -61,8 +59,6 @@ def gather_extras(
             )
         if special is None:
             continue
-        if special.adapter:
-            adapted.setdefault(special.adapter, []).extend(rows)
         if special.embeds:
             values = np.frombuffer(special.embeds, "<f4").reshape(special.embedded, -1).copy()
             extras.replaced.append(
@@ -76,9 +72,6 @@ def gather_extras(
             if vision and len(own := np.flatnonzero((places >= 0) & (places < count))):
                 features = vision.features(picture.data)[own[0] : own[-1] + 1]
                 extras.replaced.append((cuda.upload(rows[places[own]], np.int64, device), features))
-    extras.adapters = [
-        (adapters[key], cuda.upload(own, np.int64, device)) for key, own in adapted.items()
-    ]
     if has_grid:
         extras.positions = cuda.upload(np.concatenate(positions, 1), np.int64, device)
     return extras

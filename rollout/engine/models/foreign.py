@@ -24,7 +24,7 @@ from rollout.engine.parallel import Ranks
 from rollout.engine.plan import Chunk
 from rollout.engine.weights.live import LiveWeights
 from rollout.errors import InvalidInput
-from rollout.kernels.interface import Batch, Kernels, LayerCache
+from rollout.kernels.interface import Batch, Kernels, LayerCache, LoraBatch
 from rollout.model_spec import ModelSpec
 
 _NAME = "rollout"
@@ -146,8 +146,13 @@ class Foreign:
         return [self.kernels.new_cache(pages, heads, size) for heads, size in self.layouts]
 
     def forward(
-        self, batch: Batch, caches: list[LayerCache], extras: Extras | None = None
+        self,
+        batch: Batch,
+        caches: list[LayerCache],
+        extras: Extras | None = None,
+        lora: LoraBatch | None = None,
     ) -> Tensor:
+        assert lora is None, "the front end refuses adapters for these models"
         x, positions = self.network.get_input_embeddings()(batch.tokens), batch.positions[None]
         if extras:
             x = extras.embed(x)

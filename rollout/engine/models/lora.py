@@ -1,18 +1,21 @@
 """LoRA adapters in PEFT's format, added to the products of the rows that chose them."""
 
-import functools
 import re
 from collections import defaultdict
 from dataclasses import dataclass
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from rollout.checksum import format_checksum, tensor_digest
 from rollout.commands import LoadAdapter
+from rollout.engine import cuda
+from rollout.engine.plan import Chunk
 from rollout.engine.weights.files import read_files
 from rollout.engine.weights.live import Block, LiveWeights
 from rollout.errors import InvalidInput
-from rollout.kernels.interface import Kernels, Matrix
+from rollout.kernels.interface import LORA_RANK_UNIT, Kernels, Lora, LoraBatch, Matrix
 
 _NAME = re.compile(
     r"(?:base_model\.model\.)?(model\.layers\.\d+\.\w+\.\w+_proj)\.lora_([AB])\.weight"
@@ -52,47 +55,93 @@ def _read(command: LoadAdapter) -> dict[str, dict[str, Tensor]]:
     return modules
 
 
-class Adapter:
-    def __init__(self, command: LoadAdapter, weights: LiveWeights, kernels: Kernels) -> None:
-        """Reads and checks it. This may run off the step loop."""
-        self._kernels, self._pairs = kernels, list[_Pair]()
-        for module, halves in _read(command).items():
-            if (block := weights.blocks.get(f"{module}.weight")) is None or len(halves) < 2:
-                raise InvalidInput(
-                    f"{module!r} is not in the model, or lacks one of its two matrices"
-                )
-            down, up = halves["A"], halves["B"]
-            if (len(up), down.shape[1]) != block.full_shape or len(down) != up.shape[1]:
-                raise InvalidInput(
-                    f"{module!r}: the adapter's shapes do not fit {list(block.full_shape)}"
-                )
-            up, dtype = up * _scale(module, len(down), command), kernels.activation_dtype
-            pair = _Pair(
-                block, down[:, block.parts[1].slice].to(dtype), up[block.parts[0].slice].to(dtype)
+def _checked_pairs(command: LoadAdapter, weights: LiveWeights, dtype: torch.dtype) -> list[_Pair]:
+    pairs = []
+    for module, halves in _read(command).items():
+        if (block := weights.blocks.get(f"{module}.weight")) is None or len(halves) < 2:
+            raise InvalidInput(f"{module!r} is not in the model, or lacks one of its two matrices")
+        down, up = halves["A"], halves["B"]
+        if (len(up), down.shape[1]) != block.full_shape or len(down) != up.shape[1]:
+            raise InvalidInput(
+                f"{module!r}: the adapter's shapes do not fit {list(block.full_shape)}"
             )
-            if not (pair.down.isfinite().all() and pair.up.isfinite().all()):
-                raise InvalidInput(f"{module!r} has values that are not finite")
-            self._pairs.append(pair)
+        up = up * _scale(module, len(down), command)
+        pair = _Pair(
+            block, down[:, block.parts[1].slice].to(dtype), up[block.parts[0].slice].to(dtype)
+        )
+        if not (pair.down.isfinite().all() and pair.up.isfinite().all()):
+            raise InvalidInput(f"{module!r} has values that are not finite")
+        pairs.append(pair)
+    return pairs
 
-    @functools.cached_property
-    def _packed(self) -> dict[int, list[tuple[int, Matrix, Matrix]]]:
-        """By the matrix that they add to. Packing needs the step loop's threads."""
 
-        def pack(weight: Tensor) -> Matrix:
-            matrix = self._kernels.new_matrix(len(weight), weight.shape[1], weight.dtype)
-            self._kernels.write_rows(matrix, 0, weight)
-            return matrix
+def _stack(pairs: list[_Pair], base: Matrix) -> tuple[Tensor, Tensor]:
+    """One pair for a fused projection. Each module has its own ranks, and zeros elsewhere."""
+    rank = sum(len(pair.down) for pair in pairs)
+    rank += -rank % LORA_RANK_UNIT
+    down = pairs[0].down.new_zeros(rank, base.columns)
+    up = down.new_zeros(base.rows, rank)
+    first = 0
+    for pair in pairs:
+        ranks = slice(first, first + len(pair.down))
+        down[ranks] = pair.down
+        up[pair.block.start : pair.block.start + len(pair.up), ranks] = pair.up
+        first = ranks.stop
+    return down, up
 
-        packed = defaultdict(list)
-        while self._pairs:
-            pair = self._pairs.pop()
-            packed[id(pair.block.storage)].append(
-                (pair.block.start, pack(pair.down), pack(pair.up))
-            )
-        return dict(packed)
 
-    def add_to(self, out: Tensor, x: Tensor, matrix: Matrix, rows: Tensor) -> None:
-        if pairs := self._packed.get(id(matrix)):
-            own, linear = x.index_select(0, rows), self._kernels.linear
-            for start, down, up in pairs:
-                out[:, start : start + up.rows].index_add_(0, rows, linear(linear(own, down), up))
+class Adapters:
+    """The loaded adapters, by their keys."""
+
+    def __init__(self, weights: LiveWeights, kernels: Kernels) -> None:
+        self._weights = weights
+        self._kernels = kernels
+        self._unpacked: dict[int, list[tuple[Tensor, Tensor] | None]] = {}  # by projection
+        self._packed: dict[int, Lora] = {}
+        self._by_handle: dict[int, Lora] = {}
+
+    def load(self, command: LoadAdapter) -> None:
+        """Read and check an adapter. This may run off the step loop."""
+        by_matrix = defaultdict(list)
+        for pair in _checked_pairs(command, self._weights, self._kernels.activation_dtype):
+            by_matrix[id(pair.block.storage)].append(pair)
+        self._unpacked[command.key] = [
+            _stack(pairs, projection.matrix)
+            if (pairs := by_matrix[id(projection.matrix)])
+            else None
+            for projection in self._weights.projections
+        ]
+
+    def drop(self, key: int) -> None:
+        self._unpacked.pop(key, None)
+        if lora := self._packed.pop(key, None):
+            del self._by_handle[lora.handle]
+
+    def _matrix(self, weight: Tensor) -> Matrix:
+        matrix = self._kernels.new_matrix(len(weight), weight.shape[1], weight.dtype)
+        self._kernels.write_rows(matrix, 0, weight)
+        return matrix
+
+    def _on_device(self, key: int) -> Lora:
+        """An adapter is packed at its first use, since that needs the step loop's threads."""
+        if key not in self._packed:
+            pairs = [
+                (self._matrix(pair[0]), self._matrix(pair[1])) if pair else None
+                for pair in self._unpacked.pop(key)
+            ]
+            lora = self._packed[key] = Lora(pairs, self._kernels.device)
+            self._by_handle[lora.handle] = lora
+        return self._packed[key]
+
+    def for_step(self, plan: list[Chunk], size: int) -> LoraBatch | None:
+        """Which adapter each of the step's tokens has, padded to `size` tokens."""
+        keys = [chunk.special.adapter if chunk.special else 0 for chunk in plan]
+        if not (used := {key: self._on_device(key) for key in set(keys) - {0}}):
+            return None
+        by_chunk = [used[key].handle if key else 0 for key in keys]
+        handles = np.repeat(by_chunk, [len(chunk.tokens) for chunk in plan])
+        handles = np.pad(handles, (0, size - len(handles)))
+        ranks = tuple(map(max, zip(*(lora.ranks for lora in used.values()), strict=True)))
+        return LoraBatch(
+            cuda.upload(handles, np.int64, self._kernels.device), ranks, self._by_handle
+        )

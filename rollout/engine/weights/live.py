@@ -14,7 +14,7 @@ from torch import Tensor
 
 from rollout.engine.parallel import Part, whole
 from rollout.errors import InvalidInput
-from rollout.kernels.interface import GROUP_ROWS, Kernels, Matrix
+from rollout.kernels.interface import GROUP_ROWS, Kernels, Matrix, Projection
 from rollout.names import canonical
 
 
@@ -45,6 +45,7 @@ class LiveWeights:
         self.dtype = dtype
         self.device = kernels.device
         self.blocks: dict[str, Block] = {}
+        self.projections: list[Projection] = []
         self.tied: dict[str, str] = {}  # another name for a parameter, to the one in `blocks`
         self.renames: list[tuple[str, str]] = []  # patterns of other spellings, and their mends
         self.ignored: set[str] = set()  # what checkpoints hold besides parameters
@@ -138,7 +139,7 @@ class LiveWeights:
 
     def linear(
         self, prefix: str, stack: dict[str, Part], columns: Part, has_bias: bool
-    ) -> tuple[Matrix, Tensor | None]:
+    ) -> Projection:
         """The fused weight and bias of several projections of one input."""
 
         def named(kind: str) -> dict[str, Part]:
@@ -146,7 +147,9 @@ class LiveWeights:
 
         matrix = self.matrix(named("weight"), columns)
         bias = self._stacked_vector(named("bias")) if has_bias else None
-        return matrix, None if columns.start else bias  # partial sums get their bias once
+        bias = None if columns.start else bias  # partial sums get their bias once
+        self.projections.append(Projection(matrix, bias, len(self.projections)))
+        return self.projections[-1]
 
     def write(self, name: str, tensor: Tensor) -> None:
         block = self.blocks[name]

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from rollout.constants import PAGE_SIZE
 from rollout.errors import InvalidInput
+from rollout.kernels import composed
 from rollout.kernels.cpu import attention, layer, linear, rowwise, sampling
 from rollout.kernels.cpu.vector import LANES, PANEL
 from rollout.kernels.interface import (
@@ -39,7 +40,7 @@ def _is_paired(matrix: Matrix) -> bool:
 
 
 def _projection(projection: Projection) -> tuple[np.ndarray, int, np.ndarray]:
-    matrix, bias = projection
+    matrix, bias = projection.matrix, projection.bias
     return _bits(matrix.data), matrix.rows, (torch.empty(0) if bias is None else bias).numpy()
 
 
@@ -66,6 +67,12 @@ class CpuKernels:
     is_asynchronous = False
     device = torch.device("cpu")
     activation_dtype = torch.float32
+
+    gated_linear = composed.gated_linear
+    add_lora = composed.add_lora
+    route = composed.route
+    mix_experts = composed.mix_experts
+    sample = composed.sample
 
     def __init__(self, threads: int | None = None) -> None:
         most = numba.config.NUMBA_NUM_THREADS
@@ -101,7 +108,9 @@ class CpuKernels:
             mapped_zeros((pages, kv_heads, PAGE_SIZE, padded), torch.float32, is_sparse=True),
         )
 
-    def linear(self, x: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
+    def linear(
+        self, x: Tensor, matrix: Matrix, bias: Tensor | None = None, as_terms: bool = False
+    ) -> Tensor:
         out = np.empty((x.shape[0], matrix.rows), np.float32)
         linear.linear(x.numpy(), _bits(matrix.data), self.threads, out)
         if bias is not None:
@@ -177,7 +186,7 @@ class CpuKernels:
         sampling.log_softmax(logits.numpy(), temperatures.numpy())
         return logits
 
-    def sample(self, logprobs: Tensor, filters: Filters) -> tuple[Tensor, Tensor]:
+    def draw(self, logprobs: Tensor, filters: Filters) -> tuple[Tensor, Tensor]:
         tokens, floors = np.empty(len(logprobs), np.int64), np.empty(len(logprobs), np.float32)
         sampling.sample(
             logprobs.numpy(),

@@ -8,8 +8,19 @@ from torch import Tensor
 
 from rollout.constants import PAGE_SIZE
 from rollout.errors import InvalidInput
-from rollout.kernels.interface import Batch, DenseLayer, LayerCache, Matrix
-from rollout.kernels.triton import activation, attention, matmul, norm, rotary, sampling
+from rollout.kernels.interface import Batch, DenseLayer, ExpertWeights, LayerCache, Matrix, Routing
+from rollout.kernels.triton import (
+    activation,
+    attention,
+    experts,
+    lora,
+    norm,
+    rotary,
+    sampling,
+    tiles,
+)
+from rollout.kernels.triton.matmul import matmul
+from rollout.kernels.triton.sums import add_terms
 
 LARGEST_HEAD = 256
 
@@ -22,7 +33,7 @@ class TritonKernels:
     rotate_and_cache = staticmethod(rotary.rotate_and_cache)
     gated_silu = staticmethod(activation.gated_silu)
     log_softmax = staticmethod(sampling.log_softmax)
-    grouped_linear = staticmethod(matmul.grouped_matmul)
+    add_lora = staticmethod(lora.add_lora)
     sample = staticmethod(sampling.sample)
 
     def __init__(self, device: torch.device, dtype: torch.dtype, is_exact: bool) -> None:
@@ -49,13 +60,42 @@ class TritonKernels:
         keys = torch.zeros(shape, dtype=self.activation_dtype, device=self.device)
         return LayerCache(keys, torch.zeros_like(keys))
 
-    def linear(self, x: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
-        if self.is_exact:
-            return matmul.matmul(x, matrix.data, bias, x.dtype)
-        return torch.nn.functional.linear(x, matrix.data, bias)
+    def _multiply(
+        self, kind: tiles.Kind, x: Tensor, matrix: Matrix, bias: Tensor | None, dtype: torch.dtype
+    ) -> Tensor:
+        """The product or its terms, by the kernel that was fastest for this shape and batch."""
+        product = tiles.for_product(kind, matrix.rows, matrix.columns, x.element_size())
+        entry = product.choose(len(x))
+        if self.is_exact or not entry.prefers_cublas or dtype != x.dtype:
+            return matmul(
+                x, matrix.data, bias, dtype, entry.tiling, product.splits, kind == "gated"
+            )
+        out = torch.nn.functional.linear(x, matrix.data, bias)
+        return self.gated_silu(out) if kind == "gated" else out
+
+    def linear(
+        self, x: Tensor, matrix: Matrix, bias: Tensor | None = None, as_terms: bool = False
+    ) -> Tensor:
+        out = self._multiply("linear", x, matrix, bias, x.dtype)
+        return out if as_terms else add_terms(out, x.dtype)
+
+    def gated_linear(self, x: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
+        return self._multiply("gated", x, matrix, bias, x.dtype)
 
     def logits(self, x: Tensor, matrix: Matrix) -> Tensor:
-        return matmul.matmul(x, matrix.data, None, torch.float32)
+        return self._multiply("logits", x, matrix, None, torch.float32)
+
+    def route(self, x: Tensor, router: Matrix, per_token: int, normalises: bool) -> Routing:
+        logits = self._multiply("linear", x, router, None, torch.float32)
+        return experts.route(logits, per_token, normalises)
+
+    def mix_experts(
+        self, x: Tensor, weights: ExpertWeights, routing: Routing, as_terms: bool = False
+    ) -> Tensor:
+        product = tiles.for_product("experts", 2 * weights.inner, x.shape[1], x.element_size())
+        tiling = product.choose(routing.experts.numel() / weights.count).tiling
+        terms = experts.mix(x, weights, routing, tiling)
+        return terms if as_terms else add_terms(terms, x.dtype)
 
     def attend(
         self, queries: Tensor, cache: LayerCache, batch: Batch, window: int, softcap: float = 0.0

@@ -1,91 +1,107 @@
-"""Normalise and rotate queries and keys, and write keys and values to their pages, in one pass."""
+"""All that lies between the QKV product and attention, in one pass.
+
+It adds up the product's terms, normalises and rotates queries and keys, and writes keys and values
+to their pages.
+"""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from rollout.kernels.interface import Batch, HeadNorm, LayerCache
-from rollout.kernels.triton.launch import launch
+from rollout.kernels.triton.launch import ceil_div, launch, next_power_of_2, wait_for_inputs
+from rollout.kernels.triton.sums import load_terms, pairwise_sum, term_layout
+
+BLOCK = 8  # heads in one program
 
 
 @triton.jit
-def _rotate(
-    source: tl.tensor,
-    target: tl.tensor,
-    turn: tl.tensor,
-    norm: tl.tensor,
-    eps: tl.tensor,
-    places: tl.tensor,
-    pairs: tl.tensor,
-    inside: tl.tensor,
-    HALF: tl.constexpr,
+def _load_halves(source: tl.tensor, mask: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
+    return tl.load(source, mask, 0.0), tl.load(source + HALF, mask, 0.0)
+
+
+@triton.jit
+def _store_halves(
+    target: tl.tensor, low: tl.tensor, high: tl.tensor, mask: tl.tensor, HALF: tl.constexpr
 ) -> None:
-    low = tl.load(source + places, inside, 0.0).to(tl.float32)
-    high = tl.load(source + places + HALF, inside, 0.0).to(tl.float32)
-    if norm is not None:
-        scale = tl.rsqrt(tl.sum(low * low + high * high, 1) / (2 * HALF) + eps)[:, None]
-        low = low * scale * tl.load(norm + pairs, pairs < HALF, 0.0)
-        high = high * scale * tl.load(norm + pairs + HALF, pairs < HALF, 0.0)
-    cos = tl.load(turn + pairs, pairs < HALF, 0.0)
-    sin = tl.load(turn + pairs + HALF, pairs < HALF, 0.0)
-    tl.store(target + places, (low * cos - high * sin).to(target.dtype.element_ty), inside)
-    tl.store(target + places + HALF, (high * cos + low * sin).to(target.dtype.element_ty), inside)
+    tl.store(target, low, mask)
+    tl.store(target + HALF, high, mask)
 
 
 @triton.jit
 def rotate_and_cache_kernel(
-    qkv: tl.tensor,
+    qkv: tl.tensor,  # [TERMS, tokens, HEADS + 2 * KV_HEADS, 2 * HALF]
     angles: tl.tensor,
     query_norm: tl.tensor,
     key_norm: tl.tensor,
     positions: tl.tensor,
-    slots: tl.tensor,
+    kv_indices: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
     queries: tl.tensor,
+    term_stride: tl.tensor,
     eps: tl.tensor,
+    TERMS: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HALF: tl.constexpr,
     PADDED: tl.constexpr,
     BLOCK: tl.constexpr,
+    OVERLAPS: tl.constexpr,
 ) -> None:
     SIZE: tl.constexpr = 2 * HALF
+    ALL_HEADS: tl.constexpr = HEADS + 2 * KV_HEADS
+    dtype = queries.dtype.element_ty
     token = tl.program_id(0).to(tl.int64)
     heads = (tl.program_id(1) * BLOCK + tl.arange(0, BLOCK))[:, None]
-    pairs = tl.arange(0, PADDED)[None, :]
-    places, is_pair = heads * SIZE + pairs, pairs < HALF
-    source = qkv + token * (HEADS + 2 * KV_HEADS) * SIZE
-    turn = angles + tl.load(positions + token) * SIZE
-    target = queries + token * HEADS * SIZE
-    _rotate(source, target, turn, query_norm, eps, places, pairs, is_pair & (heads < HEADS), HALF)
-    if tl.program_id(1) * BLOCK < KV_HEADS:
-        slot, inside = tl.load(slots + token) * KV_HEADS * SIZE, is_pair & (heads < KV_HEADS)
-        _rotate(
-            source + HEADS * SIZE, keys + slot, turn, key_norm, eps, places, pairs, inside, HALF
-        )
-        for half in tl.static_range(2):
-            value = tl.load(source + (HEADS + KV_HEADS) * SIZE + half * HALF + places, inside)
-            tl.store(values + slot + half * HALF + places, value, inside)
+    pairs = tl.arange(0, PADDED)[None, :]  # feature i turns together with feature i + HALF
+    is_query, is_value = heads < HEADS, heads >= HEADS + KV_HEADS
+    inside = (heads < ALL_HEADS) & (pairs < HALF)
+    if query_norm is not None:
+        query_low, query_high = _load_halves(query_norm + pairs, pairs < HALF, HALF)
+        key_low, key_high = _load_halves(key_norm + pairs, pairs < HALF, HALF)
+    wait_for_inputs(OVERLAPS)
+
+    turn = angles + tl.load(positions + token) * SIZE + pairs
+    cos, sin = _load_halves(turn, pairs < HALF, HALF)
+    source = qkv + (token * ALL_HEADS + heads) * SIZE + pairs
+    raw_low = load_terms(source, term_stride, inside, TERMS).to(dtype)
+    raw_high = load_terms(source + HALF, term_stride, inside, TERMS).to(dtype)
+    low, high = raw_low.to(tl.float32), raw_high.to(tl.float32)
+    if query_norm is not None:
+        scale = tl.rsqrt(pairwise_sum(low * low + high * high) / SIZE + eps)
+        low = low * scale * tl.where(is_query, query_low, key_low)
+        high = high * scale * tl.where(is_query, query_high, key_high)
+    low, high = (low * cos - high * sin).to(dtype), (high * cos + low * sin).to(dtype)
+
+    to_query = queries + (token * HEADS + heads) * SIZE + pairs
+    stored = (tl.load(kv_indices + token) * KV_HEADS + heads - HEADS) * SIZE + pairs
+    to_key, to_value = keys + stored, values + (stored - KV_HEADS * SIZE)
+    _store_halves(to_query, low, high, inside & is_query, HALF)
+    _store_halves(to_key, low, high, inside & ~is_query & ~is_value, HALF)
+    _store_halves(to_value, raw_low, raw_high, inside & is_value, HALF)
 
 
 def rotate_and_cache(
     qkv: Tensor, angles: Tensor, norm: HeadNorm | None, cache: LayerCache, batch: Batch
 ) -> Tensor:
-    tokens, all_heads, size = qkv.shape
-    kv_heads, block = cache.keys.shape[1], 8
+    tokens, all_heads, size = qkv.shape[-3:]
+    terms, term_stride = term_layout(qkv, dimensions=3)
+    kv_heads = cache.keys.shape[1]
     heads = all_heads - 2 * kv_heads
-    queries = qkv.new_empty((tokens, heads, size))
+    queries = cache.keys.new_empty((tokens, heads, size))
     launch(
         rotate_and_cache_kernel,
-        (tokens, triton.cdiv(heads, block)),
+        (tokens, ceil_div(all_heads, BLOCK)),
         *(qkv, angles, *((norm.query, norm.key) if norm else (None, None))),
-        *(batch.positions, batch.kv_indices, cache.keys, cache.values, queries),
+        *(batch.positions, batch.kv_indices, cache.keys, cache.values, queries, term_stride),
         norm.eps if norm else 0.0,
+        TERMS=terms,
         HEADS=heads,
         KV_HEADS=kv_heads,
         HALF=size // 2,
-        PADDED=triton.next_power_of_2(size // 2),
-        BLOCK=block,
+        PADDED=next_power_of_2(size // 2),
+        BLOCK=BLOCK,
+        num_warps=2,
     )
     return queries

@@ -1,16 +1,23 @@
-"""Log-probabilities and draws, one program per row. Nothing is sorted or read back to the host.
+"""Log-probabilities and draws. Nothing is sorted or read back to the host.
 
-A cut is found by bisection over the bits of a float, since floats of one sign order as their bits.
-After each pass the bounds move on to the nearest values in the row, which saves most passes.
+A first kernel sums up each block of a row, with the whole GPU at work even for one row. A draw
+without filters then needs only those summaries and one block, and no log-probabilities are written.
+
+A filter's cut is found by bisection over the bits of a float, since floats of one sign order as
+their bits. After each pass the bounds move on to the nearest values in the row, which saves most
+passes.
 """
+
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from rollout.kernels.interface import Filters
-from rollout.kernels.triton.launch import launch
+from rollout.kernels.interface import Drawn, Filters
+from rollout.kernels.triton.launch import ceil_div, launch, next_power_of_2, wait_for_inputs
+from rollout.kernels.triton.sums import pairwise_sum
 
 LARGEST_BLOCK = 4096
 
@@ -24,38 +31,83 @@ def _load(
 
 
 @triton.jit
-def _largest(row: tl.tensor, VOCABULARY: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
-    peaks = tl.full([BLOCK], -float("inf"), tl.float32)
-    for start in range(0, VOCABULARY, BLOCK):
-        peaks = tl.maximum(peaks, _load(row, start, VOCABULARY, BLOCK))
-    return tl.max(peaks, 0)
+def summarise_kernel(
+    logits: tl.tensor,
+    temperatures: tl.tensor,
+    summaries: tl.tensor,  # [rows, BLOCKS, 2]: a block's largest logit, and its mass relative to it
+    VOCABULARY: tl.constexpr,
+    BLOCK: tl.constexpr,
+    BLOCKS: tl.constexpr,
+    OVERLAPS: tl.constexpr,
+) -> None:
+    wait_for_inputs(OVERLAPS)
+    index, block = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    values = _load(logits + index * VOCABULARY, block * BLOCK, VOCABULARY, BLOCK)
+    peak, scale = tl.max(values), 1 / tl.load(temperatures + index)
+    weights = tl.exp((values - tl.where(peak == -float("inf"), 0.0, peak)) * scale)
+    summary = summaries + (index * BLOCKS + block) * 2
+    tl.store(summary, peak)
+    tl.store(summary + 1, tl.sum(weights))
+
+
+@triton.jit
+def _read_summaries(
+    summaries: tl.tensor,
+    temperatures: tl.tensor,
+    index: tl.tensor,
+    VOCABULARY: tl.constexpr,
+    BLOCK: tl.constexpr,
+    BLOCKS: tl.constexpr,
+) -> tl.tensor:
+    """Each block's largest logit and its weight, and the row's normaliser for `_normalise`."""
+    blocks = tl.arange(0, BLOCKS)
+    summary, inside = summaries + (index * BLOCKS + blocks) * 2, blocks * BLOCK < VOCABULARY
+    peaks = tl.load(summary, inside, -float("inf"))
+    peak, scale = tl.max(peaks), 1 / tl.load(temperatures + index)
+    weights = tl.load(summary + 1, inside, 0.0) * tl.exp((peaks - peak) * scale)
+    return peaks, weights, (peak, scale, tl.log(tl.sum(pairwise_sum(weights[None, :]))))
+
+
+@triton.jit
+def _normalise(logits: tl.tensor, normaliser: tl.tuple) -> tl.tensor:
+    peak, scale, shift = normaliser
+    return (logits - peak) * scale - shift
 
 
 @triton.jit
 def log_softmax_kernel(
-    logits: tl.tensor, temperatures: tl.tensor, VOCABULARY: tl.constexpr, BLOCK: tl.constexpr
+    logits: tl.tensor,
+    temperatures: tl.tensor,
+    summaries: tl.tensor,
+    VOCABULARY: tl.constexpr,
+    BLOCK: tl.constexpr,
+    BLOCKS: tl.constexpr,
+    OVERLAPS: tl.constexpr,
 ) -> None:
-    row = logits + tl.program_id(0).to(tl.int64) * VOCABULARY
-    peak, scale = _largest(row, VOCABULARY, BLOCK), 1 / tl.load(temperatures + tl.program_id(0))
-    sums = tl.zeros([BLOCK], tl.float32)
-    for start in range(0, VOCABULARY, BLOCK):
-        sums += tl.exp((_load(row, start, VOCABULARY, BLOCK) - peak) * scale)
-    shift = tl.log(tl.sum(sums, 0))
-    for start in range(0, VOCABULARY, BLOCK):
-        ids, values = start + tl.arange(0, BLOCK), _load(row, start, VOCABULARY, BLOCK)
-        tl.store(row + ids, (values - peak) * scale - shift, ids < VOCABULARY)
+    wait_for_inputs(OVERLAPS)
+    index, start = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK
+    _, _, normaliser = _read_summaries(summaries, temperatures, index, VOCABULARY, BLOCK, BLOCKS)
+    row, ids = logits + index * VOCABULARY, start + tl.arange(0, BLOCK)
+    logprobs = _normalise(_load(row, start, VOCABULARY, BLOCK), normaliser)
+    tl.store(row + ids, logprobs, ids < VOCABULARY)
 
 
 @triton.jit
-def _mass(
-    row: tl.tensor, floor: tl.tensor, VOCABULARY: tl.constexpr, BLOCK: tl.constexpr
+def _kept_masses(
+    row: tl.tensor,
+    normaliser: tl.tuple,
+    threshold: tl.tensor,
+    VOCABULARY: tl.constexpr,
+    BLOCK: tl.constexpr,
+    BLOCKS: tl.constexpr,
 ) -> tl.tensor:
-    """The probability of the tokens at or above `floor`."""
-    sums = tl.zeros([BLOCK], tl.float32)
+    """[BLOCKS]: the probability of each block's tokens at or above `threshold`."""
+    masses = tl.zeros([BLOCKS], tl.float64)
     for start in range(0, VOCABULARY, BLOCK):
-        values = _load(row, start, VOCABULARY, BLOCK)
-        sums += tl.where(values >= floor, tl.exp(values), 0.0)
-    return tl.sum(sums.to(tl.float64), 0)
+        values = _normalise(_load(row, start, VOCABULARY, BLOCK), normaliser)
+        mass = tl.sum(tl.where(values >= threshold, tl.exp(values), 0.0).to(tl.float64))
+        masses = tl.where(tl.arange(0, BLOCKS) * BLOCK == start, mass, masses)
+    return masses
 
 
 @triton.jit
@@ -64,23 +116,24 @@ def _depth(logprob: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _highest_floor(
+def _highest_threshold(
     row: tl.tensor,
-    peak: tl.tensor,
-    floor: tl.tensor,
+    normaliser: tl.tuple,
+    lowest: tl.tensor,
+    highest: tl.tensor,
     wanted: tl.tensor,
     COUNT: tl.constexpr,
     VOCABULARY: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
-    """From `floor` up, the highest that keeps the `wanted` probability, or with COUNT, number."""
-    top, bottom = _depth(peak), _depth(floor)
+    """Bisect for the largest threshold whose kept tokens reach `wanted`: a mass, or a COUNT."""
+    top, bottom = _depth(highest), _depth(lowest)
     while top < bottom:
         cut = -(top + (bottom - top) // 2).to(tl.float32, bitcast=True)
         sums = tl.zeros([BLOCK], tl.float32)
         last_kept, first_left = sums, sums - float("inf")
         for start in range(0, VOCABULARY, BLOCK):
-            values = _load(row, start, VOCABULARY, BLOCK)
+            values = _normalise(_load(row, start, VOCABULARY, BLOCK), normaliser)
             sums += tl.where(values >= cut, 1.0 if COUNT else tl.exp(values), 0.0)
             last_kept = tl.minimum(last_kept, tl.where(values >= cut, values, 0.0))
             first_left = tl.maximum(first_left, tl.where(values < cut, values, -float("inf")))
@@ -92,68 +145,107 @@ def _highest_floor(
 
 
 @triton.jit
+def _invert(masses: tl.tensor, fraction: tl.tensor) -> tl.tensor:
+    """The index at which the masses pass this fraction of their sum, and the fraction of its own.
+
+    If rounding leaves something over, the last index with any mass takes it.
+    """
+    indices, target = tl.arange(0, masses.shape[0]), fraction * tl.sum(masses)
+    is_past = (masses > 0) & (tl.cumsum(masses, 0) > target)
+    first_past = tl.min(tl.where(is_past, indices, masses.shape[0]))
+    index = tl.minimum(first_past, tl.max(tl.where(masses > 0, indices, 0)))
+    left = target - tl.sum(tl.where(indices < index, masses, 0.0))
+    return index, left / tl.sum(tl.where(indices == index, masses, 0.0))
+
+
+@triton.jit
 def sample_kernel(
-    logprobs: tl.tensor,
+    logits: tl.tensor,
+    temperatures: tl.tensor,
+    summaries: tl.tensor,
     top_ks: tl.tensor,
     top_ps: tl.tensor,
     min_ps: tl.tensor,
     uniforms: tl.tensor,
     tokens: tl.tensor,
-    floors: tl.tensor,
+    logprobs: tl.tensor,
+    thresholds: tl.tensor,
     VOCABULARY: tl.constexpr,
     BLOCK: tl.constexpr,
+    BLOCKS: tl.constexpr,
+    OVERLAPS: tl.constexpr,
 ) -> None:
-    index = tl.program_id(0)
-    row = logprobs + index.to(tl.int64) * VOCABULARY
+    wait_for_inputs(OVERLAPS)
+    index = tl.program_id(0).to(tl.int64)
+    row, uniform = logits + index * VOCABULARY, tl.load(uniforms + index)
     top_k, top_p, min_p = tl.load(top_ks + index), tl.load(top_ps + index), tl.load(min_ps + index)
-    floor, target = tl.full([], -float("inf"), tl.float32), tl.full([], 0, tl.float64)
-    peak = floor
-    if (top_k < VOCABULARY) | (top_p < 1) | (min_p > 0):
-        peak = _largest(row, VOCABULARY, BLOCK)
-    if top_k == 1:  # with a target of 0, the first of the best
-        floor = peak
-    else:
-        if top_k < VOCABULARY:
-            floor = _highest_floor(row, peak, floor, top_k.to(tl.float64), True, VOCABULARY, BLOCK)
-        if top_p < 1:
-            wanted = tl.maximum(top_p * _mass(row, floor, VOCABULARY, BLOCK), 1e-30)
-            floor = _highest_floor(row, peak, floor, wanted, False, VOCABULARY, BLOCK)
-        if min_p > 0:
-            floor = tl.maximum(floor, (peak + tl.log(min_p)).to(tl.float32))
-        target = tl.load(uniforms + index) * _mass(row, floor, VOCABULARY, BLOCK)
-
-    # The block in which the target falls, then the token. If rounding leaves some of the target
-    # over, the last kept token takes it.
-    block, within = tl.full([], 0, tl.int32), target
-    for start in range(0, VOCABULARY, BLOCK):
-        values = _load(row, start, VOCABULARY, BLOCK)
-        mass = tl.sum(tl.where(values >= floor, tl.exp(values), 0.0).to(tl.float64), 0)
-        is_reached = (target >= 0) & (mass > 0)
-        block, within = tl.where(is_reached, start, block), tl.where(is_reached, target, within)
-        target -= mass
-    values, ids = _load(row, block, VOCABULARY, BLOCK), block + tl.arange(0, BLOCK)
-    weights = tl.where(values >= floor, tl.exp(values), 0.0).to(tl.float64)
-    first_past = tl.min(
-        tl.where((weights > 0) & (tl.cumsum(weights, 0) > within), ids, VOCABULARY), 0
+    peaks, weights, normaliser = _read_summaries(
+        summaries, temperatures, index, VOCABULARY, BLOCK, BLOCKS
     )
-    token = tl.minimum(first_past, tl.max(tl.where(weights > 0, ids, 0), 0))
+    peaks = _normalise(peaks, normaliser)
+    best, threshold = tl.max(peaks), tl.full([], -float("inf"), tl.float32)
+    masses = weights.to(tl.float64) * tl.exp(best).to(tl.float64)
+    if top_k == 1:  # the first of the best
+        threshold, uniform = best, uniform * 0
+        masses = (peaks >= best).to(tl.float64)
+    elif (top_k < VOCABULARY) | (top_p < 1) | (min_p > 0):
+        if top_k < VOCABULARY:
+            threshold = _highest_threshold(
+                row, normaliser, threshold, best, top_k.to(tl.float64), True, VOCABULARY, BLOCK
+            )
+            masses = _kept_masses(row, normaliser, threshold, VOCABULARY, BLOCK, BLOCKS)
+        if top_p < 1:
+            wanted = tl.maximum(top_p * tl.sum(masses), 1e-30)
+            threshold = _highest_threshold(
+                row, normaliser, threshold, best, wanted, False, VOCABULARY, BLOCK
+            )
+        if min_p > 0:
+            threshold = tl.maximum(threshold, (best + tl.log(min_p)).to(tl.float32))
+        if (top_p < 1) | (min_p > 0):
+            masses = _kept_masses(row, normaliser, threshold, VOCABULARY, BLOCK, BLOCKS)
+
+    block, within = _invert(masses, uniform)
+    values = _normalise(_load(row, block * BLOCK, VOCABULARY, BLOCK), normaliser)
+    offset, _ = _invert(tl.where(values >= threshold, tl.exp(values), 0.0).to(tl.float64), within)
+    token = block * BLOCK + offset
     tl.store(tokens + index, token.to(tl.int64))
-    tl.store(floors + index, floor)
+    tl.store(logprobs + index, _normalise(tl.load(row + token), normaliser))
+    tl.store(thresholds + index, threshold)
 
 
-def _shape(rows: Tensor) -> dict[str, int]:
-    block = min(triton.next_power_of_2(rows.shape[1]), LARGEST_BLOCK)
-    return {"VOCABULARY": rows.shape[1], "BLOCK": block, "num_warps": max(block // 128, 1)}
+def _summarise(logits: Tensor, temperatures: Tensor) -> tuple[Tensor, dict[str, Any]]:
+    """The summaries, and the constants of every kernel here."""
+    rows, vocabulary = logits.shape
+    block = min(next_power_of_2(vocabulary), LARGEST_BLOCK)
+    blocks = ceil_div(vocabulary, block)
+    shape: dict[str, Any] = {
+        "VOCABULARY": vocabulary,
+        "BLOCK": block,
+        "BLOCKS": next_power_of_2(blocks),
+    }
+    summaries = logits.new_empty((rows, shape["BLOCKS"], 2))
+    launch(summarise_kernel, (rows, blocks), logits, temperatures, summaries, **shape)
+    return summaries, shape
 
 
 def log_softmax(logits: Tensor, temperatures: Tensor) -> Tensor:
-    launch(log_softmax_kernel, (len(logits),), logits, temperatures, **_shape(logits))
+    summaries, shape = _summarise(logits, temperatures)
+    grid = (len(logits), ceil_div(shape["VOCABULARY"], shape["BLOCK"]))
+    launch(log_softmax_kernel, grid, logits, temperatures, summaries, **shape)
     return logits
 
 
-def sample(logprobs: Tensor, filters: Filters) -> tuple[Tensor, Tensor]:
-    rows = len(logprobs)
-    tokens, floors = logprobs.new_empty(rows, dtype=torch.int64), logprobs.new_empty(rows)
-    given = (filters.top_k, filters.top_p, filters.min_p, filters.uniform)
-    launch(sample_kernel, (rows,), logprobs, *given, tokens, floors, **_shape(logprobs))
-    return tokens, floors
+def sample(logits: Tensor, temperatures: Tensor, filters: Filters) -> Drawn:
+    rows, (summaries, shape) = len(logits), _summarise(logits, temperatures)
+    tokens = logits.new_empty(rows, dtype=torch.int64)
+    drawn = Drawn(tokens, logits.new_empty(rows), logits.new_empty(rows))
+    launch(
+        sample_kernel,
+        (rows,),
+        *(logits, temperatures, summaries),
+        *(filters.top_k, filters.top_p, filters.min_p, filters.uniform),
+        *(drawn.tokens, drawn.logprobs, drawn.thresholds),
+        **shape,
+        num_warps=max(shape["BLOCK"] // 512, 1),
+    )
+    return drawn

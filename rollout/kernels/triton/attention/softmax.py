@@ -1,0 +1,167 @@
+"""The arithmetic that prefill and decode share, and where a context is split.
+
+A tile's rows are (token, head) pairs that read the same keys. Its state is each row's largest score
+(`peak`), the sum of its weights (`total`) and its weighted values (`sums`). A key that a row may
+not see leaves that state exactly as it was, and so does folding in an empty one.
+"""
+
+import functools
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from rollout.constants import PAGE_SIZE
+from rollout.kernels.interface import Batch, LayerCache
+from rollout.kernels.triton.launch import next_power_of_2
+
+SHORTEST_SPLIT = 256  # positions; a multiple of every tiling's block of keys
+# After the first 32 splits, their length doubles with every 16. So a context of 131,072 has only
+# 96, which bounds the memory for their results and the time to fold them.
+SPLITS_PER_DOUBLING = 16
+
+
+@triton.jit
+def split_start(split: tl.tensor, SHORTEST: tl.constexpr, PER_DOUBLING: tl.constexpr) -> tl.tensor:
+    doublings = tl.maximum(split // PER_DOUBLING - 1, 0)
+    return (split - doublings * PER_DOUBLING) * SHORTEST << doublings
+
+
+@functools.cache
+def count_splits(context: int, shortest: int, per_doubling: int) -> int:
+    if context <= 2 * per_doubling * shortest:
+        return -(-context // shortest)
+    return per_doubling + count_splits(context, 2 * shortest, per_doubling)
+
+
+@dataclass(slots=True)
+class Problem:
+    queries: Tensor  # [tokens, heads, size]
+    cache: LayerCache  # each [KV indices, kv_heads, size]
+    batch: Batch
+    window: int
+    softcap: float
+    out: Tensor
+
+    @property
+    def kv_heads(self) -> int:
+        return self.cache.keys.shape[1]
+
+    @property
+    def group(self) -> int:
+        return self.queries.shape[1] // self.kv_heads
+
+    @property
+    def padded_size(self) -> int:
+        return max(next_power_of_2(self.queries.shape[2]), 16)
+
+    def arguments(self) -> dict[str, Any]:
+        """Those that both kernels take. Scores are to base 2."""
+        size = self.queries.shape[2]
+        return {
+            "queries": self.queries,
+            "keys": self.cache.keys,
+            "values": self.cache.values,
+            "positions": self.batch.positions,
+            "page_table": self.batch.page_table,
+            "table_width": self.batch.page_table.shape[1],
+            "window": self.window,
+            "SCALE": size**-0.5 * math.log2(math.e),
+            "CAP": self.softcap * math.log2(math.e),
+            "KV_HEADS": self.kv_heads,
+            "GROUP": self.group,
+            "SIZE": size,
+            "PADDED": self.padded_size,
+            "PAGE": PAGE_SIZE,
+        }
+
+
+def split_constants() -> dict[str, Any]:
+    return {"SHORTEST": SHORTEST_SPLIT, "PER_DOUBLING": SPLITS_PER_DOUBLING}
+
+
+@triton.jit
+def empty_state(ROWS: tl.constexpr, PADDED: tl.constexpr) -> tl.tensor:
+    """The peak is finite, so that a block without a visible key scales by exactly 1."""
+    peak = tl.full([ROWS], -1e30, tl.float32)
+    return peak, tl.zeros([ROWS], tl.float32), tl.zeros([ROWS, PADDED], tl.float32)
+
+
+@triton.jit
+def empty_split(ROWS: tl.constexpr, PADDED: tl.constexpr, SWAPS: tl.constexpr) -> tl.tensor:
+    """Within a split, `total` has several equal columns: see `add_block`.
+
+    The compiler lays out all three products as it does that one, and it deals the warps out over
+    the longer side. So a narrow tile gets more columns than rows.
+    """
+    COLUMNS: tl.constexpr = 64 if SWAPS else 16 if ROWS >= 64 else 2 * ROWS
+    peak, _, sums = empty_state(ROWS, PADDED)
+    return peak, tl.zeros([ROWS, COLUMNS], tl.float32), sums
+
+
+@triton.jit
+def _dot(left: tl.tensor, right: tl.tensor, sums: tl.tensor, SWAPS: tl.constexpr) -> tl.tensor:
+    """Hopper's matrix instruction wants 64 rows. A narrower tile can be its columns instead."""
+    if SWAPS:
+        result = tl.dot(right.T, left.T, sums.T, input_precision="ieee").T
+    else:
+        result = tl.dot(left, right, sums, input_precision="ieee")
+    return result
+
+
+@triton.jit
+def add_block(
+    peak: tl.tensor,
+    totals: tl.tensor,
+    sums: tl.tensor,
+    query: tl.tensor,  # [ROWS, PADDED]
+    own: tl.tensor,  # [ROWS], each row's position
+    keys: tl.tensor,  # where the KV head begins
+    values: tl.tensor,
+    pages: tl.tensor,
+    seen: tl.tensor,  # [KEYS], the block's positions
+    end: tl.tensor,  # nothing is stored from this position on
+    window: tl.tensor,
+    SCALE: tl.constexpr,
+    CAP: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    PAGE: tl.constexpr,
+    SWAPS: tl.constexpr,
+) -> tl.tensor:
+    features = tl.arange(0, query.shape[1])[None, :]
+    kv_indices = tl.load(pages + seen // PAGE, seen < end, 0) * PAGE + seen % PAGE  # 64 bits
+    places = kv_indices[:, None] * (KV_HEADS * SIZE) + features
+    is_stored = (seen < end)[:, None] & (features < SIZE)
+    key = tl.load(keys + places, is_stored, 0.0)
+    scores = _dot(query, key.T, tl.zeros([own.shape[0], seen.shape[0]], tl.float32), SWAPS) * SCALE
+    if CAP > 0:
+        scores = CAP * (2 * tl.sigmoid(scores * (2 / CAP)) - 1)
+    distance = (own[:, None] - seen[None, :]).to(tl.uint32)  # a later key wraps round to far away
+    scores = tl.where(distance < window.to(tl.uint32), scores, -float("inf"))
+    new_peak = tl.maximum(peak, tl.max(scores, 1))
+    shrink = tl.exp2(peak - new_peak)[:, None]
+    weights = tl.exp2(scores - new_peak[:, None]).to(key.dtype)
+    value = tl.load(values + places, is_stored, 0.0)
+    sums = _dot(weights, value, sums * shrink, SWAPS)
+    # The order of `tl.sum` would depend on the tiling. That of a product with ones does not.
+    ones = tl.full([seen.shape[0], totals.shape[1]], 1, tl.float32).to(key.dtype)
+    return new_peak, _dot(weights, ones, totals * shrink, SWAPS), sums
+
+
+@triton.jit
+def fold(
+    peak: tl.tensor,
+    total: tl.tensor,
+    sums: tl.tensor,
+    next_peak: tl.tensor,
+    next_total: tl.tensor,
+    next_sums: tl.tensor,
+) -> tl.tensor:
+    """Add the next split's state to that of all before it."""
+    new_peak = tl.maximum(peak, next_peak)
+    old, new = tl.exp2(peak - new_peak), tl.exp2(next_peak - new_peak)
+    return new_peak, total * old + next_total * new, sums * old[:, None] + next_sums * new[:, None]

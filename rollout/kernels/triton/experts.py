@@ -1,0 +1,180 @@
+"""A mixture of experts in four launches after the router's product, with nothing read back.
+
+A pair is a token and one of its experts, numbered `choice * tokens + token`. The pairs are grouped
+into tiles of one expert each, and both products take a tile at a time. The grids cover the most
+tiles that any routing could need, so they suit a graph; spare programs end at once. The second
+product scales each pair by its share, and so leaves one term of the result for each choice.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from rollout.kernels.interface import ExpertWeights, Routing
+from rollout.kernels.triton.launch import ceil_div, launch, next_power_of_2, wait_for_inputs
+from rollout.kernels.triton.matmul import multiply, store_tile, tile_rows
+from rollout.kernels.triton.sums import load_terms, pairwise_sum, term_layout
+from rollout.kernels.triton.tiles import ProductTiling
+
+GROUPING_BLOCK = 1024  # pairs that a program looks at in one go
+
+
+@triton.jit(do_not_specialize=["term_stride"])
+def route_kernel(
+    logits: tl.tensor,  # [TERMS, tokens, EXPERTS]
+    chosen: tl.tensor,  # [CHOICES, tokens]
+    shares: tl.tensor,
+    term_stride: tl.tensor,
+    TERMS: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    PADDED: tl.constexpr,
+    CHOICES: tl.constexpr,
+    NORMALISES: tl.constexpr,
+    OVERLAPS: tl.constexpr,
+) -> None:
+    wait_for_inputs(OVERLAPS)
+    token, experts = tl.program_id(0), tl.arange(0, PADDED)[None, :]
+    is_expert = experts < EXPERTS
+    scores = load_terms(logits + token * EXPERTS + experts, term_stride, is_expert, TERMS)
+    # Even a row of NaNs must choose real and distinct experts. Its shares stay NaN.
+    ranked = tl.where(is_expert & (scores == scores), scores, -float("inf"))
+    weights = tl.where(is_expert, tl.exp(scores - tl.max(ranked)), 0.0)
+    choices = tl.full([1, PADDED], CHOICES, tl.int32)  # each expert's place among the best
+    for choice in range(CHOICES):
+        is_free = is_expert & (choices == CHOICES)
+        best = tl.max(tl.where(is_free, ranked, -float("inf")))
+        winner = tl.min(tl.where(is_free & (ranked == best), experts, PADDED))
+        choices = tl.where(experts == winner, choice, choices)
+    is_chosen = choices < CHOICES
+    total = pairwise_sum(tl.where(is_chosen, weights, 0.0) if NORMALISES else weights)
+    pairs = choices * tl.num_programs(0) + token
+    tl.store(chosen + pairs, experts, is_chosen)
+    tl.store(shares + pairs, weights / total, is_chosen)
+
+
+def route(logits: Tensor, per_token: int, normalises: bool) -> Routing:
+    tokens, experts = logits.shape[-2:]
+    terms, term_stride = term_layout(logits)
+    chosen = logits.new_empty((per_token, tokens), dtype=torch.int32)
+    shares = logits.new_empty((per_token, tokens))
+    launch(
+        route_kernel,
+        (tokens,),
+        *(logits, chosen, shares, term_stride),
+        TERMS=terms,
+        EXPERTS=experts,
+        PADDED=next_power_of_2(experts),
+        CHOICES=per_token,
+        NORMALISES=normalises,
+        num_warps=1,
+    )
+    return Routing(chosen.T, shares.T)
+
+
+@triton.jit(do_not_specialize=["pairs", "most_tiles"])
+def group_kernel(
+    chosen: tl.tensor,  # [pairs]
+    members: tl.tensor,  # [most_tiles, TOKENS]: each tile's pairs, and then -1
+    tile_experts: tl.tensor,  # [most_tiles]: each tile's expert, or -1 if it is spare
+    pairs: tl.tensor,
+    most_tiles: tl.tensor,
+    PADDED: tl.constexpr,
+    TOKENS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    OVERLAPS: tl.constexpr,
+) -> None:
+    """One program for each expert. All count all pairs, so none has to wait for another."""
+    wait_for_inputs(OVERLAPS)
+    expert, experts, block = tl.program_id(0), tl.arange(0, PADDED), tl.arange(0, BLOCK)
+    counts = tl.zeros([PADDED], tl.int32)
+    for start in range(0, pairs, BLOCK):
+        inside = start + block < pairs
+        counts += tl.histogram(tl.load(chosen + start + block, inside, 0), PADDED, inside)
+    tiles = tl.cdiv(counts, TOKENS)
+    if expert == 0:
+        for start in range(tl.sum(tiles), most_tiles, BLOCK):
+            tl.store(tile_experts + start + block, -1, start + block < most_tiles)
+
+    place = tl.sum(tl.where(experts < expert, tiles, 0)) * TOKENS
+    for start in range(0, pairs, BLOCK):
+        is_own = tl.load(chosen + start + block, start + block < pairs, -1) == expert
+        places = place + tl.cumsum(is_own.to(tl.int32), 0) - 1
+        tl.store(members + places, start + block, is_own)
+        tl.store(tile_experts + places // TOKENS, expert, is_own & (places % TOKENS == 0))
+        place += tl.sum(is_own.to(tl.int32))
+    padding = place + tl.arange(0, TOKENS)
+    tl.store(members + padding, -1, padding < tl.cdiv(place, TOKENS) * TOKENS)
+
+
+@triton.jit(do_not_specialize=["inputs"])
+def expert_matmul_kernel(
+    x: tl.tensor,  # [inputs, columns]: a row for each token, or for each pair
+    weight: tl.tensor,  # [experts, stride, columns]
+    members: tl.tensor,
+    tile_experts: tl.tensor,
+    shares: tl.tensor,  # [pairs] for the second product; None for the first, which is gated
+    out: tl.tensor,  # [pairs, rows]
+    inputs: tl.tensor,
+    stride: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    TOKENS: tl.constexpr,
+    ROWS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    EVEN: tl.constexpr,
+    OVERLAPS: tl.constexpr,
+) -> None:
+    GATED: tl.constexpr = shares is None
+    row_tiles = tl.cdiv(2 * rows if GATED else rows, ROWS)
+    tile, row_tile = tl.program_id(0) // row_tiles, tl.program_id(0) % row_tiles
+    wait_for_inputs(OVERLAPS)
+    expert = tl.load(tile_experts + tile)
+    pair = tl.load(members + tile * TOKENS + tl.arange(0, TOKENS))
+    if expert >= 0:
+        is_pair = pair >= 0
+        weights = weight + (expert * stride + tile_rows(row_tile, rows, ROWS, GATED)) * columns
+        own = x + (pair % inputs).to(tl.int64) * columns
+        sums = multiply(weights, own, is_pair, 0, columns, DEPTH, EVEN)
+        if not GATED:
+            sums *= tl.load(shares + pair, is_pair, 0.0)[None, :]
+        store_tile(out + pair.to(tl.int64) * rows, sums, is_pair, row_tile, rows, GATED)
+
+
+def mix(x: Tensor, weights: ExpertWeights, routing: Routing, tiling: ProductTiling) -> Tensor:
+    """Terms: [choices, tokens, hidden]."""
+    chosen, shares = routing.experts.T.contiguous(), routing.shares.T.contiguous()
+    pairs, hidden = chosen.numel(), x.shape[1]
+    most_tiles = min(pairs, pairs // tiling.tokens + weights.count)
+    members = chosen.new_empty((most_tiles, tiling.tokens))
+    tile_experts = chosen.new_empty(most_tiles)
+    block = GROUPING_BLOCK if pairs > GROUPING_BLOCK // 8 else GROUPING_BLOCK // 8
+    launch(
+        group_kernel,
+        (weights.count,),
+        *(chosen, members, tile_experts, pairs, most_tiles),
+        PADDED=max(next_power_of_2(weights.count), 32),
+        TOKENS=tiling.tokens,
+        BLOCK=block,
+        num_warps=ceil_div(block, 128),
+    )
+    for matrix, rows, scales in (
+        (weights.gate_up, weights.inner, None),
+        (weights.down, hidden, shares),
+    ):
+        out = x.new_empty((pairs, rows))
+        row_tiles = ceil_div(2 * rows if scales is None else rows, tiling.rows)
+        launch(
+            expert_matmul_kernel,
+            (most_tiles * row_tiles,),
+            *(x, matrix.data, members, tile_experts, scales, out),
+            *(len(x), matrix.rows // weights.count, rows, matrix.columns),
+            TOKENS=tiling.tokens,
+            ROWS=tiling.rows,
+            DEPTH=tiling.depth,
+            EVEN=matrix.columns % tiling.depth == 0,
+            num_warps=tiling.warps,
+            num_stages=tiling.stages,
+        )
+        x = out
+    return x.view(*chosen.shape, hidden)

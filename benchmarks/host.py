@@ -38,23 +38,55 @@ class FakeRunner:
         ]
 
 
-def prompt(seed):
-    return random.Random(seed).choices(range(40000), k=PROMPT)
+def prompt(seed, length=PROMPT):
+    return random.Random(seed).choices(range(40000), k=length)
 
 
-def step_seconds(running):
-    """Planning and absorbing one decode step, with the prefix cache on and the runner included."""
-    core = Core(FakeRunner(), Scheduler(running * 64, 8192, running), overlaps=True)
-    core.submit([Request(key, prompt(key), SamplingParams(), key, REPLY) for key in range(running)])
-    while core.scheduler.waiting:
+class BuildingRunner(FakeRunner):
+    """It also turns each plan into the kernels' index tensors."""
+
+    def __init__(self):
+        import torch  # not in the front end's process, which runs this file too
+
+        from rollout.engine.batch import BatchBuilder
+
+        self._batches = BatchBuilder(torch.device("cpu"), scratch_page=0)
+
+    def launch(self, plan):
+        self._batches.build(plan)
+        return plan
+
+
+def step_seconds(running, context):
+    """Of one decode step, with the prefix cache on: planning and building it, and all of it."""
+    scheduler = Scheduler(running * (context + REPLY) // 8, running * context, running)
+    core, spent = Core(BuildingRunner(), scheduler, overlaps=True), []
+    prompts = (prompt(key, context) for key in range(running))
+    core.submit(
+        [Request(key, ids, SamplingParams(), key, REPLY) for key, ids in enumerate(prompts)]
+    )
+    while scheduler.waiting:
         core.step()
-    times = []
+
+    def timed(function):
+        def call(*args):
+            began = time.perf_counter()
+            result = function(*args)
+            spent.append(time.perf_counter() - began)
+            return result
+
+        return call
+
+    scheduler.plan, core.runner.launch = timed(scheduler.plan), timed(core.runner.launch)
+    planning, whole = [], []
     for _ in range(8):  # 16 steps at a time, since a sequence fills a page in so many
+        spent.clear()
         began = time.perf_counter()
         for _ in range(16):
             core.step()
-        times.append((time.perf_counter() - began) / 16)
-    return statistics.median(times)
+        whole.append((time.perf_counter() - began) / 16)
+        planning.append(sum(spent) / 16)
+    return statistics.median(planning), statistics.median(whole)
 
 
 async def front_end_tokens_per_second(url):
@@ -100,8 +132,13 @@ def as_server():
 
 def main():
     calm_the_collector()  # as an engine does
-    for running in (256, 1024, 4096):
-        print(f"{running:5} sequences: {step_seconds(running) * 1e3:5.2f} ms per step", flush=True)
+    for running, context in ((256, 256), (256, 4000), (256, 32000), (1024, 256), (4096, 256)):
+        planning, whole = step_seconds(running, context)
+        print(
+            f"{running:5} sequences at a context of {context:5}: {whole * 1e3:5.2f} ms per step, "
+            f"{planning * 1e3:5.2f} of them to plan and build it",
+            flush=True,
+        )
     environment = os.environ | {"PYTHONPATH": str(Path(__file__).parent)}
     command = [sys.executable, __file__, "serve"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as server:

@@ -1,8 +1,9 @@
 """Speed with drafts over speed without, on a tail that edits a function and on the usual workloads.
 
-python benchmarks/speculation.py [--runs 5]
+python benchmarks/speculation.py [--runs 5] [flags of rollout serve]
 
-Two servers take turns at the same seeded requests, and must return the same bits.
+Two servers take turns at the same seeded requests, and must return the same bits. On a GPU,
+that takes --enable-deterministic-inference, and a --max-total-tokens that leaves room for both.
 """
 
 import argparse
@@ -52,15 +53,15 @@ def timed(url, requests):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--model-path", default=MODEL)
     parser.add_argument("--workloads", nargs="+", default=["edit", *workloads.NAMES])
     parser.add_argument("--runs", type=int, default=5, help="each has seeds of its own")
-    args = parser.parse_args()
+    args, flags = parser.parse_known_args()
     tokenizer = AutoTokenizer.from_pretrained(args.model_path)
     with (
-        serving(args.model_path, "--speculative-algorithm", "NGRAM") as (drafting, _),
-        serving(args.model_path, "--speculative-algorithm", "NONE") as (plain, _),
+        serving(args.model_path, "--speculative-algorithm", "NGRAM", *flags) as (drafting, _),
+        serving(args.model_path, "--speculative-algorithm", "NONE", *flags) as (plain, _),
     ):
         for name in args.workloads:
             ratios = []

@@ -1,0 +1,127 @@
+"""Programs and files from the last release keep working. `record.py` wrote the expectations."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.compatibility import record, replies, stored, surface
+from tests.support.device import cpu_only
+from trainer_bridge import RolloutClient, RolloutStream
+
+pytestmark = cpu_only
+
+COMMIT = "71a87a8"
+RELEASE = Path(__file__).with_name("releases") / COMMIT
+OLD_TRAINER = """
+import sys, rollout, transformers
+from trainer_bridge import RolloutClient, RolloutStream, WeightSync
+
+assert rollout.__file__.startswith(sys.argv[3])
+model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[2])
+with RolloutClient(sys.argv[1]) as client:
+    for version, transport in enumerate(["distributed", "tensor", "disk"]):
+        WeightSync(client, model, transport, version=version).close()
+    with RolloutStream(client, ["Hi"], lambda *_: 0, n=2, max_new_tokens=3) as stream:
+        batch = stream.next_batch(groups=1)
+    assert batch.versions[batch.loss_mask].unique().tolist() == [2]
+"""
+
+
+def recorded(name):
+    return json.loads((RELEASE / name).read_text())
+
+
+def lines_of(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def assert_kept(old, new):
+    """More may be added, but nothing may go or change."""
+    kept = {name: {key: new[name].get(key, "gone") for key in old[name]} for name in old}
+    assert kept == old
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("model")
+
+
+@pytest.fixture(scope="module")
+def tiny(folder):
+    with replies.start_server(folder) as running:
+        yield running
+
+
+def test_python_names_and_flags():
+    assert_kept(recorded("python.json"), surface.python_names())
+    assert_kept(recorded("flags.json"), surface.flags())
+
+
+@pytest.mark.parametrize("family", surface.FAMILIES)
+def test_sampled_bits(family, tmp_path):
+    assert surface.sampled_bits(tmp_path, family) == recorded("bits.json")[family]
+
+
+def test_config_digests(tmp_path):
+    digests = recorded("digests.json")
+    assert {family: record.config_digest(tmp_path, family) for family in digests} == digests
+
+
+def test_routes_and_their_replies(tiny, folder):
+    assert_kept(recorded("routes.json"), surface.routes(tiny))
+    old, new = lines_of(RELEASE / "generation.jsonl"), replies.generation_replies(tiny, folder)
+    for call, before, now in zip(replies.GENERATION, old, new, strict=True):
+        assert now == before, call
+
+
+def test_embedding_replies(tmp_path):
+    old, new = lines_of(RELEASE / "embedding.jsonl"), replies.embedding_replies(tmp_path)
+    for call, before, now in zip(replies.EMBEDDING, old, new, strict=True):
+        assert now == before, call
+
+
+def test_a_killed_run_goes_on_to_the_same_file(tiny, folder, tmp_path):
+    whole = (RELEASE / "samples.jsonl").read_bytes()
+    output = tmp_path / "samples.jsonl"
+    output.write_bytes(whole[: len(whole) * 2 // 5])
+    summary = stored.run_offline(RELEASE / "run.yaml", str(folder), str(output))
+    assert output.read_bytes() == whole and "resumed_samples        2" in summary
+
+
+def test_a_saved_position_and_a_log_go_on_with_the_same_samples(tiny, tmp_path):
+    log = shutil.copytree(RELEASE / "log", tmp_path / "log")
+    stored.train(tiny.url, log, range(2, 4), recorded("position.json"))
+    for path in (RELEASE / "log" / "samples").iterdir():
+        assert (log / "samples" / path.name).read_bytes() == path.read_bytes()
+    old, new = (lines_of(each / "metrics.jsonl") for each in (RELEASE / "log", log))
+    timed = {"tokens_per_second": 0}
+    assert new[:2] == old[:2] and [x | timed for x in new] == [x | timed for x in old]
+
+
+def test_the_types_that_users_are_handed(server, b):
+    with RolloutClient(server.url) as client:
+        push = client.update_weights(b.path, weight_version="1")
+        with RolloutStream(client, [[5]], lambda *_: 0, n=1, max_new_tokens=1) as stream:
+            (group,) = stream.next_batch(groups=1).groups
+    assert {type(each).__name__: surface.describe_class(type(each)) for each in (push, group)} == {
+        "Push": {"fields": ["weight_version", "checksum", "servers", "seconds", "stall_seconds"]},
+        "Group": {"fields": ["id", "index", "data", "samples", "rewards"], "versions": "attribute"},
+    }
+
+
+def test_that_release_s_bridge_trains_against_this_server(server, b, server_b, tmp_path):
+    command = ["git", "archive", COMMIT, "rollout", "trainer_bridge"]
+    archive = subprocess.run(command, cwd=RELEASE.parents[3], capture_output=True)
+    if archive.returncode:
+        pytest.skip("this checkout does not have the release's commit")
+    subprocess.run(["tar", "-x", "-C", tmp_path], input=archive.stdout, check=True)
+    command = [sys.executable, "-c", OLD_TRAINER, server.url, b.path, tmp_path]
+    environment = os.environ | {"PYTHONPATH": str(tmp_path)}
+    result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert server.checksum() == server_b.checksum()

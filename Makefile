@@ -63,8 +63,7 @@ nccl-check:
 
 gpu-test:
 	$(PYTHON) -m pytest --numprocesses 8 --dist loadfile \
-		tests/kernels/test_triton.py tests/test_api.py tests/models tests/updates tests/parallel/test_layouts.py \
-		tests/engine/test_exact.py tests/engine/test_models.py tests/engine/test_speculation.py \
-		tests/server/test_sampling.py tests/server/test_requests.py tests/server/test_stops.py \
-		tests/agents/test_grammars.py tests/agents/test_operations.py tests/agents/test_openai.py \
-		tests/bridge/test_sync.py tests/bridge/test_stream.py
+		tests/kernels/test_triton.py tests/test_api.py tests/models tests/engine/test_exact.py \
+		tests/engine/scheduling/test_speculation.py tests/engine/execution/test_lora.py \
+		tests/server/generate tests/server/weights tests/frontend/test_layouts.py \
+		tests/trainer_bridge/test_sync.py tests/trainer_bridge/test_stream.py

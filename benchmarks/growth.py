@@ -14,7 +14,7 @@ import torch
 from serving import MODEL, generate_body, generate_together, serving
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from rollout.constants import PAGE_SIZE
+from rollout.protocol.constants import PAGE_SIZE
 
 MB = 1e6
 

@@ -15,13 +15,13 @@ from types import SimpleNamespace
 
 from serving import MODEL
 
-from rollout.commands import Started
-from rollout.engine.core import Core
-from rollout.engine.plan import Result
-from rollout.engine.scheduler import Scheduler
-from rollout.messages import Request, Token
-from rollout.sampling import SamplingParams
-from rollout.system import calm_the_collector
+from rollout.engine.scheduling.core import Core
+from rollout.engine.scheduling.plan import Result
+from rollout.engine.scheduling.scheduler import Scheduler
+from rollout.protocol.commands import Started
+from rollout.protocol.messages import Request, Token
+from rollout.protocol.sampling import SamplingParams
+from rollout.runtime.system import calm_the_collector
 
 PROMPT, REPLY, CLIENTS, REQUESTS = 256, 512, 512, 2048
 
@@ -48,7 +48,7 @@ class BuildingRunner(FakeRunner):
     def __init__(self):
         import torch  # not in the front end's process, which runs this file too
 
-        from rollout.engine.batch import BatchBuilder
+        from rollout.engine.execution.batch import BatchBuilder
 
         self._batches = BatchBuilder(torch.device("cpu"), scratch_page=0)
 
@@ -101,7 +101,7 @@ async def front_end_tokens_per_second(url):
 
 
 def as_worker():
-    from rollout.engine import startup, worker
+    from rollout.engine.process import startup, worker
 
     startup.build_runner = lambda *_: (
         FakeRunner(),
@@ -112,7 +112,7 @@ def as_worker():
 
 def as_server():
     from rollout import cli
-    from rollout.frontend import process
+    from rollout.frontend.replicas import process
 
     process.WORKER = "host"
     cli.main(

@@ -15,9 +15,9 @@ import time
 from serving import MODEL
 
 from rollout import SamplingParams, Settings
-from rollout.engine.startup import build_core, build_runner
+from rollout.engine.process.startup import build_core, build_runner
 from rollout.frontend.model import resolve_model
-from rollout.messages import Place, Request
+from rollout.protocol.messages import Place, Request
 
 PARTS = {
     "products": ["linear"],

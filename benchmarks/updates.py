@@ -29,7 +29,7 @@ from serving import MODEL, serving
 from transformers import AutoTokenizer
 
 from rollout.checkpoint import Checkpoint
-from rollout.side_group import build_backend, host_store
+from rollout.runtime.process_groups import build_backend, host_store
 
 LOAD = 32
 BUCKET_BYTES = 64 * 2**20

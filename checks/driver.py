@@ -8,12 +8,12 @@ import tempfile
 import torch
 from safetensors.torch import save_file
 
-from rollout.commands import Files, LoadAdapter, Start, Switch
-from rollout.config import Settings
-from rollout.engine.startup import build_core, build_runner
-from rollout.messages import AdapterRef, Place, Request
-from rollout.model_spec import read_spec
-from rollout.sampling import SamplingParams
+from rollout.engine.process.startup import build_core, build_runner
+from rollout.models.spec import read_spec
+from rollout.protocol.commands import Files, LoadAdapter, Start, Switch
+from rollout.protocol.messages import AdapterRef, Place, Request
+from rollout.protocol.sampling import SamplingParams
+from rollout.protocol.settings import Settings
 
 
 def free_memory():

@@ -17,7 +17,7 @@ import torch
 from checks import gpu_engine, gpu_kernels, gpu_peers, gpu_speed
 from checks.driver import start_engine
 from checks.shapes import MEASURED, QWEN3_06B, QWEN3_30B_A3B, TOY, product_shapes
-from rollout.system import collect_rarely
+from rollout.runtime.system import collect_rarely
 
 TIME_LIMIT = 8 * 60
 PARTS = ("kernels", "engine", "speed", "switch", "peers")

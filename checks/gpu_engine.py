@@ -9,8 +9,8 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from checks.driver import free_memory, random_prompts, start_engine
-from rollout.messages import MemoryTag
-from rollout.names import canonical
+from rollout.models.names import canonical
+from rollout.protocol.messages import MemoryTag
 
 ALL_MEMORY = list(get_args(MemoryTag))
 

@@ -9,14 +9,14 @@ import numpy as np
 import torch
 
 from checks.driver import Driver, free_memory, random_prompts
-from rollout.constants import PAGE_SIZE
-from rollout.engine.core import Core
-from rollout.engine.models.decoder import Decoder
-from rollout.engine.runner import Runner
-from rollout.engine.scheduler import Scheduler
-from rollout.engine.weights.files import dummy_tensors
+from rollout.checkpoint.tensors import dummy_tensors
+from rollout.engine.execution.runner import Runner
+from rollout.engine.scheduling.core import Core
+from rollout.engine.scheduling.scheduler import Scheduler
 from rollout.kernels import choose_kernels
-from rollout.model_spec import read_spec
+from rollout.models.decoder import Decoder
+from rollout.models.spec import read_spec
+from rollout.protocol.constants import PAGE_SIZE
 
 GROUP = 8
 TOKEN_BUDGET = 8192  # a server's default

@@ -22,10 +22,8 @@ from msgspec.structs import replace
 
 from checks.compiling import compile_all, registers_and_spills, specialisation_of
 from checks.shapes import MEASURED, product_shapes
-from rollout.constants import PAGE_SIZE
-from rollout.engine import cuda
-from rollout.engine.batch import BatchBuilder
-from rollout.engine.plan import Chunk
+from rollout.engine.execution.batch import BatchBuilder
+from rollout.engine.scheduling.plan import Chunk
 from rollout.kernels.interface import ExpertWeights, LayerCache, Matrix, Routing
 from rollout.kernels.triton import experts, tiles
 from rollout.kernels.triton.activation import gated_silu
@@ -36,7 +34,9 @@ from rollout.kernels.triton.launch import ceil_div, current_chip, recording
 from rollout.kernels.triton.matmul import matmul
 from rollout.kernels.triton.norm import add_norm
 from rollout.kernels.triton.tiles import AttentionTiling, Entry, Product, ProductTiling
-from rollout.model_spec import read_spec
+from rollout.models.spec import read_spec
+from rollout.protocol.constants import PAGE_SIZE
+from rollout.runtime import cuda
 
 DTYPE = torch.bfloat16
 # The batch that is timed, and the largest that its winner serves.

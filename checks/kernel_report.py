@@ -14,13 +14,13 @@ import torch
 
 from checks.compiling import arguments_of, compile_all, compile_for, registers_and_spills
 from checks.shapes import LLAMA_8B, MEASURED
-from rollout.engine.models.decoder import Decoder
-from rollout.engine.runner import Runner
-from rollout.engine.startup import largest_step
+from rollout.engine.execution.runner import Runner
+from rollout.engine.process.startup import largest_step
 from rollout.kernels import choose_kernels
 from rollout.kernels.interface import LoraBatch
 from rollout.kernels.triton.launch import Chip, recording
-from rollout.model_spec import read_spec
+from rollout.models.decoder import Decoder
+from rollout.models.spec import read_spec
 
 META = torch.device("meta")
 # The most for one block. A chip without a table may be one of the small ones, such as sm_89.

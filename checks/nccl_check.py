@@ -23,7 +23,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from checks.shapes import QWEN3_06B, TOY
 from trainer_bridge import RolloutClient, WeightSync
-from trainer_bridge.group import Group
+from trainer_bridge.sync.group import Group
 
 PUSHES = 3
 RECOVERY_SECONDS = 30

@@ -1,6 +1,6 @@
 """The configs of real models, for checks that run on random weights."""
 
-from rollout.model_spec import read_spec
+from rollout.models.spec import read_spec
 
 QWEN3_06B = {
     "model_type": "qwen3",

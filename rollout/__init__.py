@@ -2,22 +2,22 @@
 
 from typing import TYPE_CHECKING
 
-from rollout.exports import on_first_use
+from rollout.runtime.exports import on_first_use
 
 if TYPE_CHECKING:
     from rollout.api import Engine
-    from rollout.config import Settings
+    from rollout.data.sample import Sample
     from rollout.errors import RolloutError
-    from rollout.sample import Sample
-    from rollout.sampling import SamplingParams
+    from rollout.protocol.sampling import SamplingParams
+    from rollout.protocol.settings import Settings
 
 __all__ = ["Engine", "RolloutError", "Sample", "SamplingParams", "Settings"]
 
 _HOMES = {
-    "Engine": "api",
-    "RolloutError": "errors",
-    "Sample": "sample",
-    "SamplingParams": "sampling",
-    "Settings": "config",
+    "Engine": "rollout.api",
+    "RolloutError": "rollout.errors",
+    "Sample": "rollout.data.sample",
+    "SamplingParams": "rollout.protocol.sampling",
+    "Settings": "rollout.protocol.settings",
 }
 __getattr__ = on_first_use(__name__, _HOMES)

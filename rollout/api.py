@@ -11,18 +11,18 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from msgspec.structs import asdict
 
-from rollout.commands import Files
-from rollout.config import Settings
+from rollout.data.prompts import Prompt, as_prompts
+from rollout.data.sample import Sample
 from rollout.errors import InvalidInput, Unavailable
 from rollout.frontend.frontend import Frontend
 from rollout.frontend.requests import LiveRequest
-from rollout.frontend.text import final_text
 from rollout.frontend.updates import Policy
-from rollout.messages import InFlight, Logprobs
-from rollout.prompts import Prompt, as_prompts
-from rollout.sample import Sample
-from rollout.sampling import Natural, SamplingParams, checked_params
-from rollout.validation import convert
+from rollout.protocol.commands import Files
+from rollout.protocol.messages import InFlight, Logprobs
+from rollout.protocol.sampling import Natural, SamplingParams, checked_params
+from rollout.protocol.settings import Settings
+from rollout.protocol.validation import convert
+from rollout.text.output import final_text
 
 if TYPE_CHECKING:
     from torch import Tensor

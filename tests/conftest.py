@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 from hypothesis import settings
 
-from rollout.system import collect_rarely
+from rollout.runtime.system import collect_rarely
 
 collect_rarely()
 os.environ |= {
@@ -81,3 +81,26 @@ def server_b(b):
 
     with Server(b.path) as running:
         yield running
+
+
+@pytest.fixture
+def client(server):
+    from trainer_bridge import RolloutClient
+
+    with RolloutClient(server.url) as made:
+        yield made
+
+
+@pytest.fixture(scope="session")
+def _second_server(a):
+    from tests.support.server import Server
+
+    with Server(a.path) as running:
+        yield running
+
+
+@pytest.fixture
+def second(_second_server, a):
+    """Another server like `server`."""
+    _second_server.reset(a.path)
+    return _second_server

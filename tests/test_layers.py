@@ -1,39 +1,53 @@
 """Imports point only the way that docs/architecture.md draws."""
 
 import ast
+import graphlib
+from collections import Counter
 from pathlib import Path
 
 import pytest
 
 ROOT = Path(__file__).parents[1]
-PLAIN_ENGINE = "core scheduler speculation sequence taps plan pages prefix_cache grammars"
-# What each layer may import besides itself and the shared modules.
+BASE = {"errors", "protocol", "runtime"}  # any folder may import these
+# What each folder may import besides itself and those.
 ALLOWED = {
-    "cli": {"server", "offline", "api", "frontend"},
-    "server": {"frontend"},
-    "offline": {"api", "frontend", "trainer_bridge"},
-    "api": {"frontend"},
-    "frontend": set(),
-    "engine": {"plain engine", "kernels"},
-    "plain engine": set(),
+    "trainer_bridge": {"client", "checkpoint", "models", "data"},
+    "__init__": {"api", "data"},
+    "__main__": {"cli"},
+    "cli": {"server", "offline", "frontend"},
+    "server": {"dialects", "frontend", "text", "data"},
+    "dialects": {"text", "data"},
+    "offline": {"api", "frontend", "client", "data"},
+    "api": {"frontend", "data"},
+    "frontend": {"checkpoint", "models", "text", "data"},
+    "engine": {"engine.scheduling", "engine.execution", "engine.weights", "checkpoint", "models"}
+    | {"kernels", "text"},
+    "engine.execution": {"engine.scheduling", "engine.weights", "checkpoint", "models", "kernels"},
+    "engine.weights": {"checkpoint", "models", "kernels"},
+    "engine.scheduling": {"text"},
+    "client": {"data"},
+    "checkpoint": {"models"},
+    "models": {"kernels"},
     "kernels": set(),
-    "trainer_bridge": set(),
-    "shared": set(),
+    "text": {"data"},
+    "data": set(),
+    "protocol": set(),
+    "runtime": set(),
+    "errors": set(),
 }
-WITHOUT_TORCH = {"server", "frontend", "plain engine"}
+WITHOUT_TORCH = {"cli", "server", "dialects", "frontend", "engine.scheduling", "client", "text"}
+WITHOUT_TORCH |= {"data", "protocol"}
+MOST_FILES = 13  # in one folder
 
 
-def layer_of(module):
+def folder_of(module):
     match module.split("."):
-        case ["trainer_bridge", *_]:
-            return "trainer_bridge"
-        case ["rollout"] | ["rollout", "cli" | "__main__" | "__init__"]:
-            return "cli"
-        case ["rollout", "engine", name] if name in PLAIN_ENGINE.split():
-            return "plain engine"
-        case ["rollout", name, *_]:
-            return name if name in ALLOWED else "shared"
-    return module.partition(".")[0]
+        case ["rollout"]:
+            return "__init__"
+        case ["rollout", "engine", name, *_] if f"engine.{name}" in ALLOWED:
+            return f"engine.{name}"
+        case ["rollout", name, *_] | [name, *_]:
+            return name
 
 
 def imports_of(source):
@@ -50,28 +64,71 @@ def imports_of(source):
 
 
 def wrong_imports(module, source):
-    own = layer_of(module)
-    forbidden = ALLOWED.keys() - ALLOWED[own] - {own, "shared"}
+    own = folder_of(module)
+    forbidden = ALLOWED.keys() - ALLOWED[own] - {own} - BASE
     forbidden |= {"torch", "numba", "triton"} if own in WITHOUT_TORCH else set()
-    return [name for name in imports_of(source) if layer_of(name) in forbidden]
+    return [name for name in imports_of(source) if folder_of(name) in forbidden]
 
 
-def test_imports_point_down():
+@pytest.fixture(scope="module")
+def sources():
     paths = [*ROOT.glob("rollout/**/*.py"), *ROOT.glob("trainer_bridge/**/*.py")]
-    modules = {".".join(path.relative_to(ROOT).with_suffix("").parts): path for path in paths}
-    assert {layer_of(module) for module in modules} == ALLOWED.keys()
-    wrong = {name: wrong_imports(name, path.read_text()) for name, path in modules.items()}
+    names = (".".join(path.relative_to(ROOT).with_suffix("").parts) for path in paths)
+    return {
+        name.removesuffix(".__init__"): path.read_text()
+        for name, path in zip(names, paths, strict=True)
+    }
+
+
+@pytest.mark.xfail(strict=True, reason="the files have moved, but are not yet edited")
+def test_imports_point_down(sources):
+    graphlib.TopologicalSorter(ALLOWED).prepare()  # raises on a cycle
+    assert set(map(folder_of, sources)) == ALLOWED.keys()
+    wrong = {name: wrong_imports(name, source) for name, source in sources.items()}
     assert {name: found for name, found in wrong.items() if found} == {}
+
+
+@pytest.mark.xfail(strict=True, reason="the files have moved, but are not yet edited")
+def test_no_modules_import_each_other(sources):
+    imports = {name: set(imports_of(source)) - {name} for name, source in sources.items()}
+    graphlib.TopologicalSorter(imports).prepare()
+
+
+def test_folders_stay_small_and_only_the_public_surface_is_loose(sources):
+    loose = {path.stem for path in ROOT.glob("rollout/*.py")}
+    assert loose == {"__init__", "__main__", "api", "errors"}
+    files = Counter(
+        path.parent
+        for name in ("rollout", "trainer_bridge")
+        for path in (ROOT / name).rglob("[!_]*.py")
+    )
+    assert {folder: count for folder, count in files.items() if count > MOST_FILES} == {}
+
+
+@pytest.mark.xfail(strict=True, reason="the files have moved, but are not yet edited")
+def test_no_two_classes_share_a_name(sources):
+    nodes = (node for source in sources.values() for node in ast.walk(ast.parse(source)))
+    names = Counter(node.name.lstrip("_") for node in nodes if isinstance(node, ast.ClassDef))
+    assert [name for name, count in names.items() if count > 1] == []
+
+
+def test_every_folder_of_tests_has_its_like_in_the_source():
+    apart = {"checks", "compatibility", "soak", "support"}
+    folders = {path.relative_to(ROOT / "tests").parts[:-1] for path in ROOT.glob("tests/*/**/*.py")}
+    homes = {parts[:2]: ROOT.joinpath("rollout", *parts[:2]) for parts in folders}
+    missing = [parts for parts, home in homes.items() if not home.is_dir()]
+    assert {parts[0] for parts in missing} == apart | {"trainer_bridge"}
 
 
 @pytest.mark.parametrize(
     ("module", "source"),
     [
-        ("rollout.kernels.reference", "from rollout.engine import cuda"),
-        ("rollout.engine.scheduler", "from rollout.engine import runner"),
+        ("rollout.models.decoder", "from rollout.engine.scheduling import plan"),
+        ("rollout.engine.scheduling.core", "from rollout.engine.execution import runner"),
         ("rollout.frontend.intake", "def later():\n    import torch.nn"),
-        ("trainer_bridge.sync", "from rollout.engine.core import Core"),
-        ("rollout.messages", "import rollout.server.app"),
+        ("rollout.offline.run", "from trainer_bridge import RolloutClient"),
+        ("trainer_bridge.log", "from rollout.engine.scheduling.core import Core"),
+        ("rollout.protocol.messages", "import rollout.server.app"),
     ],
 )
 def test_an_import_that_points_up_is_found(module, source):

@@ -2,17 +2,17 @@
 
 from typing import TYPE_CHECKING
 
-from rollout.exports import on_first_use
+from rollout.runtime.exports import on_first_use
 
 if TYPE_CHECKING:
-    from trainer_bridge.batch import Batch
-    from trainer_bridge.blocking import RolloutClient
-    from trainer_bridge.client import AsyncRolloutClient
-    from trainer_bridge.conversation import Conversation
+    from rollout.client.blocking import RolloutClient
+    from rollout.client.client import AsyncRolloutClient
+    from trainer_bridge.agents.conversation import Conversation
+    from trainer_bridge.fleets.ray_fleet import RayFleet
     from trainer_bridge.log import RunLog
-    from trainer_bridge.ray_fleet import RayFleet
-    from trainer_bridge.stream import RolloutStream
-    from trainer_bridge.sync import WeightSync
+    from trainer_bridge.stream.batch import Batch
+    from trainer_bridge.stream.stream import RolloutStream
+    from trainer_bridge.sync.sync import WeightSync
 
 __all__ = [
     "AsyncRolloutClient",
@@ -26,13 +26,13 @@ __all__ = [
 ]
 
 _HOMES = {
-    "AsyncRolloutClient": "client",
-    "Batch": "batch",
-    "Conversation": "conversation",
-    "RayFleet": "ray_fleet",
-    "RolloutClient": "blocking",
-    "RolloutStream": "stream",
-    "RunLog": "log",
-    "WeightSync": "sync",
+    "AsyncRolloutClient": "rollout.client.client",
+    "Batch": "trainer_bridge.stream.batch",
+    "Conversation": "trainer_bridge.agents.conversation",
+    "RayFleet": "trainer_bridge.fleets.ray_fleet",
+    "RolloutClient": "rollout.client.blocking",
+    "RolloutStream": "trainer_bridge.stream.stream",
+    "RunLog": "trainer_bridge.log",
+    "WeightSync": "trainer_bridge.sync.sync",
 }
 __getattr__ = on_first_use(__name__, _HOMES)

@@ -7,11 +7,11 @@ from typing import Any, Self
 
 import msgspec
 
+from rollout.client.transaction import Push
+from rollout.data.sample import FORMAT_VERSION, as_record
 from rollout.errors import InvalidInput, missing_extra
-from rollout.sample import FORMAT_VERSION, as_record
 from trainer_bridge import ranks
-from trainer_bridge.batch import Batch
-from trainer_bridge.transaction import Push
+from trainer_bridge.stream.batch import Batch
 
 SAMPLES_IN_WANDB = 16  # per step; the files have all
 

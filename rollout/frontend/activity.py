@@ -10,9 +10,9 @@ from typing import NoReturn
 from msgspec.structs import astuple
 from prometheus_client import CollectorRegistry, Histogram
 
-from rollout.config import Settings
 from rollout.frontend.requests import LiveRequest
-from rollout.messages import Status, Totals
+from rollout.protocol.messages import Status, Totals
+from rollout.protocol.settings import Settings
 
 log = logging.getLogger(__name__)
 

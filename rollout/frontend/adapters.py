@@ -8,14 +8,14 @@ from typing import Any
 
 from msgspec import Struct
 
-from rollout import commands
 from rollout.checkpoint import Checkpoint
-from rollout.commands import Files
 from rollout.errors import InvalidInput, RolloutError, name_some
-from rollout.frontend.replicas import Replicas
+from rollout.frontend.replicas.engine import Replicas
 from rollout.frontend.requests import LiveRequests
-from rollout.messages import AdapterRef
-from rollout.validation import convert, without_nulls
+from rollout.protocol import commands
+from rollout.protocol.commands import Files
+from rollout.protocol.messages import AdapterRef
+from rollout.protocol.validation import convert, without_nulls
 
 _CHANGE_THE_FUNCTION = (
     "use_dora",

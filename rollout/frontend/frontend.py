@@ -9,20 +9,20 @@ from typing import Any
 from msgspec import convert
 from msgspec.structs import replace
 
-from rollout import commands
-from rollout.commands import Switched
-from rollout.config import Settings
-from rollout.constants import PAGE_SIZE
 from rollout.errors import InvalidInput, Overloaded, Unavailable
 from rollout.frontend.activity import Activity
 from rollout.frontend.adapters import Adapters
 from rollout.frontend.intake import Intake
 from rollout.frontend.model import resolve_model
-from rollout.frontend.replicas import Replicas
+from rollout.frontend.replicas.engine import Replicas
 from rollout.frontend.requests import LiveRequest, LiveRequests, Submission
 from rollout.frontend.sessions import Sessions
 from rollout.frontend.updates import Policy, Updates
-from rollout.messages import DRAINING, MemoryTag
+from rollout.protocol import commands
+from rollout.protocol.commands import Switched
+from rollout.protocol.constants import PAGE_SIZE
+from rollout.protocol.messages import DRAINING, MemoryTag
+from rollout.protocol.settings import Settings
 
 POLL_SECONDS = 0.02
 

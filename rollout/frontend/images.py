@@ -6,8 +6,8 @@ from pathlib import Path
 
 import httpx
 
-from rollout.config import Settings
 from rollout.errors import InvalidInput
+from rollout.protocol.settings import Settings
 
 FETCH_SECONDS = 20
 

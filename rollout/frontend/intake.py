@@ -3,12 +3,12 @@
 import itertools
 from collections.abc import Collection
 
+from rollout.data.prompts import Prompt
 from rollout.errors import InvalidInput, name_some
 from rollout.frontend.model import Model
-from rollout.messages import Grammar, Logprobs, Processor, Request
-from rollout.prompts import Prompt
-from rollout.sampling import SamplingParams, as_list, derive_seed, fresh_seed
-from rollout.stops import compile_stop_regex
+from rollout.protocol.messages import Grammar, Logprobs, Processor, Request
+from rollout.protocol.sampling import SamplingParams, as_list, derive_seed, fresh_seed
+from rollout.text.stops import compile_stop_regex
 
 _NO_TOKENIZER = "the server was started with --skip-tokenizer-init"
 _OWN_LOGPROB = Logprobs()

@@ -9,12 +9,12 @@ from msgspec import json
 from msgspec.structs import replace
 
 from rollout.checkpoint import Checkpoint
-from rollout.commands import Files, Start
-from rollout.config import Settings
 from rollout.errors import InvalidInput
-from rollout.frontend.tokenizer import Tokenizer
-from rollout.layout import check_tp_size
-from rollout.model_spec import ModelSpec
+from rollout.frontend.replicas.placement import check_tp_size
+from rollout.models.spec import ModelSpec
+from rollout.protocol.commands import Files, Start
+from rollout.protocol.settings import Settings
+from rollout.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 

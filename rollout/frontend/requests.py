@@ -5,9 +5,9 @@ import time
 import uuid
 from collections.abc import AsyncIterator, Callable
 
-from rollout.commands import Abort, Submit
 from rollout.errors import InvalidInput, RolloutError, error_for
-from rollout.messages import Finish, Output, Request, Token
+from rollout.protocol.commands import Abort, Submit
+from rollout.protocol.messages import Finish, Output, Request, Token
 
 
 class LiveRequest:

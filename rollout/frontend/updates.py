@@ -17,11 +17,11 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct, convert
 from msgspec.structs import replace
 
-from rollout import commands, messages
-from rollout.commands import Broadcast, Files, Switched
 from rollout.errors import Conflict, InvalidInput, RolloutError, name_some
-from rollout.frontend.replicas import Replicas
-from rollout.messages import InFlight
+from rollout.frontend.replicas.engine import Replicas
+from rollout.protocol import commands, messages
+from rollout.protocol.commands import Broadcast, Files, Switched
+from rollout.protocol.messages import InFlight
 
 log = logging.getLogger(__name__)
 

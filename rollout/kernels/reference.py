@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rollout.constants import PAGE_SIZE
 from rollout.kernels import composed
 from rollout.kernels.interface import Batch, DenseLayer, Filters, HeadNorm, LayerCache, Matrix
+from rollout.protocol.constants import PAGE_SIZE
 
 QUERY_BLOCK = 256  # queries scored at once, which bounds the memory of a long prefill
 

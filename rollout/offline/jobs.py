@@ -7,12 +7,12 @@ from typing import IO, Any
 
 import msgspec
 
+from rollout.data.prompts import split_row
+from rollout.data.rewards import AnswerReward, Reward
 from rollout.errors import InvalidInput, printable
 from rollout.offline.options import RunOptions
 from rollout.offline.reader import Entry, read_entries
 from rollout.offline.samplers import Sampler
-from rollout.prompts import split_row
-from rollout.rewards import AnswerReward, Reward
 
 
 class Job(msgspec.Struct):

@@ -4,9 +4,9 @@ from typing import Annotated
 
 import msgspec
 
-from rollout.config import Count, Seconds, described
-from rollout.sampling import Natural, SamplingParams, Seed
-from rollout.validation import convert
+from rollout.protocol.sampling import Natural, SamplingParams, Seed
+from rollout.protocol.settings import Count, Seconds, described
+from rollout.protocol.validation import convert
 
 
 class RunOptions(msgspec.Struct, frozen=True, kw_only=True):

@@ -10,8 +10,8 @@ from typing import Any
 
 import msgspec
 
+from rollout.data.sample import FORMAT_VERSION
 from rollout.errors import InvalidInput
-from rollout.sample import FORMAT_VERSION
 
 _MISSING = -1
 _LINE_START = b'{"format_version":%d,"index":' % FORMAT_VERSION

@@ -12,18 +12,18 @@ from typing import Any
 from msgspec.structs import asdict, replace
 from tqdm import tqdm
 
-from rollout.config import Settings
+from rollout.data.rewards import Reward, Scorer, find_reward
+from rollout.data.sample import as_record
 from rollout.errors import InvalidInput, RolloutError, missing_extra
-from rollout.keys import Keys
 from rollout.offline.jobs import Job, Jobs
 from rollout.offline.options import RunOptions
 from rollout.offline.output import OutputFile
 from rollout.offline.reader import read_entries
 from rollout.offline.samplers import Sampler, local_sampler, remote_sampler
 from rollout.offline.summary import summarise
-from rollout.rewards import Reward, Scorer, find_reward
-from rollout.sample import as_record
-from rollout.sampling import SamplingParams, derive_seed
+from rollout.protocol.keys import Keys
+from rollout.protocol.sampling import SamplingParams, derive_seed
+from rollout.protocol.settings import Settings
 
 
 def run(options: RunOptions, settings: Settings | None, keys: Keys) -> None:

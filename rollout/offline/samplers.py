@@ -10,17 +10,17 @@ from typing import TYPE_CHECKING, Protocol
 from msgspec.structs import asdict, replace
 
 from rollout.api import generate_samples
-from rollout.config import Settings
+from rollout.data.prompts import Prompt
+from rollout.data.sample import Sample
 from rollout.errors import InvalidInput, RolloutError, Unavailable
 from rollout.frontend.frontend import Frontend
 from rollout.frontend.requests import LiveRequest
-from rollout.keys import Keys
-from rollout.prompts import Prompt
-from rollout.sample import Sample
-from rollout.sampling import SamplingParams
+from rollout.protocol.keys import Keys
+from rollout.protocol.sampling import SamplingParams
+from rollout.protocol.settings import Settings
 
 if TYPE_CHECKING:
-    from trainer_bridge.client import AsyncRolloutClient
+    from rollout.client.client import AsyncRolloutClient
 
 SAMPLES_PER_SERVER = 512
 
@@ -113,7 +113,7 @@ class _Remote:
 async def remote_sampler(
     urls: list[str], keys: Keys, params: SamplingParams
 ) -> AsyncIterator[Sampler]:
-    from trainer_bridge.client import AsyncRolloutClient
+    from rollout.client.client import AsyncRolloutClient
 
     async with AsyncRolloutClient(urls, timeout=20, **asdict(keys)) as client:
         weights = await client._fleet.expect_what_they_hold()

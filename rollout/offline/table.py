@@ -7,8 +7,8 @@ import json
 from collections.abc import Iterator
 from typing import IO, Any
 
+from rollout.data.prompts import folded
 from rollout.errors import InvalidInput, name_some
-from rollout.prompts import folded
 
 HEADER_WITHIN_LINES = 50
 DELIMITERS = ",;\t|"

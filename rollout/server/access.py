@@ -9,7 +9,7 @@ from typing import Literal
 from fastapi import Request
 
 from rollout.errors import Forbidden, Unauthorised
-from rollout.keys import Keys
+from rollout.protocol.keys import Keys
 
 Level = Literal["open", "user", "admin"]
 

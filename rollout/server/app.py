@@ -5,28 +5,17 @@ from starlette.requests import ClientDisconnect
 
 from rollout.errors import InvalidInput, RolloutError
 from rollout.frontend.frontend import Frontend
-from rollout.keys import Keys
-from rollout.sampling import SamplingParams
-from rollout.server import (
-    agents,
-    control,
-    embeddings,
-    generate,
-    info,
-    lora,
-    operations,
-    schemas,
-    sglang_weights,
-    tokens,
-    weights,
-    workers,
-)
+from rollout.protocol.keys import Keys
+from rollout.protocol.sampling import SamplingParams
+from rollout.server import schemas
 from rollout.server.access import Level, guard
+from rollout.server.generate import agents, chat, completions, embeddings, sglang, tokens
 from rollout.server.http import Json, error_body
-from rollout.server.openai import chat, completions
+from rollout.server.operations import control, info, tuning, workers
+from rollout.server.weights import lora, sglang_weights, transactions
 
-_GENERATION = (generate, chat, completions, tokens, agents, embeddings, info)
-_CONTROL = (control, lora, operations, weights, sglang_weights, workers)
+_GENERATION = (sglang, chat, completions, tokens, agents, embeddings, info)
+_CONTROL = (control, lora, tuning, transactions, sglang_weights, workers)
 _ROUTERS: dict[Level, list[APIRouter]] = {
     "open": [info.probes],
     "user": [topic.router for topic in _GENERATION],

@@ -12,7 +12,7 @@ from starlette.types import Receive, Scope, Send
 
 from rollout.errors import InvalidInput, TooLarge
 from rollout.frontend.frontend import Frontend
-from rollout.validation import convert, parse_json, without_nulls
+from rollout.protocol.validation import convert, parse_json, without_nulls
 
 Kind = TypeVar("Kind")
 

@@ -13,15 +13,15 @@ from typing import Any
 import uvicorn
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from rollout.config import Settings
 from rollout.errors import InvalidInput, Unavailable
 from rollout.frontend.activity import log_throughput
 from rollout.frontend.frontend import Frontend
-from rollout.keys import Keys
-from rollout.messages import DRAINING
+from rollout.protocol.keys import Keys
+from rollout.protocol.messages import DRAINING
+from rollout.protocol.settings import Settings
+from rollout.runtime.system import allow_many_connections
 from rollout.server.app import build_app
 from rollout.server.http import Json, error_body
-from rollout.system import allow_many_connections
 
 log = logging.getLogger(__name__)
 

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from rollout.messages import Logprobs
+from rollout.protocol.messages import Logprobs
 from tests.support.device import ON_GPU, cpu_only
 from tests.support.local import Local, ids
 from tests.support.models import make_model, random_ids, save_model

@@ -5,10 +5,10 @@ from types import SimpleNamespace
 
 import torch
 
-from rollout.constants import PAGE_SIZE
-from rollout.engine.batch import BatchBuilder
-from rollout.engine.plan import Chunk
+from rollout.engine.execution.batch import BatchBuilder
+from rollout.engine.scheduling.plan import Chunk
 from rollout.kernels.interface import ExpertWeights, Filters, HeadNorm, Lora, LoraBatch
+from rollout.protocol.constants import PAGE_SIZE
 
 # top_k, top_p and min_p, for a vocabulary of 301
 CUTS = [

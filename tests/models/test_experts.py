@@ -6,7 +6,7 @@ import torch
 
 from rollout.kernels import choose_kernels
 from tests.kernels.cases import as_matrix
-from tests.models.test_foreign import PROMPTS, batched_gap, make, update
+from tests.models.test_transformers_backend import PROMPTS, batched_gap, make, update
 from tests.support.local import Local
 from tests.support.models import gap, logprobs_of, save_model, weights_of
 from tests.support.server import Server, pairs

@@ -19,6 +19,6 @@ def stall(logits, tokens, params):
 
 def break_the_step(logits, tokens, params):
     """A processor's own failure ends only its request, so this breaks what comes after it."""
-    from rollout.engine import sampler
+    from rollout.engine.execution import sampler
 
     sampler.Picks = None

@@ -7,7 +7,7 @@ import os
 import pytest
 
 from rollout import RolloutError, cli
-from rollout.keys import Keys
+from rollout.protocol.keys import Keys
 from rollout.server import serve
 from tests.support.server import Server
 from trainer_bridge import RolloutClient, WeightSync

@@ -8,7 +8,7 @@ import psutil
 import pytest
 import torch
 
-from rollout.system import allow_many_connections
+from rollout.runtime.system import allow_many_connections
 from tests.support.group import Trainer
 from tests.support.server import Server, background, finish, wait_until
 from trainer_bridge import RolloutClient

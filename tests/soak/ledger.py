@@ -5,7 +5,7 @@ import threading
 from collections import Counter
 from dataclasses import dataclass
 
-from rollout.checksum import format_checksum, tensor_digest
+from rollout.checkpoint.checksum import format_checksum, tensor_digest
 from tests.support.models import gap, logprobs_of, make_model, save_model, weights_of
 from tests.support.server import pairs
 

@@ -3,10 +3,10 @@
 from msgspec.structs import replace
 
 from rollout import SamplingParams, Settings
-from rollout.engine.startup import build_core, build_runner
+from rollout.engine.process.startup import build_core, build_runner
 from rollout.frontend.intake import Intake
 from rollout.frontend.model import resolve_model
-from rollout.messages import Logprobs, Place
+from rollout.protocol.messages import Logprobs, Place
 from tests.support.device import device_settings
 
 

@@ -4,7 +4,7 @@ import atexit
 import gc
 import importlib
 
-from rollout.system import calm_the_collector, collect_rarely
+from rollout.runtime.system import calm_the_collector, collect_rarely
 
 if __name__ == "__main__":
     collect_rarely()

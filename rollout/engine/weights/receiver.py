@@ -7,14 +7,14 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
-from rollout import commands
-from rollout.commands import Broadcast, Files, JoinGroup, WeightCommand
-from rollout.engine import cuda
-from rollout.engine.weights.files import read_files
+from rollout.checkpoint.tensors import read_files
 from rollout.engine.weights.group import Group, GroupLost
 from rollout.engine.weights.staging import Staging
 from rollout.errors import InvalidInput
-from rollout.system import REST_PER_WORK, yield_to_generation
+from rollout.protocol import commands
+from rollout.protocol.commands import Broadcast, Files, JoinGroup, WeightCommand
+from rollout.runtime import cuda
+from rollout.runtime.system import REST_PER_WORK, yield_to_generation
 
 
 @dataclass

@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rollout.checksum import tensor_digest
-from rollout.commands import Share
-from rollout.engine import cuda
-from rollout.engine.weights.files import Stored
-from rollout.engine.weights.live import LiveWeights
+from rollout.checkpoint.checksum import tensor_digest
+from rollout.checkpoint.tensors import Stored
 from rollout.errors import InvalidInput, name_some
 from rollout.kernels.memory import mapped_zeros
-from rollout.names import canonical
+from rollout.models.names import canonical
+from rollout.models.weights import LiveWeights
+from rollout.protocol.commands import Share
+from rollout.runtime import cuda
 
 _READ_ELEMENTS = 2**20  # of the live weights at once
 

@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rollout.constants import PAGE_SIZE
 from rollout.errors import InvalidInput
 from rollout.kernels import composed
 from rollout.kernels.cpu import attention, layer, linear, rowwise, sampling
@@ -25,6 +24,7 @@ from rollout.kernels.interface import (
     Stack,
 )
 from rollout.kernels.memory import mapped_zeros
+from rollout.protocol.constants import PAGE_SIZE
 
 _BIT_VIEWS = {torch.bfloat16: torch.int16, torch.float16: torch.uint16}
 _NO_NORM = HeadNorm(torch.empty(0), torch.empty(0), 0.0)

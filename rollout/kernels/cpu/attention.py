@@ -12,7 +12,6 @@ import numpy as np
 from numba import prange
 from numpy import ndarray
 
-from rollout.constants import PAGE_SIZE
 from rollout.kernels.cpu.jit import helper, inlined, kernel
 from rollout.kernels.cpu.vector import (
     LANES,
@@ -29,6 +28,7 @@ from rollout.kernels.cpu.vector import (
     tiled,
     total,
 )
+from rollout.protocol.constants import PAGE_SIZE
 
 
 @inlined

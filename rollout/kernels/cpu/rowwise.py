@@ -4,9 +4,9 @@ import numpy as np
 from numba import prange
 from numpy import ndarray
 
-from rollout.constants import PAGE_SIZE
 from rollout.kernels.cpu.jit import helper, kernel
 from rollout.kernels.cpu.vector import LANES, exp, fma, load_up_to, splat, store_up_to, total
+from rollout.protocol.constants import PAGE_SIZE
 
 
 @helper

@@ -15,8 +15,8 @@ from numba import types
 from numba.core import cgutils, codegen, config
 from numba.extending import intrinsic, models, overload, register_model
 
-from rollout.constants import PAGE_SIZE
 from rollout.kernels.cpu.jit import inlined
+from rollout.protocol.constants import PAGE_SIZE
 
 _FEATURES = (config.CPU_FEATURES or codegen.get_host_cpu_features()).split(",")
 

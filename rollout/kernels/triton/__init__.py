@@ -6,7 +6,6 @@ import torch
 import triton
 from torch import Tensor
 
-from rollout.constants import PAGE_SIZE
 from rollout.errors import InvalidInput
 from rollout.kernels.interface import Batch, DenseLayer, ExpertWeights, LayerCache, Matrix, Routing
 from rollout.kernels.triton import (
@@ -21,6 +20,7 @@ from rollout.kernels.triton import (
 )
 from rollout.kernels.triton.matmul import matmul
 from rollout.kernels.triton.sums import add_terms
+from rollout.protocol.constants import PAGE_SIZE
 
 LARGEST_HEAD = 256
 

@@ -12,10 +12,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rollout.constants import PAGE_SIZE
 from rollout.kernels.interface import Batch
 from rollout.kernels.triton.attention.softmax import count_splits, split_constants, split_start
 from rollout.kernels.triton.launch import ceil_div, launch
+from rollout.protocol.constants import PAGE_SIZE
 
 FIELDS = tl.constexpr(8)  # of a tile: see the end of `share_kernel`
 

@@ -14,9 +14,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rollout.constants import PAGE_SIZE
 from rollout.kernels.interface import Batch, LayerCache
 from rollout.kernels.triton.launch import next_power_of_2
+from rollout.protocol.constants import PAGE_SIZE
 
 SHORTEST_SPLIT = 256  # positions; a multiple of every tiling's block of keys
 # After the first 32 splits, their length doubles with every 16. So a context of 131,072 has only

@@ -1,0 +1,111 @@
+"""The `rollout` command. Imports nothing heavy before it has read its arguments."""
+
+import argparse
+import gc
+import logging
+import os
+import sys
+import textwrap
+from typing import Any
+
+from rollout.cli.flags import add_flags, given_values
+from rollout.cli.sglang_flags import screen_sglang_flags
+from rollout.errors import InvalidInput, RolloutError, name_some, printable
+from rollout.offline.options import RunOptions
+from rollout.protocol.keys import Keys
+from rollout.protocol.settings import SERVER_ONLY, Settings, take
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="rollout", description="Generate rollouts for reinforcement learning."
+    )
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    def command(name: str, summary: str) -> argparse.ArgumentParser:
+        added = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        added.add_argument("--config", metavar="F.yaml", help="a file of settings; flags win")
+        return added
+
+    serve = command("serve", "Serve a model over HTTP.")
+    add_flags(serve, "settings", Settings)
+    add_flags(serve, "access", Keys)
+    run = command("run", "Sample from every prompt in a file.")
+    add_flags(run, "the run", RunOptions)
+    add_flags(run, "access, with --server", Keys)
+    add_flags(run, "the engine", Settings, without=SERVER_ONLY)
+    return parser
+
+
+def _refuse_leftovers(values: dict[str, Any]) -> None:
+    if values:
+        raise InvalidInput(f"the config file has unknown keys: {name_some(list(values))}")
+
+
+def _take_settings(values: dict[str, Any]) -> Settings:
+    if "model_path" not in values:
+        raise InvalidInput("--model-path is required")
+    return take(values, Settings)
+
+
+def _serve(values: dict[str, Any]) -> None:
+    settings, keys = _take_settings(values), Keys.take(values).or_from_environment()
+    _refuse_leftovers(values)
+    logging.getLogger("rollout").setLevel(settings.log_level.upper())
+    # transformers imports torch if it can, which would cost this process seconds and memory.
+    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+    if settings.node_rank:
+        from rollout.frontend.replicas.node import run_node
+
+        return run_node(settings)
+    gc.disable()  # until it serves: start-up makes many objects, and little garbage
+    import uvloop
+
+    from rollout.server.serve import serve
+
+    uvloop.run(serve(settings, keys))
+
+
+def _run(values: dict[str, Any]) -> None:
+    options, keys = take(values, RunOptions), Keys.take(values)
+    if options.server and values.keys() & set(Settings.__struct_fields__):
+        raise InvalidInput(
+            f"with --server, the server's settings apply: drop {name_some(list(values))}"
+        )
+    settings = None if options.server else _take_settings(values)
+    _refuse_leftovers(values)
+    from rollout.offline.run import run
+
+    run(options, settings, keys)
+
+
+class _OneLine(logging.Formatter):
+    """Whatever a message quotes, it can neither start a line nor drive a terminal."""
+
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        return printable(super().formatMessage(record), keep="")
+
+    def formatException(self, ei: Any) -> str:
+        return textwrap.indent(printable(super().formatException(ei)), "  ")
+
+
+def main(arguments: list[str] | None = None) -> int:
+    handler = logging.StreamHandler()
+    handler.setFormatter(_OneLine("%(asctime)s %(levelname)s %(message)s"))
+    logging.basicConfig(handlers=[handler])
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    parser = _parser()
+    namespace, unknown = parser.parse_known_args(arguments)
+    command = vars(namespace).pop("command")
+    try:
+        if unknown := screen_sglang_flags(unknown) if command == "serve" else unknown:
+            # Flags only, where there are any: the value of a misspelt one may be a key.
+            flags = [each.partition("=")[0] for each in unknown if each.startswith("-")]
+            parser.error(f"unrecognized arguments: {printable(' '.join(flags or unknown))}")
+        (_serve if command == "serve" else _run)(given_values(namespace))
+    except RolloutError as error:
+        print(f"rollout: {printable(str(error))}", file=sys.stderr)
+        return 2 if isinstance(error, InvalidInput) else 1
+    except KeyboardInterrupt:
+        return 130
+    return 0

@@ -1,0 +1,46 @@
+"""Command-line flags from a struct's fields, and their values over those of a config file."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec import inspect
+
+from rollout.protocol.settings import read_config_file
+
+
+def add_flags(
+    parser: argparse.ArgumentParser,
+    title: str,
+    kind: type[msgspec.Struct],
+    without: tuple[str, ...] = (),
+) -> None:
+    group, info = parser.add_argument_group(title), inspect.type_info(kind)
+    assert isinstance(info, inspect.StructType)
+    for field in info.fields:
+        if field.name in without:
+            continue
+        shape, text = field.type, ""
+        if isinstance(shape, inspect.Metadata):
+            text, shape = (shape.extra_json_schema or {}).get("description", ""), shape.type
+        if isinstance(shape, inspect.UnionType):
+            shape = next(each for each in shape.types if not isinstance(each, inspect.NoneType))
+        options: dict[str, Any] = {"metavar": "N" if isinstance(shape, inspect.IntType) else "X"}
+        if isinstance(shape, inspect.BoolType):
+            options = {"action": argparse.BooleanOptionalAction}
+        elif isinstance(shape, inspect.LiteralType):
+            options = {"choices": shape.values}
+        elif isinstance(shape, inspect.ListType):
+            options |= {"action": "extend", "nargs": "+"}
+        if field.default not in (None, msgspec.NODEFAULT) and field.default is not False:
+            text = f"{text} (default: {field.default})"
+        flag = "--" + field.name.replace("_", "-")
+        group.add_argument(flag, default=argparse.SUPPRESS, help=text.replace("%", "%%"), **options)
+
+
+def given_values(namespace: argparse.Namespace) -> dict[str, Any]:
+    """Flags over the config file. Defaults are left to the structs."""
+    flags = dict(vars(namespace))
+    config = flags.pop("config", None)
+    return (read_config_file(Path(config)) if config else {}) | flags

@@ -1,0 +1,1 @@
+"""The HTTP client, for `rollout run --server` and the trainer's side."""

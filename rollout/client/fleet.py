@@ -1,0 +1,155 @@
+"""Which servers may take requests, and which of them takes the next."""
+
+import asyncio
+import contextlib
+import time
+from collections import Counter
+from collections.abc import Awaitable, Callable, Hashable, Iterable, Iterator
+from typing import Any, TypeVar
+
+from rollout.client.server import Server, ServerLost, Weights
+from rollout.errors import InvalidInput, RolloutError, Unavailable
+from rollout.protocol.messages import DRAINING
+
+PROBE_SECONDS = 0.5  # between looks at the servers that are set aside
+SLOW_SECONDS = 2.0  # a server that is already in doubt holds the others up for this long
+
+Result = TypeVar("Result")
+
+
+class NoCurrentServer(Unavailable):
+    """Every server is down, or holds other weights than those last pushed."""
+
+
+async def gather_or_cancel(jobs: Iterable[Awaitable[Result]]) -> list[Result]:
+    """Like `asyncio.gather`, but the first failure ends the rest."""
+    tasks = list(map(asyncio.ensure_future, jobs))
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+
+
+class Fleet:
+    def __init__(self, urls: list[str], timeout: float, key: str | None = None) -> None:
+        self.servers = [Server(url, timeout, key) for url in urls]
+        if not urls or len({server.url for server in self.servers}) < len(urls):
+            raise InvalidInput("give at least one server's URL, and none twice")
+        self.timeout = timeout
+        self.expected: Weights | None = None  # until the first push, any weights will do
+        self.on_push: list[Callable[[], None]] = []
+        self._homes: dict[Hashable, Server] = {}
+        self._members = Counter[Hashable]()
+        self._probes: dict[Server, asyncio.Task[None]] = {}
+        self._round: asyncio.Task[None] | None = None
+        self._probed_at = 0.0
+
+    @property
+    def current(self) -> list[Server]:
+        return [server for server in self.servers if server.is_current]
+
+    def expect(self, weights: Weights, holders: list[Server]) -> None:
+        """From now on, only servers that hold these weights get requests."""
+        self.expected = weights
+        for server in self.servers:
+            if server in holders:
+                server.is_current = True
+            elif server.is_current:
+                server.set_aside(f"it missed version {weights.version}")
+        for listener in self.on_push:
+            listener()
+
+    async def expect_what_they_hold(self) -> Weights:
+        servers = list(await self.survey())
+        held = set(await gather_or_cancel(server.weights() for server in servers))
+        if len(held) > 1:
+            raise InvalidInput("the servers hold different weights or versions: push to them first")
+        self.expect(weights := held.pop(), servers)
+        return weights
+
+    @contextlib.contextmanager
+    def member_of(self, group: Hashable) -> Iterator[None]:
+        """While a group has members, they share a server and so their prompt's KV."""
+        self._members[group] += 1
+        try:
+            yield
+        finally:
+            self._members[group] -= 1
+            if not self._members[group]:
+                del self._members[group]
+                self._homes.pop(group, None)
+
+    async def choose(self, group: Hashable = None) -> Server:
+        if len(self.current) < len(self.servers):
+            self.probe()
+        deadline = time.monotonic() + self.timeout
+        while not self.current:
+            if time.monotonic() > deadline:
+                raise self._none_left()
+            await asyncio.shield(self.probe())
+        home = self._homes.get(group)
+        if home is None or not home.is_current:
+            home = min(self.current, key=lambda server: server.load)
+            if group in self._members:
+                self._homes[group] = home
+        return home
+
+    def probe(self) -> asyncio.Task[None]:
+        """Look whether servers that are set aside may return. All callers share one round."""
+        if self._round is None or self._round.done():
+            self._round = asyncio.create_task(self._probe_all())
+        return self._round
+
+    async def _probe_all(self) -> None:
+        await asyncio.sleep(self._probed_at + PROBE_SECONDS - time.monotonic())
+        for server in self.servers:
+            if not server.is_current and (
+                server not in self._probes or self._probes[server].done()
+            ):
+                self._probes[server] = asyncio.create_task(self._probe(server))
+        await asyncio.wait(
+            self._probes.values() or [asyncio.create_task(asyncio.sleep(0))], timeout=SLOW_SECONDS
+        )
+        self._probed_at = time.monotonic()
+
+    async def _probe(self, server: Server) -> None:
+        try:
+            await server.call("GET", "/health")
+            held = await server.weights(self.expected) if self.expected else None
+        except RolloutError as error:
+            server.problem = str(error).removeprefix(f"{server.url}: ")
+            return
+        if held == self.expected:
+            server.is_current = True
+        elif held and not server.is_current:
+            server.problem = f"it holds other weights, as version {held.version!r}"
+
+    async def survey(self) -> dict[Server, dict[str, Any]]:
+        """The servers that answer, current or not, with their `/server_info`. Waits for one."""
+
+        async def ask(server: Server) -> dict[str, Any] | None:
+            patience = None if server.is_current else SLOW_SECONDS
+            with contextlib.suppress(ServerLost, TimeoutError):
+                info = await asyncio.wait_for(server.call("GET", "/server_info"), patience)
+                if info["state"] != "draining":
+                    return info
+                server.set_aside(DRAINING)
+            return None
+
+        deadline = time.monotonic() + self.timeout
+        while not any(infos := await gather_or_cancel(map(ask, self.servers))):
+            if time.monotonic() > deadline:
+                raise self._none_left()
+            await asyncio.sleep(PROBE_SECONDS)
+        return {server: info for server, info in zip(self.servers, infos, strict=True) if info}
+
+    def _none_left(self) -> NoCurrentServer:
+        problems = "; ".join(f"{server.url}: {server.problem}" for server in self.servers)
+        return NoCurrentServer(f"no server was usable for {self.timeout:g} seconds ({problems})")
+
+    async def close(self) -> None:
+        for task in filter(None, [self._round, *self._probes.values()]):
+            task.cancel()
+        for server in self.servers:
+            await server.close()

@@ -1,0 +1,1 @@
+"""Prompts, samples and rewards, which `rollout run` and the trainer's side share."""

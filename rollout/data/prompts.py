@@ -1,0 +1,104 @@
+"""The three forms of a prompt, and where a row of data keeps it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from rollout.errors import InvalidInput, name_some
+from rollout.protocol.validation import convert
+
+Messages = list[dict[str, Any]]
+Prompt = str | list[int] | Messages
+Row = dict[str, Any]
+
+PROMPT_KEYS = ("prompt", "messages", "input_ids")
+
+
+def as_prompt(value: Any, field: str, images: list[str] | None = None) -> Prompt:
+    """Check a text, token ids (a list, an array or a tensor) or chat messages.
+
+    Messages may hold pictures only if there is a list of `images` to collect them in.
+    """
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if not isinstance(value, str | list | tuple):
+        raise InvalidInput(f"{field} must be a text, messages or token ids, not {value!r:.60}")
+    if not value:
+        raise InvalidInput(f"{field} is empty")
+    if isinstance(value, str):
+        return value
+    if not isinstance(value[0], Mapping):
+        return convert(value, list[int], field)
+    # Parquet gives every message the keys of all, as nulls, which templates take for values.
+    messages = convert(value, Messages, field)
+    messages = [{k: v for k, v in each.items() if v is not None} for each in messages]
+    for index, message in enumerate(messages):
+        if not isinstance(message.get("role"), str):
+            raise InvalidInput(f"{field}[{index}] has no role")
+        if "content" not in message and message["role"] != "assistant":
+            raise InvalidInput(f"{field}[{index}] has no content")
+        message["content"] = _content(
+            message.get("content", ""), f"{field}[{index}].content", images
+        )
+    return messages
+
+
+def _content(content: Any, field: str, images: list[str] | None) -> Any:
+    if isinstance(content, str):
+        return content
+    parts = convert(content, list[dict[str, Any]], field)
+    if images is not None and any(part.get("type") == "image_url" for part in parts):
+        pictures = [part for part in parts if part.get("type") == "image_url"]
+        urls = [
+            convert(part.get("image_url"), dict[str, Any], field).get("url") for part in pictures
+        ]
+        images += convert(urls, list[str], field)
+        return [
+            {"type": "image"}
+            if p in pictures
+            else {"type": "text", "text": _content([p], field, None)}
+            for p in parts
+        ]
+    if not all(part.get("type") == "text" and isinstance(part.get("text"), str) for part in parts):
+        raise InvalidInput(f"{field}: only text parts are supported")
+    return "".join(part["text"] for part in parts)
+
+
+def as_prompts(value: Any) -> list[Prompt]:
+    """One prompt or many."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    listed = [value] if isinstance(value, str) else list(value)
+    if listed and isinstance(listed[0], int | Mapping):
+        listed = [listed]
+    return [as_prompt(prompt, f"prompts[{index}]") for index, prompt in enumerate(listed)]
+
+
+def folded(key: object) -> str:
+    """Column names match whatever their case and spacing."""
+    return str(key).strip().casefold().replace(" ", "_").replace("-", "_")
+
+
+def find_column(row: Mapping[str, Any], name: str) -> str | None:
+    return name if name in row else next((k for k in row if folded(k) == folded(name)), None)
+
+
+def split_row(row: Any, prompt_key: str | None = None) -> tuple[Prompt, Row]:
+    """A row's prompt, and its other columns. A bare prompt is a row with no others."""
+    if not isinstance(row, Mapping):
+        return as_prompt(row, "the prompt"), {}
+    wanted = [prompt_key] if prompt_key else list(PROMPT_KEYS)
+    present = [key for name in wanted if (key := find_column(row, name)) is not None]
+    if not present:
+        raise InvalidInput(
+            f"it has no {' or '.join(wanted)}, only {name_some(list(row), 10) or 'nothing'}: "
+            "name the column with --prompt-key"
+        )
+    filled = [key for key in present if not _is_blank(row[key])]
+    if not filled:
+        raise InvalidInput(f"{present[0]} is empty")
+    if len(filled) > 1:
+        raise InvalidInput(f"it has both {' and '.join(filled)}: choose one with --prompt-key")
+    others = {key: value for key, value in row.items() if key not in present}
+    return as_prompt(row[filled[0]], filled[0]), others
+
+
+def _is_blank(value: Any) -> bool:
+    return value is None or (isinstance(value, str) and not value.strip())

@@ -1,0 +1,83 @@
+"""Turn a plan into the index tensors that the kernels read.
+
+A running sequence owns a slot: a row of the page table, which stays on the device from step to
+step. A plan carries only the pages that changed, so a step's host cost does not grow with the
+context.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rollout.engine.scheduling.plan import Chunk
+from rollout.kernels.interface import Batch
+from rollout.protocol.constants import PAGE_SIZE
+from rollout.runtime import cuda
+
+
+class BatchBuilder:
+    def __init__(self, device: torch.device, scratch_page: int) -> None:
+        """`scratch_page` takes the writes that nobody reads."""
+        self._device = device
+        self._scratch_page = scratch_page
+        self._host_table = np.zeros((0, 0), np.int64)
+        self.reserve(1, 1)
+
+    def reserve(self, slots: int, pages: int) -> None:
+        """Make the page table at least this large. If it has to grow, it moves."""
+        old_slots, old_pages = self._host_table.shape
+        if slots > old_slots or pages > old_pages:
+            extra_slots = max(slots - old_slots, old_slots) if slots > old_slots else 0
+            extra_pages = max(pages - old_pages, old_pages) if pages > old_pages else 0
+            self._host_table = np.pad(self._host_table, ((0, extra_slots), (0, extra_pages)))
+            self.page_table = cuda.upload(self._host_table, np.int64, self._device)
+
+    def kv_indices(self, slots: np.ndarray | int, positions: np.ndarray) -> np.ndarray:
+        """Where in the KV pool these positions lie."""
+        return self._host_table[slots, positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE
+
+    def _update_page_table(self, plan: list[Chunk]) -> None:
+        slots, indices, pages = list[int](), list[int](), list[int]()
+        for chunk in plan:
+            if chunk.pages:
+                slots += [chunk.slot] * len(chunk.pages)
+                indices += range(chunk.first_page, chunk.first_page + len(chunk.pages))
+                pages += chunk.pages
+        if pages:
+            self.reserve(max(slots) + 1, max(indices) + 1)
+            places = np.array(slots) * self._host_table.shape[1] + indices
+            self._host_table.put(places, pages)
+            targets, values = cuda.upload_all([places, np.array(pages)], self._device)
+            self.page_table.view(-1).index_copy_(0, targets, values)
+
+    def build(self, plan: list[Chunk], last_draws: Tensor | None = None, size: int = 0) -> Batch:
+        """With a `size`, the batch has a graph's shape: that many sequences of one token each.
+
+        The tokens of one chunk then count as sequences that share a slot. Each still sees those
+        before it, since a layer stores all keys before it attends.
+        """
+        self._update_page_table(plan)
+        lengths = np.array([len(chunk.tokens) for chunk in plan])
+        starts = np.concatenate([[0], lengths.cumsum()])
+        tokens = np.array([token for chunk in plan for token in chunk.tokens])
+        positions = np.arange(len(tokens))
+        positions += np.repeat([chunk.start for chunk in plan] - starts[:-1], lengths)
+        slots = np.repeat([chunk.slot for chunk in plan], lengths)
+        # Keys and values that a shared page holds already are not written there again.
+        scratch = self._scratch_page * PAGE_SIZE
+        is_shared = positions < np.repeat([chunk.shared for chunk in plan], lengths)
+        kv_indices = np.where(is_shared, scratch, self.kv_indices(slots, positions))
+
+        per_token = np.zeros((4, size or len(tokens)), np.int64)
+        per_token[3] = scratch  # for the padding
+        per_token[:, : len(tokens)] = tokens, positions, slots, kv_indices
+        if size:
+            starts = np.arange(size + 1)
+        decodes = int((starts == np.arange(len(starts))).sum()) - 1
+        pending = np.flatnonzero(tokens < 0)
+        arrays = [*per_token, starts, pending, ~tokens[pending]]
+        *fields, pending_places, draw_rows = cuda.upload_all(arrays, self._device)
+        batch = Batch(self.page_table, decodes, *fields)
+        if len(pending) and last_draws is not None:
+            batch.tokens.index_copy_(0, pending_places, last_draws.index_select(0, draw_rows))
+        return batch

@@ -1,0 +1,219 @@
+"""Rank 0 of a replica: the step loop, and the front end's commands.
+
+One thread receives. It queues commands for the step loop, and hands those about weights to
+threads of their own, so that neither kind waits behind the other.
+"""
+
+import queue
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from typing import Any, NoReturn
+
+from msgspec.structs import replace
+
+from rollout.engine.process import startup
+from rollout.engine.process.channel import Link, answers_to, in_background
+from rollout.engine.process.profiler import Profiler
+from rollout.engine.process.rendezvous import Meeting
+from rollout.engine.process.tensor_parallel import Team, TeamRunner
+from rollout.engine.scheduling.core import Core
+from rollout.engine.scheduling.grammars import STACK_BYTES
+from rollout.engine.weights.receiver import Receiver
+from rollout.errors import RolloutError
+from rollout.protocol import commands
+from rollout.protocol.commands import Answer, Call, Command, Report, WeightCommand
+from rollout.protocol.messages import Place, addresses
+from rollout.runtime.system import calm_the_collector, yield_to_generation
+
+STATUS_SECONDS = 0.05  # between reports while steps have nothing else to say
+HEARTBEAT_SECONDS = 1.0
+
+
+def _execute(core: Core, profiler: Profiler, command: Command) -> Any:
+    match command:
+        case commands.Submit():
+            return core.submit(command.requests)
+        case commands.Abort(keys):
+            return core.abort(keys)
+        case commands.Interrupt():
+            return core.interrupt()
+        case commands.Pause(mode):
+            return core.pause(mode)
+        case commands.Continue():
+            return core.unpause()
+        case commands.Drain():
+            return core.drain()
+        case commands.Flush():
+            return core.flush()
+        case commands.Release(tags):
+            return core.release(tags)
+        case commands.Restore(tags):
+            return core.restore(tags)
+        case commands.Relabel(version, interrupt):
+            return core.relabel(version, interrupt)
+        case commands.Switch():
+            return core.switch(command)
+        case commands.Limit(budget, max_running):
+            core.scheduler.budget, core.scheduler.max_running = budget, max_running
+            return None
+        case commands.DropAdapter(key):
+            return core.runner.drop_adapter(key)
+        case commands.StartProfile():
+            return profiler.start(command)
+        case commands.StopProfile():
+            return profiler.stop()
+    raise TypeError(f"the step loop cannot execute {command}")
+
+
+def _attempt(action: Callable[[], Any]) -> Future[Any]:
+    """A refusal is an answer. Any other exception leaves the state unknown and ends the process."""
+    done: Future[Any] = Future()
+    try:
+        result = action()
+    except RolloutError as error:
+        done.set_exception(error)
+        return done
+    if isinstance(result, Future):
+        return result
+    done.set_result(result)
+    return done
+
+
+class _StepLoop:
+    def __init__(self, core: Core, link: Link, profiler: Profiler, beat: float) -> None:
+        self._profiler = profiler
+        self._core, self._link, self._beat = core, link, beat
+        self._jobs: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+        self._answers: list[Answer] = []
+        self._reported_at = 0.0
+        self._holds = 0
+
+    def submit(self, call: Call) -> None:
+        def note(done: Future[Any]) -> None:
+            self._answers += answers_to(call, done)
+
+        action = partial(_execute, self._core, self._profiler, call.command)
+        self._jobs.put(lambda: _attempt(action).add_done_callback(note))
+
+    def between_steps(self, start: Callable[[], Future[Any]]) -> None:
+        """Start something once no step is running, and run none until it is done."""
+
+        def hold(change: int) -> None:
+            self._holds += change
+
+        def job() -> None:
+            self._core.come_to_rest()
+            hold(1)
+            start().add_done_callback(lambda _: self._jobs.put(partial(hold, -1)))
+
+        self._jobs.put(job)
+
+    @property
+    def _can_step(self) -> bool:
+        return self._core.can_step and not self._holds
+
+    def _report(self) -> None:
+        # Outputs travel with the answers: once an interrupt is answered, its replies are out.
+        outputs, now = self._core.take_outputs(), time.monotonic()
+        if (
+            outputs
+            or self._answers
+            or not self._can_step
+            or now - self._reported_at > STATUS_SECONDS
+        ):
+            self._link.send(Report(outputs, self._answers, self._core.status()))
+            self._answers, self._reported_at = [], now
+
+    def run(self) -> NoReturn:
+        while True:
+            try:
+                arrived = [self._jobs.get(block=not self._can_step, timeout=self._beat)]
+            except queue.Empty:
+                arrived = []
+            for job in arrived + [self._jobs.get() for _ in range(self._jobs.qsize())]:
+                job()
+            self._report()
+            if self._can_step:
+                if self._profiler.around(self._core.step):
+                    self.submit(Call(None, commands.StopProfile()))
+                self._report()
+
+
+def lead(place: Place) -> None:
+    link = Link(addresses(place.folder))
+    first = link.receive()
+    start, team, meeting = first.command, None, None
+    assert isinstance(start, commands.Start)
+    once = threading.Lock()
+
+    def refuse(error: BaseException | None) -> None:
+        if error is not None and once.acquire(blocking=False):
+            link.refuse_start(first, error)
+
+    try:
+        if place.ranks > 1:
+            team = Team(place, meeting := Meeting(place), start.settings.nnodes)
+            for other in team.call(replace(start, tokenizer_json=None)):
+                other.add_done_callback(lambda done: refuse(done.exception()))
+        runner, started = startup.build_runner(start, place, meeting)
+    except startup.START_FAILURES as error:
+        refuse(error)
+        threading.Event().wait()  # until the front end has read that and closes our input
+    core = startup.build_core(start, TeamRunner(runner, team) if team else runner, started)
+    link.send(Report([], [Answer(first.id or 0, started)], core.status()))
+
+    receiver = Receiver(
+        runner.staging,
+        runner.load_adapter,
+        start.settings.weight_update_timeout,
+        started.update_bytes,
+        place.in_server,
+        lambda: core.can_step,
+    )
+    loop = _StepLoop(
+        core,
+        link,
+        Profiler(place.replica),
+        min(HEARTBEAT_SECONDS, start.settings.watchdog_timeout / 4),
+    )
+
+    def handle(call: Call, command: WeightCommand) -> Future[Any]:
+        done = receiver.submit(command)
+        done = team.share(command, done) if team else done
+        done.add_done_callback(partial(link.answer, call))
+        return done
+
+    helpers = ThreadPoolExecutor(4, initializer=yield_to_generation)
+
+    def on_helper(call: Call, work: Callable[[], object]) -> None:
+        usual = threading.stack_size(STACK_BYTES)  # for the thread that `submit` may start
+        done = helpers.submit(work)
+        threading.stack_size(usual)
+        done.add_done_callback(partial(link.answer, call))
+
+    def compile_grammar(command: commands.Compile) -> None:
+        assert core.grammars is not None
+        core.grammars.start(command.grammar, command.earlier)
+
+    def receive() -> None:
+        while call := link.receive():
+            match call.command:
+                case commands.Stage(_, commands.Broadcast()) if team and started.is_asynchronous:
+                    # Two NCCL communicators at work at once can deadlock, so the ranks take a
+                    # bucket at a step boundary.
+                    loop.between_steps(partial(handle, call, call.command))
+                case commands.Compile():
+                    on_helper(call, partial(compile_grammar, call.command))
+                case commands.Expand(prompt, images) if runner.vision:
+                    on_helper(call, partial(runner.vision.expand, prompt, images))
+                case WeightCommand():
+                    handle(call, call.command)
+                case _:
+                    loop.submit(call)
+
+    calm_the_collector()
+    in_background(receive)
+    loop.run()

@@ -1,0 +1,195 @@
+"""Build an engine: choose the device, load the weights, size the KV pool, warm up."""
+
+import math
+
+import torch
+from tokenizers import Tokenizer
+
+from rollout.checkpoint.tensors import dummy_tensors, read_files
+from rollout.engine.execution.processors import Processors
+from rollout.engine.execution.runner import SCORING_ROWS, Runner
+from rollout.engine.process.rendezvous import Meeting
+from rollout.engine.scheduling.core import Core, Device
+from rollout.engine.scheduling.grammars import Grammars
+from rollout.engine.scheduling.plan import Chunk, Draw, Scoring
+from rollout.engine.scheduling.scheduler import Scheduler
+from rollout.engine.scheduling.speculation import COSTS, Speculation
+from rollout.engine.weights.staging import Staging
+from rollout.errors import InvalidInput, RolloutError
+from rollout.kernels import choose_kernels
+from rollout.models.decoder import Decoder
+from rollout.models.interface import Model
+from rollout.protocol.commands import Start, Started
+from rollout.protocol.constants import PAGE_SIZE
+from rollout.protocol.messages import Place
+from rollout.protocol.sampling import SamplingParams
+from rollout.protocol.settings import Settings
+from rollout.runtime import cuda
+from rollout.runtime.process_groups import gpu_identity, pose_as_a_host
+from rollout.runtime.system import free_memory
+from rollout.text.detokenizer import Vocabulary
+
+START_FAILURES = (RolloutError, MemoryError, OSError, torch.OutOfMemoryError)
+CPU_POOL_SHARE = 0.25  # of free memory: a trainer usually runs on the same machine
+
+
+def _device(settings: Settings, place: Place) -> torch.device:
+    if settings.device == "cpu" or (settings.device == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    if (count := torch.cuda.device_count()) <= (last := place.node_gpus[-1]):
+        raise InvalidInput(f"there is no GPU {last}: torch finds {count} GPUs")
+    torch.cuda.set_device(place.gpu)
+    torch.backends.cudnn.allow_tf32 = False  # or float32 convolutions would keep only 10 bits
+    if place.may_share_gpu:
+        pose_as_a_host()
+    return torch.device("cuda", place.gpu)
+
+
+def _require_host_memory(needed: int, purpose: str, advice: str) -> None:
+    """The system lends memory that it does not have, and kills the process once that is used."""
+    if needed > (free := free_memory()):
+        raise InvalidInput(
+            f"not enough memory for {purpose}: {needed / 1e9:.1f} GB are needed and "
+            f"{free / 1e9:.1f} GB are free; see {advice}"
+        )
+
+
+def largest_step(budget: int, sequences: int, context: int) -> list[Chunk]:
+    """The plan that needs the most memory: all the tokens, and logits for all the sequences.
+
+    It uses page 0 throughout, so it runs on a pool of one page.
+    """
+    sequences, plan = min(sequences, budget), list[Chunk]()
+    draw = Draw(SamplingParams(), 0.5, None, frozenset())
+    for still_to_come in reversed(range(sequences)):
+        length = min(budget - still_to_come, context)
+        scoring = None if plan else Scoring(0, [0] * min(length, 2 * SCORING_ROWS))
+        pages = [0] * -(-context // PAGE_SIZE)  # split attention has buffers for all of a context
+        plan.append(Chunk([0] * length, 0, 0, [] if plan else pages, scoring=scoring, draw=draw))
+        budget -= length
+    return plan[::-1]  # decodes come first, as in the scheduler's plans
+
+
+def _warm_up(model: Model, staging: Staging, plan: list[Chunk]) -> None:
+    """A step compiles its kernels or loads them from disk, so that no request waits for that."""
+    runner = Runner(model, staging, pages=1)
+    runner.collect(runner.launch(plan))
+
+
+def _pool_pages(settings: Settings, model: Model, staging: Staging, budget: int) -> int:
+    if settings.max_total_tokens is not None:
+        if model.kernels.device.type == "cpu":
+            needed = settings.max_total_tokens * model.cache_bytes_per_token
+            _require_host_memory(needed, "the KV pool", "--max-total-tokens")
+        return settings.max_total_tokens // PAGE_SIZE
+    context, device = model.spec.context_length, model.kernels.device
+
+    def at_worst() -> None:
+        _warm_up(model, staging, largest_step(budget, settings.max_running_requests, context))
+
+    if (room := cuda.room_beside(at_worst, device, settings.mem_fraction_static)) is None:
+        room = free_memory() * CPU_POOL_SHARE / (settings.tp_size * settings.dp_size)
+    affordable = model.ranks.smallest(
+        int(room // (model.cache_bytes_per_token * PAGE_SIZE)), device
+    )
+    if affordable < 1:
+        raise InvalidInput(
+            "no memory is left for the KV pool after the weights, their staging copy and a step: "
+            "see --weight-staging, --mem-fraction-static and --chunked-prefill-size"
+        )
+    return min(affordable, settings.max_running_requests * (context // PAGE_SIZE + 1))
+
+
+def _token_budget(settings: Settings, model: Model) -> int:
+    if settings.chunked_prefill_size == -1:
+        return model.spec.context_length
+    return settings.chunked_prefill_size or (512 if model.kernels.device.type == "cpu" else 8192)
+
+
+def _load(start: Start, model: Model) -> Staging:
+    device, is_dummy = model.kernels.device, start.settings.load_format == "dummy"
+    on_host = start.settings.weight_staging == "host"
+    copies = 2 if device.type == "cpu" else int(on_host)
+    purpose = "the weights and their staging copy"
+    _require_host_memory(copies * model.weights.own_bytes, purpose, "--dtype and --weight-staging")
+    staging = Staging(model.weights, torch.device("cpu") if on_host else device)
+    staging.open(0)
+    source = (
+        dummy_tensors(model.weights.full_shapes, device) if is_dummy else read_files(start.files)
+    )
+    for name, tensor in source:
+        staging.put(0, name, tensor)
+    staging.check(partial=False)
+    staging.apply()
+    return staging
+
+
+def build_runner(
+    start: Start, place: Place, meeting: Meeting | None = None
+) -> tuple[Runner, Started]:
+    """Every rank of a replica does this at once."""
+    settings, device = start.settings, _device(start.settings, place)
+    is_exact, dtype = settings.enable_deterministic_inference, getattr(torch, start.spec.dtype)
+    kernels = choose_kernels(settings.kernels, device, dtype, is_exact, place.threads)
+    model: Model
+    vision = None
+    if start.spec.foreign_config is None:
+        if kernels.name == "cpu":
+            torch.set_num_threads(1)  # torch only does small jobs, and the kernels need the cores
+        model = Decoder(start.spec, kernels, meeting.ranks(device, is_exact) if meeting else None)
+        staging = _load(start, model)
+    else:
+        from rollout.models.transformers_backend import Foreign  # importing it takes seconds
+        from rollout.models.vision import Vision
+
+        torch.set_num_threads(place.threads or torch.get_num_threads())
+        staging = _load(start, model := Foreign(start.spec, kernels))
+        model.verify()
+        if start.spec.has_vision:
+            vision = Vision(
+                model, settings.tokenizer_path or settings.model_path, settings.max_image_pixels
+            )
+    budget = _token_budget(settings, model)
+    for tokens in (1, 2):  # a decode and a prefill
+        _warm_up(model, staging, largest_step(tokens, 1, start.spec.context_length))
+
+    pages, graph_rows = _pool_pages(settings, model, staging, budget), 0
+    if (
+        kernels.is_asynchronous
+        and not settings.disable_cuda_graph
+        and not start.spec.foreign_config
+    ):
+        graph_rows = min(settings.cuda_graph_max_bs, settings.max_running_requests)
+    # Enough for float32 with a tied head sent twice.
+    parameters = sum(map(math.prod, model.weights.full_shapes.values()))
+    update_bytes = settings.max_update_bytes or max(8 * parameters, 2**30)
+    gpus = list(map(gpu_identity, place.node_gpus)) if device.type == "cuda" else []
+    started = Started(
+        device.type, kernels.name, kernels.is_asynchronous, budget, pages, update_bytes, gpus
+    )
+    runner = Runner(model, staging, pages, graph_rows, Processors(settings))
+    runner.vision = vision
+    return runner, started
+
+
+def _speculates(start: Start, started: Started) -> bool:
+    """By default only where it changes no bit, and has been measured to pay."""
+    if start.settings.speculative_algorithm == "auto":
+        is_exact = started.kernels == "cpu" and start.spec.foreign_config is None
+        return is_exact and not started.is_asynchronous
+    return start.settings.speculative_algorithm == "NGRAM"
+
+
+def build_core(start: Start, runner: Device, started: Started) -> Core:
+    settings, vocabulary, grammars = start.settings, None, None
+    if start.tokenizer_json is not None:
+        vocabulary = Vocabulary(Tokenizer.from_str(start.tokenizer_json))
+        grammars = Grammars(start.tokenizer_json, start.spec.vocab_size, start.spec.eos_token_id)
+    share, running = not settings.disable_radix_cache, settings.max_running_requests
+    scheduler = Scheduler(started.pages, started.token_budget, running, share)
+    overlaps = started.is_asynchronous and not settings.disable_overlap_schedule
+    speculation = None
+    if _speculates(start, started):
+        most = settings.speculative_num_draft_tokens
+        speculation = Speculation(scheduler, most, COSTS[started.device])
+    return Core(runner, scheduler, vocabulary, overlaps, grammars, speculation)

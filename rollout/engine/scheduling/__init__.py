@@ -1,0 +1,1 @@
+"""What each step computes, decided with plain lists and integers. Nothing here imports torch."""

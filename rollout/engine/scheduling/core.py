@@ -1,0 +1,271 @@
+"""The step loop's state: stepping, the gates that hold requests, and the switch of weights.
+
+Every method runs on the step loop. With overlap, one step stays launched between calls of `step`,
+so that the device works while the host plans. Whatever changes a request's fate collects it first.
+"""
+
+import time
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol
+
+from rollout.engine.scheduling.grammars import Grammars
+from rollout.engine.scheduling.plan import Chunk, Result
+from rollout.engine.scheduling.scheduler import Scheduler
+from rollout.engine.scheduling.sequence import Sequence
+from rollout.engine.scheduling.speculation import Speculation
+from rollout.errors import Conflict, InvalidInput
+from rollout.protocol.commands import Switch, Switched
+from rollout.protocol.messages import (
+    DRAINING,
+    FROZEN,
+    Finish,
+    MemoryTag,
+    Output,
+    PauseMode,
+    Request,
+    Status,
+)
+from rollout.text.detokenizer import Vocabulary
+
+
+class Device(Protocol):
+    """The runner, as far as the core knows it."""
+
+    def launch(self, plan: list[Chunk]) -> Any: ...
+    def collect(self, launched: Any) -> list[Result]: ...
+    def switch_weights(self) -> None: ...
+    def drop_adapter(self, key: int) -> None: ...
+    def set_released(self, tags: set[MemoryTag]) -> None: ...
+
+
+@dataclass(slots=True)
+class _Step:
+    sequences: list[Sequence]
+    launched: Any
+
+
+class Core:
+    def __init__(
+        self,
+        runner: Device,
+        scheduler: Scheduler,
+        vocabulary: Vocabulary | None = None,
+        overlaps: bool = False,
+        grammars: Grammars | None = None,
+        speculation: Speculation | None = None,
+    ) -> None:
+        self.runner = runner
+        self.scheduler = scheduler
+        self.version = "0"
+        self._vocabulary = vocabulary
+        self.grammars = grammars
+        self._speculation = speculation
+        self._overlaps = overlaps
+        self._launched: _Step | None = None
+        self._outputs: list[Output] = []
+        self._held: list[Sequence] = []  # arrived while a gate was shut; unknown to the scheduler
+        self._paused_since: float | None = None
+        self._released: set[MemoryTag] = set()
+        self._is_draining = False
+        self._waiting_switch: tuple[Switch, Future[Switched]] | None = None
+
+    @property
+    def _is_frozen(self) -> bool:
+        return self._paused_since is not None or bool(self._released)
+
+    @property
+    def can_step(self) -> bool:
+        return bool(self._launched) or not (self._is_frozen or self.scheduler.is_idle)
+
+    def status(self) -> Status:
+        return Status(
+            weight_version=self.version,
+            paused_since=self._paused_since,
+            released=sorted(self._released),
+            running=len(self.scheduler.running),
+            queued=len(self.scheduler.waiting),
+            held=len(self._held),
+            pages=self.scheduler.cache.counts(),
+            totals=self.scheduler.totals,
+        )
+
+    def take_outputs(self) -> list[Output]:
+        outputs, self._outputs = self._outputs, []
+        return outputs
+
+    def step(self) -> None:
+        if self._launched and not all(s.can_be_planned_ahead for s in self._launched.sequences):
+            self._collect()
+        plan = self.scheduler.plan()
+        if self._speculation:
+            self._speculation.extend(plan)
+        step = _Step(list(plan), self.runner.launch(list(plan.values()))) if plan else None
+        self._collect()
+        self._launched = step
+        for row, sequence in enumerate(each for each, chunk in plan.items() if chunk.draw):
+            sequence.drawing = row
+        if not self._overlaps:
+            self._collect()
+        self._settle()
+
+    def _collect(self) -> None:
+        """The version cannot have changed since the launch: a switch or a new label collects."""
+        if (step := self._launched) is None:
+            return
+        self._launched, totals, ended = None, self.scheduler.totals, list[Sequence]()
+        for sequence, result in zip(
+            step.sequences, self.runner.collect(step.launched), strict=True
+        ):
+            sequence.drawing = None
+            if sequence.finish:
+                continue  # it stopped in the step before, when this one was already launched
+            before, has_news = len(sequence.tokens), sequence.absorb(result, self.version)
+            totals.output_tokens += len(sequence.tokens) - before
+            if result.checked:
+                self.scheduler.publish(sequence, sequence.computed)  # there may be no next plan
+                totals.computed_tokens += len(result.checked)
+                totals.drafted_tokens += len(result.checked)
+                totals.accepted_tokens += max(len(sequence.tokens) - before - 1, 0)
+            if has_news:
+                self._outputs.append(sequence.report(self.version))
+                ended += [sequence] if sequence.finish else []
+        self.scheduler.remove(ended)
+
+    def come_to_rest(self) -> None:
+        self._collect()
+        self._settle()
+
+    def submit(self, requests: list[Request]) -> None:
+        for request in requests:
+            try:
+                grammar, grammars = request.grammar, self.grammars
+                constraint = (
+                    grammars.start(grammar, request.earlier) if grammar and grammars else None
+                )
+                self._held.append(sequence := Sequence(request, self._vocabulary, constraint))
+                if self._speculation:
+                    self._speculation.join(sequence)
+            except InvalidInput as error:
+                self._end(
+                    [Sequence(request)], Finish("error", message=str(error), status=error.status)
+                )
+        self._settle()
+
+    def abort(self, keys: list[int]) -> None:
+        self._collect()
+        wanted = set(keys)
+        sequences = [s for s in self.scheduler.sequences + self._held if s.request.key in wanted]
+        self._held = [sequence for sequence in self._held if sequence.request.key not in wanted]
+        self._end(sequences, Finish("abort", message="Aborted"))
+        self._settle()
+
+    def interrupt(self) -> int:
+        """End running and queued requests. Held ones stay: they were resent and expect to wait."""
+        count = self._end_all("abort")
+        self._settle()
+        return count
+
+    def pause(self, mode: PauseMode) -> int:
+        self._collect()
+        self._paused_since = self._paused_since or time.time()
+        if mode == "retract":
+            self.scheduler.preempt_all()
+        count = self._end_all("abort") if mode == "abort" else 0
+        self._settle()
+        return count
+
+    def unpause(self) -> None:
+        self._paused_since = None
+        self._settle()
+
+    def drain(self) -> None:
+        """Let what can finish do so. Nothing is held or frozen any more: nobody would resume it."""
+        self._is_draining = True
+        self._settle()
+
+    def flush(self) -> None:
+        self._require_no_kv_in_use("flush the cache")
+        self.scheduler.cache.clear()
+
+    def release(self, tags: list[MemoryTag]) -> None:
+        self._require_no_kv_in_use("release memory")
+        if "kv_cache" in tags:
+            self.scheduler.cache.clear()
+        self._set_released(self._released | set(tags))
+
+    def restore(self, tags: list[MemoryTag]) -> None:
+        self._set_released(self._released - set(tags))
+
+    def relabel(self, version: str, interrupt: bool) -> None:
+        self._collect()
+        if interrupt:
+            self._end_all("abort")
+        self.version = version
+        self._settle()
+
+    def switch(self, command: Switch) -> Future[Switched]:
+        """Make the staged weights live: now, or with `wait` once nothing is in flight."""
+        done: Future[Switched] = Future()
+        self._waiting_switch = (command, done)
+        self._settle()
+        return done
+
+    def _settle(self) -> None:
+        """Do what the last change allows: a waiting switch, and then the held requests."""
+        if self._is_draining:
+            self._end(self._held, Finish("error", message=DRAINING, status=503))
+            self._held.clear()
+            if self._is_frozen:
+                self._end_all("abort")
+        if self._waiting_switch:
+            command, done = self._waiting_switch
+            if command.in_flight == "wait" and self.can_step:
+                return
+            self._waiting_switch = None
+            if command.may_refuse and not self.scheduler.is_idle:
+                done.set_exception(Conflict(FROZEN))
+            else:
+                done.set_result(self._switch_now(command))
+        if not self._is_frozen:
+            self.scheduler.waiting.extend(self._held)
+            self._held.clear()
+
+    def _switch_now(self, command: Switch) -> Switched:
+        self._collect()
+        began = time.perf_counter()
+        policy = command.frozen if command.in_flight == "wait" else command.in_flight
+        interrupted = self._end_all(command.interrupted_as) if policy == "abort" else 0
+        if policy == "recompute":
+            self.scheduler.preempt_all()
+        self.runner.switch_weights()  # if this raises, the engine stops rather than serve a mixture
+        self.scheduler.invalidate()
+        totals = self.scheduler.totals
+        totals.switches += 1
+        self.version = str(totals.switches) if command.version is None else command.version
+        return Switched(self.version, interrupted, time.perf_counter() - began)
+
+    def _set_released(self, tags: set[MemoryTag]) -> None:
+        self.runner.set_released(tags)
+        self._released = tags
+        self._settle()
+
+    def _require_no_kv_in_use(self, action: str) -> None:
+        self.come_to_rest()
+        if self.scheduler.running or self.can_step:
+            raise InvalidInput(
+                f"cannot {action} with {len(self.scheduler.sequences)} requests in flight: "
+                "let them finish, interrupt them, or pause with mode abort or retract"
+            )
+
+    def _end_all(self, kind: Literal["abort", "length"]) -> int:
+        self._collect()
+        sequences = self.scheduler.sequences
+        self._end(sequences, Finish(kind, message="Interrupted"))
+        return len(sequences)
+
+    def _end(self, sequences: list[Sequence], finish: Finish) -> None:
+        self.scheduler.remove(sequences)
+        for sequence in sequences:
+            sequence.finish = finish
+            self._outputs.append(sequence.report(self.version))

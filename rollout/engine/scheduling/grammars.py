@@ -1,0 +1,150 @@
+"""Constrained decoding through llguidance. A mask depends only on the grammar and the tokens."""
+
+import functools
+import json
+import threading
+import time
+from typing import Any
+
+import numpy as np
+from tokenizers import Tokenizer
+
+from rollout.errors import InvalidInput
+from rollout.protocol.messages import Grammar
+
+CACHED_GRAMMARS = 256
+FRESH_SECONDS = 120  # a grammar outlasts the wait between its compilation and its request
+SLOWEST_MASK_SECONDS = 0.25
+STACK_BYTES = 2**29  # for threads that compile: llguidance recurses along a schema's references
+
+
+class Constraint:
+    """One sample's place in its grammar."""
+
+    def __init__(self, matcher: Any) -> None:
+        self._matcher = matcher
+        self.mask = b""  # a bit per token, the lowest first
+
+    def push(self, tokens: list[int]) -> str | None:
+        """Move on, or say what has gone wrong."""
+        began = time.thread_time()
+        if not tokens or self._matcher.consume_tokens(tokens):
+            self.mask = self._matcher.compute_bitmask()
+        if self._matcher.is_error():
+            return self._matcher.get_error().partition("\n")[0][:300]
+        if len(tokens) == 1 and time.thread_time() - began > SLOWEST_MASK_SECONDS:
+            return "it is too ambiguous, and would hold up every other request"
+        return None
+
+    def forced(self) -> int | None:
+        """The next token, if the mask allows only one."""
+        words = np.frombuffer(self.mask, "<u4")
+        if (
+            len(found := np.flatnonzero(words)) != 1
+            or (word := int(words[found[0]])).bit_count() != 1
+        ):
+            return None
+        return int(found[0]) * 32 + word.bit_length() - 1
+
+
+def _without_prefix_space(tokenizer_json: str) -> str:
+    """A grammar tokenises text from the middle of a sample, where no space may be put before it."""
+
+    def change(part: dict[str, Any]) -> dict[str, Any]:
+        match part.get("type"):
+            case "Prepend":
+                return {"type": "Sequence", "normalizers": []}
+            case "Metaspace":
+                return part | {"prepend_scheme": "never", "add_prefix_space": False}
+            case "ByteLevel":
+                return part | {"add_prefix_space": False}
+        return part
+
+    return json.dumps(json.loads(tokenizer_json, object_hook=change))
+
+
+class _PlainTokens:
+    """The tokenizer as a grammar needs it. By itself, llguidance takes every added token for a
+    special one, so that no grammar could spell `<think>`.
+    """
+
+    bos_token_id = None
+
+    def __init__(self, text: str, parsed: Any) -> None:
+        self._tokenizer = Tokenizer.from_str(_without_prefix_space(text))
+        self._tokenizer.encode_special_tokens = True  # as ordinary text
+        added = self._tokenizer.get_added_tokens_decoder()
+        self.eos_token_id = parsed.eos_token
+        self.special_token_ids = [index for index, token in added.items() if token.special]
+        self.tokens = [
+            added[index].content.encode() if index in added else parsed.decode_bytes([index])
+            for index in range(parsed.vocab_size)
+        ]
+
+    def __call__(self, text: str) -> list[int]:
+        return self._tokenizer.encode(text, add_special_tokens=False).ids
+
+
+class Grammars:
+    def __init__(self, tokenizer_json: str, vocabulary_size: int, eos_ids: list[int]) -> None:
+        self._source = tokenizer_json, vocabulary_size, eos_ids
+        self._cache: dict[Grammar, tuple[Any, float]] = {}  # with its last use
+        self._lock = threading.Lock()
+
+    @functools.cached_property
+    def _tokenizer(self) -> Any:
+        from llguidance import LLTokenizer, TokenizerWrapper
+
+        text, size, eos_ids = self._source
+        try:
+            plain = _PlainTokens(text, LLTokenizer(text, eos_token=eos_ids or None))
+            return LLTokenizer(TokenizerWrapper(plain), n_vocab=size, eos_token=eos_ids or None)
+        except ValueError as error:
+            raise InvalidInput(f"grammars cannot use this tokenizer: {error}") from None
+
+    def _compile(self, grammar: Grammar) -> Any:
+        from llguidance import LLMatcher
+        from llguidance.gbnf_to_lark import gbnf_to_lark
+
+        tokenizer = self._tokenizer
+        try:
+            if grammar.kind == "json_schema":
+                # With free whitespace, a weak model can pad its answer for ever.
+                style: Any = {
+                    "whitespace_flexible": False,
+                    "item_separator": ", ",
+                    "key_separator": ": ",
+                }
+                source = LLMatcher.grammar_from_json_schema(grammar.text, defaults=style)
+            elif grammar.kind == "regex":
+                source = LLMatcher.grammar_from_regex(grammar.text)
+            else:
+                source = LLMatcher.grammar_from_lark(gbnf_to_lark(grammar.text))
+        except Exception as error:  # its converter raises many kinds
+            raise InvalidInput(f"sampling_params.{grammar.kind}: {error}") from None
+        matcher = LLMatcher(tokenizer, source, log_level=0)
+        if matcher.is_error():
+            raise InvalidInput(f"sampling_params.{grammar.kind}: {matcher.get_error()[:500]}")
+        return matcher
+
+    def _compiled(self, grammar: Grammar) -> Any:
+        matcher = (self._cache.get(grammar) or (self._compile(grammar),))[0]
+        with self._lock:
+            cache, now = self._cache, time.monotonic()
+            cache[grammar] = matcher, now
+            while len(cache) > CACHED_GRAMMARS:
+                if (
+                    now - cache[oldest := min(cache, key=lambda key: cache[key][1])][1]
+                    < FRESH_SECONDS
+                ):
+                    break
+                del cache[oldest]
+        return matcher
+
+    def start(self, grammar: Grammar, earlier: list[int]) -> Constraint:
+        """Called off the step loop first, where a new grammar compiles and a bad one is refused."""
+        constraint = Constraint(self._compiled(grammar).deep_copy())
+        if problem := constraint.push(earlier):
+            where = "resumed_tokens do not follow" if earlier else "nothing can follow"
+            raise InvalidInput(f"{where} sampling_params.{grammar.kind}: {problem}")
+        return constraint

@@ -1,0 +1,149 @@
+"""Speculative decoding without a draft model: guess that a sample repeats text it has seen.
+
+A guess continues the longest match of the sample's last tokens, in its own context or in another
+sample of its prompt. The step draws a token after each drafted one, with that position's own random
+number, and a draft counts only while it equals what was drawn. So guesses change no output.
+
+With overlap, a step is planned while the last token of each sample is still being drawn. The guess
+then covers that token too, and the draft is the rest of it. After a step with drafts, nobody knows
+the next positions, so that one step is collected before the next is planned.
+"""
+
+import math
+import sys
+from collections import deque
+from dataclasses import dataclass, field
+from weakref import WeakKeyDictionary, WeakValueDictionary
+
+from rollout.engine.scheduling.plan import Chunk
+from rollout.engine.scheduling.scheduler import Scheduler
+from rollout.engine.scheduling.sequence import Sequence
+
+MATCH_LENGTHS = (2, 3, 5, 8, 16)  # acceptance is tracked for each, since longer matches hold longer
+FIRST_RATES = (0.15, 0.3, 0.5, 0.6, 0.8)
+LEARNING_RATE = 0.1
+SIBLINGS = 16  # the latest samples of a prompt are searched
+
+
+@dataclass(frozen=True)
+class Costs:
+    """What drafts cost on a kind of device."""
+
+    # The rows whose arithmetic takes as long as a read of the weights. The two overlap, and a
+    # step's time is close to the hypotenuse of both.
+    free_rows: int
+    largest_batch: int  # beyond it, even a sure draft gains less than the guessing costs
+    surcharge: float = 0.0  # of a step with any draft, as a share of a step without
+
+
+COSTS = {"cpu": Costs(7, 14), "cuda": Costs(64, 32, surcharge=0.3)}  # a GPU loses its overlap
+
+
+class _Text:
+    """Tokens as characters, so that `str.rfind` does the search and nothing needs an index."""
+
+    def __init__(self, tokens: list[int], start: int = 0) -> None:
+        self._tokens, self._start, self._text = tokens, start, ""
+
+    def read(self) -> str:
+        if new := self._tokens[self._start + len(self._text) :]:
+            self._text += "".join([chr(min(token, sys.maxunicode)) for token in new])
+        return self._text
+
+
+@dataclass
+class _Group:
+    """Lives while one of its samples does, so a straggler can still quote those that ended."""
+
+    outputs: deque[_Text] = field(default_factory=lambda: deque(maxlen=SIBLINGS))
+    rates: list[float] = field(default_factory=lambda: list(FIRST_RATES))  # by MATCH_LENGTHS
+
+
+def _rank(matched: int) -> int:
+    return sum(matched >= length for length in MATCH_LENGTHS) - 1
+
+
+class _Guesser:
+    def __init__(self, tokens: list[int], prompt_length: int, group: _Group) -> None:
+        self._tokens, self._context, self._group = tokens, _Text(tokens), group
+        self._output = _Text(tokens, max(prompt_length - MATCH_LENGTHS[-1], 0))
+        group.outputs.append(self._output)
+        self._guess: list[int] = []
+        self._position = self._matched = 0
+
+    def learn(self) -> None:
+        """A guess that was not worth a row is judged too, so rates recover without a cost."""
+        rates, drawn = self._group.rates, self._tokens[self._position :]
+        for index, (guessed, token) in enumerate(zip(self._guess, drawn, strict=False)):
+            rank = _rank(self._matched + index)
+            rates[rank] += LEARNING_RATE * ((guessed == token) - rates[rank])
+            if guessed != token:
+                break
+        self._guess = []
+
+    def guess(self, most: int) -> list[tuple[int, float]]:
+        """Each token, and the chance that it and all before it are right."""
+        own, following, untried = self._context.read(), "", deque(MATCH_LENGTHS)
+        others = [each.read() for each in self._group.outputs if each is not self._output]
+        for text in (own, *others):  # each must beat the longest match so far
+            while untried and (length := untried[0]) <= len(own):
+                if (found := text.rfind(own[-length:], 0, len(text) - 1)) < 0:
+                    break
+                following = text[found + length : found + length + most]
+                if text is own:  # a match near the end is a loop, which goes round again
+                    following = (following * most)[:most]
+                self._matched = untried.popleft()
+        self._guess, self._position = list(map(ord, following)), len(self._tokens)
+        chance, chances = 1.0, []
+        for index, token in enumerate(self._guess):
+            chance *= self._group.rates[_rank(self._matched + index)]
+            chances.append((token, chance))
+        return chances
+
+
+class Speculation:
+    def __init__(self, scheduler: Scheduler, most: int, costs: Costs) -> None:
+        """`most` is the longest draft."""
+        self._scheduler, self._most, self._costs = scheduler, most, costs
+        self._groups: WeakValueDictionary[int, _Group] = WeakValueDictionary()
+        self._guessers: WeakKeyDictionary[Sequence, _Guesser] = WeakKeyDictionary()
+
+    def join(self, sequence: Sequence) -> None:
+        """Samples of one prompt form a group, whether they come with `n`, apart or resumed."""
+        if sequence.can_be_drafted:
+            request = sequence.request
+            prompt = request.prompt[: len(request.prompt) - request.resumed_tokens]
+            group = self._groups.setdefault(hash(tuple(prompt)), _Group())
+            self._guessers[sequence] = _Guesser(sequence.tokens, len(prompt), group)
+
+    def extend(self, plan: dict[Sequence, Chunk]) -> None:
+        is_large = len(plan) > self._costs.largest_batch
+        if is_large or any(len(chunk.tokens) > 1 for chunk in plan.values()):
+            return
+        offers = []
+        for sequence, chunk in plan.items():
+            if (guesser := self._guessers.get(sequence)) and chunk.draw:
+                guesser.learn()
+                most = min(self._most, sequence.longest - sequence.length - 1)
+                pending = sequence.length - len(sequence.tokens)
+                guess = guesser.guess(most + pending)[pending:]
+                offers += [(chance, token, sequence) for token, chance in guess]
+        for sequence, draft in self._choose(offers, len(plan)).items():
+            if draft := draft[: self._scheduler.make_room(sequence, len(draft))]:
+                sequence.add_draft(plan[sequence], draft)
+
+    def _choose(
+        self, offers: list[tuple[float, int, Sequence]], rows: int
+    ) -> dict[Sequence, list[int]]:
+        """The likeliest tokens first, while each raises the expected tokens per second."""
+        drafts, expected, costs = dict[Sequence, list[int]](), float(rows), self._costs
+        plain_rate = rows / math.hypot(costs.free_rows, rows)
+        offers.sort(key=lambda offer: -offer[0])  # stable, and a draft's chances never rise
+        for chance, token, sequence in offers[: self._scheduler.budget - rows]:
+            slowdown = math.hypot(costs.free_rows, rows + 1) / math.hypot(costs.free_rows, rows)
+            if expected + chance <= expected * slowdown:
+                break
+            drafts.setdefault(sequence, []).append(token)
+            expected, rows = expected + chance, rows + 1
+        rate = expected / math.hypot(costs.free_rows, rows)
+        return drafts if rate > plain_rate * (1 + costs.surcharge) else {}

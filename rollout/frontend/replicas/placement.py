@@ -1,0 +1,53 @@
+"""Where each rank of each replica runs, and which tensor-parallel sizes suit a model."""
+
+import os
+
+from rollout.errors import InvalidInput
+from rollout.models.spec import ModelSpec
+from rollout.protocol.messages import Place
+from rollout.protocol.settings import Settings
+
+
+def places(settings: Settings, replica: int, folder: str) -> list[Place]:
+    """A replica's ranks on this node."""
+    per_node, node = settings.tp_size // settings.nnodes, settings.node_rank
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    count = per_node * settings.dp_size
+    gpus = tuple(settings.base_gpu_id + index * settings.gpu_id_step for index in range(count))
+    share = None if count == 1 else max((cores or 1) // count, 1)
+    return [
+        Place(
+            folder=folder,
+            replica=replica,
+            rank=node * per_node + local,
+            ranks=settings.tp_size,
+            gpu=gpus[replica * per_node + local],
+            node_gpus=gpus,
+            may_share_gpu=settings.gpu_id_step == 0,
+            threads=settings.threads or share,
+            meeting=settings.dist_init_addr if settings.nnodes > 1 else None,
+        )
+        for local in range(per_node)
+    ]
+
+
+def _divides(size: int, spec: ModelSpec) -> bool:
+    kv_heads, vocabulary_part = spec.num_key_value_heads, -(-spec.vocab_size // size)
+    return (
+        spec.num_attention_heads % size == spec.intermediate_size % size == 0
+        and (spec.experts is None or spec.experts.intermediate_size % size == 0)
+        and (kv_heads % size == 0 or size % kv_heads == 0)
+        and vocabulary_part * (size - 1) < spec.vocab_size
+    )
+
+
+def check_tp_size(size: int, spec: ModelSpec) -> None:
+    if not _divides(size, spec):
+        sizes = [
+            str(each) for each in range(1, spec.num_attention_heads + 1) if _divides(each, spec)
+        ]
+        raise InvalidInput(
+            f"--tp-size {size} does not divide {spec.num_attention_heads} heads, "
+            f"{spec.num_key_value_heads} KV heads and an MLP of {spec.intermediate_size}: "
+            f"use {', '.join(sizes)}"
+        )

@@ -1,0 +1,148 @@
+"""Start a replica's processes, talk to its rank 0, and notice when one dies or hangs."""
+
+import asyncio
+import itertools
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import zmq
+import zmq.asyncio
+
+from rollout.errors import Unavailable, error_for
+from rollout.frontend.replicas.placement import places
+from rollout.protocol.commands import Call, Report
+from rollout.protocol.messages import Output, Place, Status, addresses
+from rollout.protocol.settings import Settings
+
+WORKER = "rollout.engine.process.worker"
+TICK_SECONDS = 0.1
+LONGEST_SOCKET_FOLDER = 70  # a socket's path holds about 100 bytes
+
+
+def private_folder() -> str:
+    is_short = len(os.fsencode(tempfile.gettempdir())) <= LONGEST_SOCKET_FOLDER
+    return tempfile.mkdtemp(prefix="rollout-", dir=None if is_short else "/tmp")
+
+
+def _spawn(place: Place) -> subprocess.Popen[bytes]:
+    # The same package as ours, and not one that happens to lie in the working folder (-P).
+    root = str(Path(__file__).parents[3])
+    path = [] if root in sys.path[1:] else [root]
+    path += filter(None, [os.environ.get("PYTHONPATH")])
+    return subprocess.Popen(
+        [sys.executable, "-P", "-m", WORKER, msgspec.json.encode(place).decode()],
+        stdin=subprocess.PIPE,  # it exits when this closes
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(path)},
+        start_new_session=True,  # Ctrl-C is ours to handle
+    )
+
+
+class RankProcesses:
+    def __init__(self, places: list[Place]) -> None:
+        self._processes = {place.rank: _spawn(place) for place in places}
+
+    def ended(self) -> str | None:
+        for rank, process in self._processes.items():
+            if (code := process.poll()) is not None:
+                how = f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
+                return f"the engine's process (rank {rank}) {how}"
+        return None
+
+    def kill(self) -> None:
+        for process in self._processes.values():
+            process.kill()
+        for process in self._processes.values():
+            process.communicate()  # closes its input and reaps it
+
+
+class EngineProcess:
+    status: Status  # the latest; there is one as soon as `Start` is answered
+
+    def __init__(
+        self, settings: Settings, replica: int, on_output: Callable[[Output], None]
+    ) -> None:
+        self.folder = private_folder()
+        self.stopped: asyncio.Future[str] = asyncio.Future()  # with the reason
+        self._on_output = on_output
+        self._ids = itertools.count()
+        self._awaited: dict[int, asyncio.Future[Any]] = {}
+        self._silent_ticks = 0
+
+        self._context = zmq.asyncio.Context()
+        self._calls, self._reports = self._context.socket(zmq.PUSH), self._context.socket(zmq.PULL)
+        for socket, address in zip(
+            (self._calls, self._reports), addresses(self.folder), strict=True
+        ):
+            socket.set_hwm(0)
+            socket.bind(address)
+        self._ranks = RankProcesses(places(settings, replica, self.folder))
+        self._tasks = [
+            asyncio.create_task(job)
+            for job in (self._read(), self._watch(settings.watchdog_timeout))
+        ]
+
+    def send(self, command: Any, call_id: int | None = None) -> None:
+        """Send without waiting for an answer. Commands arrive in the order sent."""
+        if self.stopped.done():
+            raise Unavailable(self.stopped.result())
+        self._calls.send(msgspec.msgpack.encode(Call(call_id, command)))
+
+    def call(self, command: Any) -> asyncio.Future[Any]:
+        self.send(command, call_id := next(self._ids))
+        answer = self._awaited[call_id] = asyncio.Future()
+        return answer
+
+    async def _read(self) -> None:
+        decoder = msgspec.msgpack.Decoder(Report)
+        try:
+            while True:
+                self._absorb(decoder.decode(await self._reports.recv()))
+        except Exception as error:
+            self.stop(f"the engine's report could not be handled: {error!r}")
+
+    def _absorb(self, report: Report) -> None:
+        if report.status is not None:
+            self.status, self._silent_ticks = report.status, 0
+        for output in report.outputs:
+            self._on_output(output)
+        for answer in report.answers:
+            if (awaited := self._awaited.pop(answer.id)).cancelled():
+                continue
+            if answer.error:
+                awaited.set_exception(error_for(*answer.error))
+            else:
+                awaited.set_result(answer.value)
+
+    async def _watch(self, timeout: float) -> None:
+        # Ticks are counted, not seconds: if this process was itself held up, the engine is not
+        # to blame. Loading may take any time.
+        while (reason := self._ranks.ended()) is None:
+            await asyncio.sleep(TICK_SECONDS)
+            self._silent_ticks += hasattr(self, "status")
+            if self._silent_ticks * TICK_SECONDS > timeout:
+                return self.stop(
+                    f"the engine was stuck for over {timeout:g} s (--watchdog-timeout)"
+                )
+        self.stop(reason)
+
+    def stop(self, reason: str) -> None:
+        if self.stopped.done():
+            return
+        self.stopped.set_result(reason)
+        for task in self._tasks:
+            task.cancel()
+        for awaited in self._awaited.values():
+            if not awaited.done():
+                awaited.set_exception(Unavailable(reason))
+        self._ranks.kill()
+        self._calls.close(linger=0)
+        self._reports.close(linger=0)
+        self._context.term()
+        shutil.rmtree(self.folder, ignore_errors=True)

@@ -1,0 +1,1 @@
+"""What a model computes: its spec, its blocks, and a file for each family."""

@@ -1,0 +1,105 @@
+"""Pictures for SmolVLM and Qwen2.5-VL: their tokens, off the step loop, and their features."""
+
+import functools
+import io
+import threading
+from dataclasses import dataclass
+from typing import Any
+
+from PIL import Image, ImageOps
+from torch import Tensor
+from transformers import AutoProcessor
+
+from rollout.errors import InvalidInput
+from rollout.models.transformers_backend import Foreign
+from rollout.protocol.messages import Expanded, Picture
+
+PREPARED_BYTES = 2 * 2**30
+FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
+
+
+@dataclass(frozen=True)
+class _Prepared:
+    ids: list[int]  # what stands in a prompt for this picture
+    inputs: dict[str, Tensor]
+    columns: int  # of its grid of tokens, where positions follow that
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.inputs.values())
+
+
+class Vision:
+    def __init__(self, model: Foreign, location: str, most_pixels: int) -> None:
+        self._network, self._most_pixels = model.network, most_pixels
+        self._device, self._placeholder = model.kernels.device, model.network.config.image_token_id
+        self._has_grid = model.spec.model_type == "qwen2_5_vl"
+        loader: Any = AutoProcessor
+        if self._has_grid:  # its whole processor would also need one for videos
+            from transformers.models.auto.image_processing_auto import AutoImageProcessor as loader
+        try:
+            self._processor = loader.from_pretrained(location, trust_remote_code=False)
+        except Exception as error:  # it raises many kinds
+            raise InvalidInput(f"no image processor in {location!r}: {error}") from None
+        self._cache: dict[bytes, _Prepared] = {}  # the least recently used first
+        self._lock = threading.Lock()
+        self.features = functools.lru_cache(64)(self._features)  # to be cleared at a switch
+
+    def _prepared(self, data: bytes) -> _Prepared:
+        """Kept from a request's arrival to its prefill, so that the step loop need not do it."""
+        found = self._cache.get(data) or self._prepare(data)
+        with self._lock:
+            self._cache[data] = self._cache.pop(data, found)
+            held = sum(len(key) + each.nbytes for key, each in self._cache.items())
+            while held > PREPARED_BYTES:
+                held -= len(oldest := next(iter(self._cache))) + self._cache.pop(oldest).nbytes
+        return found
+
+    def _open(self, data: bytes) -> Image.Image:
+        image = Image.open(io.BytesIO(data), formats=FORMATS)
+        if image.width * image.height > self._most_pixels:
+            raise ValueError(f"{image.width} x {image.height} pixels exceed --max-image-pixels")
+        return ImageOps.exif_transpose(image).convert("RGB")
+
+    def _prepare(self, data: bytes) -> _Prepared:
+        try:
+            options: dict[str, Any] = {"images": [self._open(data)], "return_tensors": "pt"}
+            if not self._has_grid:
+                options |= {"text": self._processor.image_token, "add_special_tokens": False}
+            made = self._processor(**options)
+        except Exception as error:  # damaged files raise many kinds
+            raise InvalidInput(
+                f"image_data: cannot use the picture ({', '.join(FORMATS)}): {error}"
+            ) from None
+        inputs = {k: v for k, v in made.items() if k.startswith(("pixel_", "image_grid"))}
+        if not self._has_grid:
+            return _Prepared(made["input_ids"][0].tolist(), inputs, 0)
+        _, rows, columns = (inputs["image_grid_thw"][0] // self._processor.merge_size).tolist()
+        return _Prepared([self._placeholder] * (rows * columns), inputs, columns)
+
+    def _features(self, data: bytes) -> Tensor:
+        inputs = {
+            name: value.to(self._device) for name, value in self._prepared(data).inputs.items()
+        }
+        (features,) = self._network.model.get_image_features(**inputs).pooler_output
+        return features.reshape(-1, features.shape[-1])
+
+    def expand(self, prompt: list[int], images: list[bytes]) -> Expanded:
+        """The prompt has one placeholder for each picture, or all of their tokens already."""
+        prepared = list(map(self._prepared, images))
+        counts = [each.ids.count(self._placeholder) for each in prepared]
+        found = prompt.count(self._placeholder)
+        if found != sum(counts):
+            if found != len(images):
+                raise InvalidInput(
+                    f"image_data: {len(images)} pictures for {found} placeholders in the prompt"
+                )
+            upcoming = iter(prepared)
+            prompt = [
+                i for t in prompt for i in (next(upcoming).ids if t == self._placeholder else [t])
+            ]
+        places, pictures = [at for at, token in enumerate(prompt) if token == self._placeholder], []
+        for data, each, count in zip(images, prepared, counts, strict=True):
+            pictures.append(Picture(data, places[:count], each.columns))
+            places = places[count:]
+        return Expanded(prompt, pictures)

@@ -1,0 +1,171 @@
+"""The weights that a model computes with, reachable by their Hugging Face names.
+
+A model declares its weights here, fused and packed as its kernels like them. This rank's block of
+each checkpoint tensor is a range of rows in one of them, and is overwritten in place.
+"""
+
+import math
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rollout.errors import InvalidInput
+from rollout.kernels.interface import GROUP_ROWS, Kernels, Matrix, Projection
+from rollout.models.names import canonical
+from rollout.models.shards import Part, whole
+
+
+@dataclass(frozen=True)
+class Block:
+    """This rank's share of a parameter."""
+
+    parts: tuple[Part, ...]
+    is_owned: bool  # of all ranks that hold it, one answers for it
+    storage: Matrix | Tensor
+    start: int  # the first row in `storage`
+
+    @property
+    def full_shape(self) -> tuple[int, ...]:
+        return tuple(part.total for part in self.parts)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(part.size for part in self.parts)
+
+    @property
+    def corner(self) -> tuple[int, int]:
+        return self.parts[0].start, sum(part.start for part in self.parts[1:])
+
+
+class LiveWeights:
+    def __init__(self, kernels: Kernels, dtype: torch.dtype, rank: int = 0) -> None:
+        self.dtype = dtype
+        self.device = kernels.device
+        self.blocks: dict[str, Block] = {}
+        self.projections: list[Projection] = []
+        self.tied: dict[str, str] = {}  # another name for a parameter, to the one in `blocks`
+        self.renames: list[tuple[str, str]] = []  # patterns of other spellings, and their mends
+        self.ignored: set[str] = set()  # what checkpoints hold besides parameters
+        self._kernels = kernels
+        self._rank = rank
+        self._can_move = True  # not while blocks are views into larger parameters
+        self._tensors: list[Tensor] = []
+
+    @property
+    def full_shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: block.full_shape for name, block in self.blocks.items()}
+
+    @property
+    def own_bytes(self) -> int:
+        return sum(math.prod(block.shape) for block in self.blocks.values()) * self.dtype.itemsize
+
+    def resolve(self, name: str) -> str:
+        """A name as the model spells it, if it has one like it."""
+        spellings = [
+            name,
+            *(re.sub(pattern, mend, name, count=1) for pattern, mend in self.renames),
+        ]
+        return next(
+            (s for s in spellings if s in self.blocks or s in self.tied or s in self.ignored), name
+        )
+
+    def adopt(self, network: Any) -> None:
+        """Take a transformers model's parameters as they are."""
+        firsts: dict[int, str] = {}
+        for name, parameter in network.named_parameters(remove_duplicate=False):
+            if (first := firsts.setdefault(id(parameter), name)) != name:
+                self.tied[name] = first
+                continue
+            self._tensors.append(parameter)
+            pieces = list(canonical(name, parameter))
+            for piece_name, piece in pieces:
+                self.blocks[piece_name] = Block(tuple(map(whole, piece.shape)), True, piece, 0)
+            self._can_move &= pieces[0][1] is parameter
+        self.ignored |= {name for name, _ in network.named_buffers()} - network.state_dict().keys()
+        if learned := sorted(
+            network.state_dict().keys() & {name for name, _ in network.named_buffers()}
+        ):
+            raise InvalidInput(f"it is not supported: {learned[0]!r} is a weight but no parameter")
+        # Old checkpoints: GPT-2's lack the prefix and hold masks, and Qwen2.5-VL's are nested less.
+        self.ignored |= {
+            n.replace("c_attn.weight", old)
+            for n in self.blocks
+            if ".attn.c_attn.w" in n
+            for old in ("bias", "masked_bias")
+        }
+        self.renames += [
+            ("^", f"{network.base_model_prefix}."),
+            (r"^model\.", "model.language_model."),
+        ]
+
+    def _declare(
+        self, storage: Matrix | Tensor, stack: dict[str, Part], *columns: Part, start: int = 0
+    ) -> None:
+        if not start:
+            self._tensors.append(storage.data if isinstance(storage, Matrix) else storage)
+        for name, rows in stack.items():
+            parts = (rows, *columns)
+            is_owned = self._rank == 0 or any(part.is_first_copy for part in parts)
+            self.blocks[name] = Block(parts, is_owned, storage, start)
+            start += rows.size
+
+    def matrix(self, stack: dict[str, Part], columns: Part) -> Matrix:
+        """One matrix of these rows of the named tensors, stacked."""
+        rows = sum(part.size for part in stack.values())
+        matrix = self._kernels.new_matrix(rows, columns.size, self.dtype)
+        self._declare(matrix, stack, columns)
+        return matrix
+
+    def grouped(self, stacks: list[dict[str, Part]], columns: Part) -> Matrix:
+        """One matrix with a stack for each expert, each padded to a multiple of GROUP_ROWS."""
+        rows = sum(part.size for part in stacks[0].values())
+        stride = rows + -rows % GROUP_ROWS
+        matrix = self._kernels.new_matrix(stride * len(stacks), columns.size, self.dtype)
+        for index, stack in enumerate(stacks):
+            self._declare(matrix, stack, columns, start=index * stride)
+        return matrix
+
+    def _stacked_vector(self, stack: dict[str, Part]) -> Tensor:
+        size = sum(part.size for part in stack.values())
+        vector = torch.zeros(size, dtype=self._kernels.activation_dtype, device=self.device)
+        self._declare(vector, stack)
+        return vector
+
+    def vector(self, name: str, size: int) -> Tensor:
+        return self._stacked_vector({name: whole(size)})
+
+    def linear(
+        self, prefix: str, stack: dict[str, Part], columns: Part, has_bias: bool
+    ) -> Projection:
+        """The fused weight and bias of several projections of one input."""
+
+        def named(kind: str) -> dict[str, Part]:
+            return {f"{prefix}.{name}.{kind}": rows for name, rows in stack.items()}
+
+        matrix = self.matrix(named("weight"), columns)
+        bias = self._stacked_vector(named("bias")) if has_bias else None
+        bias = None if columns.start else bias  # partial sums get their bias once
+        self.projections.append(Projection(matrix, bias, len(self.projections)))
+        return self.projections[-1]
+
+    def write(self, name: str, tensor: Tensor) -> None:
+        block = self.blocks[name]
+        if isinstance(block.storage, Matrix):
+            self._kernels.write_rows(block.storage, block.start, tensor)
+        else:
+            block.storage[block.start : block.start + len(tensor)] = tensor
+
+    def read(self, name: str, start: int, stop: int) -> Tensor:
+        """Rows of this rank's block, in the serving dtype."""
+        block = self.blocks[name]
+        rows = torch.arange(start, min(stop, block.shape[0])) + block.start
+        if isinstance(block.storage, Matrix):
+            return self._kernels.take_rows(block.storage, rows).to(self.dtype)
+        return block.storage[rows].to(self.dtype)
+
+    def move(self, device: torch.device) -> None:
+        for tensor in self._tensors if self._can_move else ():
+            tensor.data = tensor.data.to(device)

@@ -1,0 +1,171 @@
+"""The records that cross between processes: requests, their outputs, and an engine's state."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from rollout.protocol.sampling import SamplingParams
+
+InFlight = Literal["abort", "recompute", "keep", "wait"]
+PauseMode = Literal["abort", "retract", "in_place"]
+MemoryTag = Literal["weights", "kv_cache", "cuda_graph"]
+
+FROZEN = "in_flight is wait, but a pause has frozen requests"
+DRAINING = "the server is shutting down"
+
+
+def addresses(folder: str) -> tuple[str, str]:
+    """Where calls and reports travel. Only its owner can enter the folder."""
+    return f"ipc://{folder}/calls", f"ipc://{folder}/reports"
+
+
+class Place(Struct, frozen=True):
+    """A process's place in its server."""
+
+    folder: str = ""  # its replica's, for sockets
+    replica: int = 0
+    rank: int = 0
+    ranks: int = 1
+    gpu: int = 0
+    node_gpus: tuple[int, ...] = (0,)  # one for each rank on this node, replica after replica
+    may_share_gpu: bool = False
+    threads: int | None = None
+    meeting: str | None = None  # host and port, if the ranks are on several nodes
+    files: list[str] | None = None  # the checkpoint, where this node keeps it
+
+    @property
+    def in_server(self) -> int:
+        return self.replica * self.ranks + self.rank
+
+
+class Logprobs(Struct, frozen=True):
+    """What to report besides each sampled token's own log-probability."""
+
+    prompt_start: int | None = None  # score the prompt's tokens after this position
+    top: int = 0
+    ids: tuple[int, ...] = ()
+    kept: bool = False  # the ids that passed the filters; the token's value is then among them
+    unmasked: bool = False  # its value before penalties, bias, processors and the grammar
+
+
+class Grammar(Struct, frozen=True):
+    kind: Literal["json_schema", "regex", "ebnf"]
+    text: str
+
+
+class Processor(Struct, frozen=True):
+    name: str
+    params: dict[str, Any]
+
+
+class AdapterRef(Struct, frozen=True):
+    key: int
+    version: str | None = None  # its tokens' label, in place of the base's
+
+
+class Picture(Struct, frozen=True):
+    data: bytes
+    places: list[int]  # of its tokens in the prompt
+    columns: int  # of its grid of tokens, where positions follow that; else 0
+
+
+class Expanded(Struct):
+    prompt: list[int]
+    pictures: list[Picture]
+
+
+class Request(Struct, frozen=True):
+    """One sample to generate, checked and with nothing left to default."""
+
+    key: int
+    prompt: list[int]
+    params: SamplingParams
+    seed: int
+    max_new_tokens: int
+    stop_ids: frozenset[int] = frozenset()
+    resumed_tokens: int = 0
+    logprobs: Logprobs = Logprobs()
+    stream_interval: int = 0  # report every so many tokens; 0: only at the end
+    grammar: Grammar | None = None
+    processor: Processor | None = None
+    adapter: AdapterRef | None = None
+    pictures: list[Picture] = []
+    embeds: bytes | None = None  # float32 rows, in place of the prompt's tokens
+    hidden: Literal["all", "pooled"] | None = None
+    wants_routes: bool = False
+
+    @property
+    def earlier(self) -> list[int]:
+        """What this sample made before it was resumed."""
+        return self.prompt[len(self.prompt) - self.resumed_tokens :]
+
+
+class Token(Struct, array_like=True, gc=False):
+    id: int
+    logprob: float
+    top: list[tuple[float, int]] | None = None
+    chosen: list[float] | None = None  # for `Logprobs.ids`
+    kept: bytes | None = None  # int32 ids
+    unmasked: float | None = None
+
+
+class Span(Struct):
+    """The output tokens [start, end) were sampled by this version of the weights."""
+
+    version: str
+    start: int
+    end: int
+
+
+class Finish(Struct, frozen=True):
+    type: Literal["stop", "length", "abort", "error"]
+    matched: int | str | None = None
+    tail: str = ""  # the text from a matched stop's start to the output's end
+    message: str = ""
+    status: int = 500  # of an error
+
+
+class Output(Struct):
+    """A request's progress: the tokens since its last output, and the rest in full."""
+
+    key: int
+    tokens: list[Token]
+    prompt_scores: list[Token]  # sent once, whole
+    spans: list[Span]
+    version: str
+    cached_tokens: int
+    preemptions: int
+    finish: Finish | None
+    hidden: bytes = b""  # float32; this and the next come with the finish
+    routes: bytes = b""  # int32
+    verifications: int = 0  # steps that checked a draft
+
+
+class PageCounts(Struct):
+    total: int
+    free: int
+    cached: int
+    in_use: int
+
+
+class Totals(Struct):
+    """Counts since start-up."""
+
+    computed_tokens: int = 0
+    cached_tokens: int = 0
+    output_tokens: int = 0
+    preemptions: int = 0
+    switches: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0  # of those drafted
+
+
+class Status(Struct):
+    weight_version: str
+    paused_since: float | None
+    released: list[MemoryTag]
+    running: int
+    queued: int
+    held: int
+    pages: PageCounts
+    totals: Totals

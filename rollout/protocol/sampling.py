@@ -1,0 +1,96 @@
+"""Sampling parameters, and the hashes that stand in for a random number generator."""
+
+import functools
+import secrets
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta
+
+from rollout.protocol.validation import convert
+
+GREEDY_BELOW = 1e-6
+
+_MASK = 2**64 - 1
+_SEED_BITS = 53  # seeds that we make survive any JSON parser
+
+Natural = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+Seed = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
+Penalty = Annotated[float, Meta(ge=-2, le=2)]
+Stops = str | list[str] | None
+
+
+class SamplingParams(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """How to sample. Names, ranges and defaults are those of `sampling_params` over HTTP."""
+
+    n: Annotated[int, Meta(ge=1, le=65536)] = 1
+    max_new_tokens: Natural | None = 128  # None: as many as fit
+    min_new_tokens: Natural = 0
+    sampling_seed: Seed | None = None
+
+    temperature: Annotated[float, Meta(ge=0, le=1e9)] = 1.0
+    top_k: Annotated[int, Meta(ge=-1, le=2**63 - 1)] = -1
+    top_p: Annotated[float, Meta(gt=0, le=1)] = 1.0
+    min_p: Annotated[float, Meta(ge=0, le=1)] = 0.0
+
+    frequency_penalty: Penalty = 0.0
+    presence_penalty: Penalty = 0.0
+    repetition_penalty: Annotated[float, Meta(ge=1e-6, le=2)] = 1.0  # logits are divided by it
+    logit_bias: dict[int, Annotated[float, Meta(ge=-1e30, le=1e30)]] | None = None
+
+    stop: Stops = None
+    stop_regex: Stops = None
+    stop_token_ids: list[Natural] | None = None
+    ignore_eos: bool = False
+
+    json_schema: str | None = None
+    regex: str | None = None
+    ebnf: str | None = None
+
+    no_stop_trim: bool = False
+    skip_special_tokens: bool = True
+
+    @property
+    def penalises(self) -> bool:
+        return bool(self.frequency_penalty or self.presence_penalty or self.repetition_penalty != 1)
+
+
+def checked_params(params: SamplingParams | None, changes: dict[str, Any]) -> SamplingParams:
+    """A struct's constructor checks nothing."""
+    return convert((msgspec.structs.asdict(params) if params else {}) | changes, SamplingParams)
+
+
+def as_list(stops: Stops) -> list[str]:
+    """Empty strings are left out: they would match everywhere."""
+    return [stop for stop in ([stops] if isinstance(stops, str) else stops or []) if stop]
+
+
+def _mix(value: int) -> int:
+    """One round of SplitMix64."""
+    value = (value + 0x9E3779B97F4A7C15) & _MASK
+    value = (value ^ value >> 30) * 0xBF58476D1CE4E5B9 & _MASK
+    value = (value ^ value >> 27) * 0x94D049BB133111EB & _MASK
+    return value ^ value >> 31
+
+
+def fresh_seed() -> int:
+    return secrets.randbits(_SEED_BITS)
+
+
+def derive_seed(seed: int, *path: int) -> int:
+    """An independent seed for each `path`, such as (row, sample)."""
+    state = _mix(~seed)  # inverted, to stay clear of the stream that `uniform` draws from
+    for part in path:
+        state = _mix(state ^ _mix(part))
+    return state >> 64 - _SEED_BITS
+
+
+@functools.lru_cache(maxsize=2**16)
+def _mixed(value: int) -> int:
+    """Seeds and positions come again at every step."""
+    return _mix(value)
+
+
+def uniform(seed: int, position: int) -> float:
+    """The number in [0, 1) that picks the token at `position`, counted from the prompt's start."""
+    return (_mix(_mixed(seed) ^ _mixed(~position)) >> 11) / 2**53

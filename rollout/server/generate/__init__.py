@@ -1,0 +1,1 @@
+"""Routes that sample, embed and tokenise."""

@@ -1,1 +1,0 @@
-"""OpenAI's completion routes, as translations onto `/generate`."""

@@ -1,0 +1,1 @@
+"""Routes that report on a running server, and that control and tune it."""

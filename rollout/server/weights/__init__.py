@@ -1,0 +1,1 @@
+"""Routes that change the weights and the adapters."""

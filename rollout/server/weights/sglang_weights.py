@@ -1,0 +1,153 @@
+"""SGLang's routes for weights: spellings of the same transactions, with SGLang's defaults."""
+
+from typing import Annotated, Any, Literal
+
+from fastapi import APIRouter, Request, Response
+from msgspec import Meta, Struct
+
+from rollout.errors import InvalidInput
+from rollout.frontend.frontend import Frontend
+from rollout.frontend.updates import Bucket, Label, Policy
+from rollout.protocol import commands
+from rollout.protocol.settings import Count
+from rollout.protocol.validation import convert
+from rollout.server.http import Json, Ready, read_body, read_fields, success
+from rollout.server.schemas import takes
+from rollout.server.weights import sources
+from rollout.server.weights.transactions import update_reply
+
+router = APIRouter(tags=["weights, as SGLang spells them"])
+
+
+class SglangOptions(Struct):
+    weight_version: Label | None = None
+    abort_all_requests: bool = False
+    allow_interrupt: bool = False
+    flush_cache: bool = True
+    checksum: str | None = None
+
+
+class JoinBody(Struct):
+    master_address: Annotated[str, Meta(min_length=1)]
+    master_port: Annotated[int, Meta(ge=1, le=65535)]
+    rank_offset: Count
+    world_size: Count
+    group_name: str = sources.DEFAULT_GROUP
+    backend: Literal["nccl", "gloo"] = "nccl"
+
+
+class LeaveBody(Struct):
+    group_name: str = sources.DEFAULT_GROUP
+
+
+class VersionBody(Struct):
+    new_version: Label
+    abort_all_requests: bool = True
+
+
+class ReadBody(Struct):
+    name: str
+    truncate_size: Count = 100
+
+
+class CheckerBody(Struct):
+    action: Literal["checksum"] = "checksum"
+
+
+def _policy(fields: dict[str, Any], partial: bool, strict: bool = True) -> Policy:
+    options = convert(fields, SglangOptions, strict=strict)
+    return Policy(
+        weight_version=options.weight_version,
+        in_flight="abort" if options.abort_all_requests or options.allow_interrupt else "wait",
+        partial=partial,
+        checksum=options.checksum,
+        frozen="recompute" if options.flush_cache else "keep",
+        interrupted_as="length" if options.allow_interrupt else "abort",
+        warn_if_partial=True,
+    )
+
+
+def _reply(frontend: Frontend, bucket: Bucket) -> Response:
+    reply = update_reply(frontend, bucket.switched)
+    return Json(reply | {"num_paused_requests": reply["num_interrupted_requests"]})
+
+
+@router.post("/update_weights_from_disk", openapi_extra=takes(sources.DiskBody, SglangOptions))
+async def update_weights_from_disk(request: Request, frontend: Ready) -> Response:
+    async with frontend.updates.bucket(token=sources.transaction_of(request)) as bucket:
+        fields = await read_fields(request)
+        bucket.policy = _policy(fields, partial=False)
+        await sources.read_disk(fields, frontend, bucket)
+    return _reply(frontend, bucket)
+
+
+@router.post("/update_weights_from_tensor", openapi_extra=takes(upload=True))
+async def update_weights_from_tensor(request: Request, frontend: Ready) -> Response:
+    async with sources.uploaded_bucket(request, frontend, joins_pause=True) as bucket:
+        bucket.policy = _policy(dict(request.query_params), partial=True, strict=False)
+    return _reply(frontend, bucket)
+
+
+@router.post(
+    "/update_weights_from_distributed", openapi_extra=takes(sources.BroadcastBody, SglangOptions)
+)
+async def update_weights_from_distributed(request: Request, frontend: Ready) -> Response:
+    async with frontend.updates.bucket(True, sources.transaction_of(request)) as bucket:
+        fields = await read_fields(request)
+        sources.read_broadcast(fields, bucket)
+        bucket.policy = _policy(fields, partial=True)
+    return _reply(frontend, bucket)
+
+
+@router.post("/init_weights_update_group", openapi_extra=takes(JoinBody))
+async def init_weights_update_group(request: Request, frontend: Ready) -> Response:
+    body = convert(await read_fields(request), JoinBody, strict=False)  # the port may be a string
+    if (
+        body.rank_offset + (ranks := frontend.settings.tp_size * frontend.settings.dp_size)
+        > body.world_size
+    ):
+        raise InvalidInput(f"rank_offset and this server's {ranks} ranks exceed world_size")
+    if body.backend == "nccl" and frontend.started.device != "cuda":
+        raise InvalidInput("backend: nccl needs a server on a GPU; use gloo")
+    address = body.master_address.removeprefix("[").removesuffix("]")
+    await frontend.updates.join(
+        commands.JoinGroup(
+            body.group_name,
+            address,
+            body.master_port,
+            body.rank_offset,
+            body.world_size,
+            body.backend,
+        )
+    )
+    return success("joined the group")
+
+
+@router.post("/destroy_weights_update_group", openapi_extra=takes(LeaveBody))
+async def destroy_weights_update_group(request: Request, frontend: Ready) -> Response:
+    await frontend.engine.call(
+        commands.LeaveGroup((await read_body(request, LeaveBody)).group_name)
+    )
+    return success("left the group")
+
+
+@router.post("/update_weight_version", openapi_extra=takes(VersionBody))
+async def update_weight_version(request: Request, frontend: Ready) -> Response:
+    body = await read_body(request, VersionBody)
+    await frontend.updates.relabel(body.new_version, body.abort_all_requests)
+    return success("the version has its new label", new_version=body.new_version)
+
+
+@router.post("/get_weights_by_name", openapi_extra=takes(ReadBody))
+@router.get("/get_weights_by_name", include_in_schema=False)
+async def get_weights_by_name(request: Request, frontend: Ready) -> Response:
+    body = convert(dict(request.query_params) | await read_fields(request), ReadBody, strict=False)
+    return Json(await frontend.read_weight(body.name, body.truncate_size))
+
+
+@router.post("/weights_checker", openapi_extra=takes(CheckerBody))
+@router.get("/weights_checker", include_in_schema=False)
+async def weights_checker(request: Request, frontend: Ready) -> Response:
+    await read_body(request, CheckerBody)
+    checksum, version = await frontend.checksum()
+    return success("the live weights' checksum", checksum=checksum, weight_version=version)

@@ -1,0 +1,92 @@
+"""Our own routes for weights: one call for any source, and transactions."""
+
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+from msgspec import Struct
+from msgspec.structs import asdict
+
+from rollout.errors import InvalidInput, name_some
+from rollout.frontend.frontend import Frontend
+from rollout.frontend.updates import Policy, UpdateOptions
+from rollout.protocol.commands import Switched
+from rollout.protocol.validation import convert
+from rollout.server.http import Json, Ready, read_fields, success
+from rollout.server.schemas import takes
+from rollout.server.weights import sources
+
+router = APIRouter(tags=["weights"])
+
+_SOURCE_FIELDS = {*sources.DiskBody.__struct_fields__, *sources.BroadcastBody.__struct_fields__}
+
+
+class EndBody(Struct):
+    check_only: bool = False
+
+
+def update_reply(frontend: Frontend, switched: Switched | None) -> dict[str, Any]:
+    message = "the new weights are serving" if switched else "staged; the old weights are serving"
+    outcome = switched or Switched(frontend.engine.status.weight_version, 0, 0.0)
+    return {"success": True, "message": message} | asdict(outcome)
+
+
+def _policy(fields: dict[str, Any], others: set[str], strict: bool = True) -> Policy:
+    # A misspelt `checksum` or `in_flight` must not pass for a default.
+    if unknown := sorted(fields.keys() - others - set(UpdateOptions.__struct_fields__)):
+        raise InvalidInput(f"unknown fields: {name_some(unknown)}")
+    return Policy(**asdict(convert(fields, UpdateOptions, strict=strict)))
+
+
+def _refuse_query(request: Request) -> None:
+    if misplaced := sorted(request.query_params.keys() - {"transaction_id"}):
+        raise InvalidInput(f"{name_some(misplaced)} must be in the JSON body, not in the query")
+
+
+@router.post(
+    "/update_weights",
+    openapi_extra=takes((sources.DiskBody, sources.BroadcastBody), UpdateOptions, upload=True),
+)
+async def update_weights(request: Request, frontend: Ready) -> Response:
+    if sources.is_upload(request):
+        async with sources.uploaded_bucket(request, frontend, joins_pause=False) as bucket:
+            bucket.policy = _policy(dict(request.query_params), {"transaction_id"}, strict=False)
+        return Json(update_reply(frontend, bucket.switched))
+
+    async with frontend.updates.bucket(token=sources.transaction_of(request)) as bucket:
+        fields = await read_fields(request)
+        sources.refuse_pickle(fields)
+        if "names" in fields:
+            sources.read_broadcast(fields, bucket)
+        if ("names" in fields) == ("model_path" in fields):
+            raise InvalidInput(
+                "give one source: model_path; names, dtypes and shapes; "
+                "or safetensors bytes as application/octet-stream"
+            )
+        if "model_path" in fields:
+            await sources.read_disk(fields, frontend, bucket)
+        _refuse_query(request)
+        bucket.policy = _policy(fields, _SOURCE_FIELDS)
+    return Json(update_reply(frontend, bucket.switched))
+
+
+@router.post("/begin_weight_update")
+async def begin_weight_update(request: Request, frontend: Ready) -> Response:
+    if (await read_fields(request)).get("selector", "all") not in ("all", "target"):
+        raise InvalidInput("selector: there is one model to update; use all")
+    return success("an update is open", transaction_id=frontend.updates.begin())
+
+
+@router.post("/end_weight_update", openapi_extra=takes(UpdateOptions, EndBody))
+async def end_weight_update(request: Request, frontend: Ready) -> Response:
+    async with frontend.updates.ending(sources.transaction_of(request)):
+        fields = await read_fields(request)
+        _refuse_query(request)
+        check_only = convert(fields, EndBody).check_only
+        switched = await frontend.updates.end(_policy(fields, {"check_only"}), check_only)
+    return Json(update_reply(frontend, switched))
+
+
+@router.post("/abort_weight_update")
+async def abort_weight_update(request: Request, frontend: Ready) -> Response:
+    was_open = frontend.updates.abort(sources.transaction_of(request))
+    return success("the update is dropped" if was_open else "no update was open")

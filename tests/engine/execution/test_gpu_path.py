@@ -1,0 +1,231 @@
+"""The logic that a GPU needs, run on the CPU: static buffers, padding, and planning ahead."""
+
+import random
+
+import pytest
+import torch
+
+from checks.driver import start_engine
+from checks.shapes import TOY
+from rollout.engine.execution.runner import Runner
+from rollout.engine.process.startup import largest_step
+from rollout.engine.scheduling.plan import Chunk, Draw, Scoring
+from rollout.kernels import choose_kernels
+from rollout.kernels.cpu import CpuKernels
+from rollout.kernels.triton.launch import Chip, recording
+from rollout.models.decoder import Decoder
+from rollout.models.spec import read_spec
+from rollout.protocol.commands import Switch
+from rollout.protocol.messages import Logprobs
+from rollout.protocol.sampling import SamplingParams
+from tests.support.local import Local, ids, values
+from tests.support.models import (
+    gap,
+    logprobs_of,
+    make_model,
+    random_ids,
+    rounded,
+    save_model,
+    weights_of,
+)
+from tests.support.server import Server, pairs
+
+
+@pytest.fixture
+def like_a_gpu(monkeypatch):
+    """Builds engines with graphs and overlap, on the exact CPU kernels."""
+
+    def build(*args, **settings):
+        with monkeypatch.context() as patch:
+            patch.setattr(CpuKernels, "is_asynchronous", True)
+            return Local(*args, cuda_graph_max_bs=10, **settings)
+
+    return build
+
+
+def traffic(local):
+    """Staggered requests that end by length or by a stop that no plan can foresee."""
+    generator, keys = random.Random(0), []
+    for seed in range(40):
+        params = {"sampling_seed": seed, "max_new_tokens": generator.choice([0, 1, 2, 17, 60])}
+        params |= {"ignore_eos": False, "stop_token_ids": list(range(10, 20)), "top_p": 0.9}
+        params |= {
+            "min_new_tokens": min(3, params["max_new_tokens"]),
+            "presence_penalty": float(seed == 30),
+        }
+        wanted = Logprobs(prompt_start=0 if seed % 13 == 0 else None, top=2, kept=seed % 5 == 0)
+        keys.append(
+            local.submit(random_ids(generator.randrange(1, 50), seed % 3), wanted, **params)
+        )
+        local.run(steps=generator.randrange(3))
+    local.run()
+    assert local.core.status().pages.in_use == 0
+    return [(local.tokens[key], local.scores[key], local.last[key].finish) for key in keys]
+
+
+@pytest.mark.parametrize("settings", [{}, {"max_total_tokens": 144, "chunked_prefill_size": 11}])
+def test_graphs_and_overlap_give_the_bits_of_the_plain_loop(a, like_a_gpu, settings):
+    expected, local = traffic(Local(a.path)), like_a_gpu(a.path, **settings)
+    runner, padded, ahead = local.core.runner, [], []
+    launch, size_for = runner.launch, runner._graphs.size_for
+    runner.launch = lambda plan: ahead.extend(c.tokens[-1] < 0 for c in plan) or launch(plan)
+    runner._graphs.size_for = lambda tokens: padded.append(tokens == 3) or size_for(tokens)
+    assert traffic(local) == expected
+    assert any(padded) and sum(ahead) > 100
+    assert sum(finish.type == "stop" for *_, finish in expected) > 5
+    assert bool(settings) == (local.core.scheduler.totals.preemptions > 0)
+
+
+def test_drafts_replay_graphs_and_follow_a_token_that_is_still_being_drawn(a, like_a_gpu):
+    params = {"logit_bias": {7: 12.0, 8: 10.5}, "max_new_tokens": 200, "sampling_seed": 5}
+    expected = Local(a.path, speculative_algorithm="NONE").generate(random_ids(9), **params)
+    local = like_a_gpu(a.path, speculative_algorithm="NGRAM")
+    runner, chunks, replays = local.core.runner, [], []
+    launch, forward = runner.launch, runner._graphs.forward
+    runner.launch = lambda plan: chunks.extend(plan) or launch(plan)
+    runner._graphs.forward = lambda *step: replays.append(step) or forward(*step)
+    assert local.generate(random_ids(9), **params) == expected
+    assert len(replays) == len(chunks) < 150
+    kinds = {(chunk.tokens[0] < 0, bool(chunk.checks)) for chunk in chunks}
+    assert kinds == {(False, False), (False, True), (True, False), (True, True)}
+
+
+def test_a_plan_carries_only_the_pages_that_changed(a, like_a_gpu):
+    local, chunks = like_a_gpu(a.path), []
+    launch = local.core.runner.launch
+    local.core.runner.launch = lambda plan: chunks.extend(plan) or launch(plan)
+    local.generate(random_ids(500), max_new_tokens=40)
+    assert sum(len(chunk.pages) for chunk in chunks) == -(-539 // 16)
+
+
+def test_graphs_are_captured_again_when_the_page_table_grows(a, like_a_gpu):
+    def story(local):
+        """The short ones outnumber the table's first slots, and the long ones go on in graphs."""
+        keys = [
+            local.submit(
+                random_ids(20, seed), sampling_seed=seed, max_new_tokens=3 + seed // 22 * 30
+            )
+            for seed in range(25)
+        ]
+        local.run()
+        return [local.tokens[key] for key in keys]
+
+    assert story(like_a_gpu(a.path)) == story(Local(a.path))
+
+
+def test_one_graph_serves_adapters_that_come_and_go(monkeypatch):
+    prompts, results = [random_ids(5, seed) for seed in range(3)], []
+    config = TOY | {"vocab_size": 300, "dtype": "float32"}
+    for has_graphs in (False, True):
+        monkeypatch.setattr(CpuKernels, "is_asynchronous", has_graphs)
+        driver = start_engine(
+            config, kernels="cpu", max_total_tokens=256, cuda_graph_max_bs=4, threads=1
+        )
+        samples, older = [], driver.load_adapter(rank=4, seed=0)
+        for seed in range(1, 4):
+            newer = driver.load_adapter(rank=4, seed=seed)
+            samples += driver.generate(prompts, 5, [older, None, newer])
+            driver.runner.drop_adapter(older.key)
+            older = newer
+        results.append(samples)
+    assert results[0] == results[1] and len(set(map(str, samples))) == 7
+    assert sum(bool(ranks) for _, ranks in driver.runner._graphs._graphs) == 1
+
+
+def update(local, weights, in_flight):
+    local.staging.open(1)
+    for name, tensor in weights.items():
+        local.staging.put(1, name, tensor)
+    return local.core.switch(Switch("b", in_flight))
+
+
+@pytest.mark.parametrize("in_flight", ["abort", "recompute", "keep", "wait"])
+def test_aborts_and_updates_that_land_in_flight(a, b, like_a_gpu, in_flight):
+    def story(local):
+        keys = [local.submit(random_ids(20 + seed), sampling_seed=seed) for seed in range(4)]
+        local.run(steps=5)
+        local.core.abort(keys[:1])
+        local.run(steps=6)
+        update(local, b.weights, in_flight)
+        keys.append(local.submit(random_ids(20), sampling_seed=9))
+        local.run()
+        return [(local.tokens[key], local.last[key].spans, local.last[key].finish) for key in keys]
+
+    assert story(like_a_gpu(a.path)) == story(Local(a.path))
+
+
+def test_an_update_keeps_addresses_and_a_release_makes_new_graphs(a, b, like_a_gpu):
+    def addresses():
+        return [tensor.data_ptr() for tensor in runner.model.weights._tensors]
+
+    local, prompt = like_a_gpu(a.path), random_ids(20)
+    runner = local.core.runner
+    before, graphs = addresses(), runner._graphs
+    update(local, b.weights, "keep")
+    assert addresses() == before and runner._graphs is graphs
+    for tag in ("kv_cache", "weights", "cuda_graph"):
+        local.core.release([tag])
+        assert runner._graphs is None
+        local.core.restore([tag])
+        tokens = local.generate(prompt)
+        assert (
+            runner._graphs and gap(values(tokens), logprobs_of(b.model, prompt, ids(tokens))) < 1e-3
+        )
+
+
+@pytest.mark.parametrize("graph_rows", [0, 4])
+def test_a_step_reads_no_value_back(graph_rows):
+    """Meta tensors have no values, so any read of one raises."""
+    kernels = choose_kernels("triton", torch.device("meta"), torch.float16)
+    params = SamplingParams(top_p=0.5, top_k=5, presence_penalty=1, logit_bias={1: 1.0})
+    draw, wanted = Draw(params, 0.5, {3: 1}, frozenset([2])), Logprobs(top=2, ids=(1,), kept=True)
+    with recording(Chip()) as launches:
+        runner = Runner(Decoder(read_spec(TOY, {}, {}), kernels), None, 4, graph_rows)
+        runner.launch([Chunk([1, 2], 0, 0, [0], 0, 0, wanted, Scoring(0, [2]), draw)])
+        launched = runner.launch(
+            [Chunk([token], 2, 0, [0], 0, 0, wanted, None, draw) for token in (~0, 5, 6)]
+        )
+    assert "fold_kernel" in {launch.kernel.__name__ for launch in launches}
+    with pytest.raises(NotImplementedError, match="meta"):
+        runner.collect(launched)
+
+
+@pytest.mark.parametrize(
+    ("budget", "sequences", "context"), [(512, 256, 4096), (512, 8, 100), (5, 256, 100)]
+)
+def test_the_step_that_sizes_the_pool_is_the_largest_and_runs(a, budget, sequences, context):
+    plan, runner = largest_step(budget, sequences, context), Local(a.path).core.runner
+    assert sum(len(chunk.tokens) for chunk in plan) == budget
+    results = runner.collect(runner.launch(plan))
+    assert sum(result.token is not None for result in results) == min(budget, sequences)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-3), ("float16", 3e-2)])
+def test_the_whole_server_on_triton_matches_transformers(tmp_path, dtype, tolerance):
+    windowed = {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1}
+    old, new = (
+        rounded(make_model("qwen3", seed, head_dim=16, **windowed), torch.float16)
+        for seed in (1, 2)
+    )
+    flags = [
+        "--kernels",
+        "triton",
+        "--dtype",
+        dtype,
+        "--context-length",
+        "64",
+        "--cuda-graph-max-bs",
+        "4",
+    ]
+    with Server(save_model(old, tmp_path), *flags) as server:
+        prompts = [random_ids(length) for length in (3, 17, 40)]
+        for model in (old, new):
+            server.upload(weights_of(model))
+            replies = server.generate(
+                prompts, max_new_tokens=4, ignore_eos=True, top_p=0.9, sampling_seed=1
+            )
+            for prompt, (tokens, logprobs) in zip(prompts, map(pairs, replies), strict=True):
+                assert (
+                    len(tokens) == 4
+                    and gap(logprobs, logprobs_of(model, prompt, tokens)) < tolerance
+                )

@@ -1,0 +1,176 @@
+"""Random traffic on a tiny pool, against a fake runner whose KV shows any mix-up of pages."""
+
+import subprocess
+import sys
+from collections import Counter
+
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+
+from rollout.engine.scheduling.core import Core
+from rollout.engine.scheduling.plan import Result
+from rollout.engine.scheduling.scheduler import Scheduler
+from rollout.engine.scheduling.speculation import Costs, Speculation
+from rollout.errors import InvalidInput
+from rollout.protocol.commands import Switch
+from rollout.protocol.constants import PAGE_SIZE
+from rollout.protocol.messages import Request, Token
+from rollout.protocol.sampling import SamplingParams, uniform
+
+STOP = 2
+
+
+def next_token(tokens, number):
+    value = hash((tuple(tokens), number))
+    return STOP if value % 37 == 0 else value % 2
+
+
+class FakeRunner:
+    """A KV entry holds its token and the weights that wrote it. A draw reads all of its context."""
+
+    def __init__(self, budget):
+        self.kv, self.page_table, self.weights, self.budget = {}, {}, 0, budget
+
+    def entry(self, chunk, position):
+        return self.page_table[chunk.slot, position // PAGE_SIZE], position % PAGE_SIZE
+
+    def launch(self, plan):
+        assert 0 < sum(len(chunk.tokens) for chunk in plan) <= self.budget
+        assert len({chunk.slot for chunk in plan}) == len(plan)
+        for chunk in plan:
+            for index, page in enumerate(chunk.pages, chunk.first_page):
+                self.page_table[chunk.slot, index] = page
+            for position, given in enumerate(chunk.tokens, chunk.start):
+                token = given if given >= 0 else self.drawn[~given]
+                if position >= chunk.shared:
+                    self.kv[self.entry(chunk, position)] = token, self.weights
+        results = [self.result(chunk) for chunk in plan]
+        self.drawn = [result.token.id for result in results if result.token]
+        return results
+
+    def result(self, chunk):
+        draws = (chunk.draw, *chunk.checks) if chunk.draw else ()
+        first = chunk.start + len(chunk.tokens) - len(chunk.checks)
+        tokens = [self.draw(chunk, draw, end) for end, draw in enumerate(draws, first)]
+        return Result([], tokens[0] if tokens else None, checked=tuple(tokens[1:]))
+
+    def draw(self, chunk, draw, end):
+        tokens, weights = zip(*(self.kv[self.entry(chunk, p)] for p in range(end)), strict=True)
+        # In place of a log-probability: by how many versions the oldest KV lags.
+        return Token(next_token(tokens, draw.uniform), self.weights - min(weights))
+
+    def collect(self, launched):
+        return launched
+
+    def switch_weights(self):
+        self.weights += 1
+
+    def set_released(self, tags):
+        if "kv_cache" in tags:
+            self.kv.clear()
+
+
+class Traffic(RuleBasedStateMachine):
+    @initialize(
+        pages=st.integers(6, 14),
+        budget=st.sampled_from([3, 20, 200]),
+        running=st.sampled_from([2, 100]),
+        overlaps=st.booleans(),
+        speculates=st.booleans(),
+        share=st.sampled_from([True, True, False]),
+    )
+    def start(self, pages, budget, running, overlaps, speculates, share):
+        scheduler = Scheduler(pages, budget, running, share)
+        speculation = Speculation(scheduler, 8, Costs(500, 1000)) if speculates else None
+        self.core = Core(FakeRunner(budget), scheduler, None, overlaps, None, speculation)
+        self.open, self.made, self.kept, self.keys = {}, {}, set(), 0
+        self.history, self.switching = [[0] * 40, [0] * 20 + [1] * 20], None
+
+    @rule(data=st.data(), length=st.integers(1, 55), new=st.integers(0, 40), n=st.integers(1, 4))
+    def fork(self, data, length, new, n):
+        prompt = data.draw(st.sampled_from(self.history))[:length]
+        for key in range(self.keys, self.keys + n):
+            self.open[key] = Request(key, prompt, SamplingParams(), key, new, frozenset([STOP]))
+            self.made[key] = []
+            self.core.submit([self.open[key]])
+        self.keys += n
+
+    @rule(steps=st.integers(1, 30))
+    def step(self, steps):
+        for _ in range(steps):
+            if self.core.can_step:
+                self.core.step()
+                self.pages_add_up()
+
+    @precondition(lambda self: self.open)
+    @rule(data=st.data())
+    def abort(self, data):
+        self.core.abort([data.draw(st.sampled_from(sorted(self.open)))])
+
+    @rule(mode=st.sampled_from(["abort", "retract", "in_place"]), briefly=st.booleans())
+    def pause(self, mode, briefly):
+        self.core.pause(mode)
+        if briefly:
+            self.core.unpause()
+
+    @rule()
+    def open_gates(self):
+        self.core.unpause()
+        self.core.restore(["kv_cache"])
+
+    @rule(release=st.booleans())
+    def drop_the_cache(self, release):
+        try:
+            self.core.release(["kv_cache"]) if release else self.core.flush()
+        except InvalidInput:
+            assert not self.core.scheduler.is_idle
+        else:
+            assert self.core.status().pages.free == self.core.status().pages.total
+
+    @precondition(lambda self: self.switching is None or self.switching.done())
+    @rule(in_flight=st.sampled_from(["abort", "recompute", "keep", "wait"]))
+    def switch(self, in_flight):
+        if in_flight == "keep":
+            self.kept |= {sequence.request.key for sequence in self.core.scheduler.running}
+        self.switching = self.core.switch(Switch(None, in_flight))
+
+    @invariant()
+    def pages_add_up(self):
+        scheduler, counts = self.core.scheduler, self.core.status().pages
+        held = Counter(page for sequence in scheduler.sequences for page in sequence.pages)
+        pool = scheduler.cache.pool
+        assert held == Counter(dict(enumerate(pool.holders)))
+        assert counts.free + counts.cached + len(held) == counts.total
+        assert len(set(pool.free)) == len(pool.free) and not held.keys() & set(pool.free)
+
+    @invariant()
+    def replies_are_right_and_final(self):
+        for output in self.core.take_outputs():
+            request = self.open.pop(output.key)  # a second reply would fail here
+            tokens = list(request.prompt)
+            for token in output.tokens:
+                assert token.id == next_token(tokens, uniform(request.seed, len(tokens)))
+                assert token.logprob == 0 or output.key in self.kept
+                tokens.append(token.id)
+            assert sum(span.end - span.start for span in output.spans) == len(output.tokens)
+            assert STOP not in tokens[len(request.prompt) : -1]
+            assert output.finish.type != "length" or len(output.tokens) == request.max_new_tokens
+            self.history.append(tokens)
+
+    def teardown(self):
+        if hasattr(self, "core"):
+            self.open_gates()
+            self.step(100_000)
+            self.replies_are_right_and_final()
+            assert not self.open and self.core.status().pages.in_use == 0
+
+
+TestTraffic = Traffic.TestCase
+TestTraffic.settings = settings(max_examples=290, stateful_step_count=40)
+
+
+def test_the_scheduler_and_the_server_load_without_torch():
+    modules = "rollout.engine.scheduling.core, rollout.server.serve"
+    code = f"import sys, {modules}; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0

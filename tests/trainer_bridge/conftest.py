@@ -1,0 +1,8 @@
+import copy
+
+import pytest
+
+
+@pytest.fixture
+def policy(b):
+    return copy.deepcopy(b.model)

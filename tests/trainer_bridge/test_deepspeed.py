@@ -1,0 +1,127 @@
+"""Two DeepSpeed ranks under torchrun: the bridge by itself, and examples/grpo.py."""
+
+import json
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+from rollout.cli import main
+from tests.support.group import free_port
+from tests.support.server import wait_until
+
+ROOT = Path(__file__).parents[2]
+ENVIRONMENT = {
+    "DS_ACCELERATOR": "cpu",
+    "CUDA_VISIBLE_DEVICES": "",
+    "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",  # for ninja
+    "PYTHONPATH": f"{ROOT}{os.pathsep}{ROOT / 'examples'}",
+}
+FORKING = ("tests.support.torchrun", "--start-method", "fork", "--run-path")
+
+
+def torchrun(*arguments, launcher=FORKING):
+    command = [sys.executable, "-m", *launcher, "--nproc-per-node", "2"]
+    command += ["--master-addr", "127.0.0.1", "--master-port", free_port(), *arguments]
+    output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    return subprocess.Popen(
+        list(map(str, command)), cwd=ROOT, env=os.environ | ENVIRONMENT, **output
+    )
+
+
+def finished(process):
+    output = process.communicate()[0]
+    assert process.returncode == 0, output[-6000:]
+    return output
+
+
+def start_grpo(folder, *flags, **options):
+    config = ["--config", "configs/grpo-tiny.yaml", "--output", folder]
+    return torchrun("examples/grpo.py", *config, *flags, **options)
+
+
+def grpo(folder, *flags, **options):
+    finished(start_grpo(folder, *flags, **options))
+    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+
+
+def reward(lines):
+    return statistics.fmean(line["reward"] for line in lines)
+
+
+def test_every_zero_stage_lora_and_errors_on_every_rank(server, b):
+    output = finished(torchrun("tests/trainer_bridge/zero_ranks.py", b.path, server.url))
+    assert "rank 0 passed" in output and "rank 1 passed" in output
+
+
+@pytest.fixture(scope="module")
+def learned(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("grpo")
+    return folder, grpo(folder, launcher=["torch.distributed.run"])  # as the guide runs it
+
+
+def test_the_tiny_policy_learns_at_staleness_two(learned):
+    folder, lines = learned
+    assert reward(lines[:3]) < 0.3 and reward(lines[-5:]) > 0.8
+    assert lines[0]["held_out_before"] < 0.3 and lines[-1]["held_out_after"] > 0.8
+    assert max(line["staleness_max"] for line in lines) == 2
+    assert (folder / "reward.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_without_pushes_it_does_not(tmp_path):
+    assert reward(grpo(tmp_path, "--set", "push=false")[-5:]) < 0.3
+
+
+def test_its_checkpoint_can_be_evaluated_as_the_guide_says(learned, tmp_path):
+    checkpoints, model = learned[0] / "checkpoints", tmp_path / "model"
+    shutil.copytree(learned[0] / "policy", model)
+    convert = [
+        sys.executable,
+        checkpoints / "zero_to_fp32.py",
+        checkpoints,
+        model,
+        "--safe_serialization",
+    ]
+    subprocess.run(convert, check=True, env=os.environ | ENVIRONMENT)
+    (tmp_path / "in.jsonl").write_text("".join(f'{{"input_ids": [{i}, 3, 5]}}\n' for i in range(8)))
+    flags = [
+        "--input",
+        tmp_path / "in.jsonl",
+        "--output",
+        tmp_path / "out.jsonl",
+        "--model-path",
+        model,
+    ]
+    flags += ["--skip-tokenizer-init", "--n", 1, "--max-new-tokens", 1, "--temperature", 0]
+    assert main(["run", *map(str, flags)]) == 0
+    lines = map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines())
+    assert sum(line["output_ids"] == [(line["index"] + 1) % 8] for line in lines) >= 7
+
+
+def test_a_killed_run_resumes_to_the_same_result(tmp_path):
+    flags = ["--set", "max_staleness=0", "steps=9", "save_every=3", "held_out=0"]
+    unbroken, broken = grpo(tmp_path / "unbroken", *flags), tmp_path / "broken"
+    assert all(line["logprob_gap"] < 1e-3 for line in unbroken)
+
+    with start_grpo(broken, *flags) as process:
+        wait_until((broken / "samples" / "000004.jsonl").exists)
+        launcher = psutil.Process(process.pid)
+        for doomed in (*launcher.children(), launcher):
+            doomed.kill()
+    assert not (broken / "samples" / "000008.jsonl").exists()
+    resumed = grpo(broken, *flags, "--resume")
+    for key in ("step", "version", "reward", "loss", "logprob_mean"):
+        assert [line[key] for line in resumed] == [line[key] for line in unbroken]
+    last = Path("samples", "000008.jsonl")
+    assert (broken / last).read_bytes() == (tmp_path / "unbroken" / last).read_bytes()
+
+
+def test_bfloat16_passes_its_checksums_and_reports_its_gap(tmp_path):
+    lines = grpo(tmp_path, "--set", "dtype=bfloat16", "max_staleness=0", "steps=4", "held_out=0")
+    assert [line["version"] for line in lines] == [0, 1, 2, 3]
+    assert all(0 < line["logprob_gap"] < 0.1 for line in lines)

@@ -1,0 +1,151 @@
+"""`WeightSync` from one process. test_deepspeed.py has several ranks."""
+
+import copy
+
+import peft
+import pytest
+import torch
+
+from rollout import RolloutError
+from rollout.client.transaction import Transaction
+from tests.support.device import cpu_only
+from tests.support.models import gap, logprobs_of, make_model, random_ids, rounded, save_model
+from tests.support.server import Server, wait_until
+from trainer_bridge import RolloutClient, WeightSync
+from trainer_bridge.sync.sender import Sender
+
+PROMPT = random_ids(30)
+TRANSPORTS = ["distributed", "tensor", "disk"]
+
+
+def gap_to(model, client):
+    sample = client.generate(PROMPT, max_new_tokens=10, ignore_eos=True)
+    return gap(sample.logprobs, logprobs_of(model, PROMPT, sample.output_ids))
+
+
+@torch.no_grad()
+def nudge(model):
+    for parameter in model.parameters():
+        parameter += 0.05 * torch.randn_like(parameter) * parameter.requires_grad
+
+
+@pytest.mark.parametrize("transport", TRANSPORTS)
+def test_pushes_reach_every_server(server, second, server_b, policy, transport, tmp_path):
+    with RolloutClient([server.url, second.url]) as client:
+        sync = WeightSync(
+            client, policy, transport, version=400, bucket_bytes=30000, folder=tmp_path
+        )
+        assert client.generate(PROMPT).weight_version == "400"
+        assert server.checksum() == second.checksum() == server_b.checksum()
+        nudge(policy)
+        push = sync.push()
+        assert (sync.version, push.servers) == (401, [server.url, second.url])
+        assert push.checksum == server.checksum() == second.checksum() != server_b.checksum()
+        assert gap_to(policy, client) < 1e-3 and not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("transport", TRANSPORTS)
+def test_a_refused_push_changes_nothing_and_the_next_one_works(server, second, policy, transport):
+    with RolloutClient([server.url, second.url]) as client:
+        sync = WeightSync(client, policy, transport, bucket_bytes=30000)
+        before, norm = server.checksum(), policy.model.norm.weight.data
+        nudge(policy)
+        norm[0] = torch.nan
+        with pytest.raises(ValueError, match=r"model\.norm\.weight.* not finite"):
+            sync.push()
+        assert server.checksum() == second.checksum() == before
+        norm[0] = 1
+        assert sync.push().weight_version == "1" and gap_to(policy, client) < 1e-3
+
+
+def test_the_checksum_catches_damage_on_the_way(server, client, policy, monkeypatch):
+    sync, stage = WeightSync(client, policy, "tensor"), Transaction.stage
+    flip = lambda body: body[:-4] + bytes([body[-4] ^ 1]) + body[-3:]  # noqa: E731
+    monkeypatch.setattr(Transaction, "stage", lambda self, body: stage(self, flip(body)))
+    with pytest.raises(ValueError, match="checksum"):
+        sync.push()
+    assert server.info()["weight_version"] == "0"
+
+
+def test_a_server_that_dies_in_a_push_is_dropped_and_rejoins_only_by_a_push(
+    server, policy, a, monkeypatch
+):
+    with Server(a.path) as doomed, RolloutClient([doomed.url, server.url]) as client:
+        sync, send, sent = WeightSync(client, policy, bucket_bytes=30000), Sender.send, []
+
+        def send_and_kill(self):
+            sent.append(None)
+            if len(sent) == 3:
+                doomed.kill()
+            send(self)
+
+        monkeypatch.setattr(Sender, "send", send_and_kill)
+        nudge(policy)
+        assert sync.push().servers == [server.url] and gap_to(policy, client) < 1e-3
+
+        with Server(a.path, port=doomed.port) as restarted:
+            restarted.ok("/update_weight_version", new_version="1")  # the right label is not enough
+            wait_until(
+                lambda: (
+                    client.generate([5], max_new_tokens=1)
+                    and "other weights" in client._async._fleet.servers[0].problem
+                )
+            )
+            client.generate_many([[5]] * 4)
+            assert restarted.info()["totals"]["output_tokens"] == 0
+            assert len(sync.push().servers) == 2
+            client.generate_many([[5]] * 4)
+            assert restarted.info()["totals"]["output_tokens"] > 0
+
+
+def test_a_server_that_misses_the_commit_gets_no_requests(server, second, policy, monkeypatch):
+    with RolloutClient([second.url, server.url]) as client:
+        sync, post = WeightSync(client, policy), Transaction._post
+
+        async def lose_the_commit(self, target, route, body):
+            if (
+                target.url == second.url
+                and route == "/end_weight_update"
+                and "check_only" not in body
+            ):
+                second.ok("/abort_weight_update")
+            return await post(self, target, route, body)
+
+        monkeypatch.setattr(Transaction, "_post", lose_the_commit)
+        assert sync.push().servers == [server.url]
+        assert {sample.weight_version for sample in client.generate_many([[5]] * 6)} == {"1"}
+
+
+def test_lora_is_merged_into_a_copy_and_the_base_never_drifts(client, policy):
+    targets = ["q_proj", "down_proj", "embed_tokens"]
+    config = peft.LoraConfig(r=4, lora_alpha=6, target_modules=targets, modules_to_save=["lm_head"])
+    model = peft.get_peft_model(policy, config)
+    nudge(model)
+    before, sync = copy.deepcopy(model.state_dict()), WeightSync(client, model)
+    assert len({sync.push().checksum for _ in range(100)}) == 1
+    assert all(torch.equal(tensor, before[name]) for name, tensor in model.state_dict().items())
+    assert gap_to(model, client) < 1e-3
+    with model.disable_adapter():
+        assert gap_to(model, client) > 0.05
+
+
+@cpu_only  # only there are the activations of a bfloat16 model float32
+def test_tied_weights_go_once_and_in_the_servers_dtype(tmp_path, monkeypatch):
+    old, new = (make_model("qwen2", seed, tie_word_embeddings=True) for seed in (1, 2))
+    new.value_head, names, send = torch.nn.Linear(64, 1), [], Sender.send
+    monkeypatch.setattr(Sender, "send", lambda self: names.extend(self._tensors) or send(self))
+    with (
+        Server(save_model(old.bfloat16(), tmp_path)) as server,
+        RolloutClient(server.url) as client,
+    ):
+        with pytest.raises(RolloutError, match="value_head"):
+            WeightSync(client, new)
+        names.clear()
+        WeightSync(
+            client, torch.compile(new), rename=lambda name: None if "value_head" in name else name
+        )
+        assert "lm_head.weight" not in names and len(names) == len(set(names))
+        assert (
+            gap_to(rounded(new, torch.bfloat16), client) < 1e-3
+            and server.info()["dtype"] == "bfloat16"
+        )

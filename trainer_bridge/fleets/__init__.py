@@ -1,0 +1,1 @@
+"""Start servers, and keep them running."""

@@ -1,0 +1,135 @@
+"""Servers on an existing Ray cluster: placed by Ray, and started again when they die."""
+
+import contextlib
+import ctypes
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Sequence
+from typing import Any, Self
+
+from rollout.errors import InvalidInput, RolloutError, missing_extra
+from rollout.protocol.keys import VARIABLES
+
+RESTART_SECONDS = 1.0
+_PR_SET_PDEATHSIG = 1
+
+
+def _end_with_parent() -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+class _Keeper:
+    """An actor that keeps one server running at one address."""
+
+    def __init__(self, flags: list[str], keys: dict[str, str], host: str, port: int) -> None:
+        self._environment = os.environ | keys
+        self._command = [sys.executable, "-m", "rollout", "serve", *flags]
+        self._command += ["--host", host, "--port", str(port)]
+        self._first_start = threading.Event()
+        self._failure: str | None = None
+        threading.Thread(target=self._keep, daemon=True).start()
+
+    def _keep(self) -> None:
+        while not self._failure:
+            with subprocess.Popen(
+                self._command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True,
+                errors="replace", preexec_fn=_end_with_parent, env=self._environment,
+            ) as server:  # fmt: skip
+                line = ""
+                for line in server.stdout or ():
+                    print(line, end="", flush=True)
+                    if line.startswith("Serving "):
+                        self._first_start.set()
+            if not self._first_start.is_set():
+                self._failure = line.strip() or f"it exited with status {server.returncode}"
+                self._first_start.set()
+            time.sleep(RESTART_SECONDS)
+
+    def await_start(self) -> str | None:
+        self._first_start.wait()
+        return self._failure
+
+
+def _find_address(host: str | None) -> tuple[str, int]:
+    import ray
+
+    host = host or ray.util.get_node_ip_address()
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    with socket.create_server((host, 0), family=family) as probe:
+        return host, probe.getsockname()[1]
+
+
+class RayFleet:
+    """>>> with RayFleet(4, "Qwen/Qwen3-8B", ["--tp-size", "2"], gpus=2) as fleet:
+    ...     client = RolloutClient(fleet.urls)
+    """
+
+    def __init__(
+        self,
+        servers: int,
+        model_path: str | os.PathLike[str],
+        flags: Sequence[str] = (),
+        *,
+        gpus: int = 1,
+        cpus: int = 1,
+        host: str | None = None,
+        timeout: float = 1800.0,
+    ) -> None:
+        """Returns once all servers are healthy. `gpus` and `cpus` are for each, and `flags` those
+        of `rollout serve`. Each listens at its node's address, unless `host` says otherwise.
+        """
+        try:
+            import ray
+            from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+        except ImportError:
+            raise missing_extra("RayFleet", "ray", "ray") from None
+        if servers < 1:
+            raise InvalidInput("a fleet needs at least one server")
+        if not ray.is_initialized():
+            ray.init(address="auto")
+        bundle: Any = {"CPU": cpus} | ({"GPU": gpus} if gpus else {})
+        flags = ["--model-path", os.fspath(model_path), *map(str, flags)]
+        keys = {name: os.environ[name] for name in VARIABLES.values() if name in os.environ}
+        self._keepers: list[Any] = []
+        self._placement = ray.util.placement_group([bundle] * servers, strategy="SPREAD")
+        try:
+            if not self._placement.wait(timeout):
+                raise RolloutError(f"the cluster had no room for {servers} servers of {bundle}")
+            bundles = [PlacementGroupSchedulingStrategy(self._placement, i) for i in range(servers)]
+            find: Any = ray.remote(_find_address)
+            addresses = ray.get([find.options(scheduling_strategy=b).remote(host) for b in bundles])
+            keeper: Any = ray.remote(_Keeper)
+            options = {"num_cpus": cpus, "num_gpus": gpus, "max_restarts": -1}
+            for where, address in zip(bundles, addresses, strict=True):
+                placed = keeper.options(scheduling_strategy=where, **options)
+                self._keepers.append(placed.remote(flags, keys, *address))
+            for failure in ray.get(
+                [k.await_start.remote() for k in self._keepers], timeout=timeout
+            ):
+                if failure:
+                    raise RolloutError(f"a server did not start: {failure}")
+        except BaseException:
+            self.close()
+            raise
+        self.urls = [f"http://[{h}]:{p}" if ":" in h else f"http://{h}:{p}" for h, p in addresses]
+
+    def close(self) -> None:
+        import ray
+
+        if ray.is_initialized():
+            while self._keepers:
+                ray.kill(self._keepers.pop())
+            with contextlib.suppress(ValueError):
+                ray.util.remove_placement_group(self._placement)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

@@ -1,0 +1,1 @@
+"""`RolloutStream`: batches for a training loop, generated while it trains."""

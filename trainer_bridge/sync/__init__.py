@@ -1,0 +1,1 @@
+"""`WeightSync`: push a trainer's weights to its servers."""

@@ -1,0 +1,115 @@
+"""Push a trainer's weights to its servers."""
+
+import logging
+import os
+from collections.abc import Callable
+from functools import partial
+from typing import Any, get_args
+
+import torch
+
+from rollout.client.blocking import RolloutClient, require_blocking
+from rollout.client.server import ServerLost
+from rollout.client.transaction import Push
+from rollout.errors import InvalidInput
+from rollout.protocol.messages import InFlight
+from trainer_bridge import ranks
+from trainer_bridge.sync.adapter_push import adapter_parts, copy_adapter, load_adapter
+from trainer_bridge.sync.parameters import Weight, gathered, into_buckets, list_weights
+from trainer_bridge.sync.sender import Sender, Transport
+
+log = logging.getLogger(__name__)
+
+ATTEMPTS = 4
+
+
+class WeightSync:
+    """Create it and call it on every rank. A failure is raised on every rank."""
+
+    def __init__(
+        self,
+        client: RolloutClient,
+        model: Any,
+        transport: Transport = "distributed",
+        *,
+        version: int = 0,
+        in_flight: InFlight = "recompute",
+        adapter_only: bool = False,
+        bucket_bytes: int = 256 * 2**20,
+        folder: str | os.PathLike[str] | None = None,
+        address: str | None = None,
+        rename: Callable[[str], str | None] | None = None,
+    ) -> None:
+        """Pushes `model` at once as `version`, so that no sample comes from other weights.
+
+        `model` is a DeepSpeed engine or any module. `folder` is where the disk transport writes,
+        and `address` is this host's, for the servers of a broadcast. `rename` maps a parameter's
+        name to the server's, or to None to leave it out.
+        """
+        for name, value, kind in (
+            ("transport", transport, Transport),
+            ("in_flight", in_flight, InFlight),
+        ):
+            if value not in get_args(kind):
+                raise InvalidInput(f"{name} must be one of {', '.join(get_args(kind))}")
+        self._client = require_blocking(client)
+        self._weights = partial(list_weights, model, rename)
+        self._in_flight, self._is_adapter_only = in_flight, adapter_only
+        self._bucket_bytes = bucket_bytes
+        self._sender = Sender(client, transport, os.fspath(folder) if folder else None, address)
+        self._push(int(version))
+        client._push_again = lambda: self._push(self.version + 1, only_if_changed=True)
+
+    def push(self) -> Push:
+        """Make the model's weights the next version on all live servers."""
+        return self._push(self.version + 1)
+
+    def _push(self, version: int, only_if_changed: bool = False) -> Push:
+        for attempt in range(1, ATTEMPTS + 1):
+            try:
+                push = self._attempt(version, only_if_changed)
+                break
+            except Exception as error:
+                is_worth_it = ranks.on_first(partial(self._may_retry, error))
+                if not is_worth_it or attempt == ATTEMPTS:
+                    raise
+        self.version = int(push.weight_version)
+        return push
+
+    def _may_retry(self, error: Exception) -> bool:
+        if is_worth_it := self._sender.recover() or isinstance(error, ServerLost):
+            log.warning("pushing again after: %s", error)
+        return is_worth_it
+
+    @torch.no_grad()
+    def _attempt(self, version: int, only_if_changed: bool) -> Push:
+        weights = self._weights()
+        device, adapter = weights[0].base.device, None
+        if self._is_adapter_only:
+            adapter, push = self._send_adapter(weights, version)
+            if push:
+                return push
+            weights = [Weight(weight.name, weight.base) for weight in weights]
+        dtype = getattr(torch, ranks.on_first(partial(self._sender.begin, device)))
+        for bucket in into_buckets(weights, dtype, self._bucket_bytes):
+            # The trainer's group and the side group take strict turns: with two NCCL communicators
+            # at work at once, each can wait for the other for ever. `on_first` ends each turn.
+            with gathered(bucket):
+                ranks.on_first(partial(self._sender.take, bucket, dtype))
+            if device.type == "cuda":
+                torch.cuda.synchronize(device)
+            ranks.on_first(self._sender.send)
+        return ranks.on_first(
+            partial(self._sender.commit, version, self._in_flight, only_if_changed, adapter)
+        )
+
+    def _send_adapter(self, weights: list[Weight], version: int) -> tuple[str, Push | None]:
+        tensors: dict[str, torch.Tensor] = {}
+        with gathered(adapter_parts(weights)):
+            ranks.on_first(lambda: tensors.update(copy_adapter(weights)))
+        fleet = self._client._async._fleet
+        return ranks.on_first(lambda: self._client._run(load_adapter(fleet, tensors, version)))
+
+    def close(self) -> None:
+        self._client._push_again = None
+        self._sender.close()

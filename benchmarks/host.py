@@ -16,7 +16,7 @@ from types import SimpleNamespace
 from serving import MODEL
 
 from rollout.engine.scheduling.core import Core
-from rollout.engine.scheduling.plan import Result
+from rollout.engine.scheduling.plan import ChunkResult
 from rollout.engine.scheduling.scheduler import Scheduler
 from rollout.protocol.commands import Started
 from rollout.protocol.messages import Request, Token
@@ -33,8 +33,12 @@ class FakeRunner:
         return plan
 
     def collect(self, plan):
+        hashes = (
+            (chunk.sampling.seed + chunk.start * 7919) % 40000 if chunk.sampling else None
+            for chunk in plan
+        )
         return [
-            Result([], c.draw and Token(int(c.draw.uniform * 40000), -c.draw.uniform)) for c in plan
+            ChunkResult([] if token is None else [Token(token, -token / 7e3)]) for token in hashes
         ]
 
 

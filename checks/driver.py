@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import save_file
 
 from rollout.engine.process.startup import build_core, build_runner
-from rollout.models.spec import read_spec
+from rollout.models.config import read_spec
 from rollout.protocol.commands import Files, LoadAdapter, Start, Switch
 from rollout.protocol.messages import AdapterRef, Place, Request
 from rollout.protocol.sampling import SamplingParams

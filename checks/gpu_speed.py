@@ -14,8 +14,8 @@ from rollout.engine.execution.runner import Runner
 from rollout.engine.scheduling.core import Core
 from rollout.engine.scheduling.scheduler import Scheduler
 from rollout.kernels import choose_kernels
+from rollout.models.config import read_spec
 from rollout.models.decoder import Decoder
-from rollout.models.spec import read_spec
 from rollout.protocol.constants import PAGE_SIZE
 
 GROUP = 8
@@ -165,7 +165,7 @@ def prefill(driver, limits, batch, length, runs=3):
         times.append(seconds_of(lambda: driver.generate(prompts, 1), model.kernels.device))
     _, common, expert = count_weights(model)
     weights = common + expert * (spec.experts.per_token if spec.experts else 0)
-    attention = len(spec.sliding_window) * spec.num_attention_heads * spec.head_dim * length
+    attention = length * sum(x.mixer.num_attention_heads * x.mixer.head_dim for x in spec.layers)
     seconds = statistics.median(times[1:])
     ideal = limits.seconds(0, 2 * batch * length * (weights + attention))
     return Speed(batch * length / seconds, ideal / seconds)

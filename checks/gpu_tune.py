@@ -34,7 +34,7 @@ from rollout.kernels.triton.launch import ceil_div, current_chip, recording
 from rollout.kernels.triton.matmul import matmul
 from rollout.kernels.triton.norm import add_norm
 from rollout.kernels.triton.tiles import AttentionTiling, Entry, Product, ProductTiling
-from rollout.models.spec import read_spec
+from rollout.models.config import read_spec
 from rollout.protocol.constants import PAGE_SIZE
 from rollout.runtime import cuda
 
@@ -224,8 +224,9 @@ def attention_trials(bench, spec, sequences, context, shared, new, attend, tilin
     builder = BatchBuilder(bench.device, 0)
     builder.reserve(sequences, spec.context_length // PAGE_SIZE)
     batch = builder.build(plan)
-    shape = (2, pages * PAGE_SIZE, spec.num_key_value_heads, spec.head_dim)
-    queries = bench.noise(sequences * new, spec.num_attention_heads, spec.head_dim)
+    mixer = spec.layers[0].mixer
+    shape = (2, pages * PAGE_SIZE, mixer.num_key_value_heads, mixer.head_dim)
+    queries = bench.noise(sequences * new, mixer.num_attention_heads, mixer.head_dim)
     out = torch.empty_like(queries)
 
     def work(tiling, copy):
@@ -233,7 +234,7 @@ def attention_trials(bench, spec, sequences, context, shared, new, attend, tilin
         attend(Problem(queries, cache, batch, spec.context_length, 0.0, out), tiling)
         return out
 
-    group = spec.num_attention_heads // spec.num_key_value_heads
+    group = mixer.num_attention_heads // mixer.num_key_value_heads
     for per_tile in {tiling.rows // group for tiling in tilings if batch.decodes}:
         batch.attention_tiles[per_tile] = find_tiles(batch, per_tile)  # once a step, so not timed
     label = {"kind": "attention", "heads": queries.shape[1], "shape": (sequences, context, new)}

@@ -19,8 +19,8 @@ from rollout.engine.process.startup import largest_step
 from rollout.kernels import choose_kernels
 from rollout.kernels.interface import LoraBatch
 from rollout.kernels.triton.launch import Chip, recording
+from rollout.models.config import read_spec
 from rollout.models.decoder import Decoder
-from rollout.models.spec import read_spec
 
 META = torch.device("meta")
 # The most for one block. A chip without a table may be one of the small ones, such as sm_89.

@@ -1,6 +1,6 @@
 """The configs of real models, for checks that run on random weights."""
 
-from rollout.models.spec import read_spec
+from rollout.models.config import read_spec
 
 QWEN3_06B = {
     "model_type": "qwen3",
@@ -59,10 +59,10 @@ TOY = QWEN3_06B | {
 def product_shapes(config):
     """(kind, rows, columns) of a model's products, apart from those of its experts."""
     spec = read_spec(config, {}, {})
-    hidden, inner = spec.hidden_size, spec.intermediate_size
-    queries, keys = (
-        n * spec.head_dim for n in (spec.num_attention_heads, spec.num_key_value_heads)
-    )
+    hidden, mixer = spec.hidden_size, spec.layers[0].mixer
+    inner = spec.layers[0].feed_forward.intermediate_size
+    queries = mixer.num_attention_heads * mixer.head_dim
+    keys = mixer.num_key_value_heads * mixer.head_dim
     yield from [("linear", queries + 2 * keys, hidden), ("linear", hidden, queries)]
     if spec.experts:
         yield "linear", spec.experts.count, hidden

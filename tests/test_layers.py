@@ -88,7 +88,6 @@ def test_imports_point_down(sources):
     assert {name: found for name, found in wrong.items() if found} == {}
 
 
-@pytest.mark.xfail(strict=True, reason="the files have moved, but are not yet edited")
 def test_no_modules_import_each_other(sources):
     imports = {name: set(imports_of(source)) - {name} for name, source in sources.items()}
     graphlib.TopologicalSorter(imports).prepare()

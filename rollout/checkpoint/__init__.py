@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from rollout.errors import InvalidInput
-from rollout.models.spec import ModelSpec, read_spec
+from rollout.models.config import read_spec
+from rollout.protocol.model_spec import ModelSpec
 from rollout.protocol.validation import convert, parse_json
 
 _SAFE, _PICKLED = "model.safetensors", "pytorch_model.bin"

@@ -115,7 +115,7 @@ class Frontend:
                 live.request = replace(live.request, adapter=self.adapters.use(live.adapter_name))
             if live.request.wants_routes and not spec.experts:
                 raise InvalidInput(f"return_routed_experts is not supported for {spec.model_type}")
-            if spec.task != "generate" and live.request.hidden != "pooled":
+            if spec.task != "generate" and live.request.hidden_states != "pooled":
                 raise InvalidInput("this model does not generate: use /encode or /classify")
         return self.requests.submit(requests)
 

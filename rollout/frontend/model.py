@@ -11,25 +11,14 @@ from msgspec.structs import replace
 from rollout.checkpoint import Checkpoint
 from rollout.errors import InvalidInput
 from rollout.frontend.replicas.placement import check_tp_size
-from rollout.models.spec import ModelSpec
 from rollout.protocol.commands import Files, Start
+from rollout.protocol.model_spec import ModelSpec
 from rollout.protocol.settings import Settings
 from rollout.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
-# What changes a model's function without changing a shape, so that no check of tensors sees it.
-_FIXED = (
-    "num_attention_heads",
-    "head_dim",
-    "sliding_window",
-    "rms_norm_eps",
-    "rope_parameters",
-    "experts",
-    "model_type",
-    "foreign_function",
-)
 
 
 @dataclass(frozen=True)
@@ -42,7 +31,7 @@ class Model:
     @property
     def config_digest(self) -> str:
         """Of all that shapes a sample besides the weights, the prompt and the parameters."""
-        shaping = [getattr(self.spec, key) for key in (*_FIXED, "eos_token_id")]
+        shaping = [*self.spec.fingerprint().values(), self.spec.eos_token_id]
         if self.tokenizer is None:
             shaping.append("no text")
         return hashlib.sha256(json.encode(shaping)).hexdigest()[:16]
@@ -56,9 +45,9 @@ class Model:
         checkpoint = Checkpoint(location, download=False)
         files = checkpoint.weight_files(allow_pickle=self.settings.load_format == "pt")
         if checkpoint.find("config.json"):
-            theirs = checkpoint.spec(self.settings.model_overrides())
-            for key in _FIXED:
-                if (new := getattr(theirs, key)) != (old := getattr(self.spec, key)):
+            theirs = checkpoint.spec(self.settings.model_overrides()).fingerprint()
+            for key, old in self.spec.fingerprint().items():
+                if (new := theirs[key]) != old:
                     raise InvalidInput(
                         f"{location!r} is another model: its {key} is {new}, the served one's {old}"
                     )
@@ -66,17 +55,18 @@ class Model:
 
 
 def _check_features(settings: Settings, spec: ModelSpec) -> None:
-    is_foreign = spec.foreign_config is not None
-    is_longer = (settings.context_length or 0) > spec.context_length
-    refused = {
-        "--tp-size": is_foreign and settings.tp_size > 1,
-        "--enable-deterministic-inference": is_foreign and settings.enable_deterministic_inference,
-        "--enable-lora": is_foreign and settings.enable_lora,
-        "--is-embedding": is_foreign and settings.is_embedding,
-        f"a --context-length above {spec.context_length}": is_foreign and is_longer,
-        "--enable-return-routed-experts": settings.enable_return_routed_experts
-        and not spec.experts,
+    needs_our_decoder = {
+        "--tp-size": settings.tp_size > 1,
+        "--enable-deterministic-inference": settings.enable_deterministic_inference,
+        "--enable-lora": settings.enable_lora,
+        "--is-embedding": settings.is_embedding,
+        f"a --context-length above {spec.context_length}": (settings.context_length or 0)
+        > spec.context_length,
     }
+    refused = needs_our_decoder if spec.uses_transformers else {}
+    refused["--enable-return-routed-experts"] = (
+        settings.enable_return_routed_experts and not spec.experts
+    )
     for flag in (flag for flag, applies in refused.items() if applies):
         raise InvalidInput(f"{flag} is not supported for {spec.model_type}")
 

@@ -122,18 +122,25 @@ class LoraBatch:
     loaded: Mapping[int, Lora]  # by handle
 
 
-class DenseLayer(Protocol):
-    window: int
+@dataclass(slots=True)
+class DenseLayer:
+    """Attention and a gated MLP, each behind an RMSNorm."""
+
     attention_norm: Tensor
-    qkv: Projection
-    head_norm: HeadNorm | None
-    output: Projection
     mlp_norm: Tensor
+    head_norm: HeadNorm | None
+    qkv: Projection
+    output: Projection
     gate_up: Projection
     down: Projection
+    angles: Tensor
+    window: int
+    eps: float
 
 
-Stack = Callable[[Tensor, Tensor, list[LayerCache], Batch], None]  # updates x and the residual
+FusedLayers = Callable[
+    [Tensor, Tensor, list[LayerCache], Batch], None
+]  # updates x and the residual
 
 
 class Kernels(Protocol):
@@ -197,7 +204,7 @@ class Kernels(Protocol):
     def gated_silu(self, gate_up: Tensor) -> Tensor:
         """[tokens, 2 * width] to [tokens, width]: SiLU of the first half times the second."""
 
-    def fuse(self, layers: Sequence[DenseLayer], angles: Tensor, eps: float) -> Stack | None:
+    def fuse(self, layers: Sequence[DenseLayer]) -> FusedLayers | None:
         """The layers with the bits of the calls above, if there is a way with less Python."""
 
     def log_softmax(self, logits: Tensor, temperatures: Tensor) -> Tensor:

@@ -105,7 +105,7 @@ class ReferenceKernels:
         gate, up = gate_up.chunk(2, -1)
         return F.silu(gate) * up
 
-    def fuse(self, layers: Sequence[DenseLayer], angles: Tensor, eps: float) -> None:
+    def fuse(self, layers: Sequence[DenseLayer]) -> None:
         return None
 
     def log_softmax(self, logits: Tensor, temperatures: Tensor) -> Tensor:

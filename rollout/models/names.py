@@ -6,7 +6,8 @@ from typing import Any
 
 _FUSED = re.compile(r"(.*\.experts)\.(gate_up_proj|down_proj)")
 HEAD = "lm_head.weight"
-HEADLESS = r"^(?=embed_tokens|layers|norm)", "model."  # how to mend a bare model's names
+# A model that was saved without a head lacks this prefix: a (regex, replacement) pair.
+HEADLESS = r"^(?=embed_tokens|layers|norm)", "model."
 _MIXTRAL = {"block_sparse_moe": "mlp", "w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 
 

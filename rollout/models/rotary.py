@@ -4,13 +4,14 @@ Frequencies and angles are rounded to float32 where transformers rounds them: fa
 context, a more precise angle would be a different model from the one that the trainer runs.
 """
 
+import functools
 import math
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rollout.models.spec import Rotary
+from rollout.protocol.model_spec import Rotary
 
 
 def _yarn_blend(rotary: Rotary, head_size: int) -> Tensor:
@@ -52,9 +53,10 @@ def _amplitude(rotary: Rotary) -> float:
     return 1 + growth
 
 
-def rotary_table(rotary: Rotary, head_size: int, context: int) -> Tensor:
+@functools.lru_cache(maxsize=4)  # a model's layers share one table, or two
+def rotary_table(rotary: Rotary, head_size: int, context: int, device: torch.device) -> Tensor:
     """[context, head_size]: each position's cosines, then its sines."""
     angles = torch.outer(torch.arange(context).float(), _frequencies(rotary, head_size))
     exact = angles.double().numpy()
     table = np.concatenate([np.cos(exact), np.sin(exact)], 1) * _amplitude(rotary)
-    return torch.from_numpy(table).float()
+    return torch.from_numpy(table).to(device, torch.float32)

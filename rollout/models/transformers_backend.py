@@ -18,14 +18,13 @@ from transformers import (
 )
 from transformers.initialization import no_init_weights
 
-from rollout.engine.execution.batch import BatchBuilder
-from rollout.engine.execution.extras import Extras
-from rollout.engine.scheduling.plan import Chunk
 from rollout.errors import InvalidInput
 from rollout.kernels.interface import Batch, Kernels, LayerCache, LoraBatch
-from rollout.models.shards import Ranks
-from rollout.models.spec import ModelSpec
+from rollout.models.interface import InputEmbeddings
+from rollout.models.shards import TensorParallel
 from rollout.models.weights import LiveWeights
+from rollout.protocol.constants import PAGE_SIZE
+from rollout.protocol.model_spec import ModelSpec, TransformersSpec
 
 _NAME = "rollout"
 _LACKING = ("s_aux", "position_bias", "alibi", "head_mask")  # options of attention that we lack
@@ -33,10 +32,10 @@ _PROBE_TOKENS = 12
 
 
 @dataclass
-class _Step:
+class _PagedState:
     """Travels through the model as a keyword argument."""
 
-    model: "Foreign"
+    model: "TransformersModel"
     batch: Batch
     caches: list[LayerCache]
     layer: int = 0
@@ -46,7 +45,7 @@ def _attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, **options: Any
 ) -> tuple[Tensor, None]:
     """query: [1, heads, tokens, size], already rotated. Returns [1, tokens, heads, size]."""
-    if (step := options.get("paged")) is None:
+    if (state := options.get("paged")) is None:
         raise InvalidInput("its layers do not pass keyword arguments on to their attention")
     lacking = [name for name in _LACKING if options.get(name) is not None]
     if (
@@ -58,11 +57,11 @@ def _attention(
         raise InvalidInput(
             f"its attention needs {', '.join(lacking) or 'a mask or layout of its own'}"
         )
-    kernels, size, batch = step.model.kernels, query.shape[3], step.batch
-    if step.layer == len(step.caches):  # at start-up
-        step.model.layouts.append((key.shape[1], size))
-        step.caches.append(kernels.new_cache(2, key.shape[1], size))
-    cache, step.layer = step.caches[step.layer], step.layer + 1
+    kernels, size, batch = state.model.kernels, query.shape[3], state.batch
+    if state.layer == len(state.caches):  # at start-up
+        state.model.layouts.append((key.shape[1], size))
+        state.caches.append(kernels.new_cache(2, key.shape[1], size))
+    cache, state.layer = state.caches[state.layer], state.layer + 1
     query = query * ((options.get("scaling") or size**-0.5) * size**0.5)
     qkv = (
         torch.cat([query, key, value], 1)[0]
@@ -70,26 +69,38 @@ def _attention(
         .to(kernels.activation_dtype)
         .contiguous()
     )
-    no_turn = (torch.arange(size, device=qkv.device) < size // 2).float()[None]
-    unplaced = replace(batch, positions=torch.zeros_like(batch.positions))
-    queries = kernels.rotate_and_cache(qkv, no_turn, None, cache, unplaced)
-    window = options.get("sliding_window") or step.model.spec.context_length
-    step.model.windows.add(options.get("sliding_window"))
+    # The model has rotated already, so the kernel gets one position, with cosines of 1.
+    no_rotation = (torch.arange(size, device=qkv.device) < size // 2).float()[None]
+    at_position_zero = replace(batch, positions=torch.zeros_like(batch.positions))
+    queries = kernels.rotate_and_cache(qkv, no_rotation, None, cache, at_position_zero)
+    window = options.get("sliding_window") or state.model.spec.context_length
+    state.model.windows.add(options.get("sliding_window"))
     return kernels.attend(queries, cache, batch, window, options.get("softcap") or 0.0)[None], None
 
 
 AttentionInterface.register(_NAME, _attention)
 
 
-class Foreign:
-    ranks = Ranks()
+def _probe_batch(tokens: Tensor, start: int) -> Batch:
+    """Two sequences of equal length from position `start` on. Sequence i has slot i and page i."""
+    count, sequences = tokens.shape[1], torch.arange(2, device=tokens.device)
+    slots = sequences.repeat_interleave(count)
+    positions = torch.arange(start, start + count, device=tokens.device).repeat(2)
+    starts = torch.arange(3, device=tokens.device) * count
+    kv_indices = slots * PAGE_SIZE + positions
+    return Batch(sequences[:, None], 0, tokens.flatten(), positions, slots, kv_indices, starts)
+
+
+class TransformersModel:
+    parallel = TensorParallel()
     routes: Tensor | None = None
 
     def __init__(self, spec: ModelSpec, kernels: Kernels) -> None:
+        assert isinstance(spec.network, TransformersSpec)
         self.spec, self.kernels = spec, kernels
         self.layouts: list[tuple[int, int]] = []  # each layer's KV heads and head size
         self.windows: set[int | None] = set()
-        config = AutoConfig.for_model(**json.loads(spec.foreign_config or ""))
+        config = AutoConfig.for_model(**json.loads(spec.network.config))
         kind: Any = AutoModelForImageTextToText if spec.has_vision else AutoModelForCausalLM
         with no_init_weights(), kernels.device:
             self.network = kind.from_config(
@@ -119,9 +130,8 @@ class Foreign:
         self._config._attn_implementation, caches = _NAME, list[LayerCache]()
         try:
             for start in (0, half):
-                tokens = rows[:, start : start + half].tolist()
-                plan = [Chunk(tokens[slot], start, slot, pages=[slot]) for slot in (0, 1)]
-                found = self.logits(self.forward(BatchBuilder(device, 0).build(plan), caches))
+                batch = _probe_batch(rows[:, start : start + half].to(device), start)
+                found = self.logits(self.forward(batch, caches))
         except (InvalidInput, TypeError, KeyError) as error:
             raise InvalidInput(f"{family} is not supported: {error}") from None
         tolerance = 1e-3 if self.kernels.activation_dtype == torch.float32 else 5e-2
@@ -149,17 +159,17 @@ class Foreign:
         self,
         batch: Batch,
         caches: list[LayerCache],
-        extras: Extras | None = None,
+        inputs: InputEmbeddings | None = None,
         lora: LoraBatch | None = None,
     ) -> Tensor:
         assert lora is None, "the front end refuses adapters for these models"
         x, positions = self.network.get_input_embeddings()(batch.tokens), batch.positions[None]
-        if extras:
-            x = extras.embed(x)
-            positions = positions if extras.positions is None else extras.positions[:, None]
-        step = _Step(self, batch, caches)
+        if inputs:
+            x = inputs.replace_rows(x)
+            positions = positions if inputs.positions is None else inputs.positions[:, None]
+        state = _PagedState(self, batch, caches)
         output = self._body(
-            inputs_embeds=x[None], position_ids=positions, use_cache=False, paged=step
+            inputs_embeds=x[None], position_ids=positions, use_cache=False, paged=state
         )
         return output.last_hidden_state[0]
 

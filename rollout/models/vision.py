@@ -1,4 +1,4 @@
-"""Pictures for SmolVLM and Qwen2.5-VL: their tokens, off the step loop, and their features."""
+"""Images for SmolVLM and Qwen2.5-VL: their tokens, off the step loop, and their features."""
 
 import functools
 import io
@@ -6,13 +6,14 @@ import threading
 from dataclasses import dataclass
 from typing import Any
 
-from PIL import Image, ImageOps
+import PIL.Image
+import PIL.ImageOps
 from torch import Tensor
 from transformers import AutoProcessor
 
 from rollout.errors import InvalidInput
-from rollout.models.transformers_backend import Foreign
-from rollout.protocol.messages import Expanded, Picture
+from rollout.models.transformers_backend import TransformersModel
+from rollout.protocol.messages import ExpandedPrompt, Image
 
 PREPARED_BYTES = 2 * 2**30
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
@@ -20,7 +21,7 @@ FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
 
 @dataclass(frozen=True)
 class _Prepared:
-    ids: list[int]  # what stands in a prompt for this picture
+    ids: list[int]  # what stands in a prompt for this image
     inputs: dict[str, Tensor]
     columns: int  # of its grid of tokens, where positions follow that
 
@@ -30,7 +31,7 @@ class _Prepared:
 
 
 class Vision:
-    def __init__(self, model: Foreign, location: str, most_pixels: int) -> None:
+    def __init__(self, model: TransformersModel, location: str, most_pixels: int) -> None:
         self._network, self._most_pixels = model.network, most_pixels
         self._device, self._placeholder = model.kernels.device, model.network.config.image_token_id
         self._has_grid = model.spec.model_type == "qwen2_5_vl"
@@ -55,11 +56,11 @@ class Vision:
                 held -= len(oldest := next(iter(self._cache))) + self._cache.pop(oldest).nbytes
         return found
 
-    def _open(self, data: bytes) -> Image.Image:
-        image = Image.open(io.BytesIO(data), formats=FORMATS)
+    def _open(self, data: bytes) -> PIL.Image.Image:
+        image = PIL.Image.open(io.BytesIO(data), formats=FORMATS)
         if image.width * image.height > self._most_pixels:
             raise ValueError(f"{image.width} x {image.height} pixels exceed --max-image-pixels")
-        return ImageOps.exif_transpose(image).convert("RGB")
+        return PIL.ImageOps.exif_transpose(image).convert("RGB")
 
     def _prepare(self, data: bytes) -> _Prepared:
         try:
@@ -84,8 +85,8 @@ class Vision:
         (features,) = self._network.model.get_image_features(**inputs).pooler_output
         return features.reshape(-1, features.shape[-1])
 
-    def expand(self, prompt: list[int], images: list[bytes]) -> Expanded:
-        """The prompt has one placeholder for each picture, or all of their tokens already."""
+    def expand(self, prompt: list[int], images: list[bytes]) -> ExpandedPrompt:
+        """The prompt has one placeholder for each image, or all of their tokens already."""
         prepared = list(map(self._prepared, images))
         counts = [each.ids.count(self._placeholder) for each in prepared]
         found = prompt.count(self._placeholder)
@@ -98,8 +99,9 @@ class Vision:
             prompt = [
                 i for t in prompt for i in (next(upcoming).ids if t == self._placeholder else [t])
             ]
-        places, pictures = [at for at, token in enumerate(prompt) if token == self._placeholder], []
+        positions = [at for at, token in enumerate(prompt) if token == self._placeholder]
+        placed = []
         for data, each, count in zip(images, prepared, counts, strict=True):
-            pictures.append(Picture(data, places[:count], each.columns))
-            places = places[count:]
-        return Expanded(prompt, pictures)
+            placed.append(Image(data, positions[:count], each.columns))
+            positions = positions[count:]
+        return ExpandedPrompt(prompt, placed)

@@ -15,29 +15,30 @@ from torch import Tensor
 from rollout.errors import InvalidInput
 from rollout.kernels.interface import GROUP_ROWS, Kernels, Matrix, Projection
 from rollout.models.names import canonical
-from rollout.models.shards import Part, whole
+from rollout.models.shards import Shard, whole
 
 
 @dataclass(frozen=True)
 class Block:
-    """This rank's share of a parameter."""
+    """The part of a checkpoint's tensor that this rank holds: a shard of each dimension."""
 
-    parts: tuple[Part, ...]
-    is_owned: bool  # of all ranks that hold it, one answers for it
+    shards: tuple[Shard, ...]
+    is_owned: bool  # of all ranks that hold it, this one counts it in checksums
     storage: Matrix | Tensor
     start: int  # the first row in `storage`
 
     @property
     def full_shape(self) -> tuple[int, ...]:
-        return tuple(part.total for part in self.parts)
+        return tuple(shard.total for shard in self.shards)
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return tuple(part.size for part in self.parts)
+        return tuple(shard.size for shard in self.shards)
 
     @property
     def corner(self) -> tuple[int, int]:
-        return self.parts[0].start, sum(part.start for part in self.parts[1:])
+        """Its first row and column in the whole tensor."""
+        return self.shards[0].start, sum(shard.start for shard in self.shards[1:])
 
 
 class LiveWeights:
@@ -46,8 +47,9 @@ class LiveWeights:
         self.device = kernels.device
         self.blocks: dict[str, Block] = {}
         self.projections: list[Projection] = []
-        self.tied: dict[str, str] = {}  # another name for a parameter, to the one in `blocks`
-        self.renames: list[tuple[str, str]] = []  # patterns of other spellings, and their mends
+        self.tied: dict[str, str] = {}  # from a parameter's second name to the one in `blocks`
+        # (regex, replacement) pairs that map a checkpoint's names to ours.
+        self.renames: list[tuple[str, str]] = []
         self.ignored: set[str] = set()  # what checkpoints hold besides parameters
         self._kernels = kernels
         self._rank = rank
@@ -63,10 +65,10 @@ class LiveWeights:
         return sum(math.prod(block.shape) for block in self.blocks.values()) * self.dtype.itemsize
 
     def resolve(self, name: str) -> str:
-        """A name as the model spells it, if it has one like it."""
+        """Our name for a checkpoint's tensor. An unknown name is returned as it is."""
         spellings = [
             name,
-            *(re.sub(pattern, mend, name, count=1) for pattern, mend in self.renames),
+            *(re.sub(*rename, name, count=1) for rename in self.renames),
         ]
         return next(
             (s for s in spellings if s in self.blocks or s in self.tied or s in self.ignored), name
@@ -84,10 +86,9 @@ class LiveWeights:
             for piece_name, piece in pieces:
                 self.blocks[piece_name] = Block(tuple(map(whole, piece.shape)), True, piece, 0)
             self._can_move &= pieces[0][1] is parameter
-        self.ignored |= {name for name, _ in network.named_buffers()} - network.state_dict().keys()
-        if learned := sorted(
-            network.state_dict().keys() & {name for name, _ in network.named_buffers()}
-        ):
+        buffers, saved = {name for name, _ in network.named_buffers()}, network.state_dict().keys()
+        self.ignored |= buffers - saved
+        if learned := sorted(buffers & saved):
             raise InvalidInput(f"it is not supported: {learned[0]!r} is a weight but no parameter")
         # Old checkpoints: GPT-2's lack the prefix and hold masks, and Qwen2.5-VL's are nested less.
         self.ignored |= {
@@ -102,34 +103,34 @@ class LiveWeights:
         ]
 
     def _declare(
-        self, storage: Matrix | Tensor, stack: dict[str, Part], *columns: Part, start: int = 0
+        self, storage: Matrix | Tensor, stack: dict[str, Shard], *columns: Shard, start: int = 0
     ) -> None:
         if not start:
             self._tensors.append(storage.data if isinstance(storage, Matrix) else storage)
         for name, rows in stack.items():
-            parts = (rows, *columns)
-            is_owned = self._rank == 0 or any(part.is_first_copy for part in parts)
-            self.blocks[name] = Block(parts, is_owned, storage, start)
+            shards = (rows, *columns)
+            is_owned = self._rank == 0 or any(shard.is_first_copy for shard in shards)
+            self.blocks[name] = Block(shards, is_owned, storage, start)
             start += rows.size
 
-    def matrix(self, stack: dict[str, Part], columns: Part) -> Matrix:
+    def matrix(self, stack: dict[str, Shard], columns: Shard) -> Matrix:
         """One matrix of these rows of the named tensors, stacked."""
-        rows = sum(part.size for part in stack.values())
+        rows = sum(shard.size for shard in stack.values())
         matrix = self._kernels.new_matrix(rows, columns.size, self.dtype)
         self._declare(matrix, stack, columns)
         return matrix
 
-    def grouped(self, stacks: list[dict[str, Part]], columns: Part) -> Matrix:
+    def grouped(self, stacks: list[dict[str, Shard]], columns: Shard) -> Matrix:
         """One matrix with a stack for each expert, each padded to a multiple of GROUP_ROWS."""
-        rows = sum(part.size for part in stacks[0].values())
+        rows = sum(shard.size for shard in stacks[0].values())
         stride = rows + -rows % GROUP_ROWS
         matrix = self._kernels.new_matrix(stride * len(stacks), columns.size, self.dtype)
         for index, stack in enumerate(stacks):
             self._declare(matrix, stack, columns, start=index * stride)
         return matrix
 
-    def _stacked_vector(self, stack: dict[str, Part]) -> Tensor:
-        size = sum(part.size for part in stack.values())
+    def _stacked_vector(self, stack: dict[str, Shard]) -> Tensor:
+        size = sum(shard.size for shard in stack.values())
         vector = torch.zeros(size, dtype=self._kernels.activation_dtype, device=self.device)
         self._declare(vector, stack)
         return vector
@@ -138,11 +139,11 @@ class LiveWeights:
         return self._stacked_vector({name: whole(size)})
 
     def linear(
-        self, prefix: str, stack: dict[str, Part], columns: Part, has_bias: bool
+        self, prefix: str, stack: dict[str, Shard], columns: Shard, has_bias: bool
     ) -> Projection:
         """The fused weight and bias of several projections of one input."""
 
-        def named(kind: str) -> dict[str, Part]:
+        def named(kind: str) -> dict[str, Shard]:
             return {f"{prefix}.{name}.{kind}": rows for name, rows in stack.items()}
 
         matrix = self.matrix(named("weight"), columns)

@@ -6,7 +6,6 @@ from typing import Any, Literal, Self
 from msgspec import Struct
 from msgspec.structs import replace
 
-from rollout.models.spec import ModelSpec
 from rollout.protocol.messages import (
     Grammar,
     InFlight,
@@ -16,6 +15,7 @@ from rollout.protocol.messages import (
     Request,
     Status,
 )
+from rollout.protocol.model_spec import ModelSpec
 from rollout.protocol.settings import Settings
 
 

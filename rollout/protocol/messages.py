@@ -63,15 +63,17 @@ class AdapterRef(Struct, frozen=True):
     version: str | None = None  # its tokens' label, in place of the base's
 
 
-class Picture(Struct, frozen=True):
-    data: bytes
-    places: list[int]  # of its tokens in the prompt
-    columns: int  # of its grid of tokens, where positions follow that; else 0
+class Image(Struct, frozen=True):
+    data: bytes  # its file
+    positions: list[int]  # of its tokens in the prompt
+    columns: int  # of its grid of tokens, if the model's positions follow that; else 0
 
 
-class Expanded(Struct):
+class ExpandedPrompt(Struct):
+    """A prompt in which each image's placeholder has become all of that image's tokens."""
+
     prompt: list[int]
-    pictures: list[Picture]
+    images: list[Image]
 
 
 class Request(Struct, frozen=True):
@@ -89,9 +91,9 @@ class Request(Struct, frozen=True):
     grammar: Grammar | None = None
     processor: Processor | None = None
     adapter: AdapterRef | None = None
-    pictures: list[Picture] = []
-    embeds: bytes | None = None  # float32 rows, in place of the prompt's tokens
-    hidden: Literal["all", "pooled"] | None = None
+    images: list[Image] = []
+    embeddings: bytes | None = None  # float32 rows, in place of the prompt's tokens
+    hidden_states: Literal["all", "pooled"] | None = None
     wants_routes: bool = False
 
     @property
@@ -130,13 +132,13 @@ class Output(Struct):
 
     key: int
     tokens: list[Token]
-    prompt_scores: list[Token]  # sent once, whole
     spans: list[Span]
     version: str
     cached_tokens: int
     preemptions: int
     finish: Finish | None
-    hidden: bytes = b""  # float32; this and the next come with the finish
+    prompt_scores: list[Token] = []  # sent once, whole
+    hidden_states: bytes = b""  # float32; this and the next come with the finish
     routes: bytes = b""  # int32
     verifications: int = 0  # steps that checked a draft
 

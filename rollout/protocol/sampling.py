@@ -1,6 +1,5 @@
 """Sampling parameters, and the hashes that stand in for a random number generator."""
 
-import functools
 import secrets
 from typing import Annotated, Any
 
@@ -85,12 +84,9 @@ def derive_seed(seed: int, *path: int) -> int:
     return state >> 64 - _SEED_BITS
 
 
-@functools.lru_cache(maxsize=2**16)
-def _mixed(value: int) -> int:
-    """Seeds and positions come again at every step."""
-    return _mix(value)
+def uniform(seed: Any, position: Any) -> Any:
+    """The number in [0, 1) that picks the token at `position`, counted from the prompt's start.
 
-
-def uniform(seed: int, position: int) -> float:
-    """The number in [0, 1) that picks the token at `position`, counted from the prompt's start."""
-    return (_mix(_mixed(seed) ^ _mixed(~position)) >> 11) / 2**53
+    It takes integers, or arrays of uint64.
+    """
+    return (_mix(_mix(seed) ^ _mix(~position)) >> 11) / 2**53

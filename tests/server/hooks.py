@@ -21,4 +21,4 @@ def break_the_step(logits, tokens, params):
     """A processor's own failure ends only its request, so this breaks what comes after it."""
     from rollout.engine.execution import sampler
 
-    sampler.Picks = None
+    sampler.PendingTokens = None

@@ -19,7 +19,7 @@ def device_settings(path, kernels=None):
     if not ON_GPU:
         return {}
     try:
-        is_exact = kernels != "reference" and Checkpoint(str(path)).spec({}).foreign_config is None
+        is_exact = kernels != "reference" and not Checkpoint(str(path)).spec({}).uses_transformers
     except InvalidInput:
         is_exact = False  # the engine will say so itself
     return {"gpu_id_step": 0} | ({"enable_deterministic_inference": True} if is_exact else {})

@@ -50,7 +50,7 @@ class BatchBuilder:
             targets, values = cuda.upload_all([places, np.array(pages)], self._device)
             self.page_table.view(-1).index_copy_(0, targets, values)
 
-    def build(self, plan: list[Chunk], last_draws: Tensor | None = None, size: int = 0) -> Batch:
+    def build(self, plan: list[Chunk], last_sampled: Tensor | None = None, size: int = 0) -> Batch:
         """With a `size`, the batch has a graph's shape: that many sequences of one token each.
 
         The tokens of one chunk then count as sequences that share a slot. Each still sees those
@@ -58,10 +58,10 @@ class BatchBuilder:
         """
         self._update_page_table(plan)
         lengths = np.array([len(chunk.tokens) for chunk in plan])
-        starts = np.concatenate([[0], lengths.cumsum()])
+        first_tokens = np.concatenate([[0], lengths.cumsum()])
         tokens = np.array([token for chunk in plan for token in chunk.tokens])
         positions = np.arange(len(tokens))
-        positions += np.repeat([chunk.start for chunk in plan] - starts[:-1], lengths)
+        positions += np.repeat([chunk.start for chunk in plan] - first_tokens[:-1], lengths)
         slots = np.repeat([chunk.slot for chunk in plan], lengths)
         # Keys and values that a shared page holds already are not written there again.
         scratch = self._scratch_page * PAGE_SIZE
@@ -71,13 +71,13 @@ class BatchBuilder:
         per_token = np.zeros((4, size or len(tokens)), np.int64)
         per_token[3] = scratch  # for the padding
         per_token[:, : len(tokens)] = tokens, positions, slots, kv_indices
-        if size:
-            starts = np.arange(size + 1)
+        starts = np.arange(size + 1) if size else first_tokens
         decodes = int((starts == np.arange(len(starts))).sum()) - 1
-        pending = np.flatnonzero(tokens < 0)
-        arrays = [*per_token, starts, pending, ~tokens[pending]]
-        *fields, pending_places, draw_rows = cuda.upload_all(arrays, self._device)
+        pending = [(i, c.pending_row) for i, c in enumerate(plan) if c.pending_row is not None]
+        chunks, rows = np.array(pending, np.int64).reshape(-1, 2).T
+        arrays = [*per_token, starts, first_tokens[chunks], rows.copy()]
+        *fields, placeholders, sampled_rows = cuda.upload_all(arrays, self._device)
         batch = Batch(self.page_table, decodes, *fields)
-        if len(pending) and last_draws is not None:
-            batch.tokens.index_copy_(0, pending_places, last_draws.index_select(0, draw_rows))
+        if pending and last_sampled is not None:
+            batch.tokens.index_copy_(0, placeholders, last_sampled.index_select(0, sampled_rows))
         return batch

@@ -67,7 +67,7 @@ def _checked_pairs(command: LoadAdapter, weights: LiveWeights, dtype: torch.dtyp
             )
         up = up * _scale(module, len(down), command)
         pair = _Pair(
-            block, down[:, block.parts[1].slice].to(dtype), up[block.parts[0].slice].to(dtype)
+            block, down[:, block.shards[1].slice].to(dtype), up[block.shards[0].slice].to(dtype)
         )
         if not (pair.down.isfinite().all() and pair.up.isfinite().all()):
             raise InvalidInput(f"{module!r} has values that are not finite")
@@ -135,7 +135,7 @@ class Adapters:
 
     def for_step(self, plan: list[Chunk], size: int) -> LoraBatch | None:
         """Which adapter each of the step's tokens has, padded to `size` tokens."""
-        keys = [chunk.special.adapter if chunk.special else 0 for chunk in plan]
+        keys = [chunk.adapter for chunk in plan]
         if not (used := {key: self._on_device(key) for key in set(keys) - {0}}):
             return None
         by_chunk = [used[key].handle if key else 0 for key in keys]

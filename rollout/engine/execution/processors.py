@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rollout.engine.scheduling.plan import Processing
+from rollout.engine.scheduling.plan import ProcessorCall
 from rollout.protocol.settings import Settings
 from rollout.runtime.plugins import load_function
 
@@ -21,12 +21,12 @@ class Processors:
             name: load_function(where, "--logit-processors") for name, where in named.items()
         }
 
-    def apply(self, logits: Tensor, job: Processing) -> None:
+    def apply(self, logits: Tensor, call: ProcessorCall) -> None:
         """One that raises leaves logits that are not finite, which fails its request alone."""
         try:
-            changed = self._functions[job.name](logits, list(job.tokens), dict(job.params))
+            changed = self._functions[call.name](logits, list(call.tokens), dict(call.params))
             if changed is not None:
                 logits.copy_(changed)
         except Exception as error:
-            log.error("the logit processor %r raised %r", job.name, error)
+            log.error("the logit processor %r raised %r", call.name, error)
             logits.fill_(torch.nan)

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -11,17 +11,18 @@ from torch import Tensor
 
 from rollout.engine.execution import sampler
 from rollout.engine.execution.batch import BatchBuilder
-from rollout.engine.execution.extras import gather_extras
 from rollout.engine.execution.graphs import Graphs
+from rollout.engine.execution.input_embeddings import gather_inputs
 from rollout.engine.execution.lora import Adapters
+from rollout.engine.execution.pending_tokens import PendingTokens
 from rollout.engine.execution.processors import Processors
-from rollout.engine.scheduling.plan import Chunk, Draw, Result
+from rollout.engine.scheduling.plan import Chunk, ChunkResult, SamplingTask
 from rollout.engine.weights.staging import Staging
 from rollout.errors import Conflict
 from rollout.models.interface import Model
 from rollout.protocol.commands import LoadAdapter
 from rollout.protocol.constants import PAGE_SIZE
-from rollout.protocol.messages import MemoryTag
+from rollout.protocol.messages import Logprobs, MemoryTag
 from rollout.runtime import cuda
 
 if TYPE_CHECKING:
@@ -31,12 +32,15 @@ SCORING_ROWS = 48  # prompt positions whose logits exist at once
 
 
 @dataclass(slots=True)
-class Launched:
+class LaunchedStep:
+    """A step's results on their way to the host. The dicts are by the chunk's index."""
+
     plan: list[Chunk]
-    scores: list[list[sampler.Picks]]  # per chunk
-    drawn: sampler.Picks | None  # a row for each draw
-    wait: Callable[[], None]
-    tapped: dict[int, dict[str, Tensor]]  # by chunk, more fields of its result
+    sampled: PendingTokens | None = None  # a row for each token, in the order of the chunks
+    scores: dict[int, list[PendingTokens]] = field(default_factory=dict)
+    hidden_states: dict[int, Tensor] = field(default_factory=dict)
+    routes: dict[int, Tensor] = field(default_factory=dict)
+    wait: Callable[[], None] = lambda: None
 
 
 class Runner:
@@ -61,7 +65,7 @@ class Runner:
         self._caches = model.new_caches(pages + 1)  # the last page takes writes that nobody reads
         self._batches = BatchBuilder(self._device, scratch_page=pages)
         self._released: set[MemoryTag] = set()
-        self._last_draws: Tensor | None = None
+        self._last_sampled: Tensor | None = None
         self._capture()
 
     def _capture(self) -> None:
@@ -77,79 +81,83 @@ class Runner:
 
     def _forward(self, plan: list[Chunk]) -> Tensor:
         """The final hidden states, [tokens, hidden]."""
-        extras = gather_extras(plan, self._device, self.vision)
+        inputs = gather_inputs(plan, self.model.spec.hidden_size, self._device, self.vision)
         tokens = sum([len(chunk.tokens) for chunk in plan])
-        size = self._graphs.size_for(tokens) if self._graphs and extras is None else 0
-        batch = self._batches.build(plan, self._last_draws, size)
+        size = self._graphs.size_for(tokens) if self._graphs and inputs is None else 0
+        batch = self._batches.build(plan, self._last_sampled, size)
         lora = self._adapters.for_step(plan, size or tokens)
         if self._graphs and size:
             return self._graphs.forward(batch, lora)[:tokens]
-        return self.model.forward(batch, self._caches, extras, lora)
+        return self.model.forward(batch, self._caches, inputs, lora)
 
-    def launch(self, plan: list[Chunk]) -> Launched:
+    def launch(self, plan: list[Chunk]) -> LaunchedStep:
         """Queue a step. Nothing here waits for the device or reads a value from it."""
-        hidden = self._forward(plan)
-        scores, rows, draws, wanted, start = [], list[int](), list[Draw](), [], 0
-        tapped = {}
-        for index, chunk in enumerate(plan):
-            if chunk.special:
-                tapped[index] = self._tap(chunk, hidden[start : start + len(chunk.tokens)])
-            scores.append(self._score(chunk, hidden, start))
-            start += len(chunk.tokens)
-            if chunk.draw:
-                own = (chunk.draw, *chunk.checks)
-                rows += range(start - len(own), start)
-                draws += own
-                wanted += [chunk.logprobs] * len(own)
-        drawn = None
-        if draws:
-            if len(rows) < len(hidden):
-                hidden = hidden.index_select(0, cuda.upload(rows, np.int64, self._device))
-            drawn = sampler.sample(
-                self.model.kernels, self.model.logits(hidden), draws, wanted, self._processors
-            )
-        self._last_draws = drawn.ids if drawn else None
-        return Launched(plan, scores, drawn, cuda.fence(self._device), tapped)
+        hidden, step = self._forward(plan), LaunchedStep(plan)
+        ends = list(itertools.accumulate([len(chunk.tokens) for chunk in plan]))
+        for index, (chunk, end) in enumerate(zip(plan, ends, strict=True)):
+            if scoring := chunk.scoring:
+                own = hidden[end - len(chunk.tokens) + scoring.first : end]
+                step.scores[index] = self._score(own, scoring.targets, chunk.logprobs)
+            if wanted := chunk.hidden_states:
+                own = hidden[end - len(chunk.tokens) + wanted.start - chunk.start : end]
+                own = self.model.pool(own) if wanted.is_pooled else own
+                step.hidden_states[index] = cuda.download(own.float().clone())
+            if chunk.routes_from is not None:
+                step.routes[index] = self._read_routes(chunk, chunk.routes_from)
+        step.sampled = self._sample(plan, ends, hidden)
+        self._last_sampled = step.sampled.ids if step.sampled else None
+        step.wait = cuda.fence(self._device)
+        return step
 
-    def _tap(self, chunk: Chunk, hidden: Tensor) -> dict[str, Tensor]:
-        special, found = chunk.special, {}
-        assert special is not None
-        if special.hidden_from is not None:
-            rows = hidden[special.hidden_from - chunk.start :]
-            found["hidden"] = (self.model.pool(rows) if special.is_pooled else rows).float().clone()
-        if special.routes_from is not None and self.model.routes is not None:
-            positions = np.arange(special.routes_from, chunk.start + len(chunk.tokens))
-            kv_indices = self._batches.kv_indices(chunk.slot, positions)
-            found["routes"] = self.model.routes.index_select(
-                0, cuda.upload(kv_indices, np.int64, self._device)
-            )
-        return {name: cuda.download(tensor) for name, tensor in found.items()}
+    def _sample(self, plan: list[Chunk], ends: list[int], hidden: Tensor) -> PendingTokens | None:
+        """`ends` says where each chunk's rows of `hidden` end."""
+        rows, positions, tasks, wanted = list[int](), list[int](), list[SamplingTask](), []
+        for chunk, end in zip(plan, ends, strict=True):
+            if task := chunk.sampling:
+                for before_end in range(chunk.drafts, -1, -1):
+                    rows.append(end - 1 - before_end)
+                    positions.append(chunk.start + len(chunk.tokens) - before_end)
+                    tasks.append(task)
+                    wanted.append(chunk.logprobs)
+        if not rows:
+            return None
+        if len(rows) < len(hidden):
+            hidden = hidden.index_select(0, cuda.upload(rows, np.int64, self._device))
+        logits = self.model.logits(hidden)
+        return sampler.sample(
+            self.model.kernels, logits, tasks, positions, wanted, self._processors
+        )
 
-    def _score(self, chunk: Chunk, hidden: Tensor, start: int) -> list[sampler.Picks]:
-        if chunk.scoring is None:
-            return []
-        blocks, first = [], start + chunk.scoring.first
-        for offset in range(0, len(chunk.scoring.targets), SCORING_ROWS):
-            targets = chunk.scoring.targets[offset : offset + SCORING_ROWS]
-            logits = self.model.logits(hidden[first + offset : first + offset + len(targets)])
-            blocks.append(sampler.score(self.model.kernels, logits, targets, chunk.logprobs))
+    def _score(self, hidden: Tensor, targets: list[int], wanted: Logprobs) -> list[PendingTokens]:
+        blocks = []
+        for start in range(0, len(targets), SCORING_ROWS):
+            own = targets[start : start + SCORING_ROWS]
+            logits = self.model.logits(hidden[start : start + len(own)])
+            blocks.append(sampler.score(self.model.kernels, logits, own, wanted))
         return blocks
 
-    def collect(self, launched: Launched) -> list[Result]:
+    def _read_routes(self, chunk: Chunk, start: int) -> Tensor:
+        assert self.model.routes is not None, "the front end refuses this for a dense model"
+        positions = np.arange(start, chunk.start + len(chunk.tokens))
+        kv_indices = self._batches.kv_indices(chunk.slot, positions)
+        return cuda.download(
+            self.model.routes.index_select(0, cuda.upload(kv_indices, np.int64, self._device))
+        )
+
+    def collect(self, step: LaunchedStep) -> list[ChunkResult]:
         """Wait for that step and read its results, one per chunk."""
-        launched.wait()
-        drawn = iter(launched.drawn.tokens() if launched.drawn else ())
-        results = [
-            Result(
-                scores=[token for block in blocks for token in block.tokens()],
-                token=next(drawn) if chunk.draw else None,
-                checked=tuple(itertools.islice(drawn, len(chunk.checks))),
-            )
-            for chunk, blocks in zip(launched.plan, launched.scores, strict=True)
-        ]
-        for index, tensors in launched.tapped.items():
-            for name, tensor in tensors.items():
-                setattr(results[index], name, tensor.numpy().tobytes())
+        step.wait()
+        tokens, results, start = step.sampled.tokens() if step.sampled else [], [], 0
+        for chunk in step.plan:
+            end = start + 1 + chunk.drafts if chunk.sampling else start
+            results.append(ChunkResult(tokens[start:end]))
+            start = end
+        for index, blocks in step.scores.items():
+            results[index].scores = [token for block in blocks for token in block.tokens()]
+        for index, rows in step.hidden_states.items():
+            results[index].hidden_states = rows.numpy().tobytes()
+        for index, routes in step.routes.items():
+            results[index].routes = routes.numpy().tobytes()
         return results
 
     def switch_weights(self) -> None:
@@ -169,7 +177,7 @@ class Runner:
         try:
             self._arrange(tags)
         except torch.OutOfMemoryError:
-            if self.model.ranks.count > 1:
+            if self.model.parallel.size > 1:
                 raise  # the other ranks have gone on, so there is no way back
         else:
             self._released = tags

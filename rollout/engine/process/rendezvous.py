@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 
 from rollout.errors import InvalidInput
-from rollout.models.shards import Ranks
+from rollout.models.shards import TensorParallel
 from rollout.protocol.messages import Place
 from rollout.runtime.process_groups import address_towards, build_backend, host_store
 
@@ -31,9 +31,9 @@ class Meeting:
         except (OSError, RuntimeError) as error:
             raise InvalidInput(f"--dist-init-addr {place.meeting}: {error}") from None
 
-    def ranks(self, device: torch.device, is_exact: bool) -> Ranks:
+    def tensor_parallel(self, device: torch.device, is_exact: bool) -> TensorParallel:
         place, kind = self._place, "nccl" if device.type == "cuda" else "gloo"
         backend = build_backend(
             kind, self.store, "tp", place.rank, place.ranks, PATIENCE, self.address, is_polled=False
         )
-        return Ranks(place.rank, place.ranks, backend, is_exact or device.type == "cpu")
+        return TensorParallel(place.rank, place.ranks, backend, is_exact or device.type == "cpu")

@@ -11,7 +11,7 @@ from rollout.engine.execution.runner import SCORING_ROWS, Runner
 from rollout.engine.process.rendezvous import Meeting
 from rollout.engine.scheduling.core import Core, Device
 from rollout.engine.scheduling.grammars import Grammars
-from rollout.engine.scheduling.plan import Chunk, Draw, Scoring
+from rollout.engine.scheduling.plan import Chunk, SamplingTask, ScoringTask
 from rollout.engine.scheduling.scheduler import Scheduler
 from rollout.engine.scheduling.speculation import COSTS, Speculation
 from rollout.engine.weights.staging import Staging
@@ -60,12 +60,14 @@ def largest_step(budget: int, sequences: int, context: int) -> list[Chunk]:
     It uses page 0 throughout, so it runs on a pool of one page.
     """
     sequences, plan = min(sequences, budget), list[Chunk]()
-    draw = Draw(SamplingParams(), 0.5, None, frozenset())
+    task = SamplingTask(SamplingParams())
     for still_to_come in reversed(range(sequences)):
         length = min(budget - still_to_come, context)
-        scoring = None if plan else Scoring(0, [0] * min(length, 2 * SCORING_ROWS))
+        scoring = None if plan else ScoringTask(0, [0] * min(length, 2 * SCORING_ROWS))
         pages = [0] * -(-context // PAGE_SIZE)  # split attention has buffers for all of a context
-        plan.append(Chunk([0] * length, 0, 0, [] if plan else pages, scoring=scoring, draw=draw))
+        plan.append(
+            Chunk([0] * length, 0, 0, [] if plan else pages, scoring=scoring, sampling=task)
+        )
         budget -= length
     return plan[::-1]  # decodes come first, as in the scheduler's plans
 
@@ -89,7 +91,7 @@ def _pool_pages(settings: Settings, model: Model, staging: Staging, budget: int)
 
     if (room := cuda.room_beside(at_worst, device, settings.mem_fraction_static)) is None:
         room = free_memory() * CPU_POOL_SHARE / (settings.tp_size * settings.dp_size)
-    affordable = model.ranks.smallest(
+    affordable = model.parallel.minimum(
         int(room // (model.cache_bytes_per_token * PAGE_SIZE)), device
     )
     if affordable < 1:
@@ -133,17 +135,21 @@ def build_runner(
     kernels = choose_kernels(settings.kernels, device, dtype, is_exact, place.threads)
     model: Model
     vision = None
-    if start.spec.foreign_config is None:
+    if not start.spec.uses_transformers:
         if kernels.name == "cpu":
             torch.set_num_threads(1)  # torch only does small jobs, and the kernels need the cores
-        model = Decoder(start.spec, kernels, meeting.ranks(device, is_exact) if meeting else None)
+        model = Decoder(
+            start.spec, kernels, meeting.tensor_parallel(device, is_exact) if meeting else None
+        )
         staging = _load(start, model)
     else:
-        from rollout.models.transformers_backend import Foreign  # importing it takes seconds
+        from rollout.models.transformers_backend import (
+            TransformersModel,  # importing it takes seconds
+        )
         from rollout.models.vision import Vision
 
         torch.set_num_threads(place.threads or torch.get_num_threads())
-        staging = _load(start, model := Foreign(start.spec, kernels))
+        staging = _load(start, model := TransformersModel(start.spec, kernels))
         model.verify()
         if start.spec.has_vision:
             vision = Vision(
@@ -157,7 +163,7 @@ def build_runner(
     if (
         kernels.is_asynchronous
         and not settings.disable_cuda_graph
-        and not start.spec.foreign_config
+        and not start.spec.uses_transformers
     ):
         graph_rows = min(settings.cuda_graph_max_bs, settings.max_running_requests)
     # Enough for float32 with a tied head sent twice.
@@ -175,7 +181,7 @@ def build_runner(
 def _speculates(start: Start, started: Started) -> bool:
     """By default only where it changes no bit, and has been measured to pay."""
     if start.settings.speculative_algorithm == "auto":
-        is_exact = started.kernels == "cpu" and start.spec.foreign_config is None
+        is_exact = started.kernels == "cpu" and not start.spec.uses_transformers
         return is_exact and not started.is_asynchronous
     return start.settings.speculative_algorithm == "NGRAM"
 
@@ -185,8 +191,12 @@ def build_core(start: Start, runner: Device, started: Started) -> Core:
     if start.tokenizer_json is not None:
         vocabulary = Vocabulary(Tokenizer.from_str(start.tokenizer_json))
         grammars = Grammars(start.tokenizer_json, start.spec.vocab_size, start.spec.eos_token_id)
-    share, running = not settings.disable_radix_cache, settings.max_running_requests
-    scheduler = Scheduler(started.pages, started.token_budget, running, share)
+    scheduler = Scheduler(
+        started.pages,
+        started.token_budget,
+        settings.max_running_requests,
+        caches_prefixes=not settings.disable_radix_cache,
+    )
     overlaps = started.is_asynchronous and not settings.disable_overlap_schedule
     speculation = None
     if _speculates(start, started):

@@ -13,7 +13,7 @@ import zmq
 from rollout.engine.process.channel import in_background, new_socket
 from rollout.engine.process.rendezvous import Meeting
 from rollout.engine.scheduling.core import Device
-from rollout.engine.scheduling.plan import Chunk, Result
+from rollout.engine.scheduling.plan import Chunk, ChunkResult
 from rollout.errors import error_for
 from rollout.protocol import commands
 from rollout.protocol.commands import Call, Report, Share, WeightCommand
@@ -123,7 +123,7 @@ class TeamRunner:
         self._team.send(commands.Launch(msgspec.msgpack.encode(plan)))
         return self._own.launch(plan)
 
-    def collect(self, launched: Any) -> list[Result]:
+    def collect(self, launched: Any) -> list[ChunkResult]:
         return self._own.collect(launched)
 
     def switch_weights(self) -> None:

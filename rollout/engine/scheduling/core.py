@@ -9,8 +9,9 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
+from rollout.engine.scheduling.features import features_of
 from rollout.engine.scheduling.grammars import Grammars
-from rollout.engine.scheduling.plan import Chunk, Result
+from rollout.engine.scheduling.plan import Chunk, ChunkResult
 from rollout.engine.scheduling.scheduler import Scheduler
 from rollout.engine.scheduling.sequence import Sequence
 from rollout.engine.scheduling.speculation import Speculation
@@ -33,7 +34,7 @@ class Device(Protocol):
     """The runner, as far as the core knows it."""
 
     def launch(self, plan: list[Chunk]) -> Any: ...
-    def collect(self, launched: Any) -> list[Result]: ...
+    def collect(self, launched: Any) -> list[ChunkResult]: ...
     def switch_weights(self) -> None: ...
     def drop_adapter(self, key: int) -> None: ...
     def set_released(self, tags: set[MemoryTag]) -> None: ...
@@ -95,7 +96,7 @@ class Core:
         return outputs
 
     def step(self) -> None:
-        if self._launched and not all(s.can_be_planned_ahead for s in self._launched.sequences):
+        if self._launched and not all(s.can_plan_ahead for s in self._launched.sequences):
             self._collect()
         plan = self.scheduler.plan()
         if self._speculation:
@@ -103,8 +104,8 @@ class Core:
         step = _Step(list(plan), self.runner.launch(list(plan.values()))) if plan else None
         self._collect()
         self._launched = step
-        for row, sequence in enumerate(each for each, chunk in plan.items() if chunk.draw):
-            sequence.drawing = row
+        for row, sequence in enumerate(each for each, chunk in plan.items() if chunk.sampling):
+            sequence.pending_row = row
         if not self._overlaps:
             self._collect()
         self._settle()
@@ -117,15 +118,15 @@ class Core:
         for sequence, result in zip(
             step.sequences, self.runner.collect(step.launched), strict=True
         ):
-            sequence.drawing = None
+            sequence.pending_row = None
             if sequence.finish:
                 continue  # it stopped in the step before, when this one was already launched
             before, has_news = len(sequence.tokens), sequence.absorb(result, self.version)
             totals.output_tokens += len(sequence.tokens) - before
-            if result.checked:
+            if drafts := max(len(result.sampled) - 1, 0):
                 self.scheduler.publish(sequence, sequence.computed)  # there may be no next plan
-                totals.computed_tokens += len(result.checked)
-                totals.drafted_tokens += len(result.checked)
+                totals.computed_tokens += drafts
+                totals.drafted_tokens += drafts
                 totals.accepted_tokens += max(len(sequence.tokens) - before - 1, 0)
             if has_news:
                 self._outputs.append(sequence.report(self.version))
@@ -139,17 +140,14 @@ class Core:
     def submit(self, requests: list[Request]) -> None:
         for request in requests:
             try:
-                grammar, grammars = request.grammar, self.grammars
-                constraint = (
-                    grammars.start(grammar, request.earlier) if grammar and grammars else None
-                )
-                self._held.append(sequence := Sequence(request, self._vocabulary, constraint))
-                if self._speculation:
-                    self._speculation.join(sequence)
+                features = features_of(request, self._vocabulary, self.grammars)
             except InvalidInput as error:
-                self._end(
-                    [Sequence(request)], Finish("error", message=str(error), status=error.status)
-                )
+                refusal = Finish("error", message=str(error), status=error.status)
+                self._end([Sequence(request, [])], refusal)
+                continue
+            self._held.append(sequence := Sequence(request, features))
+            if self._speculation:
+                self._speculation.join(sequence)
         self._settle()
 
     def abort(self, keys: list[int]) -> None:

@@ -7,67 +7,69 @@ from typing import Any
 
 from msgspec import Struct
 
-from rollout.protocol.messages import Logprobs, Picture, Token
+from rollout.protocol.messages import Image, Logprobs, Token
 from rollout.protocol.sampling import SamplingParams
 
 
-class Processing(Struct, array_like=True, gc=False):
+class ProcessorCall(Struct, array_like=True, gc=False):
     name: str
     params: dict[str, Any]
     tokens: list[int]
 
 
-class Draw(Struct, array_like=True, gc=False):
-    """Sample the token that follows a chunk."""
+class SamplingTask(Struct, array_like=True, gc=False):
+    """How to sample the token that follows a chunk. Its random number follows from its position."""
 
     params: SamplingParams
-    uniform: float
-    counts: dict[int, int] | None  # how often each token was sampled, if penalties apply
-    banned: frozenset[int]
+    seed: int = 0
+    stop_ids: frozenset[int] = frozenset()
+    first_stop_position: int = 0  # before it, `min_new_tokens` bans the stop ids
+    counts: dict[int, int] | None = None  # how often each token was sampled, if penalties apply
     mask: bytes | None = None  # a grammar's: a bit per token, the lowest first
-    processing: Processing | None = None
+    processor: ProcessorCall | None = None
 
 
-class Scoring(Struct, array_like=True, gc=False):
+class ScoringTask(Struct, array_like=True, gc=False):
     """Report the log-probability of `targets[i]` after the chunk's token `first + i`."""
 
     first: int
     targets: list[int]
 
 
-class Special(Struct, array_like=True, gc=False):
-    """What only some requests have."""
+class HiddenStateRange(Struct, array_like=True, gc=False):
+    """Report the final hidden states from this position to the chunk's end."""
 
-    adapter: int  # 0 is none
-    pictures: list[Picture]
-    embeds: bytes = b""  # for the chunk's first `embedded` tokens
-    embedded: int = 0
-    hidden_from: int | None = None  # report from this position to the chunk's end
-    is_pooled: bool = False
-    routes_from: int | None = None
+    start: int
+    is_pooled: bool  # through the score head, if the model has one
 
 
 class Chunk(Struct, array_like=True, gc=False):
     """Consecutive tokens of one sequence."""
 
-    tokens: list[int]  # ~row stands for the token that the step before is still drawing in that row
+    tokens: list[int]
     start: int  # the first token's position
     slot: int  # the sequence's row in the runner's page table
     pages: list[int]  # that row from `first_page` on; what lies before has not changed
     first_page: int = 0
     shared: int = 0  # positions below this are in pages that others wrote: read them, never write
     logprobs: Logprobs = Logprobs()
-    scoring: Scoring | None = None
-    draw: Draw | None = None
-    special: Special | None = None
-    checks: tuple[Draw, ...] = ()  # `tokens` ends with this many drafts, and each draws too
+    sampling: SamplingTask | None = None
+    # With overlap, the first token may still be on the device, as this row of what the last step
+    # sampled. `tokens` then begins with a placeholder.
+    pending_row: int | None = None
+
+    # Each of the following is set by the file in `features/` that is named for it.
+    drafts: int = 0  # `tokens` ends with so many, and a token is sampled after each of them too
+    scoring: ScoringTask | None = None
+    adapter: int = 0  # a LoRA adapter's key, or 0
+    images: list[Image] | None = None  # all of the prompt's
+    embeddings: bytes | None = None  # float32 rows, in place of the chunk's first tokens
+    hidden_states: HiddenStateRange | None = None
+    routes_from: int | None = None  # report the routed experts from this position to the end
 
 
-class Result(Struct, array_like=True, gc=False):
-    """What came of a chunk."""
-
-    scores: list[Token]
-    token: Token | None
-    hidden: bytes = b""
-    routes: bytes = b""
-    checked: tuple[Token, ...] = ()  # what was drawn after each draft
+class ChunkResult(Struct, array_like=True, gc=False):
+    sampled: list[Token]  # none, or the next token and then the one after each draft
+    scores: list[Token] | None = None
+    hidden_states: bytes = b""  # float32
+    routes: bytes = b""  # int32

@@ -41,10 +41,13 @@ class PrefixCache:
         total, free, cached = self.pool.total, len(self.pool.free), len(self._unheld)
         return PageCounts(total, free, cached, in_use=total - free - cached)
 
-    def available(self, besides: list[int] | None = None) -> int:
-        """How many pages could be allocated while the pages `besides` are held."""
-        spoken_for = sum(page in self._unheld for page in besides or ())
-        return len(self.pool.free) + len(self._unheld) - spoken_for
+    @property
+    def available(self) -> int:
+        """How many pages could be allocated."""
+        return len(self.pool.free) + len(self._unheld)
+
+    def count_in_use(self, pages: list[int]) -> int:
+        return sum(page not in self._unheld for page in pages)
 
     def match(self, tokens: list[int], salt: Key) -> list[int]:
         """The pages of the longest known prefix."""

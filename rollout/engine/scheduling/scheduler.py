@@ -20,14 +20,19 @@ def _pages_for(sequence: Sequence) -> int:
 
 
 class Scheduler:
-    def __init__(self, pages: int, budget: int, max_running: int, share: bool = True) -> None:
+    def __init__(
+        self, pages: int, budget: int, max_running: int, caches_prefixes: bool = True
+    ) -> None:
         self.cache = PrefixCache(pages)
         self.totals = Totals()
         self.running: list[Sequence] = []  # oldest first
         self.waiting: deque[Sequence] = deque()
         self.budget = budget
         self.max_running = max_running
-        self._share = share
+        self._caches_prefixes = caches_prefixes
+        # The queue's head if it did not fit, and how many pages it could share with running
+        # sequences. This saves matching its prefix again at every step.
+        self._blocked: tuple[Sequence, int] | None = None
         self._free_slots: list[int] = []  # these and the running sequences' are 0, 1, 2 and so on
 
     @property
@@ -41,20 +46,23 @@ class Scheduler:
     def plan(self) -> dict[Sequence, Chunk]:
         """Plan a step, and count its tokens as computed."""
         chunks: dict[Sequence, Chunk] = {}
-        budget, may_admit, index = self.budget, True, 0
+        budget = self.budget
+        may_admit = True
+        index = 0
         while budget:
             if index == len(self.running) and not (may_admit and self._admit_next()):
                 break
             sequence = self.running[index]
             length = sequence.length
-            if length == sequence.longest and sequence.drawing is not None:
+            if length == sequence.longest and sequence.pending_row is not None:
                 index += 1  # its last token is on the way
             elif length <= len(sequence.pages) * PAGE_SIZE or self._grow(sequence):
                 end = min(length, sequence.computed + budget)
-                budget, index = budget - (end - sequence.computed), index + 1
+                budget -= end - sequence.computed
+                index += 1
                 if end >= (sequence.published + 1) * PAGE_SIZE:
                     self.publish(sequence, end)
-                chunks[sequence], sequence.computed = sequence.chunk(end), end
+                chunks[sequence] = sequence.plan_chunk(end)
             else:
                 # The youngest gives way. It is not in this plan yet, so nobody counts on its work.
                 self._preempt_youngest()
@@ -66,10 +74,15 @@ class Scheduler:
         if not self.waiting or len(self.running) >= self.max_running:
             return False
         sequence = self.waiting[0]
-        hits = [] if sequence.request.embeds else self.cache.match(sequence.tokens, sequence.salt)
         # Nothing is reserved for `max_new_tokens`, which is long and rarely reached. One spare
         # page for each running sequence keeps a newcomer from being preempted straight away.
-        if _pages_for(sequence) - len(hits) + len(self.running) > self.cache.available(hits):
+        shortfall = _pages_for(sequence) + len(self.running) - self.cache.available
+        if self._blocked and self._blocked[0] is sequence and shortfall > self._blocked[1]:
+            return False
+        hits = self.cache.match(sequence.tokens, sequence.salt) if sequence.can_cache else []
+        in_use = self.cache.count_in_use(hits)  # the other hits count as available already
+        self._blocked = (sequence, in_use) if shortfall > in_use else None
+        if self._blocked:
             return False
         sequence.slot = self._free_slots.pop() if self._free_slots else len(self.running)
         self.running.append(self.waiting.popleft())
@@ -83,7 +96,7 @@ class Scheduler:
         return True
 
     def _grow(self, sequence: Sequence) -> bool:
-        if (missing := _pages_for(sequence) - len(sequence.pages)) > self.cache.available():
+        if (missing := _pages_for(sequence) - len(sequence.pages)) > self.cache.available:
             return False
         sequence.pages += [self.cache.allocate() for _ in range(missing)]
         return True
@@ -91,7 +104,7 @@ class Scheduler:
     def make_room(self, sequence: Sequence, wanted: int) -> int:
         """For up to `wanted` drafts, leaving a page for each running sequence."""
         while (room := len(sequence.pages) * PAGE_SIZE - sequence.length) < wanted:
-            if self.cache.available() <= len(self.running):
+            if self.cache.available <= len(self.running):
                 return room
             sequence.pages.append(self.cache.allocate())
         return wanted
@@ -102,12 +115,14 @@ class Scheduler:
         A layer stores the whole batch's keys before it attends, so the rest of a group can use
         them in the same step.
         """
-        if self._share and sequence.epoch == self.cache.epoch and not sequence.request.embeds:
+        if self._caches_prefixes and sequence.epoch == self.cache.epoch and sequence.can_cache:
             for index in range(sequence.published, min(end, len(sequence.tokens)) // PAGE_SIZE):
                 if not self.cache.publish(sequence.tokens, sequence.salt, sequence.pages, index):
                     sequence.shared = (index + 1) * PAGE_SIZE
                     sequence.sent_pages = min(sequence.sent_pages, index)
                 sequence.published = index + 1
+                if index < len(sequence.request.prompt) // PAGE_SIZE:
+                    self._blocked = None  # the queue's head may share this page
 
     def _release(self, sequence: Sequence) -> None:
         self.cache.release(sequence.pages)
@@ -143,4 +158,4 @@ class Scheduler:
         """The weights have changed: nothing computed so far may serve another sequence."""
         self.cache.clear()
         for sequence in self.waiting:
-            sequence.forget_scores()
+            sequence.restart()

@@ -1,37 +1,51 @@
-"""A request inside the engine: its tokens, how many are computed, and when it ends.
+"""A request inside the engine: its tokens, how many of them are computed, and when it ends.
 
-`chunk` and `absorb` run for every sequence at every step, so they compare counts made beforehand.
+All that only some requests ask for is a `Feature`, in a file of its own in `features/`. A sequence
+knows its features by the few methods below, so a plain request pays for none of them.
 """
 
-import hashlib
 import math
-from collections import Counter
 
-from rollout.engine.scheduling.grammars import Constraint
-from rollout.engine.scheduling.plan import Chunk, Draw, Processing, Result, Scoring
-from rollout.engine.scheduling.taps import Taps
-from rollout.protocol.messages import Finish, Logprobs, Output, Request, Span, Token
-from rollout.protocol.sampling import as_list, uniform
-from rollout.text.detokenizer import Vocabulary
-from rollout.text.stops import StopMatcher
+from rollout.engine.scheduling.plan import Chunk, ChunkResult, SamplingTask
+from rollout.protocol.messages import Finish, Output, Request, Span, Token
 
-_NOT_FINITE = Finish(
+NOT_FINITE = Finish(
     "error", message="the logits are not finite: see the weights, or the request's processor"
 )
-_NO_IDS: frozenset[int] = frozenset()
+
+
+class Feature:
+    salt: tuple[object, ...] = ()  # what it makes the KV depend on, besides the tokens
+    can_cache = True  # whether the sequence's pages may go into the prefix cache, or come from it
+    can_draft = True
+    can_plan_ahead = True  # whether its part of the next chunk is known before the last's result
+    first_needed: int | None = None  # the first position that no cache hit may skip
+
+    def add_to(self, chunk: Chunk) -> None:
+        """Add its part to a chunk that is being planned."""
+
+    def on_token(self, token: int) -> Finish | None:
+        """See a new output token, and perhaps end the sequence there."""
+
+    def absorb(self, sequence: "Sequence", result: ChunkResult) -> None:
+        """Take a chunk's result. The sequence has appended the first sampled token already."""
+
+    def report(self, output: Output, is_first: bool) -> None:
+        """Add its part to an output."""
+
+    def restart(self) -> None:
+        """The weights have changed before the first token, so the prompt is computed again."""
 
 
 class Sequence:
-    def __init__(
-        self,
-        request: Request,
-        vocabulary: Vocabulary | None = None,
-        constraint: Constraint | None = None,
-    ) -> None:
+    def __init__(self, request: Request, features: list[Feature]) -> None:
         self.request = request
+        self.features = features
         self.tokens = list(request.prompt)
         self.longest = len(request.prompt) + request.max_new_tokens
         self.finish: Finish | None = None
+        self.salt = tuple(part for feature in features for part in feature.salt)
+        self.can_cache = all(feature.can_cache for feature in features)
 
         # The scheduler's part.
         self.computed = 0  # leading tokens that have been through the model
@@ -43,35 +57,18 @@ class Sequence:
         self.epoch = -1  # the prefix cache's, at admission
         self.cached_tokens: int | None = None  # the first admission's head start
         self.preemptions = 0
-        self.drawing: int | None = None  # its row in a step that is launched but not collected
+        self.pending_row: int | None = None  # among the tokens of a step that is not yet collected
 
-        # Its output begins before the prompt's end if it was resumed.
+        # A resumed sample's output began before the end of this request's prompt.
         params, own_start = request.params, len(request.prompt) - request.resumed_tokens
         self._shortest = own_start + params.min_new_tokens
-        self._counts = Counter(request.earlier) if params.penalises else None
-        self._stops = None
-        if vocabulary is not None and (as_list(params.stop) or as_list(params.stop_regex)):
-            self._stops = StopMatcher(vocabulary, params, request.earlier)
-        self._constraint = constraint
-        self._taps: Taps | None = None
-        self._is_plain = not (
-            params.penalises
-            or constraint
-            or request.processor
-            or request.hidden
-            or request.wants_routes
-        )
-        self._label = request.adapter.version if request.adapter else None
-        # Only sequences of one salt share pages, and those with embeddings share none.
-        self.salt: tuple[object, ...] = tuple(
-            hashlib.sha256(p.data).digest() for p in request.pictures
-        )
-        self.salt += (("adapter", request.adapter.key),) if request.adapter else ()
-        self._draft: list[int] = []  # in the step under way
-        self._verifications = 0
+        self._sampling = SamplingTask(params, request.seed)
+        if params.min_new_tokens:
+            self._sampling = SamplingTask(params, request.seed, request.stop_ids, self._shortest)
+        self._adapter_version = request.adapter.version if request.adapter else None
+        self._version = ""  # of the weights that sampled the tokens being absorbed
         self._unreported: list[Token] = []
         self._spans: list[Span] = []
-        self.forget_scores()
 
     @property
     def new_tokens(self) -> int:
@@ -79,51 +76,34 @@ class Sequence:
 
     @property
     def length(self) -> int:
-        """Counting the token that is being drawn."""
-        return len(self.tokens) + (self.drawing is not None)
+        """This counts a token that is still being sampled."""
+        return len(self.tokens) + (self.pending_row is not None)
 
     @property
-    def can_be_planned_ahead(self) -> bool:
-        """Whether its next chunk is known before the results of its last."""
-        is_open = self._unscored or self._draft
-        return self._is_plain and not is_open and self.request.max_new_tokens > 0
-
-    @property
-    def can_be_drafted(self) -> bool:
-        """Whether a draw depends on nothing but the tokens before it and its position."""
-        return self._is_plain and not (self.request.pictures or self.request.embeds)
+    def can_plan_ahead(self) -> bool:
+        if self.features and not all(feature.can_plan_ahead for feature in self.features):
+            return False
+        return self.request.max_new_tokens > 0
 
     @property
     def first_needed(self) -> int:
-        """The first position whose logits are needed: no cache hit may skip it."""
-        first = self._unscored.start if self._unscored else len(self.tokens) - 1
-        hidden = self._taps.hidden_from if self._taps else None
-        return first if hidden is None else min(first, hidden)
+        """The first position that no cache hit may skip, since its result is needed."""
+        needed = [each.first_needed for each in self.features if each.first_needed is not None]
+        return min([*needed, len(self.tokens) - 1])
 
-    def forget_scores(self) -> None:
-        """Score the prompt again, so that one set of weights scores it all and samples next."""
+    def restart(self) -> None:
+        """One set of weights must compute all that is reported of a prompt, and sample after it."""
         if not self.new_tokens:
-            start, self._scores = self.request.logprobs.prompt_start, list[Token]()
-            if self.salt or self.request.embeds or self.request.hidden or self.request.wants_routes:
-                self._taps = Taps(self.request)
-            # The positions whose logits are still needed for that.
-            self._unscored = range(0) if start is None else range(start, len(self.tokens) - 1)
+            for feature in self.features:
+                feature.restart()
 
-    def chunk(self, end: int) -> Chunk:
-        """The work of computing up to position `end`."""
-        request, start, scoring, draw = self.request, self.computed, None, None
-        if (unscored := self._unscored) and unscored.start < end:
-            scoring = Scoring(unscored.start - start, request.prompt[unscored.start + 1 : end + 1])
-        tokens = self.tokens[start:end]
-        if end == self.length and request.max_new_tokens:
-            draw = self._draw(end)
-            if not self._is_plain:
-                self._restrict(draw)
-            elif self.drawing is not None:
-                tokens.append(~self.drawing)
-        special = self._taps.special(start, end) if self._taps else None
-        first_page, self.sent_pages = self.sent_pages, len(self.pages)
-        return Chunk(
+    def plan_chunk(self, end: int) -> Chunk:
+        """The work of computing up to position `end`, which counts as computed from now on."""
+        request, start, pending_row = self.request, self.computed, self.pending_row
+        tokens = self.tokens[start:end] if pending_row is None else [0]
+        samples = end >= len(self.tokens) and request.max_new_tokens
+        first_page = self.sent_pages
+        chunk = Chunk(
             tokens,
             start,
             self.slot,
@@ -131,88 +111,41 @@ class Sequence:
             first_page,
             self.shared,
             request.logprobs,
-            scoring,
-            draw,
-            special,
+            self._sampling if samples else None,
+            pending_row,
         )
+        self.computed = end
+        self.sent_pages = len(self.pages)
+        for feature in self.features:
+            feature.add_to(chunk)
+        return chunk
 
-    def _draw(self, position: int) -> Draw:
-        request = self.request
-        banned = request.stop_ids if position < self._shortest else _NO_IDS
-        return Draw(request.params, uniform(request.seed, position), self._counts, banned)
-
-    def add_draft(self, chunk: Chunk, draft: list[int]) -> None:
-        chunk.tokens += draft
-        chunk.pages, self.sent_pages = self.pages[chunk.first_page :], len(self.pages)
-        chunk.checks = tuple(self._draw(self.length + 1 + index) for index in range(len(draft)))
-        self._draft = draft
-
-    def _verify(self, checked: tuple[Token, ...], version: str) -> None:
-        """A wrong draft's KV stays beyond `computed`, where the right token overwrites it."""
-        self._verifications += 1
-        draft, self._draft = self._draft, []
-        for drafted, token in zip(draft, checked, strict=True):
-            if self.finish or drafted != self.tokens[-1] or math.isnan(token.logprob):
-                return
-            self.computed += 1
-            self._append(token, version)
-
-    def _restrict(self, draw: Draw) -> None:
-        if self._constraint:
-            draw.mask = self._constraint.mask
-        if processor := self.request.processor:
-            draw.processing = Processing(processor.name, processor.params, self.tokens)
-
-    def _follow_grammar(self, constraint: Constraint, version: str) -> None:
-        """A token that the mask leaves no choice in has log-probability 0, and needs no logits.
-
-        A run of them is appended at once, and the next step computes it as one chunk.
-        """
-        needs_logits = self.request.logprobs != Logprobs(self.request.logprobs.prompt_start)
-        needs_logits |= bool(self._taps and self._taps.are_open)
-        while self.finish is None:
-            if problem := constraint.push(self.tokens[-1:]):
-                self.finish = Finish("error", message=f"the grammar failed: {problem}", status=400)
-            elif needs_logits or self.request.processor or (forced := constraint.forced()) is None:
-                return
-            else:
-                self._append(Token(forced, 0.0), version)
-
-    def absorb(self, result: Result, version: str) -> bool:
-        """Take a step's result, and say whether there is something to report."""
-        version = self._label or version
-        if self._taps:
-            self._taps.absorb(result)
-        if scores := result.scores:
-            self._scores += scores
-            self._unscored = self._unscored[len(scores) :]
-        token = result.token
-        if (token and math.isnan(token.logprob)) or (
-            scores and math.isnan(sum(s.logprob for s in scores))
-        ):
-            self.finish = _NOT_FINITE
-        elif token is not None:
-            self._append(token, version)
-            if self._constraint:
-                self._follow_grammar(self._constraint, version)
-            elif result.checked:
-                self._verify(result.checked, version)
+    def absorb(self, result: ChunkResult, version: str) -> bool:
+        """Take a chunk's result, and say whether there is something to report."""
+        self._version = self._adapter_version or version
+        if result.sampled:
+            self.append(result.sampled[0])
         elif not self.request.max_new_tokens and self.computed == len(self.tokens):
             self.finish = Finish("length")
+        for feature in self.features:
+            feature.absorb(self, result)
         return self.finish is not None or 0 < self.request.stream_interval <= len(self._unreported)
 
-    def _append(self, token: Token, version: str) -> None:
-        if not self._spans or self._spans[-1].version != version:
-            self._spans.append(Span(version, self.new_tokens, self.new_tokens))
+    def append(self, token: Token) -> None:
+        if math.isnan(token.logprob):
+            self.finish = NOT_FINITE
+            return
+        if not self._spans or self._spans[-1].version != self._version:
+            self._spans.append(Span(self._version, self.new_tokens, self.new_tokens))
         self._spans[-1].end += 1
         self.tokens.append(token.id)
         self._unreported.append(token)
-        if self._counts is not None:
-            self._counts[token.id] += 1
 
-        matched = self._stops.push(token.id) if self._stops else None
-        if matched and len(self.tokens) >= self._shortest:
-            self.finish = matched
+        stop = None
+        for feature in self.features:
+            stop = feature.on_token(token.id) or stop
+        if stop and len(self.tokens) >= self._shortest:
+            self.finish = stop
         elif token.id in self.request.stop_ids:
             self.finish = Finish("stop", matched=token.id)
         elif len(self.tokens) == self.longest:
@@ -220,17 +153,16 @@ class Sequence:
 
     def report(self, current_version: str) -> Output:
         tokens, self._unreported = self._unreported, []
-        is_first = len(tokens) == self.new_tokens
-        return Output(
+        version = self._adapter_version or current_version
+        output = Output(
             key=self.request.key,
             tokens=tokens,
-            prompt_scores=self._scores if is_first and not self._unscored else [],
             spans=[Span(span.version, span.start, span.end) for span in self._spans],
-            version=self._spans[-1].version if self._spans else self._label or current_version,
+            version=self._spans[-1].version if self._spans else version,
             cached_tokens=self.cached_tokens or 0,
             preemptions=self.preemptions,
             finish=self.finish,
-            hidden=bytes(self._taps.hidden) if self._taps and self.finish else b"",
-            routes=bytes(self._taps.routes) if self._taps and self.finish else b"",
-            verifications=self._verifications,
         )
+        for feature in self.features:
+            feature.report(output, is_first=len(tokens) == self.new_tokens)
+        return output

@@ -15,6 +15,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
+from rollout.engine.scheduling.features.drafts import Drafts
 from rollout.engine.scheduling.plan import Chunk
 from rollout.engine.scheduling.scheduler import Scheduler
 from rollout.engine.scheduling.sequence import Sequence
@@ -68,6 +69,7 @@ class _Guesser:
         self._tokens, self._context, self._group = tokens, _Text(tokens), group
         self._output = _Text(tokens, max(prompt_length - MATCH_LENGTHS[-1], 0))
         group.outputs.append(self._output)
+        self.drafts = Drafts()
         self._guess: list[int] = []
         self._position = self._matched = 0
 
@@ -110,11 +112,12 @@ class Speculation:
 
     def join(self, sequence: Sequence) -> None:
         """Samples of one prompt form a group, whether they come with `n`, apart or resumed."""
-        if sequence.can_be_drafted:
+        if all(feature.can_draft for feature in sequence.features):
             request = sequence.request
             prompt = request.prompt[: len(request.prompt) - request.resumed_tokens]
             group = self._groups.setdefault(hash(tuple(prompt)), _Group())
-            self._guessers[sequence] = _Guesser(sequence.tokens, len(prompt), group)
+            guesser = self._guessers[sequence] = _Guesser(sequence.tokens, len(prompt), group)
+            sequence.features.append(guesser.drafts)
 
     def extend(self, plan: dict[Sequence, Chunk]) -> None:
         is_large = len(plan) > self._costs.largest_batch
@@ -122,7 +125,7 @@ class Speculation:
             return
         offers = []
         for sequence, chunk in plan.items():
-            if (guesser := self._guessers.get(sequence)) and chunk.draw:
+            if (guesser := self._guessers.get(sequence)) and chunk.sampling:
                 guesser.learn()
                 most = min(self._most, sequence.longest - sequence.length - 1)
                 pending = sequence.length - len(sequence.tokens)
@@ -130,7 +133,7 @@ class Speculation:
                 offers += [(chance, token, sequence) for token, chance in guess]
         for sequence, draft in self._choose(offers, len(plan)).items():
             if draft := draft[: self._scheduler.make_room(sequence, len(draft))]:
-                sequence.add_draft(plan[sequence], draft)
+                self._guessers[sequence].drafts.propose(sequence, plan[sequence], draft)
 
     def _choose(
         self, offers: list[tuple[float, int, Sequence]], rows: int

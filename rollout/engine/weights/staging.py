@@ -70,7 +70,7 @@ class Staging:
 
     def _put(self, transaction: int | None, name: str, sent: Tensor | Stored) -> None:
         parameter = self._parameter_for(name, sent)
-        tensor = sent[tuple(part.slice for part in self.live.blocks[parameter].parts)]
+        tensor = sent[tuple(shard.slice for shard in self.live.blocks[parameter].shards)]
         with self._lock:
             if transaction is None or transaction != self._transaction:
                 raise InvalidInput("the update that this bucket belongs to has ended")

@@ -3,8 +3,8 @@
 import os
 
 from rollout.errors import InvalidInput
-from rollout.models.spec import ModelSpec
 from rollout.protocol.messages import Place
+from rollout.protocol.model_spec import ModelSpec
 from rollout.protocol.settings import Settings
 
 
@@ -32,22 +32,21 @@ def places(settings: Settings, replica: int, folder: str) -> list[Place]:
 
 
 def _divides(size: int, spec: ModelSpec) -> bool:
-    kv_heads, vocabulary_part = spec.num_key_value_heads, -(-spec.vocab_size // size)
-    return (
-        spec.num_attention_heads % size == spec.intermediate_size % size == 0
-        and (spec.experts is None or spec.experts.intermediate_size % size == 0)
-        and (kv_heads % size == 0 or size % kv_heads == 0)
-        and vocabulary_part * (size - 1) < spec.vocab_size
-    )
+    for layer in spec.layers:
+        heads, kv_heads = layer.mixer.num_attention_heads, layer.mixer.num_key_value_heads
+        if heads % size or layer.feed_forward.intermediate_size % size:
+            return False
+        if kv_heads % size and size % kv_heads:
+            return False
+    return -(-spec.vocab_size // size) * (size - 1) < spec.vocab_size  # the last rank has some
 
 
 def check_tp_size(size: int, spec: ModelSpec) -> None:
     if not _divides(size, spec):
-        sizes = [
-            str(each) for each in range(1, spec.num_attention_heads + 1) if _divides(each, spec)
-        ]
+        mixer, block = spec.layers[-1].mixer, spec.layers[-1].feed_forward
+        sizes = [each for each in range(1, mixer.num_attention_heads + 1) if _divides(each, spec)]
         raise InvalidInput(
-            f"--tp-size {size} does not divide {spec.num_attention_heads} heads, "
-            f"{spec.num_key_value_heads} KV heads and an MLP of {spec.intermediate_size}: "
-            f"use {', '.join(sizes)}"
+            f"--tp-size {size} does not divide {mixer.num_attention_heads} heads, "
+            f"{mixer.num_key_value_heads} KV heads and an MLP of {block.intermediate_size}: "
+            f"use {', '.join(map(str, sizes))}"
         )

@@ -36,7 +36,7 @@ class Router:
         self._routes: dict[int, tuple[int, _Group]] = {}
 
     def route(self, request: Request) -> int:
-        prompt = hash((request.adapter, *(each.data for each in request.pictures), *request.prompt))
+        prompt = hash((request.adapter, *(each.data for each in request.images), *request.prompt))
         group = self._groups.get(prompt)
         # A group stays together until that would leave a whole batch's room unused elsewhere.
         if group is None or self.loads[group.replica] - min(self.loads) >= self._batch:

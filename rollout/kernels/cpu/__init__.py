@@ -17,11 +17,11 @@ from rollout.kernels.interface import (
     Batch,
     DenseLayer,
     Filters,
+    FusedLayers,
     HeadNorm,
     LayerCache,
     Matrix,
     Projection,
-    Stack,
 )
 from rollout.kernels.memory import mapped_zeros
 from rollout.protocol.constants import PAGE_SIZE
@@ -52,7 +52,9 @@ def _layer_weights(source: DenseLayer) -> tuple[Any, ...]:
     return (
         tuple(norm.numpy() for norm in norms),
         tuple(map(_projection, projections)),
+        source.angles.numpy(),
         source.window,
+        source.eps,
     )
 
 
@@ -171,12 +173,12 @@ class CpuKernels:
         rowwise.gated_silu(gate_up.numpy(), out)
         return torch.from_numpy(out)
 
-    def fuse(self, layers: Sequence[DenseLayer], angles: Tensor, eps: float) -> Stack:
-        weights, table = list(map(_layer_weights, layers)), angles.numpy()
+    def fuse(self, layers: Sequence[DenseLayer]) -> FusedLayers:
+        weights = list(map(_layer_weights, layers))
 
         def run(x: Tensor, residual: Tensor, caches: list[LayerCache], batch: Batch) -> None:
             arrays = (x.numpy(), residual.numpy(), batch.kv_indices.numpy())
-            step = (*arrays, _layout(batch), table, eps, self.threads)
+            step = (*arrays, _layout(batch), self.threads)
             for own, cache in zip(weights, caches, strict=True):
                 layer.dense_layer(*own, cache.keys.numpy(), cache.values.numpy(), *step)
 

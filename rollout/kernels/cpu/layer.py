@@ -1,4 +1,4 @@
-"""A dense layer in one call.
+"""A dense layer in one call. It restates `Layer.forward` of `models/decoder.py`, bit for bit.
 
 Streaming the weights empties the caches, so Python between two kernels runs cold. In a small batch
 that costs a quarter of the step.
@@ -29,15 +29,15 @@ def _project(x: ndarray, projection: Any, workers: int, out: ndarray) -> ndarray
 def dense_layer(
     norms: Any,  # those that a model lacks are empty
     projections: Any,  # each is the packed weight, its count of rows and a bias that may be empty
+    angles: ndarray,
     window: int,
+    eps: float,
     keys: ndarray,
     values: ndarray,
     x: ndarray,
     residual: ndarray,
     kv_indices: ndarray,
     layout: Any,  # the batch's positions, slots, starts and page table
-    angles: ndarray,
-    eps: float,
     workers: int,
 ) -> None:
     attention_norm, query_norm, key_norm, mlp_norm = norms

@@ -102,5 +102,5 @@ class TritonKernels:
     ) -> Tensor:
         return attention.attend(queries, cache, batch, window, softcap, self.is_exact)
 
-    def fuse(self, layers: Sequence[DenseLayer], angles: Tensor, eps: float) -> None:
+    def fuse(self, layers: Sequence[DenseLayer]) -> None:
         return None  # graphs do this job

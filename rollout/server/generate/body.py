@@ -141,7 +141,7 @@ def build_requests(
 
     lives: list[LiveRequest] = []
     adapters = each_of("lora_path", body.lora_path, count)
-    taps: dict[str, Any] = {"hidden": "all"} if body.return_hidden_states else {}
+    taps: dict[str, Any] = {"hidden_states": "all"} if body.return_hidden_states else {}
     taps |= {"wants_routes": True} if body.return_routed_experts else {}
     processors = each_of("custom_logit_processor", body.custom_logit_processor, count)
     for index, chosen in enumerate(_chosen_ids(body, count)):

@@ -56,13 +56,13 @@ async def _pool(
     admit(frontend, translated)
     lives, is_list = await asyncio.to_thread(build_requests, translated, frontend.intake, [])
     for live in lives:
-        live.request = replace(live.request, hidden="pooled")
+        live.request = replace(live.request, hidden_states="pooled")
     submission = await frontend.submit(lives, is_bounded=True)
     try:
         await while_connected(request.receive, submission.finished())
     finally:
         frontend.requests.abandon(submission)
-    vectors = [np.frombuffer(live.latest.hidden, "<f4")[: body.dimensions] for live in lives]
+    vectors = [np.frombuffer(live.latest.hidden_states, "<f4")[: body.dimensions] for live in lives]
     if not all(map(len, vectors)):
         raise Unavailable("the request was interrupted before its end: send it again")
     if not all(np.isfinite(vector).all() for vector in vectors):

@@ -46,7 +46,7 @@ def _with_embeds(body: GenerateBody, width: int) -> tuple[GenerateBody, Addition
     arrays = list(map(np.array, checked))
     if any(np.abs(rows).max() > np.finfo(np.float32).max for rows in arrays):
         raise InvalidInput("input_embeds has numbers that are too large for float32")
-    additions = [{"embeds": rows.astype("<f4").tobytes()} for rows in arrays]
+    additions = [{"embeddings": rows.astype("<f4").tobytes()} for rows in arrays]
     return _with_ids(body, [[0] * len(rows) for rows in checked], is_batch), additions
 
 
@@ -69,7 +69,7 @@ async def _with_pictures(frontend: Frontend, body: GenerateBody) -> tuple[Genera
         # A resumed sample's own output is no place for a picture.
         cut = max(len(ids) - earlier, 0)
         answer = await frontend.engine.each[0].call(commands.Expand(ids[:cut], images))
-        expanded.append(each := rebuild(answer, messages.Expanded))
+        expanded.append(each := rebuild(answer, messages.ExpandedPrompt))
         each.prompt += ids[cut:]
-    additions = [{"pictures": each.pictures} for each in expanded]
+    additions = [{"images": each.images} for each in expanded]
     return _with_ids(body, [each.prompt for each in expanded], is_batch), additions

@@ -77,8 +77,8 @@ class Reply:
             meta |= _kept_sets(new if only_new else live.tokens)
         if live.latest.routes and (live.tokens or not live.request.max_new_tokens):
             meta["routed_experts"] = base64.b64encode(live.latest.routes).decode()
-        if live.latest.hidden:  # the prompt's rows, and then one row for each later step
-            rows = np.frombuffer(live.latest.hidden, "<f4").reshape(-1, self._width).tolist()
+        if live.latest.hidden_states:  # the prompt's rows, and then one row for each later step
+            rows = np.frombuffer(live.latest.hidden_states, "<f4").reshape(-1, self._width).tolist()
             meta["hidden_states"] = [
                 rows[: len(live.request.prompt)],
                 *rows[len(live.request.prompt) :],

@@ -40,7 +40,7 @@ def _loaded(frontend: Frontend) -> Response:
 async def _load(
     frontend: Frontend, body: LoadOptions, files: Files, config: PeftConfig
 ) -> Response:
-    if frontend.model.spec.foreign_config:
+    if frontend.model.spec.uses_transformers:
         raise InvalidInput(f"LoRA is not supported for {frontend.model.spec.model_type}")
     if files.is_private and frontend.settings.nnodes > 1:
         raise InvalidInput("on several nodes, an adapter must come from a path that all can read")

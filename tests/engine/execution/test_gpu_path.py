@@ -9,12 +9,12 @@ from checks.driver import start_engine
 from checks.shapes import TOY
 from rollout.engine.execution.runner import Runner
 from rollout.engine.process.startup import largest_step
-from rollout.engine.scheduling.plan import Chunk, Draw, Scoring
+from rollout.engine.scheduling.plan import Chunk, SamplingTask, ScoringTask
 from rollout.kernels import choose_kernels
 from rollout.kernels.cpu import CpuKernels
 from rollout.kernels.triton.launch import Chip, recording
+from rollout.models.config import read_spec
 from rollout.models.decoder import Decoder
-from rollout.models.spec import read_spec
 from rollout.protocol.commands import Switch
 from rollout.protocol.messages import Logprobs
 from rollout.protocol.sampling import SamplingParams
@@ -68,7 +68,9 @@ def test_graphs_and_overlap_give_the_bits_of_the_plain_loop(a, like_a_gpu, setti
     expected, local = traffic(Local(a.path)), like_a_gpu(a.path, **settings)
     runner, padded, ahead = local.core.runner, [], []
     launch, size_for = runner.launch, runner._graphs.size_for
-    runner.launch = lambda plan: ahead.extend(c.tokens[-1] < 0 for c in plan) or launch(plan)
+    runner.launch = lambda plan: (
+        ahead.extend(c.pending_row is not None for c in plan) or launch(plan)
+    )
     runner._graphs.size_for = lambda tokens: padded.append(tokens == 3) or size_for(tokens)
     assert traffic(local) == expected
     assert any(padded) and sum(ahead) > 100
@@ -86,7 +88,7 @@ def test_drafts_replay_graphs_and_follow_a_token_that_is_still_being_drawn(a, li
     runner._graphs.forward = lambda *step: replays.append(step) or forward(*step)
     assert local.generate(random_ids(9), **params) == expected
     assert len(replays) == len(chunks) < 150
-    kinds = {(chunk.tokens[0] < 0, bool(chunk.checks)) for chunk in chunks}
+    kinds = {(chunk.pending_row is not None, bool(chunk.drafts)) for chunk in chunks}
     assert kinds == {(False, False), (False, True), (True, False), (True, True)}
 
 
@@ -178,12 +180,13 @@ def test_a_step_reads_no_value_back(graph_rows):
     """Meta tensors have no values, so any read of one raises."""
     kernels = choose_kernels("triton", torch.device("meta"), torch.float16)
     params = SamplingParams(top_p=0.5, top_k=5, presence_penalty=1, logit_bias={1: 1.0})
-    draw, wanted = Draw(params, 0.5, {3: 1}, frozenset([2])), Logprobs(top=2, ids=(1,), kept=True)
+    task = SamplingTask(params, 1, frozenset([2]), 9, {3: 1})
+    wanted = Logprobs(top=2, ids=(1,), kept=True)
     with recording(Chip()) as launches:
         runner = Runner(Decoder(read_spec(TOY, {}, {}), kernels), None, 4, graph_rows)
-        runner.launch([Chunk([1, 2], 0, 0, [0], 0, 0, wanted, Scoring(0, [2]), draw)])
+        runner.launch([Chunk([1, 2], 0, 0, [0], 0, 0, wanted, task, scoring=ScoringTask(0, [2]))])
         launched = runner.launch(
-            [Chunk([token], 2, 0, [0], 0, 0, wanted, None, draw) for token in (~0, 5, 6)]
+            [Chunk([5], 2, 0, [0], 0, 0, wanted, task, row) for row in (0, None, None)]
         )
     assert "fold_kernel" in {launch.kernel.__name__ for launch in launches}
     with pytest.raises(NotImplementedError, match="meta"):
@@ -197,7 +200,7 @@ def test_the_step_that_sizes_the_pool_is_the_largest_and_runs(a, budget, sequenc
     plan, runner = largest_step(budget, sequences, context), Local(a.path).core.runner
     assert sum(len(chunk.tokens) for chunk in plan) == budget
     results = runner.collect(runner.launch(plan))
-    assert sum(result.token is not None for result in results) == min(budget, sequences)
+    assert sum(len(result.sampled) for result in results) == min(budget, sequences)
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-3), ("float16", 3e-2)])

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from rollout.engine.scheduling.core import Core
-from rollout.engine.scheduling.plan import Result
+from rollout.engine.scheduling.plan import ChunkResult
 from rollout.engine.scheduling.scheduler import Scheduler
 from rollout.engine.scheduling.speculation import Costs, Speculation
 from rollout.errors import InvalidInput
@@ -41,24 +41,25 @@ class FakeRunner:
         for chunk in plan:
             for index, page in enumerate(chunk.pages, chunk.first_page):
                 self.page_table[chunk.slot, index] = page
-            for position, given in enumerate(chunk.tokens, chunk.start):
-                token = given if given >= 0 else self.drawn[~given]
+            if chunk.pending_row is not None:
+                chunk.tokens[0] = self.sampled[chunk.pending_row]
+            for position, token in enumerate(chunk.tokens, chunk.start):
                 if position >= chunk.shared:
                     self.kv[self.entry(chunk, position)] = token, self.weights
         results = [self.result(chunk) for chunk in plan]
-        self.drawn = [result.token.id for result in results if result.token]
+        self.sampled = [token.id for result in results for token in result.sampled]
         return results
 
     def result(self, chunk):
-        draws = (chunk.draw, *chunk.checks) if chunk.draw else ()
-        first = chunk.start + len(chunk.tokens) - len(chunk.checks)
-        tokens = [self.draw(chunk, draw, end) for end, draw in enumerate(draws, first)]
-        return Result([], tokens[0] if tokens else None, checked=tuple(tokens[1:]))
+        end = chunk.start + len(chunk.tokens)
+        positions = range(end - chunk.drafts, end + 1) if chunk.sampling else ()
+        return ChunkResult([self.sample(chunk, position) for position in positions])
 
-    def draw(self, chunk, draw, end):
+    def sample(self, chunk, end):
         tokens, weights = zip(*(self.kv[self.entry(chunk, p)] for p in range(end)), strict=True)
+        number = uniform(chunk.sampling.seed, end)
         # In place of a log-probability: by how many versions the oldest KV lags.
-        return Token(next_token(tokens, draw.uniform), self.weights - min(weights))
+        return Token(next_token(tokens, number), self.weights - min(weights))
 
     def collect(self, launched):
         return launched
@@ -168,6 +169,26 @@ class Traffic(RuleBasedStateMachine):
 
 TestTraffic = Traffic.TestCase
 TestTraffic.settings = settings(max_examples=290, stateful_step_count=40)
+
+
+def test_a_blocked_queue_does_not_match_its_head_at_every_step():
+    scheduler, matched = Scheduler(pages=10, budget=200, max_running=8), []
+    match = scheduler.cache.match
+    scheduler.cache.match = lambda tokens, salt: matched.append(tokens[0]) or match(tokens, salt)
+    core = Core(FakeRunner(200), scheduler)
+    core.submit([Request(key, [key] * 80, SamplingParams(), key, 60) for key in (5, 6)])
+    while core.can_step:
+        core.step()
+    assert [len(output.tokens) for output in core.take_outputs()] == [60, 60]
+    assert matched == [5, 6, 6]
+
+
+def test_a_blocked_sample_is_admitted_once_its_sibling_has_computed_their_prompt():
+    core = Core(FakeRunner(32), Scheduler(pages=10, budget=32, max_running=8))
+    core.submit([Request(key, [5] * 97, SamplingParams(), key, 9) for key in range(2)])
+    for _ in range(4):
+        core.step()
+    assert core.status().running == 2
 
 
 def test_the_scheduler_and_the_server_load_without_torch():

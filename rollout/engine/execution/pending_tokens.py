@@ -1,0 +1,67 @@
+"""Sampled or scored tokens on their way to the host, with what their requests ask about them."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rollout.protocol.messages import Logprobs, Token
+from rollout.runtime.cuda import download, upload
+
+
+def has_details(wanted: Logprobs) -> bool:
+    """Whether more is asked of a row than one token's log-probability."""
+    return bool(wanted.top or wanted.ids or wanted.kept)
+
+
+@dataclass(slots=True)
+class _Details:
+    top: tuple[Tensor, ...] | None = None  # values and ids
+    chosen: Tensor | None = None
+    kept: tuple[Tensor, Tensor] | None = None  # a mask over the vocabulary, and the log of its mass
+    unmasked: Tensor | None = None
+
+    def add_to(self, token: Token) -> None:
+        if self.top is not None:
+            token.top = list(zip(self.top[0].tolist(), self.top[1].tolist(), strict=True))
+        if self.chosen is not None:
+            token.chosen = self.chosen.tolist()
+        if self.unmasked is not None:
+            token.unmasked = self.unmasked.item()
+        if self.kept is not None:
+            token.kept = np.flatnonzero(self.kept[0].numpy()).astype("<i4").tobytes()
+            token.logprob -= self.kept[1].item()
+
+
+class PendingTokens:
+    """One token per row. It holds no floats as wide as the vocabulary."""
+
+    def __init__(self, ids: Tensor, logprobs: Tensor) -> None:
+        self.ids = ids  # on the device
+        self._ids, self._logprobs = download(ids), download(logprobs)
+        self._details: dict[int, _Details] = {}
+
+    def add_details(
+        self, index: int, row: Tensor, wanted: Logprobs, threshold: Tensor | None = None
+    ) -> None:
+        """Row by row: with one `topk` for the batch, the order of ties would depend on it."""
+        details = self._details.setdefault(index, _Details())
+        if wanted.top:
+            details.top = tuple(map(download, row.topk(wanted.top)))
+        if wanted.ids:
+            details.chosen = download(row.index_select(0, upload(wanted.ids, np.int64, row.device)))
+        if wanted.kept and threshold is not None:
+            kept = row.where(row >= threshold, -torch.inf)
+            details.kept = download(kept > -torch.inf), download(kept.double().logsumexp(0))
+
+    def add_unmasked(self, index: int, row: Tensor) -> None:
+        value = row.gather(0, self.ids[index : index + 1])
+        self._details.setdefault(index, _Details()).unmasked = download(value)
+
+    def tokens(self) -> list[Token]:
+        """Call this once the step has finished."""
+        tokens = list(map(Token, self._ids.tolist(), self._logprobs.tolist()))
+        for index, details in self._details.items():
+            details.add_to(tokens[index])
+        return tokens

@@ -1,0 +1,40 @@
+"""Constrained decoding: only the tokens that a grammar allows may be sampled."""
+
+from msgspec.structs import replace
+
+from rollout.engine.scheduling.grammars import Constraint
+from rollout.engine.scheduling.plan import Chunk, ChunkResult
+from rollout.engine.scheduling.sequence import Feature, Sequence
+from rollout.protocol.messages import Finish, Logprobs, Request, Token
+
+
+class GrammarMask(Feature):
+    can_draft = False
+    can_plan_ahead = False
+
+    def __init__(self, constraint: Constraint, request: Request) -> None:
+        self._constraint = constraint
+        self._needs_every_step = bool(
+            request.logprobs != Logprobs(request.logprobs.prompt_start)
+            or request.hidden_states
+            or request.wants_routes
+            or request.processor
+        )
+
+    def add_to(self, chunk: Chunk) -> None:
+        if chunk.sampling:
+            chunk.sampling = replace(chunk.sampling, mask=self._constraint.mask)
+
+    def absorb(self, sequence: Sequence, result: ChunkResult) -> None:
+        """A token that the mask leaves no choice in has log-probability 0, and needs no logits.
+
+        A run of such tokens is appended at once, and the next step computes it as one chunk.
+        """
+        while result.sampled and sequence.finish is None:
+            if problem := self._constraint.push(sequence.tokens[-1:]):
+                message = f"the grammar failed: {problem}"
+                sequence.finish = Finish("error", message=message, status=400)
+            elif self._needs_every_step or (forced := self._constraint.forced()) is None:
+                return
+            else:
+                sequence.append(Token(forced, 0.0))

@@ -1,0 +1,55 @@
+"""The parts of a config that the families spell alike."""
+
+from typing import Any
+
+from rollout.errors import InvalidInput
+from rollout.protocol.model_spec import AttentionSpec, ExpertsSpec, Rotary
+from rollout.protocol.validation import convert, without_nulls
+
+EXPERT_KEYS = ("num_experts", "num_local_experts")
+
+
+def unsupported(key: str, value: Any, hint: str = "") -> InvalidInput:
+    return InvalidInput(f"the model's config sets {key} = {value!r}, which is not supported{hint}")
+
+
+def parse_config(raw: dict[str, Any]) -> Any:
+    """transformers' config object, with its defaults filled in."""
+    from transformers import AutoConfig
+
+    try:
+        return AutoConfig.for_model(**raw)
+    except Exception as error:  # its checks raise many kinds
+        raise InvalidInput(f"the model's config is invalid: {error}") from None
+
+
+def rotary(config: Any) -> Rotary:
+    parameters = without_nulls(config.rope_parameters)
+    parameters.pop("type", None)  # the old spelling, which transformers has copied to `rope_type`
+    if parameters["rope_type"] == "yarn":
+        stretch = config.max_position_embeddings / parameters["original_max_position_embeddings"]
+        parameters.setdefault("factor", stretch)
+    return convert(parameters, Rotary, "the model's rope_parameters (rope_scaling)")
+
+
+def attention(config: Any, window: int | None = None, **options: bool) -> AttentionSpec:
+    heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
+    if min(heads, kv_heads) < 1 or heads % kv_heads:
+        raise unsupported("num_key_value_heads", kv_heads, f" with {heads} attention heads")
+    head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
+    return AttentionSpec(heads, kv_heads, head_dim, rotary(config), window or None, **options)
+
+
+def window_by_layer_type(config: Any, index: int) -> int | None:
+    kind, window = config.layer_types[index], config.sliding_window
+    if kind == "full_attention":
+        return None
+    if kind != "sliding_attention" or not window:
+        raise unsupported("layer_types", kind, f" with sliding_window = {window}")
+    return window
+
+
+def experts(config: Any, count: int, size: int, normalises: bool) -> ExpertsSpec:
+    if (per_token := config.num_experts_per_tok) > count:
+        raise unsupported("num_experts_per_tok", per_token, f" with {count} experts")
+    return ExpertsSpec(count, per_token, size, normalises)

@@ -1,0 +1,46 @@
+"""A family that our decoder does not implement, and that transformers' own code runs.
+
+This refuses what the config shows to be out of reach. The engine checks the rest on the model.
+"""
+
+import json
+import re
+from typing import Any
+
+from rollout.models.families.common import parse_config, unsupported
+from rollout.protocol.model_spec import TransformersSpec
+from rollout.protocol.validation import without_nulls
+
+VISION_FAMILIES = ("idefics3", "qwen2_5_vl")
+_UNSUPPORTED = ("quantization_config", "is_encoder_decoder", "alibi", "use_bidirectional_attention")
+# Keys that change what a model computes without changing the shape of a tensor.
+_SHAPING = re.compile("rope|rotary|window|softcap|eps|scal|_act|^act|layer_types|heads|^n_head")
+
+
+def read_network(raw: dict[str, Any]) -> tuple[Any, TransformersSpec]:
+    """transformers' config object, and the spec."""
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+    family = raw.get("model_type")
+    if family not in (*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *VISION_FAMILIES):
+        raise unsupported("model_type", family, ": transformers has no such causal model")
+    for key in _UNSUPPORTED:
+        if raw.get(key):
+            raise unsupported(key, raw[key], ": only plain causal attention is")
+    config = parse_config(raw)
+    text = config.get_text_config()
+    if not (heads := getattr(text, "num_attention_heads", None)):
+        raise unsupported("model_type", family, ": it has recurrent layers")
+    for kind in getattr(text, "layer_types", None) or ():
+        if kind not in ("full_attention", "sliding_attention"):
+            raise unsupported("layer_types", kind, ": only full and sliding attention are")
+    shaping = {key: value for key, value in sorted(text.to_dict().items()) if _SHAPING.search(key)}
+    return config, TransformersSpec(json.dumps(raw), heads, shaping, family in VISION_FAMILIES)
+
+
+def context_length(text_config: Any) -> int:
+    context = getattr(text_config, "max_position_embeddings", None) or 2048
+    rotary = without_nulls(getattr(text_config, "rope_parameters", None) or {})
+    if rotary.get("rope_type") == "longrope":  # past this, a position's angles depend on the batch
+        return rotary.get("original_max_position_embeddings", context)
+    return context

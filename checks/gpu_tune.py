@@ -197,20 +197,20 @@ def experts_trial(bench, spec, tokens, tiling):
     weights, x = ExpertWeights(count, inner, gate_up, down), bench.noise(tokens, hidden)
     torch.manual_seed(0)
     scores = torch.rand(4, count, tokens, device=bench.device)
-    shares, chosen = scores.topk(spec.experts.per_token, dim=1)
-    routings = [Routing(own.T, share.T) for own, share in zip(chosen.int(), shares, strict=True)]
+    gates, chosen = scores.topk(spec.experts.per_token, dim=1)
+    routings = [Routing(own.T, gate.T) for own, gate in zip(chosen.int(), gates, strict=True)]
     label = {"kind": "experts", "tokens": tokens}
     return Trial(label, lambda copy: experts.mix(x, weights, routings[copy], tiling), 4, tiling)
 
 
 def tune_experts(bench, spec):
-    entries, share = [], spec.experts.per_token / spec.experts.count
+    entries, fraction = [], spec.experts.per_token / spec.experts.count
     for tokens, most in EXPERT_BATCHES.items():
-        load = tokens * share
+        load = tokens * fraction
         sides = [n for n in (16, 32, 64, 128, 256) if min(load, 128) <= n <= max(2 * load, 16)]
         tilings = product_tilings(sides, (32, 64, 128, 256))
         trials = [experts_trial(bench, spec, tokens, replace(t, ahead=0)) for t in tilings]
-        entries.append(Entry(most * share, fastest(bench.run(trials)).tiling))
+        entries.append(Entry(most * fraction, fastest(bench.run(trials)).tiling))
     return Product("experts", 2 * spec.experts.intermediate_size, spec.hidden_size, 1, entries)
 
 

@@ -32,7 +32,7 @@ OTHER_MODELS = [
     LLAMA_8B | {"head_dim": 256, "num_attention_heads": 16},
 ]
 SHOWN = ("SIZE", "GROUP", "TOKENS", "ROWS", "DEPTH", "TERMS", "HEADS", "WIDTH", "VOCABULARY")
-SHOWN_IF_SET = ("FOLDS", "GATED", "SPLITS", "bias", "key_norm", "shares")
+SHOWN_IF_SET = ("FOLDS", "GATED", "SPLITS", "bias", "key_norm", "gates")
 NEED_MATRIX_INSTRUCTIONS = ("prefill", "decode", "matmul", "expert_matmul", "lora")
 
 

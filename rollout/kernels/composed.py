@@ -49,7 +49,7 @@ def mix_experts(
     y = self.gated_silu(self.grouped_linear(y, weights.gate_up, starts, 2 * weights.inner))
     y = self.grouped_linear(y, weights.down, starts, hidden)
     y = torch.empty_like(y).index_copy_(0, order, y).view(tokens, per_token, hidden)
-    first, *rest = (y * routing.shares[..., None]).unbind(1)
+    first, *rest = (y * routing.gates[..., None]).unbind(1)
     return sum(rest, first).contiguous()  # one by one, so that the order never varies
 
 

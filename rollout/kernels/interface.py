@@ -98,7 +98,7 @@ class Routing:
     """Both are [tokens, experts per token], the best expert first."""
 
     experts: Tensor  # int32
-    shares: Tensor  # float32
+    gates: Tensor  # float32: what each expert's result is multiplied by
 
 
 class Lora:
@@ -174,12 +174,12 @@ class Kernels(Protocol):
         """Add to each row of `out` what its adapter makes of that row of `x`."""
 
     def route(self, x: Tensor, router: Matrix, per_token: int, normalises: bool) -> Routing:
-        """The likeliest experts by a softmax. If it `normalises`, their shares add up to 1."""
+        """The likeliest experts by a softmax. If it `normalises`, their gates add up to 1."""
 
     def mix_experts(
         self, x: Tensor, weights: ExpertWeights, routing: Routing, as_terms: bool = False
     ) -> Tensor:
-        """The sum of each token's experts, weighted by their shares: [tokens, hidden]."""
+        """The sum of each token's experts, weighted by their gates: [tokens, hidden]."""
 
     def add_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
         """Add `x` to `residual` in place and return the sum's RMSNorm."""

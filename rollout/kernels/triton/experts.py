@@ -3,7 +3,7 @@
 A pair is a token and one of its experts, numbered `choice * tokens + token`. The pairs are grouped
 into tiles of one expert each, and both products take a tile at a time. The grids cover the most
 tiles that any routing could need, so they suit a graph; spare programs end at once. The second
-product scales each pair by its share, and so leaves one term of the result for each choice.
+product scales each pair by its gate value, and so leaves one term of the result for each choice.
 """
 
 import torch
@@ -24,7 +24,7 @@ GROUPING_BLOCK = 1024  # pairs that a program looks at in one go
 def route_kernel(
     logits: tl.tensor,  # [TERMS, tokens, EXPERTS]
     chosen: tl.tensor,  # [CHOICES, tokens]
-    shares: tl.tensor,
+    gates: tl.tensor,
     term_stride: tl.tensor,
     TERMS: tl.constexpr,
     EXPERTS: tl.constexpr,
@@ -37,7 +37,7 @@ def route_kernel(
     token, experts = tl.program_id(0), tl.arange(0, PADDED)[None, :]
     is_expert = experts < EXPERTS
     scores = load_terms(logits + token * EXPERTS + experts, term_stride, is_expert, TERMS)
-    # Even a row of NaNs must choose real and distinct experts. Its shares stay NaN.
+    # Even a row of NaNs must choose real and distinct experts. Its gate values stay NaN.
     ranked = tl.where(is_expert & (scores == scores), scores, -float("inf"))
     weights = tl.where(is_expert, tl.exp(scores - tl.max(ranked)), 0.0)
     choices = tl.full([1, PADDED], CHOICES, tl.int32)  # each expert's place among the best
@@ -50,18 +50,18 @@ def route_kernel(
     total = pairwise_sum(tl.where(is_chosen, weights, 0.0) if NORMALISES else weights)
     pairs = choices * tl.num_programs(0) + token
     tl.store(chosen + pairs, experts, is_chosen)
-    tl.store(shares + pairs, weights / total, is_chosen)
+    tl.store(gates + pairs, weights / total, is_chosen)
 
 
 def route(logits: Tensor, per_token: int, normalises: bool) -> Routing:
     tokens, experts = logits.shape[-2:]
     terms, term_stride = term_layout(logits)
     chosen = logits.new_empty((per_token, tokens), dtype=torch.int32)
-    shares = logits.new_empty((per_token, tokens))
+    gates = logits.new_empty((per_token, tokens))
     launch(
         route_kernel,
         (tokens,),
-        *(logits, chosen, shares, term_stride),
+        *(logits, chosen, gates, term_stride),
         TERMS=terms,
         EXPERTS=experts,
         PADDED=next_power_of_2(experts),
@@ -69,7 +69,7 @@ def route(logits: Tensor, per_token: int, normalises: bool) -> Routing:
         NORMALISES=normalises,
         num_warps=1,
     )
-    return Routing(chosen.T, shares.T)
+    return Routing(chosen.T, gates.T)
 
 
 @triton.jit(do_not_specialize=["pairs", "most_tiles"])
@@ -113,7 +113,7 @@ def expert_matmul_kernel(
     weight: tl.tensor,  # [experts, stride, columns]
     members: tl.tensor,
     tile_experts: tl.tensor,
-    shares: tl.tensor,  # [pairs] for the second product; None for the first, which is gated
+    gates: tl.tensor,  # [pairs] for the second product; None for the first, which is gated
     out: tl.tensor,  # [pairs, rows]
     inputs: tl.tensor,
     stride: tl.tensor,
@@ -125,7 +125,7 @@ def expert_matmul_kernel(
     EVEN: tl.constexpr,
     OVERLAPS: tl.constexpr,
 ) -> None:
-    GATED: tl.constexpr = shares is None
+    GATED: tl.constexpr = gates is None
     row_tiles = tl.cdiv(2 * rows if GATED else rows, ROWS)
     tile, row_tile = tl.program_id(0) // row_tiles, tl.program_id(0) % row_tiles
     wait_for_inputs(OVERLAPS)
@@ -137,13 +137,13 @@ def expert_matmul_kernel(
         own = x + (pair % inputs).to(tl.int64) * columns
         sums = multiply(weights, own, is_pair, 0, columns, DEPTH, EVEN)
         if not GATED:
-            sums *= tl.load(shares + pair, is_pair, 0.0)[None, :]
+            sums *= tl.load(gates + pair, is_pair, 0.0)[None, :]
         store_tile(out + pair.to(tl.int64) * rows, sums, is_pair, row_tile, rows, GATED)
 
 
 def mix(x: Tensor, weights: ExpertWeights, routing: Routing, tiling: ProductTiling) -> Tensor:
     """Terms: [choices, tokens, hidden]."""
-    chosen, shares = routing.experts.T.contiguous(), routing.shares.T.contiguous()
+    chosen, gates = routing.experts.T.contiguous(), routing.gates.T.contiguous()
     pairs, hidden = chosen.numel(), x.shape[1]
     most_tiles = min(pairs, pairs // tiling.tokens + weights.count)
     members = chosen.new_empty((most_tiles, tiling.tokens))
@@ -160,7 +160,7 @@ def mix(x: Tensor, weights: ExpertWeights, routing: Routing, tiling: ProductTili
     )
     for matrix, rows, scales in (
         (weights.gate_up, weights.inner, None),
-        (weights.down, hidden, shares),
+        (weights.down, hidden, gates),
     ):
         out = x.new_empty((pairs, rows))
         row_tiles = ceil_div(2 * rows if scales is None else rows, tiling.rows)

@@ -18,11 +18,11 @@ from rollout.frontend.frontend import Frontend
 from rollout.frontend.requests import LiveRequest
 from rollout.frontend.updates import Policy
 from rollout.protocol.commands import Files
-from rollout.protocol.messages import InFlight, Logprobs
+from rollout.protocol.generation import PromptCall, SampleResult
+from rollout.protocol.messages import InFlight, Logprobs, Request
 from rollout.protocol.sampling import Natural, SamplingParams, checked_params
 from rollout.protocol.settings import Settings
 from rollout.protocol.validation import convert
-from rollout.text.output import final_text
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -30,29 +30,26 @@ if TYPE_CHECKING:
 Result = TypeVar("Result")
 
 
-async def generate_samples(frontend: Frontend, requests: list[LiveRequest]) -> list[Sample]:
-    submission = await frontend.submit(requests)
-    try:
-        return [_sample(frontend, live) for live in await submission.finished()]
-    finally:
-        frontend.requests.abandon(submission)
+async def generate_samples(frontend: Frontend, requests: list[Request]) -> list[Sample]:
+    generation = await frontend.submit(list(map(LiveRequest, requests)))
+    return list(map(_as_sample, await generation.finished()))
 
 
-def _sample(frontend: Frontend, live: LiveRequest) -> Sample:
-    request, finish, vocabulary = live.request, live.finish, frontend.vocabulary
-    assert finish is not None and finish.type != "error"
-    ids, is_scored = [token.id for token in live.tokens], request.logprobs.prompt_start is not None
+def _as_sample(result: SampleResult) -> Sample:
+    request, latest = result.request, result.latest
+    assert latest.finish is not None and latest.finish.type != "error"
+    is_scored = request.logprobs.prompt_start is not None
     return Sample(
         prompt_ids=list(request.prompt),
-        output_ids=ids,
-        logprobs=[token.logprob for token in live.tokens],
-        versions=[span.version for span in live.latest.spans for _ in range(span.start, span.end)],
-        text=final_text(vocabulary, ids, request.params, finish) if vocabulary else None,
-        finish_reason=finish.type,
+        output_ids=[token.id for token in result.tokens],
+        logprobs=[token.logprob for token in result.tokens],
+        versions=[span.version for span in latest.spans for _ in range(span.start, span.end)],
+        text=result.text,
+        finish_reason=latest.finish.type,
         sampling_seed=request.seed,
-        weight_version=live.latest.version,
-        cached_tokens=live.latest.cached_tokens,
-        prompt_logprobs=[token.logprob for token in live.prompt_scores] if is_scored else None,
+        weight_version=latest.version,
+        cached_tokens=latest.cached_tokens,
+        prompt_logprobs=[token.logprob for token in result.prompt_scores] if is_scored else None,
     )
 
 
@@ -121,12 +118,12 @@ class Engine:
         """As `generate`, without waiting. Cancelling the future ends its requests."""
         params = checked_params(params, sampling)
         resumed = convert(resumed_tokens, Natural, "resumed_tokens")
-        intake, logprobs = self._frontend.intake, Logprobs(0 if score_prompt else None)
-        requests = [
-            LiveRequest(request)
+        builder, logprobs = self._frontend.builder, Logprobs(0 if score_prompt else None)
+        calls = (
+            PromptCall(builder.encode(prompt), params, logprobs, resumed_tokens=resumed)
             for prompt in as_prompts(prompts)
-            for request in intake.requests(intake.encode(prompt), params, logprobs, resumed)
-        ]
+        )
+        requests = [request for call in calls for request in builder.requests(call)]
         return self._start(generate_samples(self._frontend, requests))
 
     def generate(

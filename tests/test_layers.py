@@ -80,7 +80,6 @@ def sources():
     }
 
 
-@pytest.mark.xfail(strict=True, reason="the files have moved, but are not yet edited")
 def test_imports_point_down(sources):
     graphlib.TopologicalSorter(ALLOWED).prepare()  # raises on a cycle
     assert set(map(folder_of, sources)) == ALLOWED.keys()
@@ -124,7 +123,7 @@ def test_every_folder_of_tests_has_its_like_in_the_source():
     [
         ("rollout.models.decoder", "from rollout.engine.scheduling import plan"),
         ("rollout.engine.scheduling.core", "from rollout.engine.execution import runner"),
-        ("rollout.frontend.intake", "def later():\n    import torch.nn"),
+        ("rollout.frontend.builder", "def later():\n    import torch.nn"),
         ("rollout.offline.run", "from trainer_bridge import RolloutClient"),
         ("trainer_bridge.log", "from rollout.engine.scheduling.core import Core"),
         ("rollout.protocol.messages", "import rollout.server.app"),

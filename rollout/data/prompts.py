@@ -13,11 +13,8 @@ Row = dict[str, Any]
 PROMPT_KEYS = ("prompt", "messages", "input_ids")
 
 
-def as_prompt(value: Any, field: str, images: list[str] | None = None) -> Prompt:
-    """Check a text, token ids (a list, an array or a tensor) or chat messages.
-
-    Messages may hold pictures only if there is a list of `images` to collect them in.
-    """
+def as_prompt(value: Any, field: str) -> Prompt:
+    """Check a text, token ids (a list, an array or a tensor) or chat messages."""
     value = value.tolist() if hasattr(value, "tolist") else value
     if not isinstance(value, str | list | tuple):
         raise InvalidInput(f"{field} must be a text, messages or token ids, not {value!r:.60}")
@@ -27,6 +24,16 @@ def as_prompt(value: Any, field: str, images: list[str] | None = None) -> Prompt
         return value
     if not isinstance(value[0], Mapping):
         return convert(value, list[int], field)
+    return as_messages(value, field)
+
+
+def as_messages(value: Any, field: str, images: list[str] | None = None) -> Messages:
+    """Checked messages without nulls, and with text parts joined.
+
+    They may hold images only if there is a list of `images` to collect their sources in.
+    """
+    if not value:
+        raise InvalidInput(f"{field} is empty")
     # Parquet gives every message the keys of all, as nulls, which templates take for values.
     messages = convert(value, Messages, field)
     messages = [{k: v for k, v in each.items() if v is not None} for each in messages]
@@ -46,17 +53,15 @@ def _content(content: Any, field: str, images: list[str] | None) -> Any:
         return content
     parts = convert(content, list[dict[str, Any]], field)
     if images is not None and any(part.get("type") == "image_url" for part in parts):
-        pictures = [part for part in parts if part.get("type") == "image_url"]
-        urls = [
-            convert(part.get("image_url"), dict[str, Any], field).get("url") for part in pictures
-        ]
-        images += convert(urls, list[str], field)
-        return [
-            {"type": "image"}
-            if p in pictures
-            else {"type": "text", "text": _content([p], field, None)}
-            for p in parts
-        ]
+        converted = []
+        for part in parts:
+            if part.get("type") == "image_url":
+                source = convert(part.get("image_url"), dict[str, Any], field).get("url")
+                images.append(convert(source, str, field))
+                converted.append({"type": "image"})
+            else:
+                converted.append({"type": "text", "text": _content([part], field, None)})
+        return converted
     if not all(part.get("type") == "text" and isinstance(part.get("text"), str) for part in parts):
         raise InvalidInput(f"{field}: only text parts are supported")
     return "".join(part["text"] for part in parts)

@@ -1,10 +1,12 @@
 """LoRA adapters by name. AReaL loads a new name at every step, so idle ones give way."""
 
 import asyncio
+import contextlib
 import itertools
 import os
+from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from msgspec import Struct
 
@@ -65,41 +67,61 @@ class Adapters:
         self._keys = itertools.count(1)  # never reused, since they also key the prefix cache
         self._named: dict[str, _Loaded] = {}  # the least recently used first
         self._unnamed: set[int] = set()  # unloaded or replaced, while requests may still use them
+        self._reserved = Counter[int]()
         self._loading = asyncio.Lock()
 
     @property
     def names(self) -> list[str]:
         return list(self._named)
 
-    def use(self, name: str) -> AdapterRef:
-        if name not in self._named:
-            raise InvalidInput(f"lora_path: no adapter {name!r} is loaded")
-        self._named[name] = self._named.pop(name)
-        return self._named[name].ref
+    @contextlib.contextmanager
+    def reserve(self, names: set[str]) -> Iterator[dict[str, AdapterRef]]:
+        """Keep these adapters on the engine until the block has submitted their requests."""
+        for name in sorted(names):
+            if name not in self._named:
+                raise InvalidInput(f"lora_path: no adapter {name!r} is loaded")
+            self._named[name] = self._named.pop(name)
+        refs = {name: self._named[name].ref for name in names}
+        keys = Counter(ref.key for ref in refs.values())
+        self._reserved += keys
+        try:
+            yield refs
+        finally:
+            self._reserved -= keys
 
-    async def load(self, name: str, files: Files, config: PeftConfig, **options: Any) -> None:
+    def _in_use(self) -> set[int]:
+        return self._requests.adapters() | self._reserved.keys()
+
+    async def load(
+        self,
+        name: str,
+        files: Files,
+        config: PeftConfig,
+        *,
+        pinned: bool,
+        weight_version: str | None,
+        checksum: str | None,
+    ) -> None:
         """A name that is loaded again is replaced. Requests in flight keep what they have."""
         async with self._loading:
-            pinned = [other for other, a in self._named.items() if a.is_pinned and other != name]
-            if len(pinned) >= self._most:
+            others = [other for other, a in self._named.items() if a.is_pinned and other != name]
+            if len(others) >= self._most:
                 raise InvalidInput(f"{self._most} adapters are pinned (--max-loaded-loras)")
-            ref = AdapterRef(next(self._keys), options["weight_version"])
+            ref = AdapterRef(next(self._keys), weight_version)
             scaling = config.lora_alpha, config.use_rslora, config.alpha_pattern
             try:
-                await self._engine.call(
-                    commands.LoadAdapter(ref.key, files, *scaling, options["checksum"])
-                )
+                await self._engine.call(commands.LoadAdapter(ref.key, files, *scaling, checksum))
             except RolloutError:
                 self._unnamed.add(ref.key)  # some ranks may have it
                 raise
             self.unload(name, must_exist=False)
-            self._named[name] = _Loaded(ref, options["pinned"])
+            self._named[name] = _Loaded(ref, pinned)
             self._evict()
 
     def _evict(self) -> None:
         """The one before the newest stays too: a trainer names it until all servers have loaded."""
         newest = sorted(each.ref.key for each in self._named.values())[-2:]
-        needed = self._requests.adapters() | set(newest)
+        needed = self._in_use() | set(newest)
         for name, each in list(self._named.items()):
             if len(self._named) > self._most and not each.is_pinned and each.ref.key not in needed:
                 self.unload(name)
@@ -109,6 +131,6 @@ class Adapters:
             self._unnamed.add(self._named.pop(name).ref.key)
         elif must_exist:
             raise InvalidInput(f"lora_name: no adapter {name!r} is loaded")
-        for key in self._unnamed - self._requests.adapters():
+        for key in self._unnamed - self._in_use():
             self._engine.send(commands.DropAdapter(key))
             self._unnamed.remove(key)

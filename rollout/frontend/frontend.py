@@ -4,27 +4,39 @@ import asyncio
 import operator
 import time
 import uuid
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from msgspec import convert
-from msgspec.structs import replace
 
-from rollout.errors import InvalidInput, Overloaded, Unavailable
+from rollout.errors import Conflict, InvalidInput, Overloaded, Unavailable
 from rollout.frontend.activity import Activity
 from rollout.frontend.adapters import Adapters
-from rollout.frontend.intake import Intake
+from rollout.frontend.builder import RequestBuilder
+from rollout.frontend.generation import Generation
+from rollout.frontend.images import expand_images
 from rollout.frontend.model import resolve_model
 from rollout.frontend.replicas.engine import Replicas
-from rollout.frontend.requests import LiveRequest, LiveRequests, Submission
+from rollout.frontend.requests import LiveRequest, LiveRequests
 from rollout.frontend.sessions import Sessions
 from rollout.frontend.updates import Policy, Updates
 from rollout.protocol import commands
 from rollout.protocol.commands import Switched
 from rollout.protocol.constants import PAGE_SIZE
-from rollout.protocol.messages import DRAINING, MemoryTag
+from rollout.protocol.generation import Chat, Embeddings, GenerateCall
+from rollout.protocol.messages import DRAINING, ExpandedPrompt, MemoryTag
 from rollout.protocol.settings import Settings
 
 POLL_SECONDS = 0.02
+INLINE_CHARACTERS = 4096  # longer texts, batches of texts and chats are encoded off the event loop
+
+Result = TypeVar("Result")
+
+
+async def _work_on(call: GenerateCall, work: Callable[[], Result]) -> Result:
+    prompt = call.prompts[0].prompt
+    is_long_text = isinstance(prompt, str) and (call.is_batch or len(prompt) > INLINE_CHARACTERS)
+    return await asyncio.to_thread(work) if is_long_text or isinstance(prompt, Chat) else work()
 
 
 class Frontend:
@@ -58,7 +70,7 @@ class Frontend:
         if self.vocabulary:
             self.activity.decode = self.vocabulary.decode
         self.pool_tokens = self.started.pages * PAGE_SIZE  # of one replica
-        self.intake = Intake(self.model, self.pool_tokens)
+        self.builder = RequestBuilder(self.model, self.pool_tokens)
         self.is_ready = True
 
     async def drain(self) -> None:
@@ -88,7 +100,7 @@ class Frontend:
         if self.is_draining:
             raise Unavailable(DRAINING)
 
-    def require_room(self, samples: int) -> None:
+    def _require_room(self, samples: int) -> None:
         settings, status = self.settings, self.engine.status
         queue = settings.max_queued_requests
         batch = settings.max_running_requests * settings.dp_size
@@ -100,7 +112,47 @@ class Frontend:
         if len(self.requests) + samples > queue + (status.running if is_frozen else batch):
             raise Overloaded(f"the queue of {queue} is full (--max-queued-requests): try again")
 
-    async def submit(self, requests: list[LiveRequest], is_bounded: bool = False) -> Submission:
+    async def generate(self, call: GenerateCall) -> Generation:
+        """Start a call from any of the server's routes."""
+        if call.server_id not in (None, self.id):
+            raise Conflict("server_id: this server has restarted, and may hold other weights")
+        self.require_serving()
+        self._require_room(sum(each.params.n for each in call.prompts))
+        with self.adapters.reserve({x.adapter for x in call.prompts if x.adapter}) as adapters:
+            prompts = await self._encode(call)
+            lives = await _work_on(
+                call, lambda: self.builder.live_requests(call, prompts, adapters)
+            )
+            generation = await self.submit(lives, True, call.includes_resumed_text)
+        if call.session:
+            self.sessions.record(call.session, lives)
+        return generation
+
+    async def _encode(self, call: GenerateCall) -> list[ExpandedPrompt]:
+        history = self.sessions.history(call.session) if call.session else []
+        encoded = await _work_on(call, lambda: self.builder.encode_call(call, history))
+        has_images = any(sources for _, sources in encoded)
+        has_embeddings = isinstance(call.prompts[0].prompt, Embeddings)
+        if (has_images or has_embeddings) and (call.session or self.settings.allow_auto_truncate):
+            raise InvalidInput(
+                "image_data and input_embeds exclude sessions and --allow-auto-truncate"
+            )
+        if not has_images:
+            return [ExpandedPrompt(ids, []) for ids, _ in encoded]
+        if has_embeddings or not self.model.spec.has_vision:
+            raise InvalidInput(
+                "image_data: the model takes no pictures, or input_embeds is given too"
+            )
+        expanded = []
+        for (ids, sources), each in zip(encoded, call.prompts, strict=True):
+            self.builder.check_ids("input_ids", ids)
+            resumed = each.resumed_tokens
+            expanded.append(await expand_images(ids, sources, resumed, self.engine, self.settings))
+        return expanded
+
+    async def submit(
+        self, requests: list[LiveRequest], is_bounded: bool = False, with_resumed_text: bool = False
+    ) -> Generation:
         """Grammars compile first, so that a bad one is refused before anything starts."""
         constrained = [live.request for live in requests if live.request.grammar]
         for grammar, earlier in {(each.grammar, tuple(each.earlier)) for each in constrained}:
@@ -108,16 +160,15 @@ class Frontend:
             await self.engine.call(commands.Compile(grammar, list(earlier)))
         self.require_serving()
         if is_bounded:
-            self.require_room(len(requests))
+            self._require_room(len(requests))
         spec = self.model.spec
-        for live in requests:  # with no await between this and the submission, so none is evicted
-            if live.adapter_name:
-                live.request = replace(live.request, adapter=self.adapters.use(live.adapter_name))
+        for live in requests:
             if live.request.wants_routes and not spec.experts:
                 raise InvalidInput(f"return_routed_experts is not supported for {spec.model_type}")
             if spec.task != "generate" and live.request.hidden_states != "pooled":
                 raise InvalidInput("this model does not generate: use /encode or /classify")
-        return self.requests.submit(requests)
+        submission = self.requests.submit(requests)
+        return Generation(submission, self.requests, self.vocabulary, with_resumed_text)
 
     async def interrupt(self, pause: bool = False) -> int:
         return await self.engine.call(commands.Pause("abort") if pause else commands.Interrupt())

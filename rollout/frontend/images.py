@@ -1,15 +1,20 @@
-"""A picture's bytes from what a request gives: base64, or where allowed a URL or a path."""
+"""A prompt's images: their bytes, from base64 or an allowed URL or path, and their tokens."""
 
 import asyncio
 import base64
 from pathlib import Path
 
 import httpx
+from msgspec import convert
 
 from rollout.errors import InvalidInput
+from rollout.frontend.replicas.engine import Replicas
+from rollout.protocol.commands import Expand
+from rollout.protocol.messages import ExpandedPrompt
 from rollout.protocol.settings import Settings
 
 FETCH_SECONDS = 20
+MOST_IMAGES = 32  # in one prompt
 
 
 async def _fetch(url: str, settings: Settings) -> bytes:
@@ -45,7 +50,7 @@ def _decode_or_read(given: str, settings: Settings) -> bytes:
         return _read(given.removeprefix("file://")[:4096], settings)
 
 
-async def image_bytes(given: str, settings: Settings) -> bytes:
+async def _image_bytes(given: str, settings: Settings) -> bytes:
     try:
         if given.startswith(("http://", "https://")):
             data = await _fetch(given, settings)
@@ -60,3 +65,15 @@ async def image_bytes(given: str, settings: Settings) -> bytes:
             f"image_data: a picture exceeds --max-image-bytes, {settings.max_image_bytes}"
         )
     return data
+
+
+async def expand_images(
+    ids: list[int], sources: list[str], resumed: int, engine: Replicas, settings: Settings
+) -> ExpandedPrompt:
+    """The engine's process does this, since the image processor needs torch."""
+    if len(sources) > MOST_IMAGES:
+        raise InvalidInput(f"image_data: a prompt may have {MOST_IMAGES} pictures")
+    images = [await _image_bytes(source, settings) for source in sources]
+    cut = max(len(ids) - resumed, 0)  # a resumed sample's own output is no place for an image
+    expanded = convert(await engine.each[0].call(Expand(ids[:cut], images)), ExpandedPrompt)
+    return ExpandedPrompt(expanded.prompt + ids[cut:], expanded.images)

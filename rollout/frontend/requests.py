@@ -14,13 +14,12 @@ class LiveRequest:
     latest: Output  # there is one by the time that a caller sees this request
 
     def __init__(
-        self, request: Request, name: str | None = None, family: str | None = None
+        self, request: Request, name: str | None = None, caller_id: str | None = None
     ) -> None:
-        """`family` is the id that the caller gave, if this is one of several samples under it."""
+        """`caller_id` is the id as the caller gave it. Several samples number theirs from it."""
         self.request = request
         self.name = name or uuid.uuid4().hex
-        self.family = family
-        self.adapter_name: str | None = None
+        self.caller_id = caller_id
         self.tokens: list[Token] = []
         self.prompt_scores: list[Token] = []
         self.finish: Finish | None = None
@@ -65,11 +64,6 @@ class Submission:
                 self._wake.clear()
                 await self._wake.wait()
 
-    async def finished(self) -> list[LiveRequest]:
-        async for _ in self.changes():
-            pass
-        return self.requests
-
 
 class LiveRequests:
     def __init__(
@@ -98,7 +92,9 @@ class LiveRequests:
     def keys(self, name: str | None = None) -> list[int]:
         """The requests under an id, or all."""
         found = self._by_key.items()
-        return [key for key, (live, _) in found if name is None or name in (live.name, live.family)]
+        return [
+            key for key, (live, _) in found if name is None or name in (live.name, live.caller_id)
+        ]
 
     def adapters(self) -> set[int]:
         return {ref.key for live, _ in self._by_key.values() if (ref := live.request.adapter)}

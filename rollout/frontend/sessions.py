@@ -7,20 +7,11 @@ import time
 import uuid
 from dataclasses import dataclass, field
 
-from msgspec import Struct
-
 from rollout.errors import InvalidInput
 from rollout.frontend.requests import LiveRequest
+from rollout.protocol.generation import SessionParams
 
 TURNS_KEPT = 64  # of each session
-
-
-class SessionParams(Struct, frozen=True):
-    id: str
-    rid: str | None = None  # the request to go on from; none starts afresh
-    offset: int | None = None  # keep only so many of its tokens, or drop so many if negative
-    replace: bool | None = None  # forget the requests that went on from it before
-    drop_previous_output: bool | None = None
 
 
 @dataclass

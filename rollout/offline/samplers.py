@@ -14,7 +14,7 @@ from rollout.data.prompts import Prompt
 from rollout.data.sample import Sample
 from rollout.errors import InvalidInput, RolloutError, Unavailable
 from rollout.frontend.frontend import Frontend
-from rollout.frontend.requests import LiveRequest
+from rollout.protocol.generation import PromptCall
 from rollout.protocol.keys import Keys
 from rollout.protocol.sampling import SamplingParams
 from rollout.protocol.settings import Settings
@@ -48,11 +48,11 @@ class _Local:
     params: SamplingParams
 
     async def encode(self, prompt: Prompt) -> list[int]:
-        return self.frontend.intake.encode(prompt)
+        return self.frontend.builder.encode(prompt)
 
     async def sample(self, prompt: list[int], seed: int) -> Sample:
-        requests = self.frontend.intake.requests(prompt, replace(self.params, sampling_seed=seed))
-        return (await generate_samples(self.frontend, list(map(LiveRequest, requests))))[0]
+        call = PromptCall(prompt, replace(self.params, sampling_seed=seed))
+        return (await generate_samples(self.frontend, self.frontend.builder.requests(call)))[0]
 
 
 @contextlib.asynccontextmanager
@@ -60,11 +60,11 @@ async def local_sampler(settings: Settings, params: SamplingParams) -> AsyncIter
     frontend = Frontend(settings)
     try:
         await frontend.start()
-        frontend.intake.check_params(params)
+        frontend.builder.check_params(params)
         served = Served(
             checksum=(await frontend.checksum())[0],
             config_digest=frontend.model.config_digest,
-            token_limit=frontend.intake.limit,
+            token_limit=frontend.builder.limit,
             vocab_size=frontend.model.spec.vocab_size,
             capacity=2 * settings.max_running_requests * settings.dp_size,
         )

@@ -84,6 +84,12 @@ def derive_seed(seed: int, *path: int) -> int:
     return state >> 64 - _SEED_BITS
 
 
+def seeds_for(params: SamplingParams) -> list[int]:
+    """A seed for each of the `n` samples. A single sample has the given seed itself."""
+    seed = fresh_seed() if params.sampling_seed is None else params.sampling_seed
+    return [seed] if params.n == 1 else [derive_seed(seed, sample) for sample in range(params.n)]
+
+
 def uniform(seed: Any, position: Any) -> Any:
     """The number in [0, 1) that picks the token at `position`, counted from the prompt's start.
 

@@ -9,12 +9,12 @@ from rollout.protocol.keys import Keys
 from rollout.protocol.sampling import SamplingParams
 from rollout.server import schemas
 from rollout.server.access import Level, guard
-from rollout.server.generate import agents, chat, completions, embeddings, sglang, tokens
+from rollout.server.generate import agents, embeddings, openai, sglang, tokens
 from rollout.server.http import Json, error_body
 from rollout.server.operations import control, info, tuning, workers
 from rollout.server.weights import lora, sglang_weights, transactions
 
-_GENERATION = (sglang, chat, completions, tokens, agents, embeddings, info)
+_GENERATION = (sglang, openai, tokens, agents, embeddings, info)
 _CONTROL = (control, lora, tuning, transactions, sglang_weights, workers)
 _ROUTERS: dict[Level, list[APIRouter]] = {
     "open": [info.probes],

@@ -10,8 +10,11 @@ from fastapi.responses import StreamingResponse
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from rollout.errors import InvalidInput, TooLarge
+from rollout.dialects.common import Endpoint
+from rollout.errors import InvalidInput, RolloutError, TooLarge
 from rollout.frontend.frontend import Frontend
+from rollout.frontend.generation import Generation
+from rollout.protocol.generation import SampleResult
 from rollout.protocol.validation import convert, parse_json, without_nulls
 
 Kind = TypeVar("Kind")
@@ -24,6 +27,10 @@ async def _ready_frontend(request: Request) -> Frontend:
 
 
 Ready = Annotated[Frontend, Depends(_ready_frontend)]
+
+
+def endpoint_of(frontend: Frontend) -> Endpoint:
+    return Endpoint(frontend.settings, frontend.model.spec, frontend.vocabulary)
 
 
 class Json(Response):
@@ -87,20 +94,35 @@ async def while_connected(receive: Receive, work: Coroutine[Any, Any, Kind]) -> 
         watching.cancel()
 
 
-def _one_line(text: bytes) -> bytes:
-    """JSON may hold these as they are, but httpx and `str.splitlines` end a line at each."""
+async def results_of(generation: Generation, request: Request) -> list[SampleResult]:
+    """The finished samples. If the client leaves first, they are ended."""
+    try:
+        return await while_connected(request.receive, generation.finished())
+    finally:
+        generation.abandon()
+
+
+def _event(value: Any) -> bytes:
+    text = msgspec.json.encode(value)
+    # JSON may hold these as they are, but httpx and `str.splitlines` end a line at each.
     for character in "\x85\u2028\u2029":
         text = text.replace(character.encode(), b"\\u%04x" % ord(character))
-    return text
+    return b"data: " + text + b"\n\n"
 
 
 class EventStream(StreamingResponse):
-    """Server-sent JSON events. Notices a lost client also while there is nothing to send."""
+    """Server-sent JSON events, of which an error is the last.
+
+    It notices a lost client also while there is nothing to send.
+    """
 
     def __init__(self, events: AsyncIterator[Any], on_end: Callable[[], None]) -> None:
         async def encoded() -> AsyncIterator[bytes]:
-            async for event in events:
-                yield b"data: " + _one_line(msgspec.json.encode(event)) + b"\n\n"
+            try:
+                async for event in events:
+                    yield _event(event)
+            except RolloutError as error:
+                yield _event(error_body(str(error), error.status))
             yield b"data: [DONE]\n\n"
 
         super().__init__(encoded(), media_type="text/event-stream")

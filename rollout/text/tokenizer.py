@@ -1,21 +1,19 @@
 """Prompts to token ids: plain text and chat messages."""
 
-import inspect
 from typing import Any
 
-from rollout.data.prompts import Messages
-from rollout.errors import InvalidInput, name_some
+from rollout.errors import InvalidInput
+from rollout.protocol.generation import Chat
 from rollout.text.detokenizer import Vocabulary
-
-_REPLY = "0reply0marker0"
+from rollout.text.template import render_chat
 
 
 class Tokenizer:
-    def __init__(self, location: str, longest_text: int, takes_parts: bool = False) -> None:
+    def __init__(self, location: str, longest_text: int, has_vision: bool = False) -> None:
         from transformers import AutoTokenizer
 
         self._longest_text = longest_text
-        self._takes_parts = takes_parts  # the templates of vision models want lists of parts
+        self._has_vision = has_vision
         advice = "name one with --tokenizer-path, or start with --skip-tokenizer-init"
         try:
             self._auto: Any = AutoTokenizer.from_pretrained(location, trust_remote_code=False)
@@ -35,54 +33,27 @@ class Tokenizer:
     def _find_openers(self) -> tuple[str, ...]:
         """How a text begins if it has been through the chat template, or has its BOS already."""
         try:
-            example = self._render([{"role": "user", "content": "a"}])
+            example = render_chat(
+                self._auto, Chat([{"role": "user", "content": "a"}]), self._has_vision
+            )
         except InvalidInput:
             example = ""
         own = [text for text in self.vocabulary.special.values() if example.startswith(text)]
         return tuple(filter(None, [self._auto.bos_token, *own]))
 
-    def _render(self, messages: Messages, /, **variables: Any) -> str:
-        if not self._auto.chat_template:
-            raise InvalidInput("the tokenizer has no chat template, so it cannot take messages")
-        if self._takes_parts:
-            messages = [
-                m | {"content": [{"type": "text", "text": m["content"]}]}
-                if isinstance(m.get("content"), str)
-                else m
-                for m in messages
-            ]
-        try:
-            return self._auto.apply_chat_template(
-                messages, add_generation_prompt=True, tokenize=False, **variables
-            )
-        except Exception as error:  # templates raise what they like
-            raise InvalidInput(f"the chat template refused the messages: {error}") from None
+    def encode(
+        self, prompt: str | Chat, after_reply: bool = False, images: list[str] | None = None
+    ) -> list[int]:
+        """With `after_reply`, the prompt goes on from a reply of the model's, and gets no BOS.
 
-    def encode(self, prompt: str | Messages) -> list[int]:
-        text = prompt if isinstance(prompt, str) else self._render(prompt)
-        return self._encode(text, isinstance(prompt, str) and not text.startswith(self._openers))
-
-    def encode_chat(self, messages: Messages, tools: Any, variables: dict[str, Any]) -> list[int]:
-        """`variables` are the template's. They may not be options, one of which is a template."""
-        options = inspect.signature(self._auto.apply_chat_template).parameters.keys()
-        if taken := sorted(variables.keys() & (options - {"documents"})):
-            raise InvalidInput(f"chat_template_kwargs: {name_some(taken)} cannot be set")
-        return self._encode(self._render(messages, tools=tools or None, **variables), is_bare=False)
-
-    def encode_after_reply(self, addition: str | Messages) -> list[int]:
-        """What follows the model's reply: its turn's end, the messages, the next turn's start.
-
-        The template sees a stand-in for the conversation, so that it cannot rewrite any of it.
+        A chat may hold images only if there is a list of `images` to collect them in.
         """
-        if isinstance(addition, str):
-            return self._encode(addition, is_bare=False)
-        before = [{"role": "user", "content": "a"}, {"role": "assistant", "content": _REPLY}]
-        _, found, text = self._render(before + addition).partition(_REPLY)
-        if not found:
-            raise InvalidInput("the chat template drops earlier replies: append text or ids")
-        return self._encode(text, is_bare=False)
+        if isinstance(prompt, str):
+            return self._encode(prompt, not after_reply and not prompt.startswith(self._openers))
+        text = render_chat(self._auto, prompt, self._has_vision, after_reply, images)
+        return self._encode(text, adds_special_tokens=False)
 
-    def _encode(self, text: str, is_bare: bool) -> list[int]:
+    def _encode(self, text: str, adds_special_tokens: bool) -> list[int]:
         if len(text) > self._longest_text:  # tokenising takes a hundred times the text's memory
             raise InvalidInput(
                 f"the prompt's {len(text)} characters are above the limit of {self._longest_text} "
@@ -93,4 +64,5 @@ class Tokenizer:
         except UnicodeError as error:
             raise InvalidInput(f"the prompt is not valid Unicode: {error}") from None
         # The batch form lets other threads run meanwhile.
-        return self.vocabulary.tokenizer.encode_batch([text], add_special_tokens=is_bare)[0].ids
+        backend = self.vocabulary.tokenizer
+        return backend.encode_batch([text], add_special_tokens=adds_special_tokens)[0].ids

@@ -70,7 +70,7 @@ def test_half_precision_weights_are_computed_in_float32(dtype, tmp_path):
 def test_smollm2_matches_transformers():
     local = Local(SMOL, skip_tokenizer_init=False, threads=None)
     question = "Tom has 3 boxes of 12 pencils and gives 7 away. How many are left? Explain."
-    prompt = local.intake.encode([{"role": "user", "content": question}])
+    prompt = local.builder.encode([{"role": "user", "content": question}])
     oracle = AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
     assert largest_gap(local, oracle, prompt) < 1e-3
 

@@ -1,11 +1,10 @@
 """An engine's core in the test's own process, stepped by hand."""
 
-from msgspec.structs import replace
-
 from rollout import SamplingParams, Settings
 from rollout.engine.process.startup import build_core, build_runner
-from rollout.frontend.intake import Intake
+from rollout.frontend.builder import RequestBuilder
 from rollout.frontend.model import resolve_model
+from rollout.protocol.generation import PromptCall
 from rollout.protocol.messages import Logprobs, Place
 from tests.support.device import device_settings
 
@@ -18,13 +17,20 @@ class Local:
         start = model.start_command()
         runner, started = build_runner(start, Place(threads=settings.get("threads")))
         self.core, self.staging = build_core(start, runner, started), runner.staging
-        self.intake = Intake(model, settings["max_total_tokens"])
+        self.builder = RequestBuilder(model, settings["max_total_tokens"])
         self.tokens, self.scores, self.last = {}, {}, {}
 
     def submit(self, prompt, logprobs=None, resumed=0, stream_interval=0, **params):
         params = SamplingParams(**{"ignore_eos": True, "max_new_tokens": 24} | params)
-        (request,) = self.intake.requests(prompt, params, logprobs or Logprobs(), resumed)
-        self.core.submit([replace(request, stream_interval=stream_interval)])
+        call = PromptCall(
+            prompt,
+            params,
+            logprobs or Logprobs(),
+            resumed_tokens=resumed,
+            stream_interval=stream_interval,
+        )
+        (request,) = self.builder.requests(call)
+        self.core.submit([request])
         return request.key
 
     def run(self, steps=10**9):

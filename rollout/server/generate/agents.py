@@ -1,10 +1,11 @@
 """Routes around generation for agents: sessions, tool calls and reasoning."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
 from fastapi import APIRouter, Request, Response
 from msgspec import Meta, Struct
 
+from rollout.dialects.openai.chat import Tool
 from rollout.errors import InvalidInput
 from rollout.protocol.settings import ReasoningParser, Seconds, ToolParser
 from rollout.server.http import Json, Ready, read_body
@@ -12,16 +13,6 @@ from rollout.server.schemas import takes
 from rollout.text.parsers import split_reasoning, split_tool_calls
 
 router = APIRouter(tags=["agents"])
-
-
-class Function(Struct, omit_defaults=True):
-    name: str
-    description: str | None = None
-    parameters: dict[str, Any] | None = None
-
-
-class Tool(Struct):
-    function: Function
 
 
 class OpenSessionBody(Struct):

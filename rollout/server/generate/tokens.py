@@ -6,8 +6,9 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 from msgspec import Struct
 
-from rollout.data.prompts import Messages, as_prompt
+from rollout.data.prompts import Messages
 from rollout.errors import InvalidInput
+from rollout.protocol.generation import Chat
 from rollout.server.http import Json, Ready, read_body
 from rollout.server.schemas import takes
 
@@ -28,17 +29,12 @@ async def tokenize(request: Request, frontend: Ready) -> Response:
     body, tokenizer = await read_body(request, TokenizeBody), frontend.model.tokenizer
     if tokenizer is None:
         raise InvalidInput("send token ids: the server was started with --skip-tokenizer-init")
-    given = body.prompt if body.messages is None else body.messages
-    if given is None or None not in (body.prompt, body.messages):
-        raise InvalidInput("give exactly one of prompt and messages")
-    if not isinstance(given, str):
-        as_prompt(given, "messages")
-    is_addition = body.after_reply or (isinstance(given, str) and not body.add_special_tokens)
-    encode = tokenizer.encode_after_reply if is_addition else tokenizer.encode
-    if body.messages and not is_addition:
-        ids = await asyncio.to_thread(
-            tokenizer.encode_chat, body.messages, body.tools, body.chat_template_kwargs
-        )
+    if body.messages is not None and body.prompt is None:
+        chat = Chat(body.messages, body.tools, body.chat_template_kwargs)
+        ids = await asyncio.to_thread(tokenizer.encode, chat, body.after_reply)
+    elif body.prompt is not None and body.messages is None:
+        is_addition = body.after_reply or not body.add_special_tokens
+        ids = await asyncio.to_thread(tokenizer.encode, body.prompt, is_addition)
     else:
-        ids = await asyncio.to_thread(encode, given)
-    return Json({"tokens": ids, "count": len(ids), "max_model_len": frontend.intake.limit})
+        raise InvalidInput("give exactly one of prompt and messages")
+    return Json({"tokens": ids, "count": len(ids), "max_model_len": frontend.builder.limit})

@@ -44,12 +44,14 @@ async def _load(
         raise InvalidInput(f"LoRA is not supported for {frontend.model.spec.model_type}")
     if files.is_private and frontend.settings.nnodes > 1:
         raise InvalidInput("on several nodes, an adapter must come from a path that all can read")
-    options = {
-        "pinned": body.pinned,
-        "weight_version": body.weight_version,
-        "checksum": body.checksum,
-    }
-    await frontend.adapters.load(body.lora_name, files, config, **options)
+    await frontend.adapters.load(
+        body.lora_name,
+        files,
+        config,
+        pinned=body.pinned,
+        weight_version=body.weight_version,
+        checksum=body.checksum,
+    )
     return _loaded(frontend)
 
 

@@ -211,3 +211,19 @@ def test_each_demanded_tool_keeps_its_own_definitions(api):
         ("f", "f"),
         ("g", "g"),
     }
+
+
+def test_chat_and_tokenize_give_the_same_ids_for_the_same_messages(server):
+    call = {"function": {"name": "weather", "arguments": '{"city": "Oslo"}'}}
+    chat = {
+        "messages": [
+            {"role": "user", "content": [{"type": "text", "text": t} for t in ("H", "i")]},
+            {"role": "assistant", "content": None, "tool_calls": [call]},
+        ],
+        "tools": [{"function": {"name": "weather"}}],
+        "chat_template_kwargs": {"mood": "calm"},
+    }
+    reply = server.ok("/v1/chat/completions", **chat, max_tokens=1, return_token_ids=True)
+    expected = encode("[weather]calm(Oslo)<s>user: Hi<|end|>\nassistant: <|end|>\nassistant: ")
+    assert reply["choices"][0]["prompt_token_ids"] == expected
+    assert server.ok("/tokenize", **chat)["tokens"] == expected

@@ -1,34 +1,41 @@
 """`/v1/chat/completions`, with tools and reasoning."""
 
-import asyncio
 import contextlib
 import json
 import uuid
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from fastapi import APIRouter, Request, Response
+from msgspec import Struct
 
-from rollout.data.prompts import Messages, as_prompt
+from rollout.data.prompts import Messages
+from rollout.dialects.common import Endpoint
+from rollout.dialects.openai.common import (
+    CommonBody,
+    Completion,
+    finish_reason,
+    finite,
+    sampling_fields,
+    to_call,
+)
 from rollout.errors import InvalidInput
+from rollout.protocol.generation import Chat, GenerateCall, SampleResult
+from rollout.protocol.messages import Logprobs, Token
 from rollout.protocol.sampling import Natural
 from rollout.protocol.settings import ReasoningParser, ToolParser
 from rollout.protocol.validation import convert
-from rollout.server.generate.agents import Tool
-from rollout.server.generate.body import GenerateBody
-from rollout.server.generate.limits import admit
-from rollout.server.generate.openai import (
-    CommonBody,
-    finish_reason,
-    finite,
-    respond,
-    sampling_params,
-)
-from rollout.server.http import Ready, read_fields
-from rollout.server.schemas import takes
+from rollout.text.detokenizer import Vocabulary
 from rollout.text.parsers import ToolCall, as_calls, split_reasoning, split_tool_calls
 
-router = APIRouter(tags=["OpenAI"])
+
+class Function(Struct, omit_defaults=True):
+    name: str
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+
+
+class Tool(Struct):
+    function: Function
 
 
 class ChatBody(CommonBody, kw_only=True):
@@ -41,17 +48,6 @@ class ChatBody(CommonBody, kw_only=True):
     parallel_tool_calls: bool = True
     chat_template_kwargs: dict[str, Any] = {}  # noqa: RUF012
     separate_reasoning: bool = True
-
-
-def _for_template(messages: Any) -> Messages:
-    """Templates take a call's arguments as an object, and OpenAI's clients send them as text."""
-    for message in messages:
-        for call in convert(
-            message.get("tool_calls", []), list[dict[str, Any]], "messages.tool_calls"
-        ):
-            with contextlib.suppress(KeyError, TypeError, ValueError, RecursionError):
-                call["function"]["arguments"] = json.loads(call["function"]["arguments"])
-    return messages
 
 
 def _moved(schema: Any, home: str) -> Any:
@@ -93,20 +89,23 @@ def _forcing_schema(body: ChatBody) -> str | None:
 
 
 @dataclass
-class _Choice:
+class _ChatChoices:
     body: ChatBody
+    vocabulary: Vocabulary
     tool_parser: ToolParser | Literal["json"] | None
     reasoning_parser: ReasoningParser | None
-    is_thinking: bool  # the prompt ends inside the think tags
-    text: str = ""
-    sent: tuple[int, int, int] | None = None  # how much reasoning and content, and how many calls
+    # By sample: how much reasoning and content, and how many calls, have been sent.
+    sent: dict[int, tuple[int, int, int]] = field(default_factory=dict)
 
-    def _split(self, is_final: bool) -> tuple[str, str, list[ToolCall]]:
-        reasoning, content, names = "", self.text, [tool.function.name for tool in self.body.tools]
+    def _split(self, result: SampleResult) -> tuple[str, str, list[ToolCall]]:
+        """The sample's text so far as reasoning, content and calls."""
+        reasoning, content = "", result.text or ""
+        is_final = result.latest.finish is not None
+        names = [tool.function.name for tool in self.body.tools]
         if self.reasoning_parser:
-            reasoning, content = split_reasoning(
-                content, self.reasoning_parser, is_final, self.is_thinking
-            )
+            prompt_end = self.vocabulary.decode(result.request.prompt[-8:])
+            is_open = prompt_end.rstrip().endswith("<think>")
+            reasoning, content = split_reasoning(content, self.reasoning_parser, is_final, is_open)
         if self.tool_parser is None:
             return reasoning, content, []
         if self.tool_parser != "json":
@@ -116,11 +115,10 @@ class _Choice:
                 return reasoning, "", calls
         return reasoning, content if is_final else "", []
 
-    def render(self, reply: dict[str, Any]) -> dict[str, Any]:
-        self.text, reason = self.text + reply["text"], finish_reason(reply)
-        reasoning, content, calls = self._split(is_final=reason is not None)
-        thought, said, called = self.sent or (0, 0, 0)
-        message: dict[str, Any] = {} if self.sent else {"role": "assistant"}
+    def render(self, result: SampleResult) -> dict[str, Any]:
+        reasoning, content, calls = self._split(result)
+        message: dict[str, Any] = {} if result.index in self.sent else {"role": "assistant"}
+        thought, said, called = self.sent.get(result.index, (0, 0, 0))
         message["content"] = content[said:] or (None if calls or reasoning else "")
         if reasoning[thought:]:
             message["reasoning_content"] = reasoning[thought:]
@@ -134,70 +132,51 @@ class _Choice:
                 }
                 for index, call in enumerate(calls[called:], called)
             ]
-        self.sent = len(reasoning), len(content), len(calls)
+        self.sent[result.index] = len(reasoning), len(content), len(calls)
+        reason = finish_reason(result)
         return {
             "delta" if self.body.stream else "message": message,
-            "logprobs": _logprobs(reply["meta_info"]) if self.body.logprobs else None,
+            "logprobs": self._logprobs(result.new_tokens) if self.body.logprobs else None,
             "finish_reason": "tool_calls" if calls and reason == "stop" else reason,
         }
 
+    def _logprobs(self, tokens: list[Token]) -> dict[str, Any]:
+        def entry(logprob: float, token: int) -> dict[str, Any]:
+            text = self.vocabulary.decode([token])
+            encoded = None if "\ufffd" in text else list(text.encode())  # None: half a character
+            return {"token": text, "logprob": finite(logprob), "bytes": encoded}
 
-def _logprobs(meta: dict[str, Any]) -> dict[str, Any]:
-    def entry(logprob: float, _: int, text: str) -> dict[str, Any]:
-        is_whole = "\ufffd" not in text
-        return {
-            "token": text,
-            "logprob": finite(logprob),
-            "bytes": list(text.encode()) if is_whole else None,
-        }
-
-    own = meta["output_token_logprobs"]
-    tops = meta.get("output_top_logprobs") or [[]] * len(own)
-    pairs = zip(own, tops, strict=True)
-    return {"content": [entry(*x) | {"top_logprobs": [entry(*y) for y in top]} for x, top in pairs]}
+        content = [
+            entry(token.logprob, token.id) | {"top_logprobs": [entry(*x) for x in token.top or ()]}
+            for token in tokens
+        ]
+        return {"content": content}
 
 
-@router.post("/v1/chat/completions", openapi_extra=takes(ChatBody))
-async def chat_completions(request: Request, frontend: Ready) -> Response:
-    body, settings = convert(fields := await read_fields(request), ChatBody), frontend.settings
-    if (tokenizer := frontend.model.tokenizer) is None:
+def translate(fields: dict[str, Any], endpoint: Endpoint) -> tuple[GenerateCall, Completion]:
+    body, settings = convert(fields, ChatBody), endpoint.settings
+    if endpoint.vocabulary is None:
         raise InvalidInput("messages: the server was started with --skip-tokenizer-init")
-    images: list[str] = []
-    messages = _for_template(
-        as_prompt(body.messages, "messages", images if frontend.model.spec.has_vision else None)
-    )
     most = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
-    params = sampling_params(fields, body, most)
-    admit(frontend, GenerateBody(sampling_params=params, top_logprobs_num=body.top_logprobs))
-    prompt = await asyncio.to_thread(
-        tokenizer.encode_chat, messages, fields.get("tools"), body.chat_template_kwargs
-    )
+    sampling = sampling_fields(fields, body, most)
+    endpoint.check_batch(1, body.top_logprobs)
 
     tool_parser: ToolParser | Literal["json"] | None = None
     if schema := _forcing_schema(body):
-        params["json_schema"], tool_parser = schema, "json"
+        sampling["json_schema"], tool_parser = schema, "json"
     elif body.tools and body.tool_choice == "auto":
         if (tool_parser := settings.tool_call_parser) is None:
             raise InvalidInput(
                 "tools: start the server with --tool-call-parser, or set tool_choice"
             )
-        params.setdefault("skip_special_tokens", False)  # some models mark calls with one
-    is_free = not any(params.get(key) for key in ("json_schema", "regex", "ebnf"))
+        sampling.setdefault("skip_special_tokens", False)  # some models mark calls with one
+    is_free = not any(sampling.get(key) for key in ("json_schema", "regex", "ebnf"))
     reasoning_parser = settings.reasoning_parser if body.separate_reasoning and is_free else None
-    is_thinking = tokenizer.vocabulary.decode(prompt[-8:]).rstrip().endswith("<think>")
-    translated = {
-        "input_ids": prompt,
-        "image_data": images,
-        "sampling_params": params,
-        "return_logprob": body.logprobs,
-        "top_logprobs_num": body.top_logprobs,
-        "return_text_in_logprobs": True,
-    }
-    return await respond(
-        request,
-        frontend,
-        body,
-        translated,
-        "chat.completion",
-        lambda _: _Choice(body, tool_parser, reasoning_parser, is_thinking),
-    )
+
+    # The template gets the tools as they were sent, with the keys that `Tool` leaves out.
+    chat = Chat(body.messages, fields.get("tools", []), body.chat_template_kwargs)
+    logprobs = Logprobs(top=body.top_logprobs if body.logprobs else 0)
+    choices = _ChatChoices(body, endpoint.vocabulary, tool_parser, reasoning_parser)
+    kind = "chat.completion.chunk" if body.stream else "chat.completion"
+    call = to_call(body, sampling, [chat], logprobs, endpoint)
+    return call, Completion(body, kind, choices.render, endpoint)

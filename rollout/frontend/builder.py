@@ -1,27 +1,37 @@
-"""Check a prompt and its parameters against the model, so that the engine never has to refuse."""
+"""Turn a call into requests, checked against the model so that the engine never has to refuse."""
 
+import contextlib
 import itertools
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 from rollout.data.prompts import Prompt
 from rollout.errors import InvalidInput, name_some
 from rollout.frontend.model import Model
-from rollout.protocol.messages import Grammar, Logprobs, Processor, Request
-from rollout.protocol.sampling import SamplingParams, as_list, derive_seed, fresh_seed
+from rollout.frontend.requests import LiveRequest
+from rollout.protocol.generation import Chat, Embeddings, GenerateCall, PromptCall
+from rollout.protocol.messages import AdapterRef, ExpandedPrompt, Grammar, Logprobs, Request
+from rollout.protocol.sampling import SamplingParams, as_list, seeds_for
 from rollout.text.stops import compile_stop_regex
 
 _NO_TOKENIZER = "the server was started with --skip-tokenizer-init"
-_OWN_LOGPROB = Logprobs()
 
 
-def _can_travel(value: object, depth: int = 32) -> bool:
+@contextlib.contextmanager
+def _naming_the_prompt(call: GenerateCall, index: int) -> Iterator[None]:
+    try:
+        yield
+    except InvalidInput as error:
+        raise InvalidInput(f"{error} (prompt {index})" if call.is_batch else str(error)) from None
+
+
+def _fits_msgpack(value: object, depth: int = 32) -> bool:
     if isinstance(value, dict | list):
         inner = value.values() if isinstance(value, dict) else value
-        return depth > 0 and all(_can_travel(each, depth - 1) for each in inner)
+        return depth > 0 and all(_fits_msgpack(each, depth - 1) for each in inner)
     return not isinstance(value, int) or -(2**63) <= value < 2**64
 
 
-class Intake:
+class RequestBuilder:
     def __init__(self, model: Model, pool_tokens: int) -> None:
         self._spec = model.spec
         self._tokenizer = model.tokenizer
@@ -34,64 +44,103 @@ class Intake:
             (pool_tokens, "the KV pool's size (--max-total-tokens)"),
         )
 
-    def encode(self, prompt: Prompt, is_addition: bool = False) -> list[int]:
-        if isinstance(prompt, list) and not (prompt and isinstance(prompt[0], dict)):
-            return prompt  # type: ignore[return-value]
+    def encode(
+        self,
+        prompt: Prompt | Chat | Embeddings,
+        after_reply: bool = False,
+        images: list[str] | None = None,
+    ) -> list[int]:
+        if isinstance(prompt, Embeddings):
+            return [0] * prompt.count
+        if isinstance(prompt, list):
+            if not (prompt and isinstance(prompt[0], dict)):
+                return prompt  # type: ignore[return-value]
+            prompt = Chat(prompt)
         if self._tokenizer is None:
             raise InvalidInput(f"text: send input_ids instead, since {_NO_TOKENIZER}")
         if not prompt:
             raise InvalidInput("text: the prompt is empty")
-        return (self._tokenizer.encode_after_reply if is_addition else self._tokenizer.encode)(
-            prompt
-        )
+        return self._tokenizer.encode(prompt, after_reply, images)
+
+    def encode_call(
+        self, call: GenerateCall, history: list[int]
+    ) -> list[tuple[list[int], list[str]]]:
+        """Each prompt's ids after a session's `history`, and where its images come from."""
+        encoded = []
+        for index, each in enumerate(call.prompts):
+            images = list(each.images)
+            with _naming_the_prompt(call, index):
+                ids = self.encode(
+                    each.prompt, bool(history), images if self._spec.has_vision else None
+                )
+            encoded.append((history + ids, images))
+        return encoded
+
+    def live_requests(
+        self, call: GenerateCall, prompts: list[ExpandedPrompt], adapters: dict[str, AdapterRef]
+    ) -> list[LiveRequest]:
+        """The call's samples, one prompt after another."""
+        lives: list[LiveRequest] = []
+        for index, (each, prompt) in enumerate(zip(call.prompts, prompts, strict=True)):
+            with _naming_the_prompt(call, index):
+                requests = self.requests(each, prompt, adapters.get(each.adapter or ""))
+            is_numbered = each.params.n > 1 or (call.is_batch and call.has_one_rid)
+            for sample, request in enumerate(requests):
+                number = len(lives) if call.has_one_rid else sample
+                name = f"{each.rid}_{number}" if each.rid and is_numbered else each.rid
+                lives.append(LiveRequest(request, name, caller_id=each.rid or None))
+        return lives
 
     def requests(
         self,
-        prompt: list[int],
-        params: SamplingParams,
-        logprobs: Logprobs = _OWN_LOGPROB,
-        resumed_tokens: int = 0,
-        stream_interval: int = 0,
-        processor: Processor | None = None,
+        call: PromptCall,
+        expanded: ExpandedPrompt | None = None,
+        adapter: AdapterRef | None = None,
     ) -> list[Request]:
-        """One request for each of the `n` samples."""
+        """One request for each of the `n` samples. `expanded` is the prompt, if already encoded."""
+        expanded = expanded or ExpandedPrompt(self.encode(call.prompt), [])
+        prompt, params, processor = expanded.prompt, call.params, call.processor
         self.check_params(params)
         if processor and processor.name not in self._processors:
             known = name_some(self._processors) or "none (--logit-processors)"
             raise InvalidInput(
                 f"custom_logit_processor must be a name, never code; there are: {known}"
             )
-        if processor and not _can_travel(processor.params):
+        if processor and not _fits_msgpack(processor.params):
             raise InvalidInput("sampling_params.custom_params: nested too deep, or above 64 bits")
-        if self._truncates and not resumed_tokens:
+        if self._truncates and not call.resumed_tokens:
             prompt = prompt[: self.limit - 1]
         grammar = self._grammar(params)
-        max_new_tokens = self.check_prompt(prompt, params, resumed_tokens)
-        self._check_logprobs(logprobs, len(prompt))
+        max_new_tokens = self._check_prompt(prompt, params, call.resumed_tokens)
+        self._check_logprobs(call.logprobs, len(prompt))
         stop_ids = frozenset(
             [] if params.ignore_eos else self._spec.eos_token_id + (params.stop_token_ids or [])
         )
         if params.min_new_tokens and len(stop_ids) == self._spec.vocab_size:
             raise InvalidInput("sampling_params.min_new_tokens: every token is a stop token")
-        seed = fresh_seed() if params.sampling_seed is None else params.sampling_seed
         return [
             Request(
                 key=next(self._keys),
                 prompt=prompt,
                 params=params,
-                seed=seed if params.n == 1 else derive_seed(seed, sample),
+                seed=seed,
                 max_new_tokens=max_new_tokens,
                 stop_ids=stop_ids,
-                resumed_tokens=resumed_tokens,
-                logprobs=logprobs,
-                stream_interval=stream_interval,
+                resumed_tokens=call.resumed_tokens,
+                logprobs=call.logprobs,
+                stream_interval=call.stream_interval,
                 grammar=grammar,
                 processor=processor,
+                adapter=adapter,
+                images=expanded.images,
+                embeddings=call.prompt.rows if isinstance(call.prompt, Embeddings) else None,
+                hidden_states=call.hidden_states,
+                wants_routes=call.wants_routes,
             )
-            for sample in range(params.n)
+            for seed in seeds_for(params)
         ]
 
-    def check_prompt(self, prompt: list[int], params: SamplingParams, resumed: int = 0) -> int:
+    def _check_prompt(self, prompt: list[int], params: SamplingParams, resumed: int) -> int:
         """Returns the most tokens that it may generate."""
         if not prompt:
             raise InvalidInput("input_ids: the prompt is empty")

@@ -1,0 +1,92 @@
+"""Embeddings and the scores of reward models: SGLang's `/encode`, and OpenAI's `/v1/embeddings`."""
+
+import base64
+from typing import Any, Literal
+
+import numpy as np
+from msgspec import Struct
+
+from rollout.dialects.common import Endpoint, RequestId, each_of, read_prompts, read_texts_or_ids
+from rollout.errors import InvalidInput, RolloutError, Unavailable
+from rollout.protocol.generation import GenerateCall, PromptCall, SampleResult
+from rollout.protocol.sampling import SamplingParams
+from rollout.protocol.settings import Count
+
+_NO_OUTPUT = SamplingParams(max_new_tokens=0)
+
+
+def _check(endpoint: Endpoint, dimensions: int | None) -> None:
+    spec = endpoint.spec
+    if spec.task == "generate":
+        raise InvalidInput("this model generates: start it with --is-embedding to get embeddings")
+    if dimensions and (spec.task != "embed" or dimensions > spec.hidden_size):
+        raise InvalidInput(
+            f"dimensions: only an embedding can be cut, to at most {spec.hidden_size}"
+        )
+
+
+def _vector(result: SampleResult, endpoint: Endpoint, dimensions: int | None) -> np.ndarray:
+    """A prompt's last hidden state: through the score head if there is one, else normalised."""
+    vector = np.frombuffer(result.latest.hidden_states, "<f4")[:dimensions]
+    if not len(vector):
+        raise Unavailable("the request was interrupted before its end: send it again")
+    if not np.isfinite(vector).all():
+        raise RolloutError("the model's output is not finite")
+    if endpoint.spec.task == "embed":
+        return vector / max(np.linalg.norm(vector), np.float32(1e-12))
+    return vector
+
+
+class EncodeBody(Struct):
+    text: str | list[str] | None = None
+    input_ids: list[int | list[int]] | None = None
+    rid: RequestId | list[RequestId] | None = None
+    lora_path: str | None = None
+    dimensions: Count | None = None
+
+    def to_call(self, endpoint: Endpoint) -> GenerateCall:
+        _check(endpoint, self.dimensions)
+        prompts, is_batch = read_prompts(self.text, self.input_ids)
+        endpoint.check_batch(len(prompts))
+        calls = [
+            PromptCall(prompt, _NO_OUTPUT, rid=rid, adapter=self.lora_path, hidden_states="pooled")
+            for prompt, rid in zip(prompts, each_of("rid", self.rid, len(prompts)), strict=True)
+        ]
+        return GenerateCall(calls, is_batch, has_one_rid=isinstance(self.rid, str))
+
+    def reply(self, result: SampleResult, endpoint: Endpoint) -> dict[str, Any]:
+        meta = {
+            "id": result.id,
+            "prompt_tokens": len(result.request.prompt),
+            "weight_version": result.latest.version,
+        }
+        return {"embedding": _vector(result, endpoint, self.dimensions).tolist(), "meta_info": meta}
+
+
+class EmbeddingsBody(Struct):
+    input: str | list[str | int | list[int]]
+    model: str = ""
+    dimensions: Count | None = None
+    encoding_format: Literal["float", "base64"] = "float"
+
+    def to_call(self, endpoint: Endpoint) -> GenerateCall:
+        _check(endpoint, self.dimensions)
+        prompts, is_batch = read_texts_or_ids(self.input)
+        endpoint.check_batch(len(prompts))
+        calls = [PromptCall(prompt, _NO_OUTPUT, hidden_states="pooled") for prompt in prompts]
+        return GenerateCall(calls, is_batch)
+
+    def reply(self, results: list[SampleResult], endpoint: Endpoint) -> dict[str, Any]:
+        def spell(vector: np.ndarray) -> Any:
+            if self.encoding_format == "float":
+                return vector.tolist()
+            return base64.b64encode(vector.astype("<f4").tobytes()).decode()
+
+        vectors = (_vector(result, endpoint, self.dimensions) for result in results)
+        data = [
+            {"object": "embedding", "index": index, "embedding": spell(vector)}
+            for index, vector in enumerate(vectors)
+        ]
+        tokens = sum(len(result.request.prompt) for result in results)
+        usage = {"prompt_tokens": tokens, "total_tokens": tokens}
+        return {"object": "list", "data": data, "model": self.model, "usage": usage}

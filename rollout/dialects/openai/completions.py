@@ -1,0 +1,85 @@
+"""`/v1/completions`."""
+
+import itertools
+from typing import Any
+
+from rollout.dialects.common import Endpoint, read_texts_or_ids
+from rollout.dialects.openai.common import (
+    CommonBody,
+    Completion,
+    finish_reason,
+    finite,
+    sampling_fields,
+    to_call,
+)
+from rollout.errors import InvalidInput
+from rollout.protocol.generation import GenerateCall, SampleResult
+from rollout.protocol.messages import Logprobs, Token
+from rollout.protocol.sampling import Natural
+from rollout.protocol.validation import convert
+from rollout.text.detokenizer import Vocabulary
+
+
+class CompletionBody(CommonBody, kw_only=True):
+    prompt: str | list[str | int | list[int]]
+    max_tokens: Natural | None = 16
+    logprobs: Natural | None = None
+    echo: bool = False
+    best_of: int | None = None
+    suffix: str = ""
+
+
+class _TextChoices:
+    def __init__(self, body: CompletionBody, vocabulary: Vocabulary | None) -> None:
+        self._body = body
+        self._vocabulary = vocabulary
+        self._offsets: dict[int, int] = {}  # by sample: where in its text the next token begins
+
+    def render(self, result: SampleResult) -> dict[str, Any]:
+        text, tokens = result.new_text, result.new_tokens
+        if result.index not in self._offsets:
+            self._offsets[result.index] = 0
+            tokens = result.scored_prompt + tokens
+            if self._body.echo and self._vocabulary:
+                text = self._vocabulary.decode(result.request.prompt, skip_special=True) + text
+        logprobs = None if self._body.logprobs is None else self._logprobs(tokens, result.index)
+        return {"text": text, "logprobs": logprobs, "finish_reason": finish_reason(result)}
+
+    def _text_of(self, token: int) -> str:
+        return self._vocabulary.decode([token]) if self._vocabulary else f"token_id:{token}"
+
+    def _top(self, top: list[tuple[float, int]]) -> dict[str, float | None]:
+        """The best comes last, so that it wins where two tokens have one text."""
+        return {self._text_of(i) or f"token_id:{i}": finite(value) for value, i in reversed(top)}
+
+    def _logprobs(self, tokens: list[Token], sample: int) -> dict[str, Any]:
+        vocabulary, texts = self._vocabulary, [self._text_of(token.id) for token in tokens]
+        lengths = [
+            len(text) if vocabulary and token.id not in vocabulary.special else 0
+            for token, text in zip(tokens, texts, strict=True)
+        ]
+        *offsets, self._offsets[sample] = itertools.accumulate(
+            lengths, initial=self._offsets[sample]
+        )
+        tops = [token.top and self._top(token.top) for token in tokens if self._body.logprobs]
+        return {
+            "tokens": texts,
+            "token_logprobs": [finite(token.logprob) for token in tokens],
+            "text_offset": offsets,
+            "top_logprobs": tops or None,
+        }
+
+
+def translate(fields: dict[str, Any], endpoint: Endpoint) -> tuple[GenerateCall, Completion]:
+    body = convert(fields, CompletionBody)
+    if body.suffix or body.best_of not in (None, body.n):
+        raise InvalidInput("suffix, and a best_of other than n, are not supported")
+    prompts, is_batch = read_texts_or_ids(body.prompt)
+    sampling = sampling_fields(fields, body, body.max_tokens)
+    endpoint.check_batch(len(prompts), body.logprobs or 0, sampling)
+    logprobs = Logprobs()
+    if body.logprobs is not None:
+        logprobs = Logprobs(prompt_start=0 if body.echo else None, top=body.logprobs)
+    call = to_call(body, sampling, prompts, logprobs, endpoint, is_batch)
+    render = _TextChoices(body, endpoint.vocabulary).render
+    return call, Completion(body, "text_completion", render, endpoint)

@@ -1,0 +1,1 @@
+"""SGLang's `/generate`, and the form of it that Vertex AI calls."""

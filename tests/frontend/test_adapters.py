@@ -1,0 +1,30 @@
+"""An adapter stays on the engine from when a call chooses it until that call is submitted."""
+
+import asyncio
+from types import SimpleNamespace
+
+from rollout.frontend.adapters import Adapters, PeftConfig
+from rollout.protocol.commands import DropAdapter, Files
+
+
+def test_a_reserved_adapter_is_neither_evicted_nor_dropped():
+    async def story():
+        sent = []
+        engine = SimpleNamespace(send=sent.append, call=lambda _: asyncio.sleep(0))
+        adapters = Adapters(engine, SimpleNamespace(adapters=set), most=2)
+
+        async def load(name):
+            options = {"pinned": False, "weight_version": None, "checksum": None}
+            await adapters.load(name, Files([]), PeftConfig(), **options)
+
+        await load("chosen")
+        with adapters.reserve({"chosen"}) as refs:
+            for name in "abc":
+                await load(name)
+            assert adapters.names == ["chosen", "b", "c"]
+            adapters.unload("chosen")
+            assert DropAdapter(refs["chosen"].key) not in sent
+        await load("d")
+        assert DropAdapter(refs["chosen"].key) in sent
+
+    asyncio.run(story())

@@ -23,7 +23,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from checks.shapes import QWEN3_06B, TOY
 from trainer_bridge import RolloutClient, WeightSync
-from trainer_bridge.sync.group import Group
+from trainer_bridge.sync.update_group import UpdateGroup
 
 PUSHES = 3
 RECOVERY_SECONDS = 30
@@ -50,7 +50,7 @@ def train(folder, url, version, dies):
     Path(folder, "attached").touch()
     with RolloutClient(url) as client:
         sync = WeightSync(client, engine, version=version, bucket_bytes=bucket_bytes)
-        backend = sync._sender._group._backend[0].name()
+        backend = sync._sender.transport.group._backend[0].name()
         check(
             backend == ("nccl" if torch.cuda.is_available() else "gloo"), f"joined over {backend}"
         )
@@ -69,17 +69,17 @@ def train(folder, url, version, dies):
 
 def die_in_second_broadcast():
     """The server has staged one bucket and been told of the next, but gets none of its bytes."""
-    broadcast = Group.broadcast
+    broadcast = UpdateGroup.broadcast
 
     def die(*_):
         time.sleep(0.5)
         os.kill(os.getpid(), signal.SIGKILL)
 
     def first(*args):
-        Group.broadcast = die
+        UpdateGroup.broadcast = die
         broadcast(*args)
 
-    Group.broadcast = first
+    UpdateGroup.broadcast = first
 
 
 def run_trainer(*arguments):

@@ -3,7 +3,6 @@
 import asyncio
 import os
 import tempfile
-import threading
 import weakref
 from collections.abc import Coroutine, Mapping, Sequence
 from concurrent.futures import Future
@@ -23,6 +22,7 @@ from rollout.protocol.messages import InFlight, Logprobs, Request
 from rollout.protocol.sampling import Natural, SamplingParams, checked_params
 from rollout.protocol.settings import Settings
 from rollout.protocol.validation import convert
+from rollout.runtime.loop_thread import LoopThread, other_tasks
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -53,31 +53,17 @@ def _as_sample(result: SampleResult) -> Sample:
     )
 
 
-def _run_loop(
-    settings: Settings, ready: Future[tuple[asyncio.AbstractEventLoop, Frontend]]
-) -> None:
-    async def main() -> None:
-        try:
-            frontend = Frontend(settings)
-            await frontend.start()
-        except BaseException as error:
-            return ready.set_exception(error)
-        ready.set_result((asyncio.get_running_loop(), frontend))
-        await asyncio.shield(frontend.engine.stopped)
-        # Let every caller hear of it before the loop ends.
-        while others := asyncio.all_tasks() - {asyncio.current_task()}:
-            await asyncio.wait(others)
-
-    asyncio.run(main())
+async def _start_frontend(settings: Settings) -> Frontend:
+    frontend = Frontend(settings)
+    await frontend.start()
+    return frontend
 
 
-def _shut_down(
-    loop: asyncio.AbstractEventLoop, frontend: Frontend, thread: threading.Thread
-) -> None:
-    if not loop.is_closed():
-        loop.call_soon_threadsafe(frontend.close)
-    if thread is not threading.current_thread():
-        thread.join()
+async def _shut_down(frontend: Frontend | None) -> None:
+    if frontend:
+        frontend.close()
+    while others := other_tasks():  # so that every caller hears of it before the loop ends
+        await asyncio.wait(others)
 
 
 class Engine:
@@ -91,11 +77,13 @@ class Engine:
         """`options` are fields of `Settings`, and replace those in `settings`."""
         paths = {k: os.fspath(v) for k, v in options.items() if isinstance(v, os.PathLike)}
         self.settings = convert((asdict(settings) if settings else {}) | options | paths, Settings)
-        ready: Future[tuple[asyncio.AbstractEventLoop, Frontend]] = Future()
-        thread = threading.Thread(target=_run_loop, args=(self.settings, ready), daemon=True)
-        thread.start()
-        self._loop, self._frontend = ready.result()
-        self._finalizer = weakref.finalize(self, _shut_down, self._loop, self._frontend, thread)
+        self._loop = loop = LoopThread("engine")
+        try:
+            self._frontend = frontend = loop.run(_start_frontend(self.settings))
+        except BaseException:
+            loop.close(_shut_down(None))
+            raise
+        self._finalizer = weakref.finalize(self, lambda: loop.close(_shut_down(frontend)))
 
     def _start(self, work: Coroutine[Any, Any, Result]) -> Future[Result]:
         try:
@@ -103,7 +91,7 @@ class Engine:
         except Unavailable:
             work.close()
             raise
-        return asyncio.run_coroutine_threadsafe(work, self._loop)
+        return self._loop.start(work)
 
     def submit(
         self,

@@ -3,17 +3,32 @@
 import asyncio
 import contextlib
 import functools
-import threading
 from collections.abc import Callable, Coroutine, Iterator, Sequence
-from concurrent.futures import Future
+from dataclasses import dataclass
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
-from rollout.client.client import AsyncRolloutClient
-from rollout.errors import InvalidInput, Unavailable
+from rollout.client.client import AsyncRolloutClient, fleet_of
+from rollout.client.fleet import Fleet
+from rollout.errors import InvalidInput
 from rollout.protocol.messages import PauseMode
+from rollout.runtime.loop_thread import LoopThread, other_tasks
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
+
+CLOSE_SECONDS = 5.0  # for tasks to end once they are cancelled
+
+
+@dataclass
+class Connection:
+    """A blocking client's parts, for the stream and the weight sync that are built on it."""
+
+    client: AsyncRolloutClient
+    fleet: Fleet
+    loop: LoopThread  # the two above may be used only on this
+    # While a `WeightSync` is open: a collective call that brings servers up to date if they have
+    # restarted or missed a push. A stream calls it when no server is left.
+    push_again: Callable[[], object] | None = None
 
 
 def _blocking(
@@ -23,7 +38,7 @@ def _blocking(
     def call(
         self: "RolloutClient", /, *args: Arguments.args, **options: Arguments.kwargs
     ) -> Result:
-        return self._run(method(self._async, *args, **options))
+        return self._connection.loop.run(method(self._connection.client, *args, **options))
 
     return call
 
@@ -32,27 +47,8 @@ class RolloutClient:
     """Has the arguments and methods of `AsyncRolloutClient`. Any thread may call them."""
 
     def __init__(self, urls: str | Sequence[str], **options: Any) -> None:
-        self._async = AsyncRolloutClient(urls, **options)
-        self._push_again: Callable[[], object] | None = None  # set by a `WeightSync`
-        self._loop = asyncio.new_event_loop()
-        self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
-        self._thread.start()
-
-    def _start(self, work: Coroutine[Any, Any, Result]) -> Future[Result]:
-        if self._loop.is_closed():
-            work.close()
-            raise Unavailable("the client has been closed")
-        if threading.current_thread() is self._thread:
-            work.close()
-            raise InvalidInput("a blocking call would hang here: await the conversation's methods")
-        return asyncio.run_coroutine_threadsafe(work, self._loop)
-
-    def _run(self, work: Coroutine[Any, Any, Result]) -> Result:
-        future = self._start(work)
-        try:
-            return future.result()
-        finally:
-            future.cancel()  # after Ctrl-C, nothing runs on
+        client = AsyncRolloutClient(urls, **options)
+        self._connection = Connection(client, fleet_of(client), LoopThread("client"))
 
     tokenize = _blocking(AsyncRolloutClient.tokenize)
     generate = _blocking(AsyncRolloutClient.generate)
@@ -73,17 +69,13 @@ class RolloutClient:
 
     def close(self) -> None:
         async def finish() -> None:
-            if others := asyncio.all_tasks() - {asyncio.current_task()}:
+            if others := other_tasks():
                 for task in others:
                     task.cancel()
-                await asyncio.wait(others, timeout=5)
-            await self._async.close()
+                await asyncio.wait(others, timeout=CLOSE_SECONDS)
+            await self._connection.client.close()
 
-        if not self._loop.is_closed():
-            self._run(finish())
-            self._loop.call_soon_threadsafe(self._loop.stop)
-            self._thread.join()
-            self._loop.close()
+        self._connection.loop.close(finish())
 
     def __enter__(self) -> Self:
         return self
@@ -92,7 +84,8 @@ class RolloutClient:
         self.close()
 
 
-def require_blocking(client: object) -> RolloutClient:
+def connection_of(client: object) -> Connection:
+    """This is a function, because all that a client itself shows is promised to users for good."""
     if not isinstance(client, RolloutClient):
         raise InvalidInput("a training loop blocks, so it takes a RolloutClient")
-    return client
+    return client._connection

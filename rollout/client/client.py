@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from msgspec.structs import replace
 
-from rollout.client.fleet import Fleet, gather_or_cancel
+from rollout.client.fleet import Fleet, gather_or_cancel, on_each
 from rollout.client.server import ServerLost
 from rollout.client.transaction import Push, Transaction
 from rollout.data.prompts import Messages, Prompt, as_prompt, as_prompts
@@ -17,7 +17,7 @@ from rollout.data.sample import Sample
 from rollout.errors import Conflict, InvalidInput, Overloaded
 from rollout.protocol.keys import Keys
 from rollout.protocol.messages import InFlight, PauseMode
-from rollout.protocol.sampling import SamplingParams, checked_params, derive_seed, fresh_seed
+from rollout.protocol.sampling import SamplingParams, checked_params, seeds_for
 from rollout.runtime.system import allow_many_connections
 
 
@@ -101,7 +101,7 @@ class AsyncRolloutClient:
         params = checked_params(params, sampling)
         if params.n != 1:
             raise InvalidInput("generate returns one sample: use generate_many for n above 1")
-        seed = fresh_seed() if params.sampling_seed is None else params.sampling_seed
+        (seed,) = seeds_for(params)
         group = object() if group is None else group
         with self._fleet.member_of(group):
             ids = await self.tokenize(prompt)
@@ -118,6 +118,7 @@ class AsyncRolloutClient:
         group: Hashable,
         unmasked: bool,
     ) -> Sample:
+        """After an interrupt, ask for the rest with the same seed, until the sample has ended."""
         ids: list[int] = []
         logprobs: list[float] = []
         versions: list[str | None] = []
@@ -168,30 +169,23 @@ class AsyncRolloutClient:
         """`n` samples of each prompt, all at once. The result is flat, one prompt after another."""
         checked = checked_params(params, sampling)
         encoded = await gather_or_cancel(map(self.tokenize, as_prompts(prompts)))
-
-        def one(number: int) -> SamplingParams:
-            seed = checked.sampling_seed
-            is_derived = seed is not None and checked.n > 1
-            return replace(
-                checked, n=1, sampling_seed=derive_seed(seed or 0, number) if is_derived else seed
-            )
-
         groups = [(ids, object()) for ids in encoded]
         return await gather_or_cancel(
-            self.generate(ids, one(number), resume=resume, group=group)
+            self.generate(
+                ids, replace(checked, n=1, sampling_seed=seed), resume=resume, group=group
+            )
             for ids, group in groups
-            for number in range(checked.n)
+            for seed in seeds_for(checked)
         )
 
     async def _on_all(self, route: str, **body: Any) -> list[Any]:
         """Call every server that answers. A refusal is raised once the others have been served."""
-        calls = [server.call("POST", route, body) for server in await self._fleet.survey()]
-        outcomes = await asyncio.gather(*calls, return_exceptions=True)
-        reached = [each for each in outcomes if not isinstance(each, ServerLost)] or outcomes
-        for outcome in reached:
-            if isinstance(outcome, BaseException):
-                raise outcome
-        return reached
+        servers = await self._fleet.survey()
+        replies, failed = await on_each(servers, lambda server: server.call("POST", route, body))
+        refusals = [error for error in failed.values() if not isinstance(error, ServerLost)]
+        if refusals or not replies:
+            raise (refusals or list(failed.values()))[0]
+        return list(replies.values())
 
     async def interrupt(self, *, pause: bool = False) -> int:
         """End the requests in flight on all servers, and return how many there were."""
@@ -241,3 +235,8 @@ class AsyncRolloutClient:
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
+
+
+def fleet_of(client: AsyncRolloutClient) -> Fleet:
+    """This is a function, because all that a client itself shows is promised to users for good."""
+    return client._fleet

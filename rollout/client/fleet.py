@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Hashable, Iterable, Iterator
 from typing import Any, TypeVar
 
-from rollout.client.server import Server, ServerLost, Weights
+from rollout.client.server import HeldWeights, RemoteServer, ServerLost
 from rollout.errors import InvalidInput, RolloutError, Unavailable
 from rollout.protocol.messages import DRAINING
 
@@ -31,25 +31,36 @@ async def gather_or_cancel(jobs: Iterable[Awaitable[Result]]) -> list[Result]:
             task.cancel()
 
 
+async def on_each(
+    servers: Iterable[RemoteServer], action: Callable[[RemoteServer], Awaitable[Result]]
+) -> tuple[dict[RemoteServer, Result], dict[RemoteServer, BaseException]]:
+    """Act on all servers at once, whether or not some fail: the results, and the failures."""
+    servers = list(servers)
+    found = await asyncio.gather(*map(action, servers), return_exceptions=True)
+    outcomes = list(zip(servers, found, strict=True))
+    results = {server: each for server, each in outcomes if not isinstance(each, BaseException)}
+    return results, {server: each for server, each in outcomes if isinstance(each, BaseException)}
+
+
 class Fleet:
     def __init__(self, urls: list[str], timeout: float, key: str | None = None) -> None:
-        self.servers = [Server(url, timeout, key) for url in urls]
+        self.servers = [RemoteServer(url, timeout, key) for url in urls]
         if not urls or len({server.url for server in self.servers}) < len(urls):
             raise InvalidInput("give at least one server's URL, and none twice")
         self.timeout = timeout
-        self.expected: Weights | None = None  # until the first push, any weights will do
+        self.expected: HeldWeights | None = None  # until the first push, any weights will do
         self.on_push: list[Callable[[], None]] = []
-        self._homes: dict[Hashable, Server] = {}
+        self._homes: dict[Hashable, RemoteServer] = {}
         self._members = Counter[Hashable]()
-        self._probes: dict[Server, asyncio.Task[None]] = {}
+        self._probes: dict[RemoteServer, asyncio.Task[None]] = {}
         self._round: asyncio.Task[None] | None = None
         self._probed_at = 0.0
 
     @property
-    def current(self) -> list[Server]:
+    def current(self) -> list[RemoteServer]:
         return [server for server in self.servers if server.is_current]
 
-    def expect(self, weights: Weights, holders: list[Server]) -> None:
+    def expect(self, weights: HeldWeights, holders: list[RemoteServer]) -> None:
         """From now on, only servers that hold these weights get requests."""
         self.expected = weights
         for server in self.servers:
@@ -60,13 +71,20 @@ class Fleet:
         for listener in self.on_push:
             listener()
 
-    async def expect_what_they_hold(self) -> Weights:
+    async def expect_what_they_hold(self) -> HeldWeights:
         servers = list(await self.survey())
         held = set(await gather_or_cancel(server.weights() for server in servers))
         if len(held) > 1:
             raise InvalidInput("the servers hold different weights or versions: push to them first")
         self.expect(weights := held.pop(), servers)
         return weights
+
+    async def model_infos(self) -> list[dict[str, Any]]:
+        """The `/model_info` of each server that answers. Its `token_limit` bounds a sample."""
+        infos, failed = await on_each(await self.survey(), lambda s: s.call("GET", "/model_info"))
+        if not infos:
+            raise next(iter(failed.values()))
+        return list(infos.values())
 
     @contextlib.contextmanager
     def member_of(self, group: Hashable) -> Iterator[None]:
@@ -80,7 +98,7 @@ class Fleet:
                 del self._members[group]
                 self._homes.pop(group, None)
 
-    async def choose(self, group: Hashable = None) -> Server:
+    async def choose(self, group: Hashable = None) -> RemoteServer:
         if len(self.current) < len(self.servers):
             self.probe()
         deadline = time.monotonic() + self.timeout
@@ -113,7 +131,7 @@ class Fleet:
         )
         self._probed_at = time.monotonic()
 
-    async def _probe(self, server: Server) -> None:
+    async def _probe(self, server: RemoteServer) -> None:
         try:
             await server.call("GET", "/health")
             held = await server.weights(self.expected) if self.expected else None
@@ -125,10 +143,10 @@ class Fleet:
         elif held and not server.is_current:
             server.problem = f"it holds other weights, as version {held.version!r}"
 
-    async def survey(self) -> dict[Server, dict[str, Any]]:
+    async def survey(self) -> dict[RemoteServer, dict[str, Any]]:
         """The servers that answer, current or not, with their `/server_info`. Waits for one."""
 
-        async def ask(server: Server) -> dict[str, Any] | None:
+        async def ask(server: RemoteServer) -> dict[str, Any] | None:
             patience = None if server.is_current else SLOW_SECONDS
             with contextlib.suppress(ServerLost, TimeoutError):
                 info = await asyncio.wait_for(server.call("GET", "/server_info"), patience)

@@ -22,7 +22,7 @@ class ServerLost(Unavailable):
 
 
 @dataclass(frozen=True)
-class Weights:
+class HeldWeights:
     version: str
     checksum: str
     adapter: str | None = None  # requests name it, and the version is then its own
@@ -38,7 +38,7 @@ async def _pieces(content: bytes) -> AsyncIterator[bytes]:
         yield content[start : start + UPLOAD_PIECE]
 
 
-class Server:
+class RemoteServer:
     def __init__(self, url: str, timeout: float, key: str | None = None) -> None:
         self.url = (url if "://" in url else f"http://{url}").rstrip("/")
         try:
@@ -76,13 +76,13 @@ class Server:
         except TimeoutError:
             raise self._lost(f"it was silent for {self._timeout:g} seconds") from None
 
-    async def weights(self, expected: Weights | None = None) -> Weights:
+    async def weights(self, expected: HeldWeights | None = None) -> HeldWeights:
         reply = await self.call("GET", "/weights_checksum")
         self.id = reply["server_id"]
         if expected and expected.adapter:
             adapter = expected.adapter if expected.adapter in reply["adapters"] else None
-            return Weights(expected.version, reply["checksum"], adapter)
-        return Weights(reply["weight_version"], reply["checksum"])
+            return HeldWeights(expected.version, reply["checksum"], adapter)
+        return HeldWeights(reply["weight_version"], reply["checksum"])
 
     async def _watch(self) -> None:
         while True:

@@ -1,14 +1,18 @@
-"""One weight update over several servers, committed in two phases."""
+"""One weight update over several servers, committed in two phases.
 
-import asyncio
+First every server gets all of the update and checks it, and a single refusal ends it for all. Then
+each switches. One that fails to is set aside, and gets no more requests until a later push.
+Checkpoints on disk, a trainer's buckets and adapters all go this way.
+"""
+
 import logging
 import time
 from dataclasses import dataclass
 from typing import Any
 
-from rollout.client.fleet import Fleet, gather_or_cancel
-from rollout.client.server import Server, ServerLost, Weights
-from rollout.errors import InvalidInput, RolloutError
+from rollout.client.fleet import Fleet, gather_or_cancel, on_each
+from rollout.client.server import HeldWeights, RemoteServer, ServerLost
+from rollout.errors import InvalidInput
 
 log = logging.getLogger(__name__)
 
@@ -25,70 +29,89 @@ class Push:
 
 
 class Transaction:
-    def __init__(self, fleet: Fleet, servers: dict[Server, dict[str, Any]]) -> None:
+    def __init__(self, fleet: Fleet, servers: dict[RemoteServer, dict[str, Any]]) -> None:
         """`servers` is a survey of the fleet."""
         self.servers = servers
         self._fleet = fleet
-        self._ids: dict[Server, str] = {}
+        self._ids: dict[RemoteServer, str] = {}  # of the transactions that are open on them
+        self._adapter: str | None = None
         self._began = time.monotonic()
 
+    @property
+    def server_ids(self) -> list[str]:
+        return [info["server_id"] for info in self.servers.values()]
+
+    async def load_adapter(self, name: str, content: bytes, version: str, checksum: str) -> None:
+        """An adapter under a new name changes nothing until requests name it, after the commit."""
+        query = {"lora_name": name, "weight_version": version, "checksum": checksum}
+        await gather_or_cancel(
+            server.call("POST", "/load_lora_adapter_from_tensors", content, **query)
+            for server in self.servers
+        )
+        self._adapter = name
+
+    @property
+    def servers_hold_the_base(self) -> bool:
+        """Whether the last push was of an adapter too, and no server has missed it or restarted."""
+        expected = self._fleet.expected
+        are_current = (s.is_current and s.id == x["server_id"] for s, x in self.servers.items())
+        return expected is not None and expected.adapter is not None and all(are_current)
+
     async def begin(self) -> None:
-        async def begin_on(server: Server) -> None:
+        """Before `stage`. A push of an adapter alone needs neither."""
+
+        async def begin_on(server: RemoteServer) -> None:
             await server.call("POST", "/abort_weight_update")  # what a dead trainer left open
-            self._ids[server] = (await server.call("POST", "/begin_weight_update"))[
-                "transaction_id"
-            ]
+            reply = await server.call("POST", "/begin_weight_update")
+            self._ids[server] = reply["transaction_id"]
 
         await gather_or_cancel(map(begin_on, self.servers))
 
-    async def _post(self, server: Server, route: str, body: dict[str, Any] | bytes) -> Any:
+    async def _post(self, server: RemoteServer, route: str, body: dict[str, Any] | bytes) -> Any:
         return await server.call("POST", route, body, transaction_id=self._ids[server])
 
     async def stage(self, body: dict[str, Any] | bytes) -> None:
-        await gather_or_cancel(
-            self._post(server, "/update_weights", body) for server in self.servers
-        )
+        await gather_or_cancel(self._post(s, "/update_weights", body) for s in self.servers)
 
-    async def commit(
-        self, version: str, in_flight: str, checksum: str | None, adapter: str | None = None
-    ) -> Push:
-        """No server switches unless all have passed the check. After that, each is on its own."""
+    async def commit(self, version: str, in_flight: str, checksum: str | None) -> Push:
+        """`checksum` is that of the staged weights, or of the adapter if nothing is staged."""
         options = {"weight_version": version, "in_flight": in_flight}
         check = options | {"check_only": True, "checksum": checksum}
-        await gather_or_cancel(self._post(s, "/end_weight_update", check) for s in self.servers)
+        await gather_or_cancel(self._post(s, "/end_weight_update", check) for s in self._ids)
 
-        async def switch(server: Server) -> tuple[float, str]:
-            reply = await self._post(server, "/end_weight_update", options)
-            if adapter and not (await server.weights(Weights(version, "", adapter))).adapter:
-                raise ServerLost("it came up after the adapter was sent")
-            return reply["stall_seconds"], checksum or (await server.weights()).checksum
-
-        outcomes = await asyncio.gather(*map(switch, self.servers), return_exceptions=True)
-        switched: dict[Server, tuple[float, str]] = {}
-        for server, outcome in zip(self.servers, outcomes, strict=True):
-            if isinstance(outcome, BaseException):
-                log.warning("%s missed version %s: %s", server.url, version, outcome)
-            else:
-                switched[server], server.id = outcome, self.servers[server]["server_id"]
+        switched, failed = await on_each(self.servers, lambda s: self._switch(s, options, checksum))
+        for server, error in failed.items():
+            log.warning("%s missed version %s: %s", server.url, version, error)
         if not switched:
-            raise outcomes[0] if isinstance(outcomes[0], BaseException) else AssertionError
-        digest = next(iter(switched.values()))[1]
-        holders = [server for server, (_, own) in switched.items() if own == digest]
-        self._fleet.expect(Weights(version, digest, adapter), holders)
+            raise next(iter(failed.values()))
+        for server in switched:
+            server.id = self.servers[server]["server_id"]
+        base = next(iter(switched.values()))[0]
+        holders = [server for server, (held, _) in switched.items() if held == base]
+        self._fleet.expect(HeldWeights(version, base, self._adapter), holders)
         if len(holders) < len(switched):
             raise InvalidInput(
                 "the servers read different weights from one path, or differ in dtype"
             )
-        stall = max(seconds for seconds, _ in switched.values())
+        stall = max(seconds for _, seconds in switched.values())
         urls = [server.url for server in holders]
-        return Push(version, digest, urls, time.monotonic() - self._began, stall)
+        return Push(version, checksum or base, urls, time.monotonic() - self._began, stall)
+
+    async def _switch(
+        self, server: RemoteServer, options: dict[str, str], checksum: str | None
+    ) -> tuple[str, float]:
+        """The checksum of the server's base weights afterwards, and the seconds that it stalled."""
+        if server not in self._ids:
+            assert self._fleet.expected is not None
+            return self._fleet.expected.checksum, 0.0
+        reply = await self._post(server, "/end_weight_update", options)
+        wanted = HeldWeights(options["weight_version"], "", self._adapter)
+        if self._adapter and not (await server.weights(wanted)).adapter:
+            raise ServerLost("it came up after the adapter was sent")
+        return checksum or (await server.weights()).checksum, reply["stall_seconds"]
 
     async def abort(self) -> None:
-        async def abort_on(server: Server) -> None:
-            try:
-                await server.call("POST", "/abort_weight_update")
-            except RolloutError as error:
-                if not isinstance(error, ServerLost):
-                    log.warning("could not abort the update: %s", error)
-
-        await asyncio.gather(*map(abort_on, self._ids))
+        _, failed = await on_each(self._ids, lambda s: s.call("POST", "/abort_weight_update"))
+        for error in failed.values():
+            if not isinstance(error, ServerLost):
+                log.warning("could not abort the update: %s", error)

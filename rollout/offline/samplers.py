@@ -5,11 +5,12 @@ import contextlib
 import time
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 from msgspec.structs import asdict, replace
 
 from rollout.api import generate_samples
+from rollout.client.client import AsyncRolloutClient, fleet_of
 from rollout.data.prompts import Prompt
 from rollout.data.sample import Sample
 from rollout.errors import InvalidInput, RolloutError, Unavailable
@@ -18,9 +19,6 @@ from rollout.protocol.generation import PromptCall
 from rollout.protocol.keys import Keys
 from rollout.protocol.sampling import SamplingParams
 from rollout.protocol.settings import Settings
-
-if TYPE_CHECKING:
-    from rollout.client.client import AsyncRolloutClient
 
 SAMPLES_PER_SERVER = 512
 
@@ -76,7 +74,7 @@ async def local_sampler(settings: Settings, params: SamplingParams) -> AsyncIter
 @dataclass
 class _Remote:
     served: Served
-    client: "AsyncRolloutClient"
+    client: AsyncRolloutClient
     params: SamplingParams
     version: str
     _looking: asyncio.Lock = field(default_factory=asyncio.Lock)
@@ -95,7 +93,7 @@ class _Remote:
 
     async def _unchanged(self) -> bool:
         """An update may keep its label. One look at the checksums serves all samples before it."""
-        fleet, now = self.client._fleet, time.monotonic()
+        fleet, now = fleet_of(self.client), time.monotonic()
         async with self._looking:
             if self._looked_at < now:
                 began = time.monotonic()
@@ -113,12 +111,9 @@ class _Remote:
 async def remote_sampler(
     urls: list[str], keys: Keys, params: SamplingParams
 ) -> AsyncIterator[Sampler]:
-    from rollout.client.client import AsyncRolloutClient
-
     async with AsyncRolloutClient(urls, timeout=20, **asdict(keys)) as client:
-        weights = await client._fleet.expect_what_they_hold()
-        servers = client._fleet.current
-        infos = [await server.call("GET", "/model_info") for server in servers]
+        weights = await fleet_of(client).expect_what_they_hold()
+        infos = await fleet_of(client).model_infos()
         if len({info["config_digest"] for info in infos}) > 1:
             raise InvalidInput("the servers hold different models")
         served = Served(
@@ -126,6 +121,6 @@ async def remote_sampler(
             config_digest=infos[0]["config_digest"],
             token_limit=min(info["token_limit"] for info in infos),
             vocab_size=infos[0]["vocab_size"],
-            capacity=SAMPLES_PER_SERVER * len(servers),
+            capacity=SAMPLES_PER_SERVER * len(infos),
         )
         yield _Remote(served, client, params, weights.version)

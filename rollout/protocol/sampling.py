@@ -72,10 +72,6 @@ def _mix(value: int) -> int:
     return value ^ value >> 31
 
 
-def fresh_seed() -> int:
-    return secrets.randbits(_SEED_BITS)
-
-
 def derive_seed(seed: int, *path: int) -> int:
     """An independent seed for each `path`, such as (row, sample)."""
     state = _mix(~seed)  # inverted, to stay clear of the stream that `uniform` draws from
@@ -86,7 +82,7 @@ def derive_seed(seed: int, *path: int) -> int:
 
 def seeds_for(params: SamplingParams) -> list[int]:
     """A seed for each of the `n` samples. A single sample has the given seed itself."""
-    seed = fresh_seed() if params.sampling_seed is None else params.sampling_seed
+    seed = secrets.randbits(_SEED_BITS) if params.sampling_seed is None else params.sampling_seed
     return [seed] if params.n == 1 else [derive_seed(seed, sample) for sample in range(params.n)]
 
 

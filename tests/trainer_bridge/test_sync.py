@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from rollout import RolloutError
+from rollout.client.blocking import connection_of
 from rollout.client.transaction import Transaction
 from tests.support.device import cpu_only
 from tests.support.models import gap, logprobs_of, make_model, random_ids, rounded, save_model
@@ -88,7 +89,7 @@ def test_a_server_that_dies_in_a_push_is_dropped_and_rejoins_only_by_a_push(
             wait_until(
                 lambda: (
                     client.generate([5], max_new_tokens=1)
-                    and "other weights" in client._async._fleet.servers[0].problem
+                    and "other weights" in connection_of(client).fleet.servers[0].problem
                 )
             )
             client.generate_many([[5]] * 4)
@@ -133,7 +134,9 @@ def test_lora_is_merged_into_a_copy_and_the_base_never_drifts(client, policy):
 def test_tied_weights_go_once_and_in_the_servers_dtype(tmp_path, monkeypatch):
     old, new = (make_model("qwen2", seed, tie_word_embeddings=True) for seed in (1, 2))
     new.value_head, names, send = torch.nn.Linear(64, 1), [], Sender.send
-    monkeypatch.setattr(Sender, "send", lambda self: names.extend(self._tensors) or send(self))
+    monkeypatch.setattr(
+        Sender, "send", lambda self: names.extend(self._bucket.tensors) or send(self)
+    )
     with (
         Server(save_model(old.bfloat16(), tmp_path)) as server,
         RolloutClient(server.url) as client,

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from rollout.client.client import AsyncRolloutClient
 from rollout.data.prompts import Prompt
 from rollout.data.sample import Sample
-from rollout.protocol.sampling import SamplingParams, checked_params, derive_seed, fresh_seed
+from rollout.protocol.sampling import SamplingParams, checked_params, derive_seed, seeds_for
 
 
 class OutOfTokens(BaseException):
@@ -32,8 +32,7 @@ class Conversation:
         self._client = client
         self._prompt = list(prompt_ids)
         self._params = checked_params(params, {})
-        seed = self._params.sampling_seed
-        self._seed = fresh_seed() if seed is None else seed
+        (self._seed,) = seeds_for(replace(self._params, n=1))
         self._max_tokens = max_tokens
         self._options: dict[str, Any] = {"group": group, "unmasked_logprobs": unmasked_logprobs}
         self._ids: list[int] = []

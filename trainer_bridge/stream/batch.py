@@ -68,7 +68,7 @@ class Batch:
         return self._gaps[-1]
 
 
-def share_of(groups: list[Group], rank: int, ranks: int) -> list[Group]:
+def groups_for_rank(groups: list[Group], rank: int, ranks: int) -> list[Group]:
     """As many groups for each rank, dealt back and forth by length so that the work is even."""
 
     def tokens(group: Group) -> int:

@@ -8,7 +8,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from rollout.client.client import AsyncRolloutClient
+from rollout.client.client import AsyncRolloutClient, fleet_of
 from rollout.client.fleet import NoCurrentServer, gather_or_cancel
 from rollout.data.prompts import Row, split_row
 from rollout.data.rewards import Scorer, checked_reward, contained
@@ -45,17 +45,17 @@ def as_version(label: str) -> int:
         raise InvalidInput(f"staleness needs integer weight versions, not {label!r}") from None
 
 
-class _Patient(Conversation):
-    """Waits for a server without end. `next_batch` has the deadline, and can push again."""
+class _WaitingConversation(Conversation):
+    """It waits for a server without end: `next_batch` has the deadline, and can push again."""
 
     async def _ask(self, params: SamplingParams) -> Sample:
-        return await _patiently(lambda: Conversation._ask(self, params))
+        return await _once_a_server_is_current(lambda: Conversation._ask(self, params))
 
     async def append(self, addition: Any) -> None:
-        await _patiently(lambda: Conversation.append(self, addition))
+        await _once_a_server_is_current(lambda: Conversation.append(self, addition))
 
 
-async def _patiently(action: Callable[[], Awaitable[Any]]) -> Any:
+async def _once_a_server_is_current(action: Callable[[], Awaitable[Any]]) -> Any:
     while True:
         with contextlib.suppress(NoCurrentServer):
             return await action()
@@ -77,8 +77,11 @@ class Episodes:
     ) -> Group:
         try:
             prompt, data = split_row(row, self.prompt_key)
-            ids, home = await _patiently(lambda: self.client.tokenize(prompt)), object()
-            with self.client._fleet.member_of(home):
+            ids, home = (
+                await _once_a_server_is_current(lambda: self.client.tokenize(prompt)),
+                object(),
+            )
+            with fleet_of(self.client).member_of(home):
                 scored = await gather_or_cancel(
                     self._sample(
                         ids,
@@ -94,6 +97,7 @@ class Episodes:
         return Group(number, index, data, [s for s, _ in scored], [r for _, r in scored])
 
     async def _sample(self, *task: Any) -> tuple[Sample, float]:
+        """An episode that timed out for want of a server starts again."""
         while (scored := await self._attempt(*task)) is None:
             pass
         return scored
@@ -104,7 +108,7 @@ class Episodes:
         budget = self.max_tokens
         if self.episode and (room := self.token_limit - len(prompt)) > 0:
             budget = min(budget or room, room)
-        conversation = _Patient(
+        conversation = _WaitingConversation(
             self.client,
             prompt,
             params,
@@ -127,7 +131,7 @@ class Episodes:
             if not limit.expired():
                 raise RolloutError(f"the episode raised {error!r} on {where}") from error
             cut_by = "timeout"
-        is_starved = not conversation.sample().output_ids or not self.client._fleet.current
+        is_starved = not conversation.sample().output_ids or not fleet_of(self.client).current
         if cut_by == "timeout" and is_starved:  # the servers' fault, and no result of the policy's
             await asyncio.sleep(RETRY_SECONDS)
             return None

@@ -6,14 +6,14 @@ from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import wait
 from typing import Any, Self, TypeVar
 
-from rollout.client.blocking import RolloutClient, require_blocking
+from rollout.client.blocking import RolloutClient, connection_of
 from rollout.client.fleet import gather_or_cancel
 from rollout.data.prompts import split_row
 from rollout.data.rewards import AnswerReward, Reward, Scorer, find_reward
 from rollout.errors import InvalidInput, RolloutError, name_some
 from rollout.protocol.sampling import SamplingParams, checked_params, derive_seed
 from trainer_bridge import ranks
-from trainer_bridge.stream.batch import Batch, build_batch, share_of
+from trainer_bridge.stream.batch import Batch, build_batch, groups_for_rank
 from trainer_bridge.stream.episodes import Episode, Episodes, Group, as_version
 from trainer_bridge.stream.position import Position
 from trainer_bridge.stream.producer import Producer, Rules
@@ -76,8 +76,8 @@ class RolloutStream:
             )
         if "sampling_seed" in sampling:
             raise InvalidInput("each sample's seed derives from `seed`: give that instead")
-        self._client = require_blocking(client)
-        self._fleet = client._async._fleet
+        self._connection = connection_of(client)
+        self._fleet, self._loop = self._connection.fleet, self._connection.loop
         self._prompts, self._seed, self._batch_timeout = prompts, seed, batch_timeout
         self._params = checked_params(None, sampling | {"n": n})
         reward = find_reward(reward) if isinstance(reward, str) else reward
@@ -85,7 +85,7 @@ class RolloutStream:
             _check_rows(prompts, prompt_key, reward)
         scorer = Scorer(reward, reward_timeout) if reward else None
         self._episodes = Episodes(
-            client._async,
+            self._connection.client,
             scorer,
             episode,
             max_episode_tokens,
@@ -107,9 +107,8 @@ class RolloutStream:
         if not self._is_started:
             if self._fleet.expected is None:
                 await self._fleet.expect_what_they_hold()
-            infos = (await self._fleet.survey()).values()
-            limits = [min(info["context_length"], info["max_total_num_tokens"]) for info in infos]
-            self._episodes.token_limit = min(limits)
+            infos = await self._fleet.model_infos()
+            self._episodes.token_limit = min(info["token_limit"] for info in infos)
             self._producer.start()
             self._is_started = True
 
@@ -119,7 +118,7 @@ class RolloutStream:
             raise InvalidInput(f"groups must be a positive multiple of the {ranks.count()} ranks")
         taken = self._wait(lambda: self._producer.take(groups, ROUND_SECONDS))
         self._position = taken.position
-        own = share_of(taken.groups, ranks.rank(), ranks.count())
+        own = groups_for_rank(taken.groups, ranks.rank(), ranks.count())
         return build_batch(own, taken.groups, taken.version, taken.counts)
 
     def position(self) -> dict[str, Any]:
@@ -134,8 +133,8 @@ class RolloutStream:
         if not len(prompts):
             raise InvalidInput("there are no prompts to evaluate")
         params = checked_params(self._params, {"n": 1} | sampling)
-        ranks.on_first(lambda: self._client._run(self._start()))
-        work = self._client._start(self._held_out(prompts, params)) if ranks.rank() == 0 else None
+        ranks.on_first(lambda: self._loop.run(self._start()))
+        work = self._loop.start(self._held_out(prompts, params)) if ranks.rank() == 0 else None
 
         async def poll() -> tuple[list[Group], int] | None:
             assert work is not None
@@ -179,20 +178,20 @@ class RolloutStream:
                 )
             if not self._fleet.current:
                 await asyncio.shield(self._fleet.probe())
-            if not self._fleet.current and self._client._push_again is None:
+            if not self._fleet.current and self._connection.push_again is None:
                 await self._fleet.choose()  # raises unless one returns in time
             return None, not self._fleet.current
 
         while True:
-            result, needs_push = ranks.on_first(lambda: self._client._run(one_round()))
+            result, needs_push = ranks.on_first(lambda: self._loop.run(one_round()))
             if result is not None:
                 return result
-            if needs_push and self._client._push_again:
-                self._client._push_again()
+            if needs_push and self._connection.push_again:
+                self._connection.push_again()
 
     def close(self) -> None:
-        if not self._client._loop.is_closed():
-            self._client._run(self._producer.stop())
+        if not self._loop.is_closed:
+            self._loop.run(self._producer.stop())
 
     def __enter__(self) -> Self:
         return self

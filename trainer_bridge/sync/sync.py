@@ -4,23 +4,26 @@ import logging
 import os
 from collections.abc import Callable
 from functools import partial
-from typing import Any, get_args
+from typing import Any, Literal, get_args
 
 import torch
 
-from rollout.client.blocking import RolloutClient, require_blocking
+from rollout.client.blocking import RolloutClient, connection_of
 from rollout.client.server import ServerLost
 from rollout.client.transaction import Push
 from rollout.errors import InvalidInput
 from rollout.protocol.messages import InFlight
 from trainer_bridge import ranks
-from trainer_bridge.sync.adapter_push import adapter_parts, copy_adapter, load_adapter
+from trainer_bridge.sync.adapters import adapter_parts, copy_adapter
 from trainer_bridge.sync.parameters import Weight, gathered, into_buckets, list_weights
-from trainer_bridge.sync.sender import Sender, Transport
+from trainer_bridge.sync.sender import Sender
+from trainer_bridge.sync.transports import BroadcastTransport, DiskTransport, UploadTransport
 
 log = logging.getLogger(__name__)
 
 ATTEMPTS = 4
+
+TransportName = Literal["distributed", "tensor", "disk"]
 
 
 class WeightSync:
@@ -30,7 +33,7 @@ class WeightSync:
         self,
         client: RolloutClient,
         model: Any,
-        transport: Transport = "distributed",
+        transport: TransportName = "distributed",
         *,
         version: int = 0,
         in_flight: InFlight = "recompute",
@@ -47,18 +50,24 @@ class WeightSync:
         name to the server's, or to None to leave it out.
         """
         for name, value, kind in (
-            ("transport", transport, Transport),
+            ("transport", transport, TransportName),
             ("in_flight", in_flight, InFlight),
         ):
             if value not in get_args(kind):
                 raise InvalidInput(f"{name} must be one of {', '.join(get_args(kind))}")
-        self._client = require_blocking(client)
+        self._connection = connection = connection_of(client)
+        transports = {
+            "distributed": BroadcastTransport(connection.loop, address),
+            "tensor": UploadTransport(connection.loop),
+            "disk": DiskTransport(connection.loop, os.fspath(folder) if folder else None),
+        }
+        self._sender = Sender(connection, transports[transport])
         self._weights = partial(list_weights, model, rename)
-        self._in_flight, self._is_adapter_only = in_flight, adapter_only
+        self._in_flight = in_flight
+        self._is_adapter_only = adapter_only
         self._bucket_bytes = bucket_bytes
-        self._sender = Sender(client, transport, os.fspath(folder) if folder else None, address)
         self._push(int(version))
-        client._push_again = lambda: self._push(self.version + 1, only_if_changed=True)
+        connection.push_again = lambda: self._push(self.version + 1, only_if_changed=True)
 
     def push(self) -> Push:
         """Make the model's weights the next version on all live servers."""
@@ -84,32 +93,34 @@ class WeightSync:
     @torch.no_grad()
     def _attempt(self, version: int, only_if_changed: bool) -> Push:
         weights = self._weights()
-        device, adapter = weights[0].base.device, None
-        if self._is_adapter_only:
-            adapter, push = self._send_adapter(weights, version)
-            if push:
-                return push
-            weights = [Weight(weight.name, weight.base) for weight in weights]
+        ranks.on_first(self._sender.open)
+        if not self._is_adapter_only:
+            self._send_buckets(weights)
+        elif self._send_adapter(weights, version):
+            self._send_buckets([Weight(weight.name, weight.base) for weight in weights])
+        return ranks.on_first(
+            partial(self._sender.commit, version, self._in_flight, only_if_changed)
+        )
+
+    def _send_buckets(self, weights: list[Weight]) -> None:
+        device = weights[0].base.device
         dtype = getattr(torch, ranks.on_first(partial(self._sender.begin, device)))
         for bucket in into_buckets(weights, dtype, self._bucket_bytes):
-            # The trainer's group and the side group take strict turns: with two NCCL communicators
-            # at work at once, each can wait for the other for ever. `on_first` ends each turn.
+            # The trainer's group and the update group take strict turns, since two NCCL
+            # communicators at work at once can deadlock. `on_first` ends each turn.
             with gathered(bucket):
                 ranks.on_first(partial(self._sender.take, bucket, dtype))
             if device.type == "cuda":
                 torch.cuda.synchronize(device)
             ranks.on_first(self._sender.send)
-        return ranks.on_first(
-            partial(self._sender.commit, version, self._in_flight, only_if_changed, adapter)
-        )
 
-    def _send_adapter(self, weights: list[Weight], version: int) -> tuple[str, Push | None]:
+    def _send_adapter(self, weights: list[Weight], version: int) -> bool:
+        """Returns whether some server also needs the base."""
         tensors: dict[str, torch.Tensor] = {}
         with gathered(adapter_parts(weights)):
             ranks.on_first(lambda: tensors.update(copy_adapter(weights)))
-        fleet = self._client._async._fleet
-        return ranks.on_first(lambda: self._client._run(load_adapter(fleet, tensors, version)))
+        return ranks.on_first(partial(self._sender.send_adapter, tensors, version))
 
     def close(self) -> None:
-        self._client._push_again = None
-        self._sender.close()
+        self._connection.push_again = None
+        self._sender.transport.close()

@@ -24,7 +24,7 @@ with RolloutClient(url) as client:
     sync = WeightSync(client, model)
     threading.Timer(0.5, os.kill, (int(engine_pid), signal.SIGKILL)).start()
     with pytest.raises(ServerLost, match="the broadcast failed"):
-        sync._sender._group.broadcast(large, Future())
+        sync._sender.transport.group.broadcast(large, Future())
     time.sleep(1)  # a watchdog would look in this time
     sync.close()
 time.sleep(6)  # and its alarm would end this process in this

@@ -48,7 +48,7 @@ def test_broadcasts_as_areal_and_slime_send_them(a, b, ranks, staging, request):
 def test_the_bridge_takes_nccl_only_where_it_would_work(a, b, step, backend):
     with Server(a.path, "--gpu-id-step", step) as server, RolloutClient(server.url) as client:
         sync = WeightSync(client, copy.deepcopy(b.model).cuda(), bucket_bytes=50000)
-        assert sync._sender._group._backend[0].name() == backend
+        assert sync._sender.transport.group._backend[0].name() == backend
         sync.close()
         assert_serves(server, b.model)
 

@@ -1,4 +1,4 @@
-"""The trainer's end of the side group through which it broadcasts to its servers."""
+"""The trainer's end of the process group through which it broadcasts to its servers."""
 
 import itertools
 import time
@@ -10,13 +10,13 @@ from typing import Any
 import httpx
 from torch import Tensor
 
-from rollout.client.blocking import RolloutClient
 from rollout.client.fleet import gather_or_cancel
-from rollout.client.server import Server, ServerLost
+from rollout.client.server import RemoteServer, ServerLost
+from rollout.runtime.loop_thread import LoopThread
 from rollout.runtime.process_groups import Broadcasting, address_towards, build_backend, host_store
 from rollout.runtime.threads import on_daemon_thread
 
-NAME = "trainer_bridge"
+GROUP_NAME = "trainer_bridge"
 CLOSE_SECONDS = 3.0
 LIMIT = timedelta(minutes=10)
 
@@ -30,16 +30,16 @@ def _await(is_done: Callable[[], bool], servers: Future[Any]) -> None:
         time.sleep(min((time.monotonic() - began) / 10, 0.01))
 
 
-class Group:
+class UpdateGroup:
     def __init__(
-        self, client: RolloutClient, servers: dict[Server, int], backend: str, address: str | None
+        self, loop: LoopThread, servers: dict[RemoteServer, int], backend: str, address: str | None
     ) -> None:
         """`servers` says how many ranks each has."""
         address = address or address_towards(httpx.URL(next(iter(servers)).url).host)
         *offsets, size = itertools.accumulate(servers.values(), initial=1)
         store = host_store(address, 0, LIMIT)
         body = {"master_address": address, "master_port": store.port, "world_size": size}
-        body |= {"group_name": NAME, "backend": backend}
+        body |= {"group_name": GROUP_NAME, "backend": backend}
 
         async def join() -> None:
             await gather_or_cancel(
@@ -47,13 +47,13 @@ class Group:
                 for rank, server in zip(offsets, servers, strict=True)
             )
 
-        joined = client._start(join())
+        joined = loop.start(join())
         built = on_daemon_thread(
-            lambda: build_backend(backend, store, NAME, 0, size, LIMIT, address)
+            lambda: build_backend(backend, store, GROUP_NAME, 0, size, LIMIT, address)
         )
         try:
             _await(built.done, joined)
-            self._backend = [built.result()]
+            self._backend = [built.result()]  # in a list, for `close` to hand to a thread
             joined.result()
         except RuntimeError as error:
             raise ServerLost(f"the update group could not be formed: {error}") from None

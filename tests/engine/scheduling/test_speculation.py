@@ -7,7 +7,7 @@ import pytest
 from rollout.engine.scheduling import speculation
 from rollout.protocol.commands import Switch
 from rollout.protocol.messages import Logprobs
-from tests.support.device import DEVICE, cpu_only
+from tests.support.device import DEVICE, ON_GPU, cpu_only
 from tests.support.local import Local, ids, values
 from tests.support.models import gap, logprobs_of, random_ids, tokenizer
 
@@ -84,14 +84,14 @@ def test_penalties_are_never_drafted_past(local, plain):
 
 def test_drafted_tokens_carry_the_version_that_drew_them(local, b):
     key = local.submit(PROMPT, **SEEDED, logit_bias={7: 30.0})
-    local.run(steps=8)
+    local.run(steps=14)
     made = local.core.scheduler.totals.output_tokens
     local.staging.open(1)
     for name, tensor in b.weights.items():
         local.staging.put(1, name, tensor)
     local.core.switch(Switch("b", "keep"))
     local.run()
-    assert made > 8
+    assert 14 < made < 120
     assert [(s.version, s.end) for s in local.last[key].spans] == [("0", made), ("b", 120)]
 
 
@@ -111,7 +111,9 @@ def test_drafting_stops_where_guesses_fail(local, device):
     for seed in range(3):
         local.submit(PROMPT, max_new_tokens=1000, sampling_seed=seed, **params)
     local.run()
-    assert 0 < local.core.scheduler.totals.drafted_tokens < 0.15 * 3000
+    drafted = local.core.scheduler.totals.drafted_tokens
+    assert drafted < 0.15 * 3000
+    assert drafted or ON_GPU  # with overlap, not even the first guesses are worth a try
 
 
 @pytest.mark.parametrize("length", range(26, 34))

@@ -10,10 +10,11 @@ from safetensors.torch import save_file
 
 from rollout.engine.process.startup import build_core, build_runner
 from rollout.models.config import read_spec
-from rollout.protocol.commands import Files, LoadAdapter, Start, Switch
+from rollout.protocol.commands import Start, Switch
 from rollout.protocol.messages import AdapterRef, Place, Request
 from rollout.protocol.sampling import SamplingParams
 from rollout.protocol.settings import Settings
+from rollout.protocol.weight_commands import Files, LoadAdapter
 
 
 def free_memory():

@@ -16,12 +16,12 @@ from rollout.errors import InvalidInput, Unavailable
 from rollout.frontend.frontend import Frontend
 from rollout.frontend.requests import LiveRequest
 from rollout.frontend.updates import Policy
-from rollout.protocol.commands import Files
 from rollout.protocol.generation import PromptCall, SampleResult
 from rollout.protocol.messages import InFlight, Logprobs, Request
 from rollout.protocol.sampling import Natural, SamplingParams, checked_params
 from rollout.protocol.settings import Settings
 from rollout.protocol.validation import convert
+from rollout.protocol.weight_commands import Files
 from rollout.runtime.loop_thread import LoopThread, other_tasks
 
 if TYPE_CHECKING:

@@ -8,12 +8,13 @@ import sys
 import textwrap
 from typing import Any
 
+from rollout.cli.config import take, take_keys
 from rollout.cli.flags import add_flags, given_values
 from rollout.cli.sglang_flags import screen_sglang_flags
 from rollout.errors import InvalidInput, RolloutError, name_some, printable
 from rollout.offline.options import RunOptions
 from rollout.protocol.keys import Keys
-from rollout.protocol.settings import SERVER_ONLY, Settings, take
+from rollout.protocol.settings import SERVER_ONLY, Settings
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -49,7 +50,7 @@ def _take_settings(values: dict[str, Any]) -> Settings:
 
 
 def _serve(values: dict[str, Any]) -> None:
-    settings, keys = _take_settings(values), Keys.take(values).or_from_environment()
+    settings, keys = _take_settings(values), take_keys(values).or_from_environment()
     _refuse_leftovers(values)
     logging.getLogger("rollout").setLevel(settings.log_level.upper())
     # transformers imports torch if it can, which would cost this process seconds and memory.
@@ -67,7 +68,7 @@ def _serve(values: dict[str, Any]) -> None:
 
 
 def _run(values: dict[str, Any]) -> None:
-    options, keys = take(values, RunOptions), Keys.take(values)
+    options, keys = take(values, RunOptions), take_keys(values)
     if options.server and values.keys() & set(Settings.__struct_fields__):
         raise InvalidInput(
             f"with --server, the server's settings apply: drop {name_some(list(values))}"

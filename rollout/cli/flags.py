@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 from msgspec import inspect
 
-from rollout.protocol.settings import read_config_file
+from rollout.cli.config import read_config_file
 
 
 def add_flags(

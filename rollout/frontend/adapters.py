@@ -14,10 +14,10 @@ from rollout.checkpoint import Checkpoint
 from rollout.errors import InvalidInput, RolloutError, name_some
 from rollout.frontend.replicas.engine import Replicas
 from rollout.frontend.requests import LiveRequests
-from rollout.protocol import commands
-from rollout.protocol.commands import Files
+from rollout.protocol import commands, weight_commands
 from rollout.protocol.messages import AdapterRef
 from rollout.protocol.validation import convert, without_nulls
+from rollout.protocol.weight_commands import Files
 
 _CHANGE_THE_FUNCTION = (
     "use_dora",
@@ -110,7 +110,9 @@ class Adapters:
             ref = AdapterRef(next(self._keys), weight_version)
             scaling = config.lora_alpha, config.use_rslora, config.alpha_pattern
             try:
-                await self._engine.call(commands.LoadAdapter(ref.key, files, *scaling, checksum))
+                await self._engine.call(
+                    weight_commands.LoadAdapter(ref.key, files, *scaling, checksum)
+                )
             except RolloutError:
                 self._unnamed.add(ref.key)  # some ranks may have it
                 raise

@@ -20,7 +20,7 @@ from rollout.frontend.replicas.engine import Replicas
 from rollout.frontend.requests import LiveRequest, LiveRequests
 from rollout.frontend.sessions import Sessions
 from rollout.frontend.updates import Policy, Updates
-from rollout.protocol import commands
+from rollout.protocol import commands, weight_commands
 from rollout.protocol.commands import Switched
 from rollout.protocol.constants import PAGE_SIZE
 from rollout.protocol.generation import Chat, Embeddings, GenerateCall
@@ -99,6 +99,19 @@ class Frontend:
         self.require_ready()
         if self.is_draining:
             raise Unavailable(DRAINING)
+
+    def load(self) -> dict[str, int | float]:
+        """How busy the engine is, under SGLang's names."""
+        status, accepted = self.engine.status, len(self.requests)
+        running = min(status.running, accepted)  # the status may be a step old
+        return {
+            "num_reqs": accepted,
+            "num_running_reqs": running,
+            "num_waiting_reqs": accepted - running,
+            "num_used_tokens": status.pages.in_use * PAGE_SIZE,
+            "max_total_num_tokens": self.pool_tokens,
+            "token_usage": status.pages.in_use / status.pages.total,
+        }
 
     def _require_room(self, samples: int) -> None:
         settings, status = self.settings, self.engine.status
@@ -198,12 +211,14 @@ class Frontend:
     async def checksum(self) -> tuple[str, str]:
         """The live weights' digest and their version."""
         async with self.updates.live_weights:
-            share = convert(await self.engine.call(commands.Checksum()), commands.Share)
+            share = convert(
+                await self.engine.call(weight_commands.Checksum()), weight_commands.Share
+            )
             return share.checksum, self.engine.status.weight_version
 
     async def read_weight(self, name: str, rows: int) -> list[Any]:
         async with self.updates.live_weights:
-            blocks = await self.engine.call(commands.ReadWeight(name, rows))
+            blocks = await self.engine.call(weight_commands.ReadWeight(name, rows))
         found: list[Any] = []
         for first_column, values in blocks:  # in rank order
             found = list(map(operator.add, found, values)) if first_column else found + values

@@ -11,9 +11,10 @@ from msgspec.structs import replace
 from rollout.checkpoint import Checkpoint
 from rollout.errors import InvalidInput
 from rollout.frontend.replicas.placement import check_tp_size
-from rollout.protocol.commands import Files, Start
+from rollout.protocol.commands import Start
 from rollout.protocol.model_spec import ModelSpec
 from rollout.protocol.settings import Settings
+from rollout.protocol.weight_commands import Files
 from rollout.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)

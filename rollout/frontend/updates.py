@@ -19,9 +19,10 @@ from msgspec.structs import replace
 
 from rollout.errors import Conflict, InvalidInput, RolloutError, name_some
 from rollout.frontend.replicas.engine import Replicas
-from rollout.protocol import commands, messages
-from rollout.protocol.commands import Broadcast, Files, Switched
+from rollout.protocol import commands, messages, weight_commands
+from rollout.protocol.commands import Switched
 from rollout.protocol.messages import InFlight
+from rollout.protocol.weight_commands import Broadcast, Files
 
 log = logging.getLogger(__name__)
 
@@ -108,7 +109,7 @@ class Updates:
                 raise refusal or AssertionError
             await self._prepare(transaction, bucket)
             is_sent = True
-            await self._engine.call(commands.Stage(transaction.id, bucket.source))  # type: ignore[arg-type]
+            await self._engine.call(weight_commands.Stage(transaction.id, bucket.source))  # type: ignore[arg-type]
             self._require_open(transaction)
         except BaseException as error:
             if transaction:
@@ -129,7 +130,7 @@ class Updates:
         """It is broadcasting already. What is not received would pass for its next bucket."""
         with contextlib.suppress(RolloutError):
             await self._engine.call(
-                commands.Stage(None, source) if source else commands.LeaveGroup(group)
+                weight_commands.Stage(None, source) if source else weight_commands.LeaveGroup(group)
             )
 
     def _admit(
@@ -218,7 +219,7 @@ class Updates:
                 version = self._engine.status.weight_version
             await self._engine.call(commands.Relabel(version, interrupt))
 
-    async def join(self, command: commands.JoinGroup) -> None:
+    async def join(self, command: weight_commands.JoinGroup) -> None:
         """A second join under one name is a restarted trainer: what it left is cleared."""
         current = self._current
         if current and not current.is_ending and command.name in self._known_groups:
@@ -266,8 +267,8 @@ class Updates:
         return switched
 
     async def _check(self, policy: Policy) -> list[str]:
-        command = commands.Check(policy.partial, with_digest=policy.checksum is not None)
-        found = convert(await self._engine.call(command), commands.Share)
+        command = weight_commands.Check(policy.partial, with_digest=policy.checksum is not None)
+        found = convert(await self._engine.call(command), weight_commands.Share)
         if policy.checksum is not None and found.checksum != policy.checksum.lower():
             raise InvalidInput(
                 f"the weights would have checksum {found.checksum}, not {policy.checksum!r}"
@@ -276,7 +277,7 @@ class Updates:
 
     def _open(self, kind: Literal["single", "explicit", "implicit"]) -> _Transaction:
         number = next(self._ids)
-        self._current = _Transaction(number, kind, self._engine.call(commands.Open(number)))
+        self._current = _Transaction(number, kind, self._engine.call(weight_commands.Open(number)))
         return self._current
 
     def _close(self, transaction: _Transaction | None) -> None:
@@ -296,7 +297,7 @@ class Updates:
     def _drop_staged(self, transaction: _Transaction) -> None:
         self._watch_for_silence(transaction)
         if not self._engine.stopped.done():
-            self._engine.send(commands.Open(None))
+            self._engine.send(weight_commands.Open(None))
 
     def _watch_for_silence(self, transaction: _Transaction) -> None:
         """Restart the clock if the next move is the trainer's, and stop it otherwise."""

@@ -1,7 +1,10 @@
-"""What the front end tells an engine's process to do, and what comes back."""
+"""Commands from the front end to an engine's step loop.
+
+Where a command has an answer, a comment beside its name says what that is.
+"""
 
 import itertools
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -10,17 +13,15 @@ from rollout.protocol.messages import (
     Grammar,
     InFlight,
     MemoryTag,
-    Output,
     PauseMode,
     Request,
-    Status,
 )
 from rollout.protocol.model_spec import ModelSpec
 from rollout.protocol.settings import Settings
 
 
 class Command(Struct, tag=True):
-    """Something for the engine to do. The comment on each says what it answers, if anything."""
+    """Something for an engine's process to do. `calls.py` carries every subclass of this."""
 
 
 class Start(Command):  # Started
@@ -117,7 +118,7 @@ class Compile(Command):
     earlier: list[int]
 
 
-class Expand(Command):  # Expanded
+class Expand(Command):  # ExpandedPrompt
     """Runs off the step loop."""
 
     prompt: list[int]
@@ -143,151 +144,3 @@ class Switched(Struct):
     weight_version: str
     num_interrupted_requests: int
     stall_seconds: float
-
-
-class Files(Struct, tag=True):
-    paths: list[str]
-    is_private: bool = False  # written by the front end, so only its node has them
-
-
-class Uploaded(Struct, tag=True):
-    names: list[str]  # of files that came as `Piece`s
-
-
-class Broadcast(Struct, tag=True):
-    group: str
-    names: list[str]
-    dtypes: list[str]
-    shapes: list[list[int]]
-    flattened: bool
-
-
-class WeightCommand(Command):
-    """A command that runs off the step loop, while generation goes on."""
-
-
-class Open(WeightCommand):
-    """Empty the staging copy and take buckets of this transaction only, or of none."""
-
-    transaction: int | None
-
-
-class Stage(WeightCommand):
-    transaction: int | None  # None: receive, so that the sender does not hang, and drop
-    source: Files | Uploaded | Broadcast
-
-
-class Share(Struct):
-    """A rank's part of the weights' digest, or all ranks' together."""
-
-    digest: int
-    unsent: list[str]  # the names that the update leaves as they are
-
-    @property
-    def checksum(self) -> str:
-        return f"{self.digest:016x}"
-
-
-class Check(WeightCommand):  # Share, of the weights as they would be
-    partial: bool
-    with_digest: bool
-
-
-class Checksum(WeightCommand):  # Share, of the live weights
-    pass
-
-
-class ReadWeight(WeightCommand):  # each rank's first column, and its block of the first rows
-    name: str
-    rows: int
-
-
-class LoadAdapter(WeightCommand):
-    key: int
-    files: Files
-    alpha: float
-    is_rank_stabilised: bool
-    alpha_pattern: dict[str, float]
-    checksum: str | None
-
-
-class JoinGroup(WeightCommand):
-    name: str
-    address: str
-    port: int
-    rank_offset: int
-    world_size: int
-    backend: Literal["nccl", "gloo"]
-
-
-class LeaveGroup(WeightCommand):
-    name: str
-
-
-class Launch(Command):
-    """This and the next three go from rank 0 to the other ranks."""
-
-    plan: bytes  # a list of `Chunk`, which only the engine knows
-
-
-class Piece(Command):
-    name: str
-    content: bytes  # to append to that file
-
-
-class Apply(Command):
-    pass
-
-
-class SetReleased(Command):
-    tags: set[MemoryTag]
-
-
-class Call(Struct):
-    id: int | None  # None: no answer is wanted
-    command: (
-        Start
-        | Submit
-        | Abort
-        | Interrupt
-        | Pause
-        | Continue
-        | Drain
-        | Flush
-        | Release
-        | Restore
-        | Relabel
-        | Limit
-        | StartProfile
-        | StopProfile
-        | Compile
-        | Expand
-        | LoadAdapter
-        | DropAdapter
-        | Switch
-        | Open
-        | Stage
-        | Check
-        | Checksum
-        | ReadWeight
-        | JoinGroup
-        | LeaveGroup
-        | Launch
-        | Piece
-        | Apply
-        | SetReleased
-    )
-
-
-class Answer(Struct):
-    id: int
-    value: Any = None
-    error: tuple[int, str] | None = None  # HTTP status and message
-
-
-class Report(Struct):
-    """All that the engine says. One with a status also shows that the step loop is alive."""
-
-    outputs: list[Output]
-    answers: list[Answer]
-    status: Status | None

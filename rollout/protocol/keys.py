@@ -2,12 +2,12 @@
 
 import os
 from collections.abc import Mapping
-from typing import Annotated, Any, Self
+from typing import Annotated, Self
 
 from msgspec import Struct
 
 from rollout.errors import InvalidInput
-from rollout.protocol.settings import described, take
+from rollout.protocol.settings import described
 
 VARIABLES = {"api_key": "ROLLOUT_API_KEY", "admin_api_key": "ROLLOUT_ADMIN_API_KEY"}
 
@@ -22,12 +22,6 @@ class Keys(Struct, frozen=True, kw_only=True):
 
     def __repr__(self) -> str:
         return "Keys(...)"
-
-    @classmethod
-    def take(cls, values: dict[str, Any]) -> Self:
-        """`api_key:` with nothing after it is an empty key, not a missing one."""
-        values |= {name: "" for name in VARIABLES if name in values and values[name] is None}
-        return take(values, cls)
 
     def for_a_client(self) -> str | None:
         """A key that is given wins, so that the environment's never goes to another server."""

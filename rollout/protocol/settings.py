@@ -1,17 +1,13 @@
 """Settings: frozen, validated, and the one source of the command line's flags and help."""
 
-from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 import msgspec
-import yaml
 from msgspec import Meta
 
 from rollout.errors import InvalidInput
 from rollout.protocol.constants import PAGE_SIZE
-from rollout.protocol.validation import convert
 
-CONFIG_FORMAT_VERSION = 1
 SERVER_ONLY = (
     *("node_rank", "host", "port", "served_model_name", "incremental_streaming_output"),
     *("allow_auto_truncate", "tool_call_parser", "reasoning_parser", "logit_processors"),
@@ -199,34 +195,3 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
             return msgspec.json.decode(self.json_model_override_args, type=dict[str, Any])
         except msgspec.DecodeError as error:
             raise InvalidInput(f"json_model_override_args is no JSON object: {error}") from None
-
-
-def read_config_file(path: Path) -> dict[str, Any]:
-    """Read a YAML mapping of settings. Keys may be spelled with dashes, as flags are."""
-    try:
-        content = yaml.safe_load(path.read_bytes())  # bytes: YAML detects the encoding itself
-    except yaml.MarkedYAMLError as error:  # its own text would quote the line, which may hold a key
-        line = error.problem_mark.line + 1 if error.problem_mark else "?"
-        raise InvalidInput(f"{path}, line {line}, is not valid YAML") from None
-    except (OSError, yaml.YAMLError) as error:
-        raise InvalidInput(f"cannot read the config file {path}: {error}") from None
-    if not isinstance(content, dict | None):
-        raise InvalidInput(f"{path} must hold `key: value` lines")
-    values = {str(key).replace("-", "_"): value for key, value in (content or {}).items()}
-    version = values.pop("format_version", CONFIG_FORMAT_VERSION)
-    if version != CONFIG_FORMAT_VERSION:
-        raise InvalidInput(
-            f"{path} has format_version {version!r}; this release reads {CONFIG_FORMAT_VERSION}"
-        )
-    if isinstance(overrides := values.get("json_model_override_args"), dict):
-        values["json_model_override_args"] = msgspec.json.encode(overrides).decode()
-    return values
-
-
-Kind = TypeVar("Kind", bound=msgspec.Struct)
-
-
-def take(values: dict[str, Any], kind: type[Kind]) -> Kind:
-    """Build `kind` from its keys in `values`, which are removed. Flags arrive as text."""
-    own = {name: values.pop(name) for name in kind.__struct_fields__ if name in values}
-    return convert(own, kind, strict=False)

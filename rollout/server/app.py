@@ -11,13 +11,13 @@ from rollout.server import schemas
 from rollout.server.access import Level, guard
 from rollout.server.generate import agents, embeddings, openai, sglang, tokens
 from rollout.server.http import Json, error_body
-from rollout.server.operations import control, info, tuning, workers
+from rollout.server.operations import control, info, probes, tuning, workers
 from rollout.server.weights import lora, sglang_weights, transactions
 
 _GENERATION = (sglang, openai, tokens, agents, embeddings, info)
 _CONTROL = (control, lora, tuning, transactions, sglang_weights, workers)
 _ROUTERS: dict[Level, list[APIRouter]] = {
-    "open": [info.probes],
+    "open": [probes.router],
     "user": [topic.router for topic in _GENERATION],
     "admin": [topic.router for topic in _CONTROL],
 }

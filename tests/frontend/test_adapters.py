@@ -4,7 +4,8 @@ import asyncio
 from types import SimpleNamespace
 
 from rollout.frontend.adapters import Adapters, PeftConfig
-from rollout.protocol.commands import DropAdapter, Files
+from rollout.protocol.commands import DropAdapter
+from rollout.protocol.weight_commands import Files
 
 
 def test_a_reserved_adapter_is_neither_evicted_nor_dropped():

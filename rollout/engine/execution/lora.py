@@ -14,7 +14,7 @@ from rollout.engine.scheduling.plan import Chunk
 from rollout.errors import InvalidInput
 from rollout.kernels.interface import LORA_RANK_UNIT, Kernels, Lora, LoraBatch, Matrix
 from rollout.models.weights import Block, LiveWeights
-from rollout.protocol.commands import LoadAdapter
+from rollout.protocol.weight_commands import LoadAdapter
 from rollout.runtime import cuda
 
 _NAME = re.compile(

@@ -20,9 +20,9 @@ from rollout.engine.scheduling.plan import Chunk, ChunkResult, SamplingTask
 from rollout.engine.weights.staging import Staging
 from rollout.errors import Conflict
 from rollout.models.interface import Model
-from rollout.protocol.commands import LoadAdapter
 from rollout.protocol.constants import PAGE_SIZE
 from rollout.protocol.messages import Logprobs, MemoryTag
+from rollout.protocol.weight_commands import LoadAdapter
 from rollout.runtime import cuda
 
 if TYPE_CHECKING:

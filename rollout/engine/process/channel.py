@@ -13,7 +13,7 @@ import msgspec
 import zmq
 
 from rollout.errors import RolloutError
-from rollout.protocol.commands import Answer, Call, Report
+from rollout.protocol.calls import Answer, Call, Report
 
 PING_MILLISECONDS, SILENCE_MILLISECONDS = 500, 3000
 

@@ -12,9 +12,10 @@ from rollout.engine.process.rendezvous import Meeting
 from rollout.engine.process.startup import START_FAILURES, build_runner
 from rollout.engine.scheduling.plan import Chunk
 from rollout.engine.weights.receiver import Receiver
-from rollout.protocol import commands
-from rollout.protocol.commands import Answer, Call, Report, WeightCommand
+from rollout.protocol import commands, rank_commands, weight_commands
+from rollout.protocol.calls import Answer, Call, Report
 from rollout.protocol.messages import Place
+from rollout.protocol.weight_commands import WeightCommand
 
 
 def follow(place: Place) -> None:
@@ -47,18 +48,18 @@ def follow(place: Place) -> None:
 
     def stage_uploaded(call: Call, transaction: int | None, names: list[str]) -> None:
         paths = [os.path.join(place.folder, name) for name in names]
-        staged = receiver.submit(commands.Stage(transaction, commands.Files(paths)))
+        staged = receiver.submit(weight_commands.Stage(transaction, weight_commands.Files(paths)))
         staged.add_done_callback(lambda _: list(map(os.unlink, paths)))
         staged.add_done_callback(partial(link.answer, call))
 
     def receive() -> None:
         while call := link.receive():
             match call.command:
-                case commands.Piece(name, content):
+                case rank_commands.Piece(name, content):
                     with open(os.path.join(place.folder, name), "ab") as file:
                         file.write(content)
                     link.send(Report([], [Answer(call.id or 0)], None))
-                case commands.Stage(transaction, commands.Uploaded(names)):
+                case weight_commands.Stage(transaction, weight_commands.Uploaded(names)):
                     stage_uploaded(call, transaction, names)
                 case WeightCommand():
                     receiver.submit(call.command).add_done_callback(partial(link.answer, call))
@@ -69,13 +70,13 @@ def follow(place: Place) -> None:
     plans = msgspec.msgpack.Decoder(list[Chunk])
     while call := calls.get():
         match call.command:
-            case commands.Launch(plan):
+            case rank_commands.Launch(plan):
                 runner.launch(plans.decode(plan))  # it draws the same tokens, for the next step
             case commands.DropAdapter(key):
                 runner.drop_adapter(key)
-            case commands.Apply():
+            case rank_commands.Apply():
                 runner.switch_weights()
-            case commands.SetReleased(tags):
+            case rank_commands.SetReleased(tags):
                 runner.set_released(tags)
         if call.id is not None:
             link.send(Report([], [Answer(call.id)], None))

@@ -23,9 +23,11 @@ from rollout.engine.scheduling.core import Core
 from rollout.engine.scheduling.grammars import STACK_BYTES
 from rollout.engine.weights.receiver import Receiver
 from rollout.errors import RolloutError
-from rollout.protocol import commands
-from rollout.protocol.commands import Answer, Call, Command, Report, WeightCommand
+from rollout.protocol import commands, weight_commands
+from rollout.protocol.calls import Answer, Call, Report
+from rollout.protocol.commands import Command
 from rollout.protocol.messages import Place, addresses
+from rollout.protocol.weight_commands import WeightCommand
 from rollout.runtime.system import calm_the_collector, yield_to_generation
 
 STATUS_SECONDS = 0.05  # between reports while steps have nothing else to say
@@ -201,7 +203,9 @@ def lead(place: Place) -> None:
     def receive() -> None:
         while call := link.receive():
             match call.command:
-                case commands.Stage(_, commands.Broadcast()) if team and started.is_asynchronous:
+                case weight_commands.Stage(_, weight_commands.Broadcast()) if (
+                    team and started.is_asynchronous
+                ):
                     # Two NCCL communicators at work at once can deadlock, so the ranks take a
                     # bucket at a step boundary.
                     loop.between_steps(partial(handle, call, call.command))

@@ -14,10 +14,11 @@ from rollout.engine.process.channel import in_background, new_socket
 from rollout.engine.process.rendezvous import Meeting
 from rollout.engine.scheduling.core import Device
 from rollout.engine.scheduling.plan import Chunk, ChunkResult
-from rollout.errors import error_for
-from rollout.protocol import commands
-from rollout.protocol.commands import Call, Report, Share, WeightCommand
+from rollout.protocol import commands, rank_commands, weight_commands
+from rollout.protocol.calls import Report, UnansweredCalls
+from rollout.protocol.commands import Command
 from rollout.protocol.messages import MemoryTag, Place
+from rollout.protocol.weight_commands import Share, WeightCommand
 
 PIECE_BYTES = 2**20
 
@@ -31,24 +32,23 @@ class _Follower:
             socket.ipv6 = ":" in meeting.address
             socket.bind(f"tcp://{host}:*" if is_remote else f"ipc://{place.folder}/{name}{rank}")
             meeting.store.set(f"{name}/{rank}", socket.getsockopt_string(zmq.LAST_ENDPOINT))
-        self._ids, self._sending = itertools.count(), threading.Lock()
-        self._awaited: dict[int, Future[Any]] = {}
+        self._sending = threading.Lock()
+        self._unanswered = UnansweredCalls()
         in_background(partial(self._read, reports))
 
-    def send(self, data: bytes) -> None:
+    def send(self, command: Command, answer: Future[Any] | None = None) -> None:
         with self._sending:
-            self._calls.send(data)
+            self._calls.send(self._unanswered.encode(command, answer))
 
-    def call(self, command: Any) -> Future[Any]:
-        answer = self._awaited[number := next(self._ids)] = Future()
-        self.send(msgspec.msgpack.encode(Call(number, command)))
+    def call(self, command: Command) -> Future[Any]:
+        self.send(command, answer := Future[Any]())
         return answer
 
     def share(self, command: WeightCommand) -> Future[Any]:
         match command:
-            case commands.Stage(transaction, commands.Files(paths, is_private=True)) if (
-                self._is_remote
-            ):
+            case weight_commands.Stage(
+                transaction, weight_commands.Files(paths, is_private=True)
+            ) if self._is_remote:
                 return self._uploader.submit(self._upload, transaction, paths)
         return self.call(command)
 
@@ -58,17 +58,12 @@ class _Follower:
         for path, name in zip(paths, names, strict=True):
             with open(path, "rb") as file:
                 while piece := file.read(PIECE_BYTES):
-                    self.call(commands.Piece(name, piece)).result()
-        self.call(commands.Stage(transaction, commands.Uploaded(names))).result()
+                    self.call(rank_commands.Piece(name, piece)).result()
+        self.call(weight_commands.Stage(transaction, weight_commands.Uploaded(names))).result()
 
     def _read(self, reports: zmq.Socket[bytes]) -> None:
         while True:
-            for answer in msgspec.msgpack.decode(reports.recv(), type=Report).answers:
-                awaited = self._awaited.pop(answer.id)
-                if answer.error:
-                    awaited.set_exception(error_for(*answer.error))
-                else:
-                    awaited.set_result(answer.value)
+            self._unanswered.resolve(msgspec.msgpack.decode(reports.recv(), type=Report).answers)
 
 
 class Team:
@@ -78,12 +73,11 @@ class Team:
             _Follower(r, r >= per_node, place, meeting) for r in range(1, place.ranks)
         ]
 
-    def send(self, command: Any) -> None:
-        data = msgspec.msgpack.encode(Call(None, command))
+    def send(self, command: Command) -> None:
         for follower in self._followers:
-            follower.send(data)
+            follower.send(command)
 
-    def call(self, command: Any) -> list[Future[Any]]:
+    def call(self, command: Command) -> list[Future[Any]]:
         return [follower.call(command) for follower in self._followers]
 
     def share(self, command: WeightCommand, own: Future[Any]) -> Future[Any]:
@@ -105,10 +99,10 @@ class Team:
 
 
 def _combine(command: WeightCommand, answers: list[Any]) -> Any:
-    if isinstance(command, commands.Check | commands.Checksum):
+    if isinstance(command, weight_commands.Check | weight_commands.Checksum):
         shares = [msgspec.convert(answer, Share) for answer in answers]
         return Share(sum(share.digest for share in shares) % 2**64, shares[0].unsent)
-    if isinstance(command, commands.ReadWeight):
+    if isinstance(command, weight_commands.ReadWeight):
         return [block for blocks in answers for block in blocks]
     return None
 
@@ -120,14 +114,14 @@ class TeamRunner:
         self._own, self._team = own, team
 
     def launch(self, plan: list[Chunk]) -> Any:
-        self._team.send(commands.Launch(msgspec.msgpack.encode(plan)))
+        self._team.send(rank_commands.Launch(msgspec.msgpack.encode(plan)))
         return self._own.launch(plan)
 
     def collect(self, launched: Any) -> list[ChunkResult]:
         return self._own.collect(launched)
 
     def switch_weights(self) -> None:
-        others = self._team.call(commands.Apply())
+        others = self._team.call(rank_commands.Apply())
         self._own.switch_weights()
         for other in others:
             other.result()
@@ -137,7 +131,7 @@ class TeamRunner:
         self._own.drop_adapter(key)
 
     def set_released(self, tags: set[MemoryTag]) -> None:
-        others = self._team.call(commands.SetReleased(tags))
+        others = self._team.call(rank_commands.SetReleased(tags))
         self._own.set_released(tags)
         for other in others:
             other.result()

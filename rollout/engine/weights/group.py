@@ -14,7 +14,7 @@ from torch import Tensor
 from rollout.checkpoint.tensors import NamedTensors
 from rollout.errors import InvalidInput
 from rollout.kernels.memory import mapped_zeros
-from rollout.protocol.commands import Broadcast, JoinGroup
+from rollout.protocol.weight_commands import Broadcast, JoinGroup
 from rollout.runtime.process_groups import Broadcasting, build_backend
 
 LAST_BYTES_SECONDS = 2.0  # what a trainer sent just before it left may still be on its way

@@ -11,8 +11,8 @@ from rollout.checkpoint.tensors import read_files
 from rollout.engine.weights.group import Group, GroupLost
 from rollout.engine.weights.staging import Staging
 from rollout.errors import InvalidInput
-from rollout.protocol import commands
-from rollout.protocol.commands import Broadcast, Files, JoinGroup, WeightCommand
+from rollout.protocol import weight_commands
+from rollout.protocol.weight_commands import Broadcast, Files, JoinGroup, WeightCommand
 from rollout.runtime import cuda
 from rollout.runtime.system import REST_PER_WORK, yield_to_generation
 
@@ -34,7 +34,7 @@ class Receiver:
     def __init__(
         self,
         staging: Staging,
-        load_adapter: Callable[[commands.LoadAdapter], None],
+        load_adapter: Callable[[weight_commands.LoadAdapter], None],
         timeout: float,
         most_bytes: int,
         rank_in_server: int,
@@ -57,36 +57,36 @@ class Receiver:
     def submit(self, command: WeightCommand) -> Future[Any]:
         """Start a command."""
         match command:
-            case commands.Open(transaction):
+            case weight_commands.Open(transaction):
                 return self._in_order.submit(self._staging.open, transaction)
-            case commands.Stage(transaction, Broadcast() as bucket):
+            case weight_commands.Stage(transaction, Broadcast() as bucket):
                 if member := self._memberships.get(bucket.group):
                     return member.thread.submit(self._receive, member, transaction, bucket)
-            case commands.JoinGroup():
+            case weight_commands.JoinGroup():
                 self._leave(command.name)  # a restarted trainer replaces its old group
                 member = self._memberships[command.name] = _Membership(self._threads(1))
                 return member.thread.submit(self._join, member, command)
-            case commands.LeaveGroup(name) if self._leave(name):
+            case weight_commands.LeaveGroup(name) if self._leave(name):
                 return self._any_order.submit(lambda: None)
         return self._any_order.submit(self._execute, command)
 
     def _execute(self, command: WeightCommand) -> Any:
         match command:
-            case commands.Stage(transaction, Files(paths)):
+            case weight_commands.Stage(transaction, Files(paths)):
                 for name, tensor in read_files(paths):
                     began = time.thread_time()
                     self._staging.put(transaction, name, tensor)
                     if self._staging.live.device.type == "cpu" and self._is_generating():
                         time.sleep(REST_PER_WORK * (time.thread_time() - began))
-            case commands.LoadAdapter():
+            case weight_commands.LoadAdapter():
                 self._load_adapter(command)
-            case commands.Check(partial, with_digest):
+            case weight_commands.Check(partial, with_digest):
                 return self._staging.check(partial, with_digest)
-            case commands.Checksum():
-                return commands.Share(self._staging.digest({}), [])
-            case commands.ReadWeight(name, rows):
+            case weight_commands.Checksum():
+                return weight_commands.Share(self._staging.digest({}), [])
+            case weight_commands.ReadWeight(name, rows):
                 return self._staging.live_rows(name, rows)
-            case commands.Stage(_, Broadcast(name)) | commands.LeaveGroup(name):
+            case weight_commands.Stage(_, Broadcast(name)) | weight_commands.LeaveGroup(name):
                 raise _no_group(name)
 
     def _join(self, member: _Membership, command: JoinGroup) -> None:

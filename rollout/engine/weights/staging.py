@@ -13,7 +13,7 @@ from rollout.errors import InvalidInput, name_some
 from rollout.kernels.memory import mapped_zeros
 from rollout.models.names import canonical
 from rollout.models.weights import LiveWeights
-from rollout.protocol.commands import Share
+from rollout.protocol.weight_commands import Share
 from rollout.runtime import cuda
 
 _READ_ELEMENTS = 2**20  # of the live weights at once

@@ -1,7 +1,6 @@
 """Start a replica's processes, talk to its rank 0, and notice when one dies or hangs."""
 
 import asyncio
-import itertools
 import os
 import shutil
 import subprocess
@@ -15,9 +14,10 @@ import msgspec
 import zmq
 import zmq.asyncio
 
-from rollout.errors import Unavailable, error_for
+from rollout.errors import Unavailable
 from rollout.frontend.replicas.placement import places
-from rollout.protocol.commands import Call, Report
+from rollout.protocol.calls import Report, UnansweredCalls
+from rollout.protocol.commands import Command
 from rollout.protocol.messages import Output, Place, Status, addresses
 from rollout.protocol.settings import Settings
 
@@ -71,8 +71,7 @@ class EngineProcess:
         self.folder = private_folder()
         self.stopped: asyncio.Future[str] = asyncio.Future()  # with the reason
         self._on_output = on_output
-        self._ids = itertools.count()
-        self._awaited: dict[int, asyncio.Future[Any]] = {}
+        self._unanswered = UnansweredCalls()
         self._silent_ticks = 0
 
         self._context = zmq.asyncio.Context()
@@ -88,15 +87,14 @@ class EngineProcess:
             for job in (self._read(), self._watch(settings.watchdog_timeout))
         ]
 
-    def send(self, command: Any, call_id: int | None = None) -> None:
-        """Send without waiting for an answer. Commands arrive in the order sent."""
+    def send(self, command: Command, answer: asyncio.Future[Any] | None = None) -> None:
+        """Send without waiting. Commands arrive in the order sent."""
         if self.stopped.done():
             raise Unavailable(self.stopped.result())
-        self._calls.send(msgspec.msgpack.encode(Call(call_id, command)))
+        self._calls.send(self._unanswered.encode(command, answer))
 
-    def call(self, command: Any) -> asyncio.Future[Any]:
-        self.send(command, call_id := next(self._ids))
-        answer = self._awaited[call_id] = asyncio.Future()
+    def call(self, command: Command) -> asyncio.Future[Any]:
+        self.send(command, answer := asyncio.Future[Any]())
         return answer
 
     async def _read(self) -> None:
@@ -112,13 +110,7 @@ class EngineProcess:
             self.status, self._silent_ticks = report.status, 0
         for output in report.outputs:
             self._on_output(output)
-        for answer in report.answers:
-            if (awaited := self._awaited.pop(answer.id)).cancelled():
-                continue
-            if answer.error:
-                awaited.set_exception(error_for(*answer.error))
-            else:
-                awaited.set_result(answer.value)
+        self._unanswered.resolve(report.answers)
 
     async def _watch(self, timeout: float) -> None:
         # Ticks are counted, not seconds: if this process was itself held up, the engine is not
@@ -138,9 +130,7 @@ class EngineProcess:
         self.stopped.set_result(reason)
         for task in self._tasks:
             task.cancel()
-        for awaited in self._awaited.values():
-            if not awaited.done():
-                awaited.set_exception(Unavailable(reason))
+        self._unanswered.fail(Unavailable.status, reason)
         self._ranks.kill()
         self._calls.close(linger=0)
         self._reports.close(linger=0)

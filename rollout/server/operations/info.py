@@ -1,19 +1,15 @@
-"""Routes that only report: health, settings, load and metrics."""
+"""Routes that describe the server: its model, settings, state and load."""
 
 import time
-from collections.abc import Iterator
 
 from fastapi import APIRouter, Response
 from msgspec.structs import asdict
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from rollout.frontend.frontend import Frontend
 from rollout.protocol.constants import PAGE_SIZE, VERSION
 from rollout.server.http import Json, Ready
 
 router = APIRouter(tags=["information"])
-probes = APIRouter(tags=["information"])  # for load balancers and scrapers, which hold no key
 
 # What clients read from SGLang to learn a server's layout.
 _LAYOUT = {
@@ -26,26 +22,6 @@ _LAYOUT = {
 
 def _served_name(frontend: Frontend) -> str:
     return frontend.settings.served_model_name or frontend.settings.model_path
-
-
-def _load(frontend: Frontend) -> dict[str, int | float]:
-    status, accepted = frontend.engine.status, len(frontend.requests)
-    running = min(status.running, accepted)  # the status may be a step old
-    return {
-        "num_reqs": accepted,
-        "num_running_reqs": running,
-        "num_waiting_reqs": accepted - running,
-        "num_used_tokens": status.pages.in_use * PAGE_SIZE,
-        "max_total_num_tokens": frontend.pool_tokens,
-        "token_usage": status.pages.in_use / status.pages.total,
-    }
-
-
-@probes.get("/health")
-@probes.get("/health_generate")
-async def health(frontend: Ready) -> Response:
-    frontend.require_serving()
-    return Response()
 
 
 @router.get("/model_info")
@@ -75,7 +51,7 @@ async def model_info(frontend: Ready) -> Response:
 @router.get("/server_info")
 @router.get("/get_server_info", include_in_schema=False)
 async def server_info(frontend: Ready) -> Response:
-    status, spec, load = frontend.engine.status, frontend.model.spec, _load(frontend)
+    status, spec, load = frontend.engine.status, frontend.model.spec, frontend.load()
     state = "released" if status.released else "paused" if status.paused_since else "serving"
     resolved = {
         "model_path": frontend.updates.model_path,
@@ -144,37 +120,4 @@ async def models(frontend: Ready) -> Response:
 
 @router.get("/v1/loads")
 async def loads(frontend: Ready) -> Response:
-    return Json({"timestamp": time.time(), "loads": [{"dp_rank": 0} | _load(frontend)]})
-
-
-class _Metrics:
-    def __init__(self, frontend: Frontend) -> None:
-        self._load, self._status = _load(frontend), frontend.engine.status
-
-    def collect(self) -> Iterator[Metric]:
-        # No labels: AReaL 0.3 takes a line's second space-separated field for the value.
-        load, status, totals = self._load, self._status, self._status.totals
-        gauges = (
-            ("sglang:num_running_reqs", "Requests in the batch", load["num_running_reqs"]),
-            ("sglang:num_queue_reqs", "Requests queued or held", load["num_waiting_reqs"]),
-            ("sglang:num_used_tokens", "KV tokens in use", load["num_used_tokens"]),
-            ("sglang:token_usage", "Share of the KV pool in use", load["token_usage"]),
-            ("rollout:paused", "1 during a pause", status.paused_since is not None),
-        )
-        counters = (
-            ("sglang:generation_tokens", "Tokens sampled", totals.output_tokens),
-            ("sglang:cached_tokens", "Prompt tokens found in the cache", totals.cached_tokens),
-            ("rollout:computed_tokens", "Tokens run through the model", totals.computed_tokens),
-            ("rollout:preemptions", "Sequences that gave up their KV", totals.preemptions),
-            ("rollout:drafted_tokens", "Tokens guessed ahead", totals.drafted_tokens),
-            ("rollout:accepted_tokens", "Guesses that were right", totals.accepted_tokens),
-            ("rollout:weight_switches", "Weight updates that went live", totals.switches),
-        )
-        yield from (GaugeMetricFamily(*gauge) for gauge in gauges)
-        yield from (CounterMetricFamily(*counter) for counter in counters)
-
-
-@probes.get("/metrics")
-async def metrics(frontend: Ready) -> Response:
-    text = generate_latest(_Metrics(frontend)) + generate_latest(frontend.activity.registry)
-    return Response(text, media_type=CONTENT_TYPE_LATEST)
+    return Json({"timestamp": time.time(), "loads": [{"dp_rank": 0} | frontend.load()]})

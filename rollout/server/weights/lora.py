@@ -10,8 +10,8 @@ from rollout.errors import InvalidInput
 from rollout.frontend.adapters import PeftConfig, read_peft
 from rollout.frontend.frontend import Frontend
 from rollout.frontend.updates import Label
-from rollout.protocol.commands import Files
 from rollout.protocol.validation import convert
+from rollout.protocol.weight_commands import Files
 from rollout.server.http import Json, Ready, read_body
 from rollout.server.schemas import takes
 from rollout.server.weights import sources

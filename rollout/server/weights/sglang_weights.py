@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 from rollout.errors import InvalidInput
 from rollout.frontend.frontend import Frontend
 from rollout.frontend.updates import Bucket, Label, Policy
-from rollout.protocol import commands
+from rollout.protocol import weight_commands
 from rollout.protocol.settings import Count
 from rollout.protocol.validation import convert
 from rollout.server.http import Json, Ready, read_body, read_fields, success
@@ -111,7 +111,7 @@ async def init_weights_update_group(request: Request, frontend: Ready) -> Respon
         raise InvalidInput("backend: nccl needs a server on a GPU; use gloo")
     address = body.master_address.removeprefix("[").removesuffix("]")
     await frontend.updates.join(
-        commands.JoinGroup(
+        weight_commands.JoinGroup(
             body.group_name,
             address,
             body.master_port,
@@ -126,7 +126,7 @@ async def init_weights_update_group(request: Request, frontend: Ready) -> Respon
 @router.post("/destroy_weights_update_group", openapi_extra=takes(LeaveBody))
 async def destroy_weights_update_group(request: Request, frontend: Ready) -> Response:
     await frontend.engine.call(
-        commands.LeaveGroup((await read_body(request, LeaveBody)).group_name)
+        weight_commands.LeaveGroup((await read_body(request, LeaveBody)).group_name)
     )
     return success("left the group")
 

@@ -15,8 +15,8 @@ from msgspec import Meta, Struct
 from rollout.errors import InvalidInput
 from rollout.frontend.frontend import Frontend
 from rollout.frontend.updates import Bucket
-from rollout.protocol.commands import Broadcast, Files
 from rollout.protocol.validation import convert
+from rollout.protocol.weight_commands import Broadcast, Files
 from rollout.runtime.system import REST_PER_WORK, yield_to_generation
 from rollout.server.http import bounded_body
 

@@ -1,0 +1,21 @@
+"""Commands that only go from rank 0 to the other ranks of its replica."""
+
+from rollout.protocol.commands import Command
+from rollout.protocol.messages import MemoryTag
+
+
+class Launch(Command):
+    plan: bytes  # a list of `Chunk`, which only the engine knows
+
+
+class Piece(Command):
+    name: str
+    content: bytes  # to append to that file
+
+
+class Apply(Command):
+    pass
+
+
+class SetReleased(Command):
+    tags: set[MemoryTag]

@@ -1,0 +1,86 @@
+"""Commands about weights and adapters. They run beside the step loop, while generation goes on."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from rollout.protocol.commands import Command
+
+
+class Files(Struct, tag=True):
+    paths: list[str]
+    is_private: bool = False  # written by the front end, so only its node has them
+
+
+class Uploaded(Struct, tag=True):
+    names: list[str]  # of files that came as `Piece`s
+
+
+class Broadcast(Struct, tag=True):
+    group: str
+    names: list[str]
+    dtypes: list[str]
+    shapes: list[list[int]]
+    flattened: bool
+
+
+class WeightCommand(Command):
+    """Every rank carries it out, on its own shard of the weights."""
+
+
+class Open(WeightCommand):
+    """Empty the staging copy and take buckets of this transaction only, or of none."""
+
+    transaction: int | None
+
+
+class Stage(WeightCommand):
+    transaction: int | None  # None: receive, so that the sender does not hang, and drop
+    source: Files | Uploaded | Broadcast
+
+
+class Share(Struct):
+    """A rank's part of the weights' digest, or all ranks' together."""
+
+    digest: int
+    unsent: list[str]  # the names that the update leaves as they are
+
+    @property
+    def checksum(self) -> str:
+        return f"{self.digest:016x}"
+
+
+class Check(WeightCommand):  # Share, of the weights as they would be
+    partial: bool
+    with_digest: bool
+
+
+class Checksum(WeightCommand):  # Share, of the live weights
+    pass
+
+
+class ReadWeight(WeightCommand):  # each rank's first column, and its block of the first rows
+    name: str
+    rows: int
+
+
+class LoadAdapter(WeightCommand):
+    key: int
+    files: Files
+    alpha: float
+    is_rank_stabilised: bool
+    alpha_pattern: dict[str, float]
+    checksum: str | None
+
+
+class JoinGroup(WeightCommand):
+    name: str
+    address: str
+    port: int
+    rank_offset: int
+    world_size: int
+    backend: Literal["nccl", "gloo"]
+
+
+class LeaveGroup(WeightCommand):
+    name: str

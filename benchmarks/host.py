@@ -15,13 +15,13 @@ from types import SimpleNamespace
 
 from serving import MODEL
 
-from rollout.engine.scheduling.core import Core
+from rollout.engine.scheduling.core import EngineCore
 from rollout.engine.scheduling.plan import ChunkResult
 from rollout.engine.scheduling.scheduler import Scheduler
 from rollout.protocol.commands import Started
 from rollout.protocol.messages import Request, Token
 from rollout.protocol.sampling import SamplingParams
-from rollout.runtime.system import calm_the_collector
+from rollout.runtime.system import freeze_startup_objects
 
 PROMPT, REPLY, CLIENTS, REQUESTS = 256, 512, 512, 2048
 
@@ -64,7 +64,7 @@ class BuildingRunner(FakeRunner):
 def step_seconds(running, context):
     """Of one decode step, with the prefix cache on: planning and building it, and all of it."""
     scheduler = Scheduler(running * (context + REPLY) // 8, running * context, running)
-    core, spent = Core(BuildingRunner(), scheduler, overlaps=True), []
+    core, spent = EngineCore(BuildingRunner(), scheduler, overlaps=True), []
     prompts = (prompt(key, context) for key in range(running))
     core.submit(
         [Request(key, ids, SamplingParams(), key, REPLY) for key, ids in enumerate(prompts)]
@@ -135,7 +135,7 @@ def as_server():
 
 
 def main():
-    calm_the_collector()  # as an engine does
+    freeze_startup_objects()  # as an engine does
     for running, context in ((256, 256), (256, 4000), (256, 32000), (1024, 256), (4096, 256)):
         planning, whole = step_seconds(running, context)
         print(

@@ -17,7 +17,7 @@ from serving import MODEL
 from rollout import SamplingParams, Settings
 from rollout.engine.process.startup import build_core, build_runner
 from rollout.frontend.model import resolve_model
-from rollout.protocol.messages import Place, Request
+from rollout.protocol.messages import Placement, Request
 
 PARTS = {
     "products": ["linear"],
@@ -48,7 +48,7 @@ def main():
     args = parser.parse_args()
     settings = Settings(model_path=args.model_path, device="cpu", speculative_algorithm="NONE")
     start = resolve_model(settings).start_command()
-    runner, started = build_runner(start, Place())
+    runner, started = build_runner(start, Placement())
     core, model, spent = build_core(start, runner, started), runner.model, collections.Counter()
     for part, names in PARTS.items():
         for name in names:

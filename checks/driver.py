@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from rollout.engine.process.startup import build_core, build_runner
 from rollout.models.config import read_spec
 from rollout.protocol.commands import Start, Switch
-from rollout.protocol.messages import AdapterRef, Place, Request
+from rollout.protocol.messages import AdapterRef, Placement, Request
 from rollout.protocol.sampling import SamplingParams
 from rollout.protocol.settings import Settings
 from rollout.protocol.weight_commands import Files, LoadAdapter
@@ -32,7 +32,7 @@ def start_engine(config, **settings):
     free_memory()
     options = {"model_path": "random", "load_format": "dummy", "kernels": "triton"} | settings
     start = Start(Settings(**options), read_spec(config, {}, {}), [], None)
-    runner, started = build_runner(start, Place())
+    runner, started = build_runner(start, Placement())
     return Driver(build_core(start, runner, started))
 
 

@@ -114,11 +114,11 @@ def report_peers(models, device, work, deadline):
     installed = gpu_peers.installed_peer() if device.type == "cuda" else None
     for peer in filter(None, ("transformers", installed)):
         for name, config in models.items():
-            if (patience := deadline - time.monotonic()) < 60:
+            if (timeout := deadline - time.monotonic()) < 60:
                 return print("no time is left for the peers")
             if peer == "transformers":
                 speeds = gpu_peers.transformers(config, device, *workload)
-            elif not (speeds := gpu_peers.peer(peer, config, *workload, patience)):
+            elif not (speeds := gpu_peers.peer(peer, config, *workload, timeout)):
                 print(f"{peer} failed or ran out of time on {name}")
                 continue
             for batch, rate in speeds.items():

@@ -48,7 +48,7 @@ def installed_peer():
     return next(filter(importlib.util.find_spec, ("sglang", "vllm")), None)
 
 
-def peer(name, config, batches, prompt, steps, patience):
+def peer(name, config, batches, prompt, steps, timeout):
     """SGLang or vLLM, in a process of its own. None if it fails or takes too long."""
     free_memory()
     with tempfile.TemporaryDirectory() as folder:
@@ -56,7 +56,7 @@ def peer(name, config, batches, prompt, steps, patience):
         AutoConfig.for_model(**config, architectures=[architecture]).save_pretrained(folder)
         job = json.dumps([name, folder, batches, prompt, steps])
         try:
-            subprocess.run([sys.executable, "-m", __name__, job], timeout=patience, check=True)
+            subprocess.run([sys.executable, "-m", __name__, job], timeout=timeout, check=True)
         except subprocess.SubprocessError:
             return None
         return dict(zip(batches, json.loads(Path(folder, "speeds").read_text()), strict=True))

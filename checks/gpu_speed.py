@@ -11,7 +11,7 @@ import torch
 from checks.driver import Driver, free_memory, random_prompts
 from rollout.checkpoint.tensors import dummy_tensors
 from rollout.engine.execution.runner import Runner
-from rollout.engine.scheduling.core import Core
+from rollout.engine.scheduling.core import EngineCore
 from rollout.engine.scheduling.scheduler import Scheduler
 from rollout.kernels import choose_kernels
 from rollout.models.config import read_spec
@@ -76,7 +76,7 @@ def serve(model, is_exact, pool_tokens, largest_batch):
     model.kernels.is_exact = is_exact
     pages = pool_tokens // PAGE_SIZE
     runner = Runner(model, None, pages, graph_rows=largest_batch)
-    return Driver(Core(runner, Scheduler(pages, TOKEN_BUDGET, largest_batch), overlaps=True))
+    return Driver(EngineCore(runner, Scheduler(pages, TOKEN_BUDGET, largest_batch), overlaps=True))
 
 
 def count_weights(model):

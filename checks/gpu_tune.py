@@ -33,7 +33,7 @@ from rollout.kernels.triton.attention.softmax import Problem
 from rollout.kernels.triton.launch import ceil_div, current_chip, recording
 from rollout.kernels.triton.matmul import matmul
 from rollout.kernels.triton.norm import add_norm
-from rollout.kernels.triton.tiles import AttentionTiling, Entry, Product, ProductTiling
+from rollout.kernels.triton.tiles import AttentionTiling, Product, ProductTiling, TilingsUpTo
 from rollout.models.config import read_spec
 from rollout.protocol.constants import PAGE_SIZE
 from rollout.runtime import cuda
@@ -62,7 +62,7 @@ class Bench:
         self.device, self.trials = device, []
         self._noise = torch.empty(2**30, dtype=DTYPE, device=device).normal_(0, 0.03)
         self._usable = {}
-        self._recorder, self._last_graph = cuda.Recorder(device), None
+        self._recorder, self._last_graph = cuda.GraphRecorder(device), None
 
     def noise(self, *shape, copy=0):
         size = math.prod(shape)
@@ -185,7 +185,7 @@ def tune_product(bench, kind, rows, columns):
         winner = fastest(bench.run([trial(tokens, splits, tiling) for tiling in tilings]))
         rivals = bench.run([trial(tokens, 1, None)] if kind != "logits" else [])
         entries.append(
-            Entry(BATCHES[tokens], winner.tiling, fastest([winner, *rivals]) is not winner)
+            TilingsUpTo(BATCHES[tokens], winner.tiling, fastest([winner, *rivals]) is not winner)
         )
     return Product(kind, rows, columns, splits, entries)
 
@@ -210,7 +210,7 @@ def tune_experts(bench, spec):
         sides = [n for n in (16, 32, 64, 128, 256) if min(load, 128) <= n <= max(2 * load, 16)]
         tilings = product_tilings(sides, (32, 64, 128, 256))
         trials = [experts_trial(bench, spec, tokens, replace(t, ahead=0)) for t in tilings]
-        entries.append(Entry(most * fraction, fastest(bench.run(trials)).tiling))
+        entries.append(TilingsUpTo(most * fraction, fastest(bench.run(trials)).tiling))
     return Product("experts", 2 * spec.experts.intermediate_size, spec.hidden_size, 1, entries)
 
 
@@ -278,7 +278,7 @@ def tune_attention(bench, specs):
         ]
         for attend in (functools.partial(prefill.attend, is_exact=each) for each in (True, False))
     )
-    return tiles.Attention(for_decode, best(exact, for_decode.keys), best(fast))
+    return tiles.AttentionTilings(for_decode, best(exact, for_decode.keys), best(fast))
 
 
 def tune(bench, tuned_on):

@@ -13,11 +13,11 @@ if TYPE_CHECKING:
 
 __all__ = ["Engine", "RolloutError", "Sample", "SamplingParams", "Settings"]
 
-_HOMES = {
+_MODULES = {
     "Engine": "rollout.api",
     "RolloutError": "rollout.errors",
     "Sample": "rollout.data.sample",
     "SamplingParams": "rollout.protocol.sampling",
     "Settings": "rollout.protocol.settings",
 }
-__getattr__ = on_first_use(__name__, _HOMES)
+__getattr__ = on_first_use(__name__, _MODULES)

@@ -15,7 +15,7 @@ from rollout.data.sample import Sample
 from rollout.errors import InvalidInput, Unavailable
 from rollout.frontend.frontend import Frontend
 from rollout.frontend.requests import LiveRequest
-from rollout.frontend.updates import Policy
+from rollout.frontend.updates import UpdatePolicy
 from rollout.protocol.generation import PromptCall, SampleResult
 from rollout.protocol.messages import InFlight, Logprobs, Request
 from rollout.protocol.sampling import Natural, SamplingParams, checked_params
@@ -62,7 +62,7 @@ async def _start_frontend(settings: Settings) -> Frontend:
 async def _shut_down(frontend: Frontend | None) -> None:
     if frontend:
         frontend.close()
-    while others := other_tasks():  # so that every caller hears of it before the loop ends
+    while others := other_tasks():  # let every waiting caller get its error before the loop ends
         await asyncio.wait(others)
 
 
@@ -106,7 +106,8 @@ class Engine:
         """As `generate`, without waiting. Cancelling the future ends its requests."""
         params = checked_params(params, sampling)
         resumed = convert(resumed_tokens, Natural, "resumed_tokens")
-        builder, logprobs = self._frontend.builder, Logprobs(0 if score_prompt else None)
+        builder = self._frontend.builder
+        logprobs = Logprobs(0 if score_prompt else None)
         calls = (
             PromptCall(builder.encode(prompt), params, logprobs, resumed_tokens=resumed)
             for prompt in as_prompts(prompts)
@@ -134,7 +135,7 @@ class Engine:
         try:
             return future.result()
         finally:
-            future.cancel()  # after Ctrl-C, nothing runs on
+            future.cancel()  # so that the requests end if Ctrl-C broke the wait
 
     def interrupt(self) -> int:
         """End every request with its partial output, and return how many there were."""
@@ -151,7 +152,7 @@ class Engine:
     ) -> str:
         """Switch to a checkpoint or a state dict, whole or not at all. Returns the new version."""
         options = {"weight_version": weight_version, "in_flight": in_flight}
-        policy = convert(options | {"partial": partial, "checksum": checksum}, Policy)
+        policy = convert(options | {"partial": partial, "checksum": checksum}, UpdatePolicy)
         if isinstance(source, str | os.PathLike):
             work = self._frontend.update_from_disk(os.fspath(source), policy)
         elif isinstance(source, Mapping):
@@ -162,7 +163,9 @@ class Engine:
         assert switched is not None
         return switched.weight_version
 
-    async def _update_from_tensors(self, tensors: "Mapping[str, Tensor]", policy: Policy) -> Any:
+    async def _update_from_tensors(
+        self, tensors: "Mapping[str, Tensor]", policy: UpdatePolicy
+    ) -> Any:
         with tempfile.TemporaryDirectory(dir=self._frontend.engine.folder) as folder:
             async with self._frontend.updates.bucket() as bucket:
                 bucket.source = Files(
@@ -189,7 +192,7 @@ class Engine:
 
 
 def _save_each(tensors: "Mapping[str, Tensor]", folder: str) -> list[str]:
-    """A file for each tensor: safetensors refuses tied ones together, and memory stays small."""
+    """Each tensor gets its own file, since safetensors refuses tied tensors in one file."""
     from safetensors.torch import save_file
     from torch import Tensor
 

@@ -103,7 +103,6 @@ def test_folders_stay_small_and_only_the_public_surface_is_loose(sources):
     assert {folder: count for folder, count in files.items() if count > MOST_FILES} == {}
 
 
-@pytest.mark.xfail(strict=True, reason="the files have moved, but are not yet edited")
 def test_no_two_classes_share_a_name(sources):
     nodes = (node for source in sources.values() for node in ast.walk(ast.parse(source)))
     names = Counter(node.name.lstrip("_") for node in nodes if isinstance(node, ast.ClassDef))
@@ -125,7 +124,7 @@ def test_every_folder_of_tests_has_its_like_in_the_source():
         ("rollout.engine.scheduling.core", "from rollout.engine.execution import runner"),
         ("rollout.frontend.builder", "def later():\n    import torch.nn"),
         ("rollout.offline.run", "from trainer_bridge import RolloutClient"),
-        ("trainer_bridge.log", "from rollout.engine.scheduling.core import Core"),
+        ("trainer_bridge.log", "from rollout.engine.scheduling.core import EngineCore"),
         ("rollout.protocol.messages", "import rollout.server.app"),
     ],
 )

@@ -25,7 +25,7 @@ __all__ = [
     "WeightSync",
 ]
 
-_HOMES = {
+_MODULES = {
     "AsyncRolloutClient": "rollout.client.client",
     "Batch": "trainer_bridge.stream.batch",
     "Conversation": "trainer_bridge.agents.conversation",
@@ -35,4 +35,4 @@ _HOMES = {
     "RunLog": "trainer_bridge.log",
     "WeightSync": "trainer_bridge.sync.sync",
 }
-__getattr__ = on_first_use(__name__, _HOMES)
+__getattr__ = on_first_use(__name__, _MODULES)

@@ -33,7 +33,7 @@ class RunLog:
         self._folder = Path(folder)
         self._metrics = self._folder / "metrics.jsonl"
         self._board: Any = None
-        ranks.on_first(lambda: self._open(resume_at, wandb))
+        ranks.on_rank_zero(lambda: self._open(resume_at, wandb))
 
     def _open(self, resume_at: int | None, wandb_options: dict[str, Any] | None) -> None:
         (self._folder / "samples").mkdir(parents=True, exist_ok=True)
@@ -63,7 +63,7 @@ class RunLog:
         self, step: int, batch: Batch, push: Push | None = None, **more: float
     ) -> dict[str, Any]:
         """Log a step, and return its line. `more` are rank 0's own figures, such as the loss."""
-        gaps = [gap for own in ranks.from_all(batch._gaps) for gap in own]
+        gaps = [gap for own in ranks.all_gather(batch._gaps) for gap in own]
         line: dict[str, Any] = {
             "format_version": FORMAT_VERSION,
             "step": step,
@@ -73,7 +73,7 @@ class RunLog:
         if push:
             line |= {"push_seconds": push.seconds, "stall_seconds": push.stall_seconds}
         line |= {name: float(value) for name, value in more.items()}
-        ranks.on_first(lambda: self._write(line, batch))
+        ranks.on_rank_zero(lambda: self._write(line, batch))
         return line
 
     def _write(self, line: dict[str, Any], batch: Batch) -> None:

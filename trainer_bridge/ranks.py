@@ -19,7 +19,7 @@ def count() -> int:
     return dist.get_world_size() if dist.is_initialized() else 1
 
 
-def on_first(action: Callable[[], Result]) -> Result:
+def on_rank_zero(action: Callable[[], Result]) -> Result:
     """Collective: rank 0 runs `action`, and every rank gets its result or raises its error."""
     if count() == 1:
         return action()
@@ -38,7 +38,7 @@ def on_first(action: Callable[[], Result]) -> Result:
     return pickle.loads(outcome[0])
 
 
-def from_all(value: Result) -> list[Result]:
+def all_gather(value: Result) -> list[Result]:
     if count() == 1:
         return [value]
     values: list[Any] = [None] * count()

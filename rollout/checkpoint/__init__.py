@@ -13,6 +13,8 @@ _SAFE, _PICKLED = "model.safetensors", "pytorch_model.bin"
 
 
 class Checkpoint:
+    """A model's files in a local folder, or under a name on the Hugging Face hub."""
+
     def __init__(self, location: str, download: bool = True) -> None:
         self.location = location
         self._download = download

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-_BLOCK_ELEMENTS = {"cpu": 2**17}  # widened to 64 bits at once: within the cache, on a CPU
+_BLOCK_ELEMENTS = {"cpu": 2**17}  # widened to 64 bits at a time, so that they fit the cache
 _INTEGERS = {2: torch.int16, 4: torch.int32}
 
 
@@ -26,7 +26,7 @@ def _multipliers(label: str, start: int, count: int, device: torch.device) -> Te
 
 
 def tensor_digest(name: str, tensor: Tensor, first_row: int = 0, first_column: int = 0) -> int:
-    """The share of a tensor in the serving dtype, or of the block of it that starts as given."""
+    """What a tensor adds to the checksum. For a shard, give its first row and column."""
     bits = tensor.detach().reshape(len(tensor), -1).view(_INTEGERS[tensor.dtype.itemsize])
     rows, columns = bits.shape
     by_row = _multipliers(f"{name}/row", first_row, rows, bits.device)

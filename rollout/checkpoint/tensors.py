@@ -19,10 +19,10 @@ _FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "
 
 
 @dataclass(frozen=True)
-class Stored:
-    """A tensor in an open safetensors file, whose own reader would read all of it for any slice.
+class StoredTensor:
+    """A tensor in an open safetensors file, of which a rank reads only its shard.
 
-    Only a matrix may be cut across its columns.
+    The library's own reader would read all of it. Only a matrix may be sliced by columns.
     """
 
     path: str
@@ -33,7 +33,8 @@ class Stored:
 
     def __getitem__(self, index: tuple[slice, ...]) -> Tensor:
         block = torch.empty([each.stop - each.start for each in index], dtype=self.dtype)
-        stride, size = math.prod(self.shape[1:]), self.dtype.itemsize
+        stride = math.prod(self.shape[1:])
+        size = self.dtype.itemsize
         first = index[0].start * stride + sum(each.start for each in index[1:])
         is_contiguous = block.shape[1:] == self.shape[1:]
         runs = block.view(1 if is_contiguous else len(block), -1).view(torch.uint8).numpy()
@@ -45,10 +46,11 @@ class Stored:
         while len(memory):
             if not (count := os.preadv(self.descriptor, [memory], offset)):
                 raise InvalidInput(f"cannot read {self.path}: it was cut short while being read")
-            memory, offset = memory[count:], offset + count
+            memory = memory[count:]
+            offset = offset + count
 
 
-NamedTensors = Iterator[tuple[str, Tensor | Stored]]
+NamedTensors = Iterator[tuple[str, Tensor | StoredTensor]]
 
 
 def _read_safetensors(path: str) -> NamedTensors:
@@ -60,7 +62,7 @@ def _read_safetensors(path: str) -> NamedTensors:
             entry = header[name]
             if dtype := _FLOATS.get(entry["dtype"]):
                 offset = 8 + length + entry["data_offsets"][0]
-                yield name, Stored(path, raw.fileno(), offset, tuple(entry["shape"]), dtype)
+                yield name, StoredTensor(path, raw.fileno(), offset, tuple(entry["shape"]), dtype)
             else:
                 yield name, checked.get_tensor(name)
 
@@ -73,7 +75,7 @@ def _read_pickled(path: str) -> NamedTensors:
 
 
 def read_files(paths: list[str]) -> NamedTensors:
-    """Whoever chose the paths has decided whether pickled files may be among them."""
+    """This also reads pickled files. `Checkpoint.weight_files` lists them only if allowed."""
     for path in paths:
         read = _read_safetensors if path.endswith(".safetensors") else _read_pickled
         try:

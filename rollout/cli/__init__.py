@@ -50,7 +50,8 @@ def _take_settings(values: dict[str, Any]) -> Settings:
 
 
 def _serve(values: dict[str, Any]) -> None:
-    settings, keys = _take_settings(values), take_keys(values).or_from_environment()
+    settings = _take_settings(values)
+    keys = take_keys(values).or_from_environment()
     _refuse_leftovers(values)
     logging.getLogger("rollout").setLevel(settings.log_level.upper())
     # transformers imports torch if it can, which would cost this process seconds and memory.
@@ -68,7 +69,8 @@ def _serve(values: dict[str, Any]) -> None:
 
 
 def _run(values: dict[str, Any]) -> None:
-    options, keys = take(values, RunOptions), take_keys(values)
+    options = take(values, RunOptions)
+    keys = take_keys(values)
     if options.server and values.keys() & set(Settings.__struct_fields__):
         raise InvalidInput(
             f"with --server, the server's settings apply: drop {name_some(list(values))}"
@@ -81,7 +83,7 @@ def _run(values: dict[str, Any]) -> None:
 
 
 class _OneLine(logging.Formatter):
-    """Whatever a message quotes, it can neither start a line nor drive a terminal."""
+    """Escapes control characters, so that quoted input cannot forge a line or drive a terminal."""
 
     def formatMessage(self, record: logging.LogRecord) -> str:
         return printable(super().formatMessage(record), keep="")

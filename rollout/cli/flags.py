@@ -16,14 +16,17 @@ def add_flags(
     kind: type[msgspec.Struct],
     without: tuple[str, ...] = (),
 ) -> None:
-    group, info = parser.add_argument_group(title), inspect.type_info(kind)
+    group = parser.add_argument_group(title)
+    info = inspect.type_info(kind)
     assert isinstance(info, inspect.StructType)
     for field in info.fields:
         if field.name in without:
             continue
-        shape, text = field.type, ""
+        shape = field.type
+        text = ""
         if isinstance(shape, inspect.Metadata):
-            text, shape = (shape.extra_json_schema or {}).get("description", ""), shape.type
+            text = (shape.extra_json_schema or {}).get("description", "")
+            shape = shape.type
         if isinstance(shape, inspect.UnionType):
             shape = next(each for each in shape.types if not isinstance(each, inspect.NoneType))
         options: dict[str, Any] = {"metavar": "N" if isinstance(shape, inspect.IntType) else "X"}
@@ -40,7 +43,7 @@ def add_flags(
 
 
 def given_values(namespace: argparse.Namespace) -> dict[str, Any]:
-    """Flags over the config file. Defaults are left to the structs."""
+    """The config file's values, overridden by the flags. The structs supply the defaults."""
     flags = dict(vars(namespace))
     config = flags.pop("config", None)
     return (read_config_file(Path(config)) if config else {}) | flags

@@ -85,7 +85,7 @@ class RolloutClient:
 
 
 def connection_of(client: object) -> Connection:
-    """This is a function, because all that a client itself shows is promised to users for good."""
+    """For our own code. As a public attribute, it would become part of the stable API."""
     if not isinstance(client, RolloutClient):
         raise InvalidInput("a training loop blocks, so it takes a RolloutClient")
     return client._connection

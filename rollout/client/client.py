@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from rollout.client.fleet import Fleet, gather_or_cancel, on_each
 from rollout.client.server import ServerLost
-from rollout.client.transaction import Push, Transaction
+from rollout.client.transaction import FleetTransaction, Push
 from rollout.data.prompts import Messages, Prompt, as_prompt, as_prompts
 from rollout.data.sample import Sample
 from rollout.errors import Conflict, InvalidInput, Overloaded
@@ -123,7 +123,8 @@ class AsyncRolloutClient:
         logprobs: list[float] = []
         versions: list[str | None] = []
         key = "output_token_unmasked_logprobs" if unmasked else "output_token_logprobs"
-        most, cached = params.max_new_tokens, None
+        most = params.max_new_tokens
+        cached = None
         while True:
             left = None if most is None else most - len(ids)
             body = {
@@ -216,7 +217,7 @@ class AsyncRolloutClient:
         checksum: str | None = None,
     ) -> Push:
         """Switch all servers to a checkpoint that they can read, or none of them."""
-        transaction = Transaction(self._fleet, await self._fleet.survey())
+        transaction = FleetTransaction(self._fleet, await self._fleet.survey())
         switches = max(info["totals"]["switches"] for info in transaction.servers.values())
         version = str(switches + 1 if weight_version is None else weight_version)
         try:
@@ -238,5 +239,5 @@ class AsyncRolloutClient:
 
 
 def fleet_of(client: AsyncRolloutClient) -> Fleet:
-    """This is a function, because all that a client itself shows is promised to users for good."""
+    """For our own code. As a public attribute, it would become part of the stable API."""
     return client._fleet

@@ -1,4 +1,8 @@
-"""Which servers may take requests, and which of them takes the next."""
+"""A client's servers: which of them may take requests, and which takes the next.
+
+A server is current if it answers and holds the weights last pushed. Any other is set aside, and
+is probed until it is current again.
+"""
 
 import asyncio
 import contextlib
@@ -11,8 +15,8 @@ from rollout.client.server import HeldWeights, RemoteServer, ServerLost
 from rollout.errors import InvalidInput, RolloutError, Unavailable
 from rollout.protocol.messages import DRAINING
 
-PROBE_SECONDS = 0.5  # between looks at the servers that are set aside
-SLOW_SECONDS = 2.0  # a server that is already in doubt holds the others up for this long
+PROBE_SECONDS = 0.5  # between probes of the servers that are set aside
+SLOW_SECONDS = 2.0  # the longest that a survey or a probe waits for a server that is set aside
 
 Result = TypeVar("Result")
 
@@ -50,7 +54,7 @@ class Fleet:
         self.timeout = timeout
         self.expected: HeldWeights | None = None  # until the first push, any weights will do
         self.on_push: list[Callable[[], None]] = []
-        self._homes: dict[Hashable, RemoteServer] = {}
+        self._server_of_group: dict[Hashable, RemoteServer] = {}
         self._members = Counter[Hashable]()
         self._probes: dict[RemoteServer, asyncio.Task[None]] = {}
         self._round: asyncio.Task[None] | None = None
@@ -88,7 +92,7 @@ class Fleet:
 
     @contextlib.contextmanager
     def member_of(self, group: Hashable) -> Iterator[None]:
-        """While a group has members, they share a server and so their prompt's KV."""
+        """While a group has members, all go to one server, which computes their prompt once."""
         self._members[group] += 1
         try:
             yield
@@ -96,7 +100,7 @@ class Fleet:
             self._members[group] -= 1
             if not self._members[group]:
                 del self._members[group]
-                self._homes.pop(group, None)
+                self._server_of_group.pop(group, None)
 
     async def choose(self, group: Hashable = None) -> RemoteServer:
         if len(self.current) < len(self.servers):
@@ -106,15 +110,15 @@ class Fleet:
             if time.monotonic() > deadline:
                 raise self._none_left()
             await asyncio.shield(self.probe())
-        home = self._homes.get(group)
-        if home is None or not home.is_current:
-            home = min(self.current, key=lambda server: server.load)
+        server = self._server_of_group.get(group)
+        if server is None or not server.is_current:
+            server = min(self.current, key=lambda server: server.load)
             if group in self._members:
-                self._homes[group] = home
-        return home
+                self._server_of_group[group] = server
+        return server
 
     def probe(self) -> asyncio.Task[None]:
-        """Look whether servers that are set aside may return. All callers share one round."""
+        """Check whether any server that is set aside is current again. Callers await one task."""
         if self._round is None or self._round.done():
             self._round = asyncio.create_task(self._probe_all())
         return self._round
@@ -147,9 +151,9 @@ class Fleet:
         """The servers that answer, current or not, with their `/server_info`. Waits for one."""
 
         async def ask(server: RemoteServer) -> dict[str, Any] | None:
-            patience = None if server.is_current else SLOW_SECONDS
+            timeout = None if server.is_current else SLOW_SECONDS
             with contextlib.suppress(ServerLost, TimeoutError):
-                info = await asyncio.wait_for(server.call("GET", "/server_info"), patience)
+                info = await asyncio.wait_for(server.call("GET", "/server_info"), timeout)
                 if info["state"] != "draining":
                     return info
                 server.set_aside(DRAINING)

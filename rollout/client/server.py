@@ -25,7 +25,7 @@ class ServerLost(Unavailable):
 class HeldWeights:
     version: str
     checksum: str
-    adapter: str | None = None  # requests name it, and the version is then its own
+    adapter: str | None = None  # the pushed LoRA adapter's name; `version` is then the adapter's
 
 
 @functools.cache
@@ -39,6 +39,8 @@ async def _pieces(content: bytes) -> AsyncIterator[bytes]:
 
 
 class RemoteServer:
+    """Calls one server over HTTP."""
+
     def __init__(self, url: str, timeout: float, key: str | None = None) -> None:
         self.url = (url if "://" in url else f"http://{url}").rstrip("/")
         try:
@@ -52,13 +54,14 @@ class RemoteServer:
         self.load = 0
         self._timeout = timeout
         self._headers = {"authorization": f"Bearer {key}"} if key else {}
-        # One connection in each: httpx's own pool does work for every pair of requests in it.
+        # Our own pool, of one connection per transport. httpx's takes quadratic time in its size.
         self._idle: list[httpx.AsyncHTTPTransport] = []
         self._calls: set[asyncio.Timeout] = set()
         self._watcher: asyncio.Task[None] | None = None
 
     def set_aside(self, problem: str) -> None:
-        self.is_current, self.problem = False, problem
+        self.is_current = False
+        self.problem = problem
 
     async def call(
         self, method: str, route: str, body: dict[str, Any] | bytes | None = None, **query: str
@@ -102,7 +105,8 @@ class RemoteServer:
             headers = {"content-type": "application/octet-stream", "content-length": str(len(body))}
             content = _pieces(body)
         else:
-            content, headers = msgspec.json.encode(body or {}), {"content-type": "application/json"}
+            content = msgspec.json.encode(body or {})
+            headers = {"content-type": "application/json"}
         request = httpx.Request(
             method, self.url + route, params=query, headers=headers | self._headers, content=content
         )

@@ -28,7 +28,7 @@ class Push:
     stall_seconds: float  # the longest that a server's generation stood still for the switch
 
 
-class Transaction:
+class FleetTransaction:
     def __init__(self, fleet: Fleet, servers: dict[RemoteServer, dict[str, Any]]) -> None:
         """`servers` is a survey of the fleet."""
         self.servers = servers

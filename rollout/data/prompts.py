@@ -76,13 +76,15 @@ def as_prompts(value: Any) -> list[Prompt]:
     return [as_prompt(prompt, f"prompts[{index}]") for index, prompt in enumerate(listed)]
 
 
-def folded(key: object) -> str:
+def column_key(key: object) -> str:
     """Column names match whatever their case and spacing."""
     return str(key).strip().casefold().replace(" ", "_").replace("-", "_")
 
 
 def find_column(row: Mapping[str, Any], name: str) -> str | None:
-    return name if name in row else next((k for k in row if folded(k) == folded(name)), None)
+    return (
+        name if name in row else next((k for k in row if column_key(k) == column_key(name)), None)
+    )
 
 
 def split_row(row: Any, prompt_key: str | None = None) -> tuple[Prompt, Row]:

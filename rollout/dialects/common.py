@@ -72,7 +72,8 @@ def read_sampling(
     if isinstance(fields.get("n"), int):
         endpoint.check_limit("sampling_params.n", fields["n"], "max_n")
     for name in ("stop", "stop_regex"):
-        stops, field = one_or_many(fields.get(name)), f"sampling_params.{name}"
+        stops = one_or_many(fields.get(name))
+        field = f"sampling_params.{name}"
         endpoint.check_limit(f"the number of {field}", len(stops), "max_stop_strings")
         longest = max((len(stop) for stop in stops if isinstance(stop, str)), default=0)
         endpoint.check_limit(f"the length of {field}", longest, "max_stop_length")

@@ -40,7 +40,8 @@ class Activity:
         self._latency.observe(seconds := time.monotonic() - live.began)
         if not self.logs_requests or live.finish is None:
             return
-        prompt, output = live.request.prompt, [token.id for token in live.tokens]
+        prompt = live.request.prompt
+        output = [token.id for token in live.tokens]
         line = f"request {live.name!r}: {len(prompt)} in, {len(output)} out, {live.finish.type}, "
         line += f"version {live.latest.version!r}, {seconds:.3f} s"
         if self.level >= 1:
@@ -53,10 +54,12 @@ class Activity:
 
 
 async def log_throughput(status: Callable[[], Status], interval: float) -> NoReturn:
-    before, began = Totals(), time.monotonic()
+    before = Totals()
+    began = time.monotonic()
     while True:
         await asyncio.sleep(interval)
-        now, seconds = status(), time.monotonic() - began
+        now = status()
+        seconds = time.monotonic() - began
         new = Totals(*map(operator.sub, astuple(now.totals), astuple(before)))
         made, hits = new.output_tokens, new.cached_tokens
         computed = new.computed_tokens - (new.drafted_tokens - new.accepted_tokens)
@@ -67,4 +70,5 @@ async def log_throughput(status: Callable[[], Status], interval: float) -> NoRet
                 100 * hits / max(hits + computed - made, hits, 1),
                 100 * now.pages.in_use / now.pages.total,
             )
-        before, began = now.totals, time.monotonic()
+        before = now.totals
+        began = time.monotonic()

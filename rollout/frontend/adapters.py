@@ -1,4 +1,4 @@
-"""LoRA adapters by name. AReaL loads a new name at every step, so idle ones give way."""
+"""LoRA adapters by name. AReaL loads a new name at every step, so idle ones are evicted."""
 
 import asyncio
 import contextlib
@@ -61,9 +61,11 @@ class _Loaded:
     is_pinned: bool
 
 
-class Adapters:
+class AdapterRegistry:
     def __init__(self, engine: Replicas, requests: LiveRequests, most: int) -> None:
-        self._engine, self._requests, self._most = engine, requests, most
+        self._engine = engine
+        self._requests = requests
+        self._most = most
         self._keys = itertools.count(1)  # never reused, since they also key the prefix cache
         self._named: dict[str, _Loaded] = {}  # the least recently used first
         self._unnamed: set[int] = set()  # unloaded or replaced, while requests may still use them
@@ -121,7 +123,7 @@ class Adapters:
             self._evict()
 
     def _evict(self) -> None:
-        """The one before the newest stays too: a trainer names it until all servers have loaded."""
+        """The newest two stay: a trainer requests the older until all servers have the newer."""
         newest = sorted(each.ref.key for each in self._named.values())[-2:]
         needed = self._in_use() | set(newest)
         for name, each in list(self._named.items()):

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 
 from rollout.data.prompts import Prompt
 from rollout.errors import InvalidInput, name_some
-from rollout.frontend.model import Model
+from rollout.frontend.model import ServedModel
 from rollout.frontend.requests import LiveRequest
 from rollout.protocol.generation import Chat, Embeddings, GenerateCall, PromptCall
 from rollout.protocol.messages import AdapterRef, ExpandedPrompt, Grammar, Logprobs, Request
@@ -32,7 +32,7 @@ def _fits_msgpack(value: object, depth: int = 32) -> bool:
 
 
 class RequestBuilder:
-    def __init__(self, model: Model, pool_tokens: int) -> None:
+    def __init__(self, model: ServedModel, pool_tokens: int) -> None:
         self._spec = model.spec
         self._tokenizer = model.tokenizer
         self._truncates = model.settings.allow_auto_truncate
@@ -99,7 +99,9 @@ class RequestBuilder:
     ) -> list[Request]:
         """One request for each of the `n` samples. `expanded` is the prompt, if already encoded."""
         expanded = expanded or ExpandedPrompt(self.encode(call.prompt), [])
-        prompt, params, processor = expanded.prompt, call.params, call.processor
+        prompt = expanded.prompt
+        params = call.params
+        processor = call.processor
         self.check_params(params)
         if processor and processor.name not in self._processors:
             known = name_some(self._processors) or "none (--logit-processors)"
@@ -147,7 +149,8 @@ class RequestBuilder:
         self.check_ids("input_ids", prompt)
         if resumed > len(prompt):
             raise InvalidInput(f"resumed_tokens: {resumed} is more than the prompt's {len(prompt)}")
-        limit, room = f"{self._limit_name}, {self.limit}", self.limit - len(prompt)
+        limit = f"{self._limit_name}, {self.limit}"
+        room = self.limit - len(prompt)
         if room < 1:
             raise InvalidInput(f"input_ids: the prompt's {len(prompt)} tokens reach {limit}")
         most = room if params.max_new_tokens is None else params.max_new_tokens

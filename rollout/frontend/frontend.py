@@ -1,4 +1,7 @@
-"""The front end: one engine and all that surrounds it. Use it from one event loop."""
+"""The front end: takes calls, checks them, and runs them on the engine's processes.
+
+The HTTP server, `rollout run` and `rollout.Engine` each own one, and use it from one event loop.
+"""
 
 import asyncio
 import operator
@@ -11,7 +14,7 @@ from msgspec import convert
 
 from rollout.errors import Conflict, InvalidInput, Overloaded, Unavailable
 from rollout.frontend.activity import Activity
-from rollout.frontend.adapters import Adapters
+from rollout.frontend.adapters import AdapterRegistry
 from rollout.frontend.builder import RequestBuilder
 from rollout.frontend.generation import Generation
 from rollout.frontend.images import expand_images
@@ -19,7 +22,7 @@ from rollout.frontend.model import resolve_model
 from rollout.frontend.replicas.engine import Replicas
 from rollout.frontend.requests import LiveRequest, LiveRequests
 from rollout.frontend.sessions import Sessions
-from rollout.frontend.updates import Policy, Updates
+from rollout.frontend.updates import UpdatePolicy, Updates
 from rollout.protocol import commands, weight_commands
 from rollout.protocol.commands import Switched
 from rollout.protocol.constants import PAGE_SIZE
@@ -46,11 +49,12 @@ class Frontend:
         self.settings = settings
         self.id = uuid.uuid4().hex  # lets clients tell a restarted server from the one they knew
         self.is_ready = self.is_draining = False
-        self.activity, self.sessions = Activity(settings), Sessions(settings.max_sessions)
+        self.activity = Activity(settings)
+        self.sessions = Sessions(settings.max_sessions)
         self.limits: dict[str, int] = {}  # the scheduler's settings, if changed since the launch
         self.requests = LiveRequests(lambda c: self.engine.send(c), self.activity.note_finished)
         self.engine = Replicas(settings, self.requests.absorb)
-        self.adapters = Adapters(self.engine, self.requests, settings.max_loaded_loras)
+        self.adapters = AdapterRegistry(self.engine, self.requests, settings.max_loaded_loras)
         self.engine.stopped.add_done_callback(self._on_stop)
         self.updates = Updates(
             self.engine,
@@ -75,7 +79,8 @@ class Frontend:
 
     async def drain(self) -> None:
         """Requests that outlast the timeout end as interrupted, so clients can resume elsewhere."""
-        self.is_draining, deadline = True, time.monotonic() + self.settings.drain_timeout
+        self.is_draining = True
+        deadline = time.monotonic() + self.settings.drain_timeout
         await self.engine.call(commands.Drain())
         while self.requests and time.monotonic() < deadline:  # noqa: ASYNC110
             await asyncio.sleep(POLL_SECONDS)
@@ -102,7 +107,8 @@ class Frontend:
 
     def load(self) -> dict[str, int | float]:
         """How busy the engine is, under SGLang's names."""
-        status, accepted = self.engine.status, len(self.requests)
+        status = self.engine.status
+        accepted = len(self.requests)
         running = min(status.running, accepted)  # the status may be a step old
         return {
             "num_reqs": accepted,
@@ -170,7 +176,7 @@ class Frontend:
         constrained = [live.request for live in requests if live.request.grammar]
         for grammar, earlier in {(each.grammar, tuple(each.earlier)) for each in constrained}:
             assert grammar is not None
-            await self.engine.call(commands.Compile(grammar, list(earlier)))
+            await self.engine.call(commands.CompileGrammar(grammar, list(earlier)))
         self.require_serving()
         if is_bounded:
             self._require_room(len(requests))
@@ -190,8 +196,8 @@ class Frontend:
         """End the requests under an id, or all. Unlike an interrupt, this reaches held ones."""
         await self.engine.call(commands.Abort(self.requests.keys(name)))
 
-    async def flush(self, patience: float = 0) -> None:
-        deadline = time.monotonic() + patience
+    async def flush(self, timeout: float = 0) -> None:
+        deadline = time.monotonic() + timeout
         while True:
             try:
                 return await self.engine.call(commands.Flush())
@@ -211,10 +217,10 @@ class Frontend:
     async def checksum(self) -> tuple[str, str]:
         """The live weights' digest and their version."""
         async with self.updates.live_weights:
-            share = convert(
-                await self.engine.call(weight_commands.Checksum()), weight_commands.Share
+            digest = convert(
+                await self.engine.call(weight_commands.Checksum()), weight_commands.Digest
             )
-            return share.checksum, self.engine.status.weight_version
+            return digest.checksum, self.engine.status.weight_version
 
     async def read_weight(self, name: str, rows: int) -> list[Any]:
         async with self.updates.live_weights:
@@ -224,7 +230,7 @@ class Frontend:
             found = list(map(operator.add, found, values)) if first_column else found + values
         return found
 
-    async def update_from_disk(self, location: str, policy: Policy) -> Switched | None:
+    async def update_from_disk(self, location: str, policy: UpdatePolicy) -> Switched | None:
         async with self.updates.bucket() as bucket:
             bucket.source = await asyncio.to_thread(self.model.update_from, location)
             bucket.model_path, bucket.policy = location, policy

@@ -54,7 +54,8 @@ class Generation:
 
     def _result(self, live: LiveRequest) -> SampleResult:
         shown = self._shown[live]
-        new_tokens, text = live.tokens[shown.tokens :], self._text(live, shown)
+        new_tokens = live.tokens[shown.tokens :]
+        text = self._text(live, shown)
         new_text = (text or "")[shown.characters :]
         shown.tokens, shown.characters = len(live.tokens), len(text or "")
         return SampleResult(

@@ -9,7 +9,7 @@ from msgspec import convert
 
 from rollout.errors import InvalidInput
 from rollout.frontend.replicas.engine import Replicas
-from rollout.protocol.commands import Expand
+from rollout.protocol.commands import ExpandImages
 from rollout.protocol.messages import ExpandedPrompt
 from rollout.protocol.settings import Settings
 
@@ -35,7 +35,8 @@ async def _fetch(url: str, settings: Settings) -> bytes:
 
 
 def _read(path: str, settings: Settings) -> bytes:
-    root, file = settings.allowed_local_media_path, Path(path).resolve()
+    root = settings.allowed_local_media_path
+    file = Path(path).resolve()
     if root is None or not file.is_relative_to(Path(root).resolve()) or not file.is_file():
         raise ValueError("it is neither base64 nor a file inside --allowed-local-media-path")
     with file.open("rb") as opened:
@@ -75,5 +76,5 @@ async def expand_images(
         raise InvalidInput(f"image_data: a prompt may have {MOST_IMAGES} pictures")
     images = [await _image_bytes(source, settings) for source in sources]
     cut = max(len(ids) - resumed, 0)  # a resumed sample's own output is no place for an image
-    expanded = convert(await engine.each[0].call(Expand(ids[:cut], images)), ExpandedPrompt)
+    expanded = convert(await engine.each[0].call(ExpandImages(ids[:cut], images)), ExpandedPrompt)
     return ExpandedPrompt(expanded.prompt + ids[cut:], expanded.images)

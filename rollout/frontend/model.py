@@ -1,4 +1,4 @@
-"""Find out what the settings name: the model's shape, its files and its tokenizer."""
+"""Resolve the settings into the model's spec, its weight files and its tokenizer."""
 
 import hashlib
 import logging
@@ -23,7 +23,7 @@ _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 
 
 @dataclass(frozen=True)
-class Model:
+class ServedModel:
     settings: Settings
     spec: ModelSpec
     files: list[str]
@@ -31,7 +31,7 @@ class Model:
 
     @property
     def config_digest(self) -> str:
-        """Of all that shapes a sample besides the weights, the prompt and the parameters."""
+        """A hash of what affects a sample besides the weights, the prompt and the parameters."""
         shaping = [*self.spec.fingerprint().values(), self.spec.eos_token_id]
         if self.tokenizer is None:
             shaping.append("no text")
@@ -72,7 +72,7 @@ def _check_features(settings: Settings, spec: ModelSpec) -> None:
         raise InvalidInput(f"{flag} is not supported for {spec.model_type}")
 
 
-def resolve_model(settings: Settings) -> Model:
+def resolve_model(settings: Settings) -> ServedModel:
     checkpoint = Checkpoint(settings.model_path)
     spec = checkpoint.spec(settings.model_overrides())
     if settings.dtype != "auto":
@@ -87,7 +87,8 @@ def resolve_model(settings: Settings) -> Model:
 
     check_tp_size(settings.tp_size, spec)
 
-    tokenizer, eos_ids = None, set(spec.eos_token_id)
+    tokenizer = None
+    eos_ids = set(spec.eos_token_id)
     if not settings.skip_tokenizer_init:
         tokenizer = Tokenizer(
             os.path.expanduser(settings.tokenizer_path or settings.model_path),
@@ -99,4 +100,4 @@ def resolve_model(settings: Settings) -> Model:
 
     is_dummy = settings.load_format == "dummy"
     files = [] if is_dummy else checkpoint.weight_files(allow_pickle=settings.load_format == "pt")
-    return Model(settings, spec, files, tokenizer)
+    return ServedModel(settings, spec, files, tokenizer)

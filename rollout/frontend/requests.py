@@ -11,6 +11,8 @@ from rollout.protocol.messages import Finish, Output, Request, Token
 
 
 class LiveRequest:
+    """A request, and the output that the engine has reported for it so far."""
+
     latest: Output  # there is one by the time that a caller sees this request
 
     def __init__(
@@ -28,7 +30,8 @@ class LiveRequest:
     def absorb(self, output: Output) -> None:
         self.tokens += output.tokens
         self.prompt_scores += output.prompt_scores
-        self.latest, self.finish = output, output.finish
+        self.latest = output
+        self.finish = output.finish
 
 
 class Submission:
@@ -66,10 +69,13 @@ class Submission:
 
 
 class LiveRequests:
+    """All unfinished requests. It passes each output on to the submission that waits for it."""
+
     def __init__(
         self, send: Callable[[Submit | Abort], None], on_finish: Callable[[LiveRequest], None]
     ) -> None:
-        self._send, self._on_finish = send, on_finish
+        self._send = send
+        self._on_finish = on_finish
         self._by_key: dict[int, tuple[LiveRequest, Submission]] = {}
         self._names: set[str] = set()
 

@@ -27,7 +27,8 @@ class Sessions:
         self._open: dict[str, _Session] = {}
 
     def open(self, name: str | None, timeout: float) -> str:
-        now, name = time.monotonic(), name or uuid.uuid4().hex
+        now = time.monotonic()
+        name = name or uuid.uuid4().hex
         self._open = {key: s for key, s in self._open.items() if now - s.used_at < s.timeout}
         if name in self._open:
             raise InvalidInput(f"session_id: {name!r} is open already")
@@ -40,7 +41,8 @@ class Sessions:
         self._open.pop(name, None)
 
     def _find(self, name: str) -> _Session:
-        session, now = self._open.get(name), time.monotonic()
+        session = self._open.get(name)
+        now = time.monotonic()
         if session is None or now - session.used_at >= session.timeout:
             raise InvalidInput(f"session_params.id: no session {name!r} is open")
         session.used_at = now

@@ -36,10 +36,10 @@ class UpdateOptions(Struct, frozen=True, kw_only=True):
     checksum: str | None = None
 
 
-class Policy(UpdateOptions, frozen=True, kw_only=True):
+class UpdatePolicy(UpdateOptions, frozen=True, kw_only=True):
     """The options, and what SGLang's routes add to them."""
 
-    frozen: Literal["recompute", "keep"] | None = None
+    frozen: Literal["recompute", "keep"] | None = None  # for `wait`, if a pause blocks requests
     interrupted_as: Literal["abort", "length"] = "abort"
     warn_if_partial: bool = False
 
@@ -52,7 +52,9 @@ class _Transaction:
     token: str = field(default_factory=lambda: uuid.uuid4().hex)
     version: str | None = None
     model_path: str | None = None
-    policy: Policy = field(default_factory=Policy)  # for an implicit one, from its buckets
+    policy: UpdatePolicy = field(
+        default_factory=UpdatePolicy
+    )  # for an implicit one, from its buckets
     groups: set[str] = field(default_factory=set)
     buckets_in_flight: int = 0
     is_ending: bool = False
@@ -68,11 +70,13 @@ class Bucket:
     group: str | None = None
     source: Files | Broadcast | None = None
     model_path: str | None = None
-    policy: Policy = field(default_factory=Policy)
+    policy: UpdatePolicy = field(default_factory=UpdatePolicy)
     switched: Switched | None = None  # afterwards, unless the bucket was only staged
 
 
 class Updates:
+    """The one transaction that may be open, and the calls that move it on."""
+
     def __init__(
         self, engine: Replicas, model_path: str, timeout: float, on_stall: Callable[[float], None]
     ) -> None:
@@ -101,7 +105,8 @@ class Updates:
         meanwhile, the bucket is refused and not taken for a new update. With the `token` from
         `begin`, that also holds for a bucket that is late, or finds a restarted server.
         """
-        bucket, is_sent = Bucket(), False
+        bucket = Bucket()
+        is_sent = False
         transaction, refusal = self._admit(joins_pause, token)
         try:
             yield bucket
@@ -127,7 +132,7 @@ class Updates:
             await self._engine.call(commands.Interrupt())
 
     async def _unblock_sender(self, group: str, source: Files | Broadcast | None) -> None:
-        """It is broadcasting already. What is not received would pass for its next bucket."""
+        """Receive and drop a refused bucket. Unread, it would be taken for the trainer's next."""
         with contextlib.suppress(RolloutError):
             await self._engine.call(
                 weight_commands.Stage(None, source) if source else weight_commands.LeaveGroup(group)
@@ -173,7 +178,7 @@ class Updates:
 
     @contextlib.asynccontextmanager
     async def ending(self, token: str | None) -> AsyncIterator[None]:
-        """Around reading an end call: one that is refused closes the transaction."""
+        """Wraps the handling of `/end_weight_update`. A refusal closes the transaction."""
         current = self._current
         if token is not None and (current is None or current.token != token):
             raise _not_open()
@@ -184,7 +189,7 @@ class Updates:
                 self._close(current)
             raise
 
-    async def end(self, policy: Policy, check_only: bool) -> Switched | None:
+    async def end(self, policy: UpdatePolicy, check_only: bool) -> Switched | None:
         current = self._current
         if current is None or current.kind != "explicit":
             raise InvalidInput("no update is open: call /begin_weight_update first")
@@ -220,7 +225,7 @@ class Updates:
             await self._engine.call(commands.Relabel(version, interrupt))
 
     async def join(self, command: weight_commands.JoinGroup) -> None:
-        """A second join under one name is a restarted trainer: what it left is cleared."""
+        """A second join under one name is a restarted trainer, whose old transaction is void."""
         current = self._current
         if current and not current.is_ending and command.name in self._known_groups:
             current.may_be_orphaned = True
@@ -230,7 +235,7 @@ class Updates:
         await self._engine.call(command)
 
     async def _commit(
-        self, transaction: _Transaction, policy: Policy, check_only: bool = False
+        self, transaction: _Transaction, policy: UpdatePolicy, check_only: bool = False
     ) -> Switched | None:
         try:
             self._require_open(transaction)
@@ -266,9 +271,11 @@ class Updates:
         log.info("serving weight version %r", switched.weight_version)
         return switched
 
-    async def _check(self, policy: Policy) -> list[str]:
-        command = weight_commands.Check(policy.partial, with_digest=policy.checksum is not None)
-        found = convert(await self._engine.call(command), weight_commands.Share)
+    async def _check(self, policy: UpdatePolicy) -> list[str]:
+        command = weight_commands.CheckStaged(
+            policy.partial, with_digest=policy.checksum is not None
+        )
+        found = convert(await self._engine.call(command), weight_commands.Digest)
         if policy.checksum is not None and found.checksum != policy.checksum.lower():
             raise InvalidInput(
                 f"the weights would have checksum {found.checksum}, not {policy.checksum!r}"
@@ -277,7 +284,9 @@ class Updates:
 
     def _open(self, kind: Literal["single", "explicit", "implicit"]) -> _Transaction:
         number = next(self._ids)
-        self._current = _Transaction(number, kind, self._engine.call(weight_commands.Open(number)))
+        self._current = _Transaction(
+            number, kind, self._engine.call(weight_commands.OpenStaging(number))
+        )
         return self._current
 
     def _close(self, transaction: _Transaction | None) -> None:
@@ -297,10 +306,10 @@ class Updates:
     def _drop_staged(self, transaction: _Transaction) -> None:
         self._watch_for_silence(transaction)
         if not self._engine.stopped.done():
-            self._engine.send(weight_commands.Open(None))
+            self._engine.send(weight_commands.OpenStaging(None))
 
     def _watch_for_silence(self, transaction: _Transaction) -> None:
-        """Restart the clock if the next move is the trainer's, and stop it otherwise."""
+        """Run the update timeout only while we wait for the trainer."""
         if transaction.timer:
             transaction.timer.cancel()
         is_busy = transaction.buckets_in_flight or transaction.is_ending

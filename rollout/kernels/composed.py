@@ -8,7 +8,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from rollout.kernels.interface import Drawn, ExpertWeights, Filters, LoraBatch, Matrix, Routing
+from rollout.kernels.interface import ExpertWeights, Filters, LoraBatch, Matrix, Routing, Sampled
 
 
 class Parts(Protocol):
@@ -22,7 +22,7 @@ class Parts(Protocol):
     def log_softmax(self, logits: Tensor, temperatures: Tensor) -> Tensor: ...
 
     def draw(self, logprobs: Tensor, filters: Filters) -> tuple[Tensor, Tensor]:
-        """The tokens and the thresholds of `Drawn`."""
+        """The tokens and the thresholds of `Sampled`."""
 
 
 def gated_linear(self: Parts, x: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
@@ -42,7 +42,8 @@ def route(self: Parts, x: Tensor, router: Matrix, per_token: int, normalises: bo
 def mix_experts(
     self: Parts, x: Tensor, weights: ExpertWeights, routing: Routing, as_terms: bool = False
 ) -> Tensor:
-    (tokens, hidden), per_token = x.shape, routing.experts.shape[1]
+    (tokens, hidden) = x.shape
+    per_token = routing.experts.shape[1]
     experts, order = routing.experts.flatten().sort(stable=True)  # each expert's tokens together
     starts = torch.searchsorted(experts, torch.arange(weights.count + 1, device=x.device))
     y = x.index_select(0, order // per_token)
@@ -61,7 +62,7 @@ def add_lora(self: Parts, out: Tensor, x: Tensor, lora: LoraBatch, projection: i
             out.index_add_(0, rows, self.linear(self.linear(x.index_select(0, rows), down), up))
 
 
-def sample(self: Parts, logits: Tensor, temperatures: Tensor, filters: Filters) -> Drawn:
+def sample(self: Parts, logits: Tensor, temperatures: Tensor, filters: Filters) -> Sampled:
     logprobs = self.log_softmax(logits, temperatures)
     tokens, thresholds = self.draw(logprobs, filters)
-    return Drawn(tokens, logprobs.gather(1, tokens[:, None])[:, 0], thresholds)
+    return Sampled(tokens, logprobs.gather(1, tokens[:, None])[:, 0], thresholds)

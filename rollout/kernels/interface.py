@@ -34,7 +34,7 @@ class LayerCache:
 
 
 @dataclass(slots=True)
-class Batch:
+class ForwardBatch:
     """The new tokens of several sequences, laid end to end. All tensors are int64."""
 
     page_table: Tensor  # [slots, pages]; beyond a sequence's end, its row holds leftovers
@@ -68,8 +68,8 @@ class Filters:
 
 
 @dataclass(slots=True)
-class Drawn:
-    """All tensors are [rows]."""
+class Sampled:
+    """The result of `Kernels.sample`. All tensors are [rows]."""
 
     tokens: Tensor
     logprobs: Tensor  # each token's, before the filters
@@ -138,9 +138,8 @@ class DenseLayer:
     eps: float
 
 
-FusedLayers = Callable[
-    [Tensor, Tensor, list[LayerCache], Batch], None
-]  # updates x and the residual
+# Runs all layers, and updates x and the residual in place.
+FusedLayers = Callable[[Tensor, Tensor, list[LayerCache], ForwardBatch], None]
 
 
 class Kernels(Protocol):
@@ -185,7 +184,12 @@ class Kernels(Protocol):
         """Add `x` to `residual` in place and return the sum's RMSNorm."""
 
     def rotate_and_cache(
-        self, qkv: Tensor, angles: Tensor, norm: HeadNorm | None, cache: LayerCache, batch: Batch
+        self,
+        qkv: Tensor,
+        angles: Tensor,
+        norm: HeadNorm | None,
+        cache: LayerCache,
+        batch: ForwardBatch,
     ) -> Tensor:
         """Normalise and rotate queries and keys, store keys and values, and return the queries.
 
@@ -194,7 +198,12 @@ class Kernels(Protocol):
         """
 
     def attend(
-        self, queries: Tensor, cache: LayerCache, batch: Batch, window: int, softcap: float = 0.0
+        self,
+        queries: Tensor,
+        cache: LayerCache,
+        batch: ForwardBatch,
+        window: int,
+        softcap: float = 0.0,
     ) -> Tensor:
         """Causal attention over the last `window` cached tokens: [tokens, heads, head_size].
 
@@ -205,12 +214,12 @@ class Kernels(Protocol):
         """[tokens, 2 * width] to [tokens, width]: SiLU of the first half times the second."""
 
     def fuse(self, layers: Sequence[DenseLayer]) -> FusedLayers | None:
-        """The layers with the bits of the calls above, if there is a way with less Python."""
+        """A faster way to run these layers, if there is one. It gives the same bits."""
 
     def log_softmax(self, logits: Tensor, temperatures: Tensor) -> Tensor:
         """Float32 log-probabilities of [rows, vocabulary] logits, which it may overwrite."""
 
-    def sample(self, logits: Tensor, temperatures: Tensor, filters: Filters) -> Drawn:
+    def sample(self, logits: Tensor, temperatures: Tensor, filters: Filters) -> Sampled:
         """Draw a token per row by inverting the distribution function in vocabulary order.
 
         Top-k, top-p and min-p apply in that order, and each keeps every tie at its cut. The

@@ -8,7 +8,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rollout.kernels import composed
-from rollout.kernels.interface import Batch, DenseLayer, Filters, HeadNorm, LayerCache, Matrix
+from rollout.kernels.interface import (
+    DenseLayer,
+    Filters,
+    ForwardBatch,
+    HeadNorm,
+    LayerCache,
+    Matrix,
+)
 from rollout.protocol.constants import PAGE_SIZE
 
 QUERY_BLOCK = 256  # queries scored at once, which bounds the memory of a long prefill
@@ -69,7 +76,12 @@ class ReferenceKernels:
         return _rms_norm(residual.add_(x), weight, eps)
 
     def rotate_and_cache(
-        self, qkv: Tensor, angles: Tensor, norm: HeadNorm | None, cache: LayerCache, batch: Batch
+        self,
+        qkv: Tensor,
+        angles: Tensor,
+        norm: HeadNorm | None,
+        cache: LayerCache,
+        batch: ForwardBatch,
     ) -> Tensor:
         kv_heads = cache.keys.shape[1]
         queries, keys, values = qkv.split([qkv.shape[1] - 2 * kv_heads, kv_heads, kv_heads], 1)
@@ -81,7 +93,12 @@ class ReferenceKernels:
         return _rotate(queries, angles[batch.positions])
 
     def attend(
-        self, queries: Tensor, cache: LayerCache, batch: Batch, window: int, softcap: float = 0.0
+        self,
+        queries: Tensor,
+        cache: LayerCache,
+        batch: ForwardBatch,
+        window: int,
+        softcap: float = 0.0,
     ) -> Tensor:
         group = queries.shape[1] // cache.keys.shape[1]
         output = torch.empty_like(queries)
@@ -113,15 +130,17 @@ class ReferenceKernels:
 
     def draw(self, logprobs: Tensor, filters: Filters) -> tuple[Tensor, Tensor]:
         ranked = logprobs.sort(-1, descending=True).values
-        floors = ranked.gather(1, filters.top_k[:, None] - 1)
+        thresholds = ranked.gather(1, filters.top_k[:, None] - 1)
 
-        mass = (ranked.double().exp() * (ranked >= floors)).cumsum(-1)
+        mass = (ranked.double().exp() * (ranked >= thresholds)).cumsum(-1)
         last = (mass < filters.top_p[:, None] * mass[:, -1:]).sum(-1, keepdim=True)
-        nucleus = torch.maximum(floors, ranked.gather(1, last))
-        floors = torch.where(filters.top_p[:, None] < 1, nucleus, floors)
-        floors = torch.maximum(floors, (ranked[:, :1] + filters.min_p[:, None].log()).float())
+        nucleus = torch.maximum(thresholds, ranked.gather(1, last))
+        thresholds = torch.where(filters.top_p[:, None] < 1, nucleus, thresholds)
+        thresholds = torch.maximum(
+            thresholds, (ranked[:, :1] + filters.min_p[:, None].log()).float()
+        )
 
-        mass = (logprobs.double().exp() * (logprobs >= floors)).cumsum(-1)
+        mass = (logprobs.double().exp() * (logprobs >= thresholds)).cumsum(-1)
         drawn = (mass <= filters.uniform[:, None] * mass[:, -1:]).sum(-1)
         drawn = drawn.clamp(max=logprobs.shape[1] - 1)
-        return torch.where(filters.top_k == 1, logprobs.argmax(-1), drawn), floors[:, 0]
+        return torch.where(filters.top_k == 1, logprobs.argmax(-1), drawn), thresholds[:, 0]

@@ -20,7 +20,8 @@ class Attention:
         prefix: str,
         eps: float,
     ) -> None:
-        hidden, head_dim = whole(model.hidden_size), spec.head_dim
+        hidden = whole(model.hidden_size)
+        head_dim = spec.head_dim
         queries = parallel.shard(spec.num_attention_heads, head_dim)
         keys = parallel.shard(spec.num_key_value_heads, head_dim)
         self._head_dim = head_dim

@@ -80,7 +80,8 @@ def _refuse_unknown(overrides: dict[str, Any], raw: dict[str, Any], family: str)
 
 
 def _context_length(config: Any) -> int:
-    scaling, context = rotary(config), config.max_position_embeddings
+    scaling = rotary(config)
+    context = config.max_position_embeddings
     if scaling.rope_type == "yarn":
         return max(context, int(scaling.original_max_position_embeddings * scaling.factor))
     return context
@@ -127,5 +128,5 @@ def read_spec(
         task="classify" if is_classifier else "generate",
         num_labels=config.num_labels if is_classifier else 0,
     )
-    # A struct's constructor checks nothing.
+    # The round trip validates every field, which a struct's constructor does not do.
     return convert(msgspec.to_builtins(spec), ModelSpec, "the model's config")

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from rollout.kernels.interface import Batch, DenseLayer, Kernels, LayerCache, LoraBatch
+from rollout.kernels.interface import DenseLayer, ForwardBatch, Kernels, LayerCache, LoraBatch
 from rollout.models.attention import Attention
 from rollout.models.feed_forward import Dense, Experts
 from rollout.models.forward import ForwardPass
@@ -28,12 +28,16 @@ class Layer:
         weights: LiveWeights,
         parallel: TensorParallel,
     ) -> None:
-        spec, hidden, prefix = model.layers[index], model.hidden_size, f"model.layers.{index}"
-        self._index, self._eps = index, eps
+        spec = model.layers[index]
+        hidden = model.hidden_size
+        prefix = f"model.layers.{index}"
+        self._index = index
+        self._eps = eps
         self._mixer_norm = weights.vector(f"{prefix}.input_layernorm.weight", hidden)
         self.mixer = Attention(spec.mixer, model, weights, parallel, f"{prefix}.self_attn", eps)
         self._block_norm = weights.vector(f"{prefix}.post_attention_layernorm.weight", hidden)
-        block, parts = spec.feed_forward, (whole(hidden), weights, parallel, f"{prefix}.mlp")
+        block = spec.feed_forward
+        parts = (whole(hidden), weights, parallel, f"{prefix}.mlp")
         self._block = (
             Dense(block, *parts) if isinstance(block, DenseSpec) else Experts(block, *parts)
         )
@@ -114,7 +118,7 @@ class Decoder:
 
     def forward(
         self,
-        batch: Batch,
+        batch: ForwardBatch,
         caches: list[LayerCache],
         inputs: InputEmbeddings | None = None,
         lora: LoraBatch | None = None,

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from rollout.kernels.interface import Batch, Kernels, LoraBatch, Projection
+from rollout.kernels.interface import ForwardBatch, Kernels, LoraBatch, Projection
 from rollout.models.shards import TensorParallel
 
 
@@ -12,7 +12,7 @@ from rollout.models.shards import TensorParallel
 class ForwardPass:
     kernels: Kernels
     parallel: TensorParallel
-    batch: Batch
+    batch: ForwardBatch
     lora: LoraBatch | None
     routes: dict[int, Tensor] = field(default_factory=dict)  # by layer: each token's experts
 

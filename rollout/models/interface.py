@@ -5,7 +5,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from rollout.kernels.interface import Batch, Kernels, LayerCache, LoraBatch
+from rollout.kernels.interface import ForwardBatch, Kernels, LayerCache, LoraBatch
 from rollout.models.shards import TensorParallel
 from rollout.models.weights import LiveWeights
 from rollout.protocol.model_spec import ModelSpec
@@ -38,7 +38,7 @@ class Model(Protocol):
 
     def forward(
         self,
-        batch: Batch,
+        batch: ForwardBatch,
         caches: list[LayerCache],
         inputs: InputEmbeddings | None = None,
         lora: LoraBatch | None = None,

@@ -22,8 +22,10 @@ def _yarn_blend(rotary: Rotary, head_size: int) -> Tensor:
 
     low, high = pair_that_turns(rotary.beta_fast), pair_that_turns(rotary.beta_slow)
     if rotary.truncate:
-        low, high = math.floor(low), math.ceil(high)
-    low, high = max(low, 0), min(high, head_size - 1)
+        low = math.floor(low)
+        high = math.ceil(high)
+    low = max(low, 0)
+    high = min(high, head_size - 1)
     return ((torch.arange(head_size // 2) - low) / (high - low or 0.001)).clamp(0, 1)
 
 

@@ -34,7 +34,8 @@ class TensorParallel:
 
     def shard(self, units: int, unit: int = 1) -> Shard:
         """Fewer units than ranks are replicated, as KV heads are. The last shard may be short."""
-        copies, each = max(self.size // units, 1), -(-units // self.size)
+        copies = max(self.size // units, 1)
+        each = -(-units // self.size)
         start = self.rank // copies * each
         size = min(each, units - start)
         return Shard(units * unit, start * unit, size * unit, self.rank % copies == 0)

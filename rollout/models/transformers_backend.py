@@ -19,7 +19,7 @@ from transformers import (
 from transformers.initialization import no_init_weights
 
 from rollout.errors import InvalidInput
-from rollout.kernels.interface import Batch, Kernels, LayerCache, LoraBatch
+from rollout.kernels.interface import ForwardBatch, Kernels, LayerCache, LoraBatch
 from rollout.models.interface import InputEmbeddings
 from rollout.models.shards import TensorParallel
 from rollout.models.weights import LiveWeights
@@ -27,7 +27,12 @@ from rollout.protocol.constants import PAGE_SIZE
 from rollout.protocol.model_spec import ModelSpec, TransformersSpec
 
 _NAME = "rollout"
-_LACKING = ("s_aux", "position_bias", "alibi", "head_mask")  # options of attention that we lack
+_LACKING = (
+    "s_aux",
+    "position_bias",
+    "alibi",
+    "head_mask",
+)  # attention options that our kernels lack
 _PROBE_TOKENS = 12
 
 
@@ -36,7 +41,7 @@ class _PagedState:
     """Travels through the model as a keyword argument."""
 
     model: "TransformersModel"
-    batch: Batch
+    batch: ForwardBatch
     caches: list[LayerCache]
     layer: int = 0
 
@@ -57,11 +62,14 @@ def _attention(
         raise InvalidInput(
             f"its attention needs {', '.join(lacking) or 'a mask or layout of its own'}"
         )
-    kernels, size, batch = state.model.kernels, query.shape[3], state.batch
+    kernels = state.model.kernels
+    size = query.shape[3]
+    batch = state.batch
     if state.layer == len(state.caches):  # at start-up
         state.model.layouts.append((key.shape[1], size))
         state.caches.append(kernels.new_cache(2, key.shape[1], size))
-    cache, state.layer = state.caches[state.layer], state.layer + 1
+    cache = state.caches[state.layer]
+    state.layer = state.layer + 1
     query = query * ((options.get("scaling") or size**-0.5) * size**0.5)
     qkv = (
         torch.cat([query, key, value], 1)[0]
@@ -81,14 +89,17 @@ def _attention(
 AttentionInterface.register(_NAME, _attention)
 
 
-def _probe_batch(tokens: Tensor, start: int) -> Batch:
+def _probe_batch(tokens: Tensor, start: int) -> ForwardBatch:
     """Two sequences of equal length from position `start` on. Sequence i has slot i and page i."""
-    count, sequences = tokens.shape[1], torch.arange(2, device=tokens.device)
+    count = tokens.shape[1]
+    sequences = torch.arange(2, device=tokens.device)
     slots = sequences.repeat_interleave(count)
     positions = torch.arange(start, start + count, device=tokens.device).repeat(2)
     starts = torch.arange(3, device=tokens.device) * count
     kv_indices = slots * PAGE_SIZE + positions
-    return Batch(sequences[:, None], 0, tokens.flatten(), positions, slots, kv_indices, starts)
+    return ForwardBatch(
+        sequences[:, None], 0, tokens.flatten(), positions, slots, kv_indices, starts
+    )
 
 
 class TransformersModel:
@@ -97,7 +108,8 @@ class TransformersModel:
 
     def __init__(self, spec: ModelSpec, kernels: Kernels) -> None:
         assert isinstance(spec.network, TransformersSpec)
-        self.spec, self.kernels = spec, kernels
+        self.spec = spec
+        self.kernels = kernels
         self.layouts: list[tuple[int, int]] = []  # each layer's KV heads and head size
         self.windows: set[int | None] = set()
         config = AutoConfig.for_model(**json.loads(spec.network.config))
@@ -119,7 +131,9 @@ class TransformersModel:
 
     def verify(self) -> None:
         """Two sequences, computed together and in two steps, must give what transformers gives."""
-        family, device, half = self.spec.model_type, self.kernels.device, _PROBE_TOKENS // 2
+        family = self.spec.model_type
+        device = self.kernels.device
+        half = _PROBE_TOKENS // 2
         rows = torch.arange(2 * _PROBE_TOKENS).view(2, -1) * 7 % min(self.spec.vocab_size, 100)
         expected = (
             self.network(input_ids=rows.to(device), use_cache=False)
@@ -127,7 +141,8 @@ class TransformersModel:
             .flatten(0, 1)
             .float()
         )
-        self._config._attn_implementation, caches = _NAME, list[LayerCache]()
+        self._config._attn_implementation = _NAME
+        caches = list[LayerCache]()
         try:
             for start in (0, half):
                 batch = _probe_batch(rows[:, start : start + half].to(device), start)
@@ -157,13 +172,14 @@ class TransformersModel:
 
     def forward(
         self,
-        batch: Batch,
+        batch: ForwardBatch,
         caches: list[LayerCache],
         inputs: InputEmbeddings | None = None,
         lora: LoraBatch | None = None,
     ) -> Tensor:
         assert lora is None, "the front end refuses adapters for these models"
-        x, positions = self.network.get_input_embeddings()(batch.tokens), batch.positions[None]
+        x = self.network.get_input_embeddings()(batch.tokens)
+        positions = batch.positions[None]
         if inputs:
             x = inputs.replace_rows(x)
             positions = positions if inputs.positions is None else inputs.positions[:, None]
@@ -174,7 +190,8 @@ class TransformersModel:
         return output.last_hidden_state[0]
 
     def logits(self, hidden: Tensor) -> Tensor:
-        logits, config = self.network.get_output_embeddings()(hidden).float(), self._config
+        logits = self.network.get_output_embeddings()(hidden).float()
+        config = self._config
         logits *= (getattr(config, "logit_scale", None) or 1) / (
             getattr(config, "logits_scaling", None) or 1
         )

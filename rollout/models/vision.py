@@ -32,7 +32,8 @@ class _Prepared:
 
 class Vision:
     def __init__(self, model: TransformersModel, location: str, most_pixels: int) -> None:
-        self._network, self._most_pixels = model.network, most_pixels
+        self._network = model.network
+        self._most_pixels = most_pixels
         self._device, self._placeholder = model.kernels.device, model.network.config.image_token_id
         self._has_grid = model.spec.model_type == "qwen2_5_vl"
         loader: Any = AutoProcessor

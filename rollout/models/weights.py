@@ -86,7 +86,8 @@ class LiveWeights:
             for piece_name, piece in pieces:
                 self.blocks[piece_name] = Block(tuple(map(whole, piece.shape)), True, piece, 0)
             self._can_move &= pieces[0][1] is parameter
-        buffers, saved = {name for name, _ in network.named_buffers()}, network.state_dict().keys()
+        buffers = {name for name, _ in network.named_buffers()}
+        saved = network.state_dict().keys()
         self.ignored |= buffers - saved
         if learned := sorted(buffers & saved):
             raise InvalidInput(f"it is not supported: {learned[0]!r} is a weight but no parameter")

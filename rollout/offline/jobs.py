@@ -22,6 +22,8 @@ class Job(msgspec.Struct):
 
 
 class Jobs:
+    """The valid rows of the input, spooled to a file so that memory stays small."""
+
     def __init__(self, spool: IO[bytes]) -> None:
         self.rows = self.invalid = 0
         self._digest = hashlib.sha256()
@@ -67,7 +69,8 @@ async def _job(
     prompt, data = split_row(entry.value, options.prompt_key)
     if isinstance(reward, AnswerReward):
         reward.expected(data)
-    ids, served = await sampler.encode(prompt), sampler.served
+    ids = await sampler.encode(prompt)
+    served = sampler.served
     if not ids:
         raise InvalidInput("the prompt has no tokens")
     if min(ids) < 0 or max(ids) >= served.vocab_size:

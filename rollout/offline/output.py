@@ -64,11 +64,11 @@ class OutputFile:
                     raise InvalidInput(f"{self._path} is from a newer release (format {version})")
                 line = msgspec.json.decode(text, type=Line)
             except (msgspec.DecodeError, AttributeError, UnicodeError, RecursionError):
-                raise self._foreign(number) from None
+                raise self._not_from_this_run(number) from None
             yield start, start + len(text), line
             start += len(text)
 
-    def _foreign(self, number: int) -> InvalidInput:
+    def _not_from_this_run(self, number: int) -> InvalidInput:
         return InvalidInput(
             f"{self._path} exists, and its line {number} is not a sample of this run: "
             "choose another --output"
@@ -76,7 +76,8 @@ class OutputFile:
 
     def resume(self, run: dict[str, Any], rows: int, n: int) -> int:
         """Take up what an earlier start of this run wrote, and return how many samples that is."""
-        self._run, self._n = run, n
+        self._run = run
+        self._n = n
         self._offsets = array("q", [_MISSING]) * (rows * n)
         count = end = 0
         for count, (start, end, line) in enumerate(self._scan(), 1):  # noqa: B007
@@ -87,7 +88,7 @@ class OutputFile:
                 )
             is_ours = 0 <= line.index < rows and 0 <= line.sample < n
             if not is_ours or self.has(line.index, line.sample):
-                raise self._foreign(count)
+                raise self._not_from_this_run(count)
             self._offsets[line.index * n + line.sample] = start
         self._file.truncate(end)
         return count

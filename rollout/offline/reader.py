@@ -125,17 +125,22 @@ def _json_lines(file: IO[str]) -> Iterator[Entry]:
 
 def _json_values(file: IO[str]) -> Iterator[Entry]:
     """The items of one array, or values one after another, without reading them all at once."""
-    text, at, line, in_array = "", 0, 1, None
+    text = ""
+    at = 0
+    line = 1
+    in_array = None
     while True:
         start = _SEPARATORS.match(text, at).end()  # type: ignore[union-attr]
-        line, at = line + text.count("\n", at, start), start
+        line = line + text.count("\n", at, start)
+        at = start
         mark = text[at : at + 1]
         if mark and in_array is None:
             in_array = mark == "["
             at += in_array
             continue
         if mark == "]" and in_array:
-            in_array, at = None, at + 1
+            in_array = None
+            at = at + 1
             continue
         try:
             value, end = _JSON.raw_decode(text, at)
@@ -145,7 +150,8 @@ def _json_values(file: IO[str]) -> Iterator[Entry]:
             # An error near the end of what has been read may only mean that more is to come.
             is_cut = len(text) - error.pos < 16 or error.msg.startswith("Unterminated")
             if is_cut and (more := file.read(max(BLOCK, len(text) - at))):
-                text, at = text[at:] + more, 0
+                text = text[at:] + more
+                at = 0
                 continue
             if not mark and not in_array:
                 return
@@ -154,4 +160,5 @@ def _json_values(file: IO[str]) -> Iterator[Entry]:
             raise InvalidInput(f"line {line} is not valid JSON: {reason}") from None
         if value is not None:
             yield Entry(value, line)
-        line, at = line + text.count("\n", at, end), end
+        line = line + text.count("\n", at, end)
+        at = end

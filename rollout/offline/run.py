@@ -76,7 +76,8 @@ async def _run(
             await jobs.read(options, sampler, reward)
             done = output.resume(_identity(options, sampler, jobs), jobs.rows, options.n)
             missing = ((j, k) for j in jobs for k in range(options.n) if not output.has(j.index, k))
-            total, began = (jobs.rows - jobs.invalid) * options.n, time.monotonic()
+            total = (jobs.rows - jobs.invalid) * options.n
+            began = time.monotonic()
             with tqdm(total=total, initial=done, unit="sample", smoothing=0) as bar:
                 tokens = await _generate(missing, options, sampler, reward, output, bar)
             speed = tokens / (time.monotonic() - began)
@@ -104,7 +105,8 @@ async def _generate(
     bar: "tqdm[Any]",
 ) -> int:
     scorer = Scorer(reward, options.reward_timeout) if reward else None
-    tokens, began = 0, time.monotonic()
+    tokens = 0
+    began = time.monotonic()
 
     async def work() -> None:
         nonlocal tokens

@@ -24,7 +24,7 @@ SAMPLES_PER_SERVER = 512
 
 
 @dataclass(frozen=True)
-class Served:
+class SamplerInfo:
     checksum: str
     config_digest: str
     token_limit: int
@@ -33,7 +33,7 @@ class Served:
 
 
 class Sampler(Protocol):
-    served: Served
+    served: SamplerInfo
 
     async def encode(self, prompt: Prompt) -> list[int]: ...
     async def sample(self, prompt: list[int], seed: int) -> Sample: ...
@@ -41,7 +41,7 @@ class Sampler(Protocol):
 
 @dataclass
 class _Local:
-    served: Served
+    served: SamplerInfo
     frontend: Frontend
     params: SamplingParams
 
@@ -59,7 +59,7 @@ async def local_sampler(settings: Settings, params: SamplingParams) -> AsyncIter
     try:
         await frontend.start()
         frontend.builder.check_params(params)
-        served = Served(
+        served = SamplerInfo(
             checksum=(await frontend.checksum())[0],
             config_digest=frontend.model.config_digest,
             token_limit=frontend.builder.limit,
@@ -73,7 +73,7 @@ async def local_sampler(settings: Settings, params: SamplingParams) -> AsyncIter
 
 @dataclass
 class _Remote:
-    served: Served
+    served: SamplerInfo
     client: AsyncRolloutClient
     params: SamplingParams
     version: str
@@ -93,7 +93,8 @@ class _Remote:
 
     async def _unchanged(self) -> bool:
         """An update may keep its label. One look at the checksums serves all samples before it."""
-        fleet, now = fleet_of(self.client), time.monotonic()
+        fleet = fleet_of(self.client)
+        now = time.monotonic()
         async with self._looking:
             if self._looked_at < now:
                 began = time.monotonic()
@@ -116,7 +117,7 @@ async def remote_sampler(
         infos = await fleet_of(client).model_infos()
         if len({info["config_digest"] for info in infos}) > 1:
             raise InvalidInput("the servers hold different models")
-        served = Served(
+        served = SamplerInfo(
             checksum=weights.checksum,
             config_digest=infos[0]["config_digest"],
             token_limit=min(info["token_limit"] for info in infos),

@@ -15,17 +15,19 @@ def pass_at(k: int, passed: int, n: int) -> float:
     return 1 - math.comb(n - passed, k) / math.comb(n, k)
 
 
-def _quantile(counts: Counter[int], share: float) -> int:
+def _quantile(counts: Counter[int], fraction: float) -> int:
     totals = zip(
         sorted(counts), itertools.accumulate(counts[v] for v in sorted(counts)), strict=True
     )
-    return next(value for value, total in totals if total >= share * counts.total())
+    return next(value for value, total in totals if total >= fraction * counts.total())
 
 
 def summarise(lines: Iterable[Line], n: int) -> dict[str, float]:
     """`lines` come in the input's order."""
     lengths, passes = Counter[int](), Counter[int]()
-    truncated, means, squares = 0, 0.0, 0.0
+    truncated = 0
+    means = 0.0
+    squares = 0.0
     for _, grouped in itertools.groupby(lines, lambda line: line.index):
         group = list(grouped)
         lengths.update(len(line.output_ids) for line in group)

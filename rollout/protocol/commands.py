@@ -95,7 +95,7 @@ class Relabel(Command):
     interrupt: bool
 
 
-class Limit(Command):
+class SetLimits(Command):
     budget: int
     max_running: int
 
@@ -111,14 +111,14 @@ class StopProfile(Command):
     pass
 
 
-class Compile(Command):
+class CompileGrammar(Command):
     """Runs off the step loop."""
 
     grammar: Grammar
     earlier: list[int]
 
 
-class Expand(Command):  # ExpandedPrompt
+class ExpandImages(Command):  # ExpandedPrompt
     """Runs off the step loop."""
 
     prompt: list[int]

@@ -15,12 +15,12 @@ DRAINING = "the server is shutting down"
 
 
 def addresses(folder: str) -> tuple[str, str]:
-    """Where calls and reports travel. Only its owner can enter the folder."""
+    """The sockets for calls and for reports. The folder's permissions keep other users out."""
     return f"ipc://{folder}/calls", f"ipc://{folder}/reports"
 
 
-class Place(Struct, frozen=True):
-    """A process's place in its server."""
+class Placement(Struct, frozen=True):
+    """Which rank of which replica a process is, and which GPU and cores it gets."""
 
     folder: str = ""  # its replica's, for sockets
     replica: int = 0
@@ -30,11 +30,11 @@ class Place(Struct, frozen=True):
     node_gpus: tuple[int, ...] = (0,)  # one for each rank on this node, replica after replica
     may_share_gpu: bool = False
     threads: int | None = None
-    meeting: str | None = None  # host and port, if the ranks are on several nodes
+    rendezvous: str | None = None  # host and port, if the ranks are on several nodes
     files: list[str] | None = None  # the checkpoint, where this node keeps it
 
     @property
-    def in_server(self) -> int:
+    def rank_in_server(self) -> int:
         return self.replica * self.ranks + self.rank
 
 
@@ -44,8 +44,8 @@ class Logprobs(Struct, frozen=True):
     prompt_start: int | None = None  # score the prompt's tokens after this position
     top: int = 0
     ids: tuple[int, ...] = ()
-    kept: bool = False  # the ids that passed the filters; the token's value is then among them
-    unmasked: bool = False  # its value before penalties, bias, processors and the grammar
+    kept: bool = False  # report the ids that passed the filters, and normalise over them
+    unmasked: bool = False  # also its value before penalties, bias, processors and the grammar
 
 
 class Grammar(Struct, frozen=True):
@@ -168,6 +168,6 @@ class Status(Struct):
     released: list[MemoryTag]
     running: int
     queued: int
-    held: int
+    held: int  # arrived during a pause or a switch
     pages: PageCounts
     totals: Totals

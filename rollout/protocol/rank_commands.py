@@ -4,16 +4,16 @@ from rollout.protocol.commands import Command
 from rollout.protocol.messages import MemoryTag
 
 
-class Launch(Command):
+class RunPlan(Command):
     plan: bytes  # a list of `Chunk`, which only the engine knows
 
 
-class Piece(Command):
+class FilePiece(Command):
     name: str
     content: bytes  # to append to that file
 
 
-class Apply(Command):
+class SwitchWeights(Command):
     pass
 
 

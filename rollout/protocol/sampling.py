@@ -55,7 +55,7 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_f
 
 
 def checked_params(params: SamplingParams | None, changes: dict[str, Any]) -> SamplingParams:
-    """A struct's constructor checks nothing."""
+    """Apply `changes` and validate every field, which a struct's constructor does not do."""
     return convert((msgspec.structs.asdict(params) if params else {}) | changes, SamplingParams)
 
 

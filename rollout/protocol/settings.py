@@ -61,7 +61,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
         Literal["auto", "cpu", "triton", "reference"], described("auto is cpu or triton, by device")
     ] = "auto"
     threads: Annotated[
-        Count | None, described("CPU threads of each rank; default: its share of the cores")
+        Count | None, described("CPU threads of each rank; default: cores divided by ranks")
     ] = None
     enable_deterministic_inference: Annotated[
         bool, described("exact results on a GPU; a CPU always gives them")
@@ -84,7 +84,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
         described("the KV pool's size in tokens; default: from free memory"),
     ] = None
     mem_fraction_static: Annotated[
-        float, Meta(gt=0, le=1), described("the share of a GPU's memory to fill")
+        float, Meta(gt=0, le=1), described("the fraction of a GPU's memory to fill")
     ] = 0.9
     max_running_requests: Annotated[Count, described("the most sequences in a batch")] = 256
     chunked_prefill_size: Annotated[
@@ -139,13 +139,13 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     enable_return_routed_experts: Annotated[bool, described("refuse a model without experts")] = (
         False
     )
-    max_image_bytes: Annotated[Count, described("the largest picture's file")] = 20 * 2**20
-    max_image_pixels: Annotated[Count, described("the largest picture")] = 25_000_000
+    max_image_bytes: Annotated[Count, described("the largest image's file")] = 20 * 2**20
+    max_image_pixels: Annotated[Count, described("the largest image")] = 25_000_000
     allowed_media_domains: Annotated[
-        list[str] | None, described("hosts that pictures may be fetched from")
+        list[str] | None, described("hosts that images may be fetched from")
     ] = None
     allowed_local_media_path: Annotated[
-        str | None, described("a folder that pictures may be read from")
+        str | None, described("a folder that images may be read from")
     ] = None
     max_sessions: Annotated[Count, described("the most sessions open at once")] = 1024
 

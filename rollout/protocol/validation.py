@@ -11,7 +11,8 @@ Kind = TypeVar("Kind")
 
 
 def _explain(error: Exception, within: str) -> InvalidInput:
-    problem, path = str(error), ""
+    problem = str(error)
+    path = ""
     if located := re.fullmatch(r"(.*) - at (?:`key` in )?`\$(.*)`", problem, re.DOTALL):
         problem, path = located.groups()
     field = (within + path).lstrip(".")

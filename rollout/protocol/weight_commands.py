@@ -13,7 +13,7 @@ class Files(Struct, tag=True):
 
 
 class Uploaded(Struct, tag=True):
-    names: list[str]  # of files that came as `Piece`s
+    names: list[str]  # of files that came as `FilePiece`s
 
 
 class Broadcast(Struct, tag=True):
@@ -28,19 +28,21 @@ class WeightCommand(Command):
     """Every rank carries it out, on its own shard of the weights."""
 
 
-class Open(WeightCommand):
+class OpenStaging(WeightCommand):
     """Empty the staging copy and take buckets of this transaction only, or of none."""
 
     transaction: int | None
 
 
 class Stage(WeightCommand):
-    transaction: int | None  # None: receive, so that the sender does not hang, and drop
+    transaction: (
+        int | None
+    )  # None: receive the bucket so that its sender does not hang, and drop it
     source: Files | Uploaded | Broadcast
 
 
-class Share(Struct):
-    """A rank's part of the weights' digest, or all ranks' together."""
+class Digest(Struct):
+    """What one rank adds to the weights' checksum, or the sum over all ranks."""
 
     digest: int
     unsent: list[str]  # the names that the update leaves as they are
@@ -50,12 +52,12 @@ class Share(Struct):
         return f"{self.digest:016x}"
 
 
-class Check(WeightCommand):  # Share, of the weights as they would be
+class CheckStaged(WeightCommand):  # Digest, of the weights as they would be
     partial: bool
     with_digest: bool
 
 
-class Checksum(WeightCommand):  # Share, of the live weights
+class Checksum(WeightCommand):  # Digest, of the live weights
     pass
 
 

@@ -1,4 +1,4 @@
-"""All that the engine does differently on a GPU. On any other device, each is the plain thing."""
+"""All that the engine does differently on a GPU. On a CPU, most of it does nothing."""
 
 import functools
 import itertools
@@ -42,7 +42,7 @@ def download(tensor: Tensor) -> Tensor:
 
 
 def fence(device: torch.device) -> Callable[[], None]:
-    """Returns a wait for the work queued so far, and for none that is queued later."""
+    """Returns a function that waits for the work queued so far, but not for later work."""
     if device.type != "cuda":
         return lambda: None
     event = torch.cuda.Event()
@@ -62,8 +62,10 @@ def return_unused_memory(device: torch.device) -> None:
         torch.cuda.empty_cache()
 
 
-def room_beside(work: Callable[[], object], device: torch.device, fraction: float) -> float | None:
-    """The bytes of a GPU's `fraction` that are still free at the peak of `work`."""
+def free_bytes_at_peak(
+    work: Callable[[], object], device: torch.device, fraction: float
+) -> float | None:
+    """How much of `fraction` of a GPU's memory stays free while `work` runs. None on a CPU."""
     if device.type != "cuda":
         return None
     torch.cuda.empty_cache()
@@ -81,7 +83,7 @@ def _capture_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-class Recorder:
+class GraphRecorder:
     """Makes graphs that share one pool of memory, so only one of them may run at a time."""
 
     def __init__(self, device: torch.device) -> None:

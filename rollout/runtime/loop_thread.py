@@ -42,7 +42,7 @@ class LoopThread:
         try:
             return future.result()
         finally:
-            future.cancel()  # after Ctrl-C, nothing runs on
+            future.cancel()  # so that the work ends if Ctrl-C broke the wait
 
     def close(self, last_work: Coroutine[Any, Any, None]) -> None:
         """Take no more work, and end the loop after `last_work`. A second call does nothing."""

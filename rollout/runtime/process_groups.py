@@ -37,12 +37,12 @@ def address_towards(host: str) -> str:
 
 
 def gpu_identity(index: int) -> str:
-    """NCCL refuses a group in which two ranks have the same."""
+    """How NCCL tells GPUs apart. It refuses a group in which two ranks have the same one."""
     return f"{os.environ.get(_HOST, '')}{torch.cuda.get_device_properties(index).uuid}"
 
 
-def pose_as_a_host() -> None:
-    """Let this process share a GPU with other ranks. NCCL then reaches it through sockets."""
+def allow_gpu_sharing() -> None:
+    """NCCL refuses two ranks on one GPU, unless it takes them for different hosts."""
     os.environ[_HOST] = f"{uuid.uuid4().hex}/"
 
 
@@ -77,7 +77,8 @@ def build_backend(
     if kind == "gloo":  # left alone, it would listen wherever the host's name points
         gloo: Any = dist.ProcessGroupGloo
         chosen = gloo._Options()
-        chosen._devices, chosen._timeout = [gloo.create_device(hostname=address)], timeout
+        chosen._devices = [gloo.create_device(hostname=address)]
+        chosen._timeout = timeout
         return gloo(store, rank, size, chosen)
     options = dist.ProcessGroupNCCL.Options()
     options._timeout = timeout
@@ -98,7 +99,7 @@ def _environment(wanted: dict[str, str]) -> Iterator[None]:
             os.environ.update(before)
 
 
-class Broadcasting:
+class PendingBroadcast:
     """A broadcast from rank 0 that is under way.
 
     Even starting one can block: NCCL connects inside a group's first, and waits for every rank.

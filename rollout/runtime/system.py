@@ -29,7 +29,7 @@ def allow_many_connections() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
-def yield_to_generation() -> None:
+def lower_thread_priority() -> None:
     """Lower this thread's priority. A CPU kernel waits for its slowest thread, so an equal rival
     on one core slows the whole step. Only Linux has a priority for each thread.
     """
@@ -42,7 +42,7 @@ def collect_rarely() -> None:
     gc.set_threshold(100_000, 20, 100)
 
 
-def calm_the_collector() -> None:
+def freeze_startup_objects() -> None:
     """Call after start-up. By default, Python walks every long-lived object again and again, and
     a step's time would grow faster than its batch.
     """

@@ -20,7 +20,7 @@ def _digest(key: str) -> bytes:
 
 
 def _is_fixed_address(host: str) -> bool:
-    """Whoever owns a name can point it at this server, and is then of the same origin."""
+    """An IP address or localhost. Any other name could be pointed here by DNS rebinding."""
     name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
     try:
         ipaddress.ip_address(name)
@@ -30,7 +30,8 @@ def _is_fixed_address(host: str) -> bool:
 
 
 def _is_from_another_site(request: Request, has_keys: bool) -> bool:
-    headers, host = request.headers, request.headers.get("host", "")
+    headers = request.headers
+    host = request.headers.get("host", "")
     if headers.get("sec-fetch-site", "none") not in ("none", "same-origin"):
         return True
     if (page := headers.get("origin", headers.get("referer"))) is None:

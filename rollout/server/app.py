@@ -25,7 +25,8 @@ _ROUTERS: dict[Level, list[APIRouter]] = {
 
 def build_app(frontend: Frontend, keys: Keys) -> FastAPI:
     app = FastAPI(title="rollout", redoc_url=None)
-    app.state.frontend, app.state.worker_url = frontend, None
+    app.state.frontend = frontend
+    app.state.worker_url = None
     for level, routers in _ROUTERS.items():
         for router in routers:
             app.include_router(router, dependencies=[Depends(guard(level, keys))])

@@ -35,7 +35,8 @@ class Detokenizer:
         self._unsettled: list[int] = []
 
     def push(self, ids: Iterable[int]) -> None:
-        vocabulary, last = self._vocabulary, None
+        vocabulary = self._vocabulary
+        last = None
         for token in ids:
             piece = vocabulary.tokenizer.id_to_token(token)
             if piece is not None and not (self._skip_special and token in vocabulary.special):
@@ -47,5 +48,7 @@ class Detokenizer:
         # SentencePiece decodes a run of byte tokens as one: a bad byte would undo all of it.
         if not self.pending.endswith("\ufffd") and not _BYTE_TOKEN.fullmatch(last):
             self.text += self.pending
-            self._context, self._unsettled, self.pending = self._unsettled, [], ""
+            self._context = self._unsettled
+            self._unsettled = []
+            self.pending = ""
             self._context_length = len(vocabulary.decode(self._context))

@@ -13,7 +13,8 @@ def final_text(vocabulary: Vocabulary, ids: list[int], params: SamplingParams, e
         return vocabulary.decode(ids, params.skip_special_tokens)
     if isinstance(end.matched, int):
         return vocabulary.decode(ids[:-1], params.skip_special_tokens)
-    text, tail = vocabulary.decode(ids, params.skip_special_tokens), end.tail
+    text = vocabulary.decode(ids, params.skip_special_tokens)
+    tail = end.tail
     if params.skip_special_tokens:
         for token in vocabulary.special.keys() & ids:
             tail = tail.replace(vocabulary.special[token], "")

@@ -84,8 +84,11 @@ def split_tool_calls(
     text: str, parser: ToolParser, names: Collection[str], is_final: bool = True
 ) -> tuple[str, list[ToolCall]]:
     """The text outside the calls, and the calls of the tools in `names`."""
-    (opening, closing), plain, calls = _MARKS[parser], "", list[ToolCall]()
-    mark, rest = "", text
+    (opening, closing) = _MARKS[parser]
+    plain = ""
+    calls = list[ToolCall]()
+    mark = ""
+    rest = text
     is_bare = parser == "llama3" and text.lstrip().startswith("{")  # Llama often leaves its tag out
     while True:
         if not is_bare:
@@ -95,12 +98,15 @@ def split_tool_calls(
                 break
         found, after = _read_calls(rest, names) or ([], rest)
         if found and after.lstrip().startswith(closing):
-            calls, rest = calls + found, after.lstrip().removeprefix(closing)
-            mark, separated = "", rest.removeprefix(";").lstrip()
+            calls = calls + found
+            rest = after.lstrip().removeprefix(closing)
+            mark = ""
+            separated = rest.removeprefix(";").lstrip()
             is_bare = parser == "llama3" and (separated.startswith("{") or not separated)
             rest = separated if is_bare else rest
         elif is_final:
-            plain, is_bare = plain + mark, False
+            plain = plain + mark
+            is_bare = False
         else:
             break
     return plain.rstrip() if calls or not is_final else plain, calls

@@ -49,14 +49,16 @@ class StopMatcher:
     def push(self, token: int) -> Finish | None:
         """Add a token, and return the first stop that it completes."""
         detokenizer = self._detokenizer
-        settled, was_pending = len(detokenizer.text), detokenizer.pending
+        settled = len(detokenizer.text)
+        was_pending = detokenizer.pending
         detokenizer.push([token])
         added = detokenizer.text[settled:] + detokenizer.pending
         seen = settled + len(os.path.commonprefix([was_pending, added]))
         # One character more than the reach, so that `^` and `\b` see what comes before.
         origin = max(seen - self._reach - 1, 0)
         text = detokenizer.text[min(origin, settled) : settled] + added
-        text, seen = text[max(origin - settled, 0) :], seen - origin
+        text = text[max(origin - settled, 0) :]
+        seen = seen - origin
 
         found = [
             (start, stop)

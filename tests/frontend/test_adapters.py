@@ -3,7 +3,7 @@
 import asyncio
 from types import SimpleNamespace
 
-from rollout.frontend.adapters import Adapters, PeftConfig
+from rollout.frontend.adapters import AdapterRegistry, PeftConfig
 from rollout.protocol.commands import DropAdapter
 from rollout.protocol.weight_commands import Files
 
@@ -12,7 +12,7 @@ def test_a_reserved_adapter_is_neither_evicted_nor_dropped():
     async def story():
         sent = []
         engine = SimpleNamespace(send=sent.append, call=lambda _: asyncio.sleep(0))
-        adapters = Adapters(engine, SimpleNamespace(adapters=set), most=2)
+        adapters = AdapterRegistry(engine, SimpleNamespace(adapters=set), most=2)
 
         async def load(name):
             options = {"pinned": False, "weight_version": None, "checksum": None}

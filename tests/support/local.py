@@ -5,7 +5,7 @@ from rollout.engine.process.startup import build_core, build_runner
 from rollout.frontend.builder import RequestBuilder
 from rollout.frontend.model import resolve_model
 from rollout.protocol.generation import PromptCall
-from rollout.protocol.messages import Logprobs, Place
+from rollout.protocol.messages import Logprobs, Placement
 from tests.support.device import device_settings
 
 
@@ -15,7 +15,7 @@ class Local:
         settings = device_settings(path, settings.get("kernels")) | settings
         model = resolve_model(Settings(model_path=str(path), **settings))
         start = model.start_command()
-        runner, started = build_runner(start, Place(threads=settings.get("threads")))
+        runner, started = build_runner(start, Placement(threads=settings.get("threads")))
         self.core, self.staging = build_core(start, runner, started), runner.staging
         self.builder = RequestBuilder(model, settings["max_total_tokens"])
         self.tokens, self.scores, self.last = {}, {}, {}

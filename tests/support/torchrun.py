@@ -4,12 +4,12 @@ import atexit
 import gc
 import importlib
 
-from rollout.runtime.system import calm_the_collector, collect_rarely
+from rollout.runtime.system import collect_rarely, freeze_startup_objects
 
 if __name__ == "__main__":
     collect_rarely()
     for name in ("grpo_setup", "transformers.models.llama.modeling_llama"):
         importlib.import_module(name)
-    calm_the_collector()
+    freeze_startup_objects()
     atexit.register(gc.unfreeze)  # or Triton's bindings report leaks
     importlib.import_module("torch.distributed.run").main()

@@ -8,7 +8,7 @@ import torch
 
 from rollout import RolloutError
 from rollout.client.blocking import connection_of
-from rollout.client.transaction import Transaction
+from rollout.client.transaction import FleetTransaction
 from tests.support.device import cpu_only
 from tests.support.models import gap, logprobs_of, make_model, random_ids, rounded, save_model
 from tests.support.server import Server, wait_until
@@ -60,9 +60,9 @@ def test_a_refused_push_changes_nothing_and_the_next_one_works(server, second, p
 
 
 def test_the_checksum_catches_damage_on_the_way(server, client, policy, monkeypatch):
-    sync, stage = WeightSync(client, policy, "tensor"), Transaction.stage
+    sync, stage = WeightSync(client, policy, "tensor"), FleetTransaction.stage
     flip = lambda body: body[:-4] + bytes([body[-4] ^ 1]) + body[-3:]  # noqa: E731
-    monkeypatch.setattr(Transaction, "stage", lambda self, body: stage(self, flip(body)))
+    monkeypatch.setattr(FleetTransaction, "stage", lambda self, body: stage(self, flip(body)))
     with pytest.raises(ValueError, match="checksum"):
         sync.push()
     assert server.info()["weight_version"] == "0"
@@ -101,7 +101,7 @@ def test_a_server_that_dies_in_a_push_is_dropped_and_rejoins_only_by_a_push(
 
 def test_a_server_that_misses_the_commit_gets_no_requests(server, second, policy, monkeypatch):
     with RolloutClient([second.url, server.url]) as client:
-        sync, post = WeightSync(client, policy), Transaction._post
+        sync, post = WeightSync(client, policy), FleetTransaction._post
 
         async def lose_the_commit(self, target, route, body):
             if (
@@ -112,7 +112,7 @@ def test_a_server_that_misses_the_commit_gets_no_requests(server, second, policy
                 second.ok("/abort_weight_update")
             return await post(self, target, route, body)
 
-        monkeypatch.setattr(Transaction, "_post", lose_the_commit)
+        monkeypatch.setattr(FleetTransaction, "_post", lose_the_commit)
         assert sync.push().servers == [server.url]
         assert {sample.weight_version for sample in client.generate_many([[5]] * 6)} == {"1"}
 

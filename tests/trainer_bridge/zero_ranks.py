@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 from rollout import RolloutError
 from tests.trainer_bridge.test_stream import ROWS, SHORT, parity, trainer_logprobs
 from trainer_bridge import RolloutClient, RolloutStream, WeightSync
-from trainer_bridge.ranks import from_all
+from trainer_bridge.ranks import all_gather
 from trainer_bridge.sync.sender import Sender
 
 path, url = sys.argv[1:]
@@ -40,7 +40,7 @@ def train_and_compare(client, engine, transport):
     with RolloutStream(client, ROWS, parity, temperature=0.7, **SHORT) as stream:
         for _ in range(3):
             batch = stream.next_batch(groups=4)
-            shares = from_all(set(batch.group_ids.tolist()))
+            shares = all_gather(set(batch.group_ids.tolist()))
             assert len(batch) == 6 and not shares[0] & shares[1]
             logprobs = trainer_logprobs(engine, batch, 0.7)
             assert batch.compare(logprobs) < 1e-3

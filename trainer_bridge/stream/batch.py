@@ -45,7 +45,8 @@ class Batch:
 
     def micro_batches(self, size: int) -> list[Self]:
         """Parts of `size` rows of like length, without spare padding. All ranks get as many."""
-        lengths, parts = self.attention_mask.sum(1), []
+        lengths = self.attention_mask.sum(1)
+        parts = []
         for chosen in lengths.argsort(stable=True).split(size):
             width = int(lengths[chosen].max())
             tensors = {
@@ -85,7 +86,8 @@ def build_batch(
     samples = [sample for group in own for sample in group.samples]
     lengths = torch.tensor([len(sample.prompt_ids) + len(sample.output_ids) for sample in samples])
     input_ids = torch.zeros(len(samples), int(lengths.max()), dtype=torch.int64)
-    logprobs, versions = torch.zeros(input_ids.shape, dtype=torch.float32), input_ids - 1
+    logprobs = torch.zeros(input_ids.shape, dtype=torch.float32)
+    versions = input_ids - 1
     for row, (sample, end) in enumerate(zip(samples, lengths.tolist(), strict=True)):
         start = len(sample.prompt_ids)
         input_ids[row, :end] = torch.tensor(sample.prompt_ids + sample.output_ids)
@@ -108,7 +110,8 @@ def build_batch(
 
 
 def _describe(groups: list[Group], version: int) -> dict[str, float]:
-    mean, samples = statistics.fmean, [sample for group in groups for sample in group.samples]
+    mean = statistics.fmean
+    samples = [sample for group in groups for sample in group.samples]
     rewards = [reward for group in groups for reward in group.rewards]
     lengths = [len(sample.versions) - sample.versions.count(None) for sample in samples]
     ages = [

@@ -77,17 +77,15 @@ class Episodes:
     ) -> Group:
         try:
             prompt, data = split_row(row, self.prompt_key)
-            ids, home = (
-                await _once_a_server_is_current(lambda: self.client.tokenize(prompt)),
-                object(),
-            )
-            with fleet_of(self.client).member_of(home):
+            ids = await _once_a_server_is_current(lambda: self.client.tokenize(prompt))
+            affinity = object()
+            with fleet_of(self.client).member_of(affinity):
                 scored = await gather_or_cancel(
                     self._sample(
                         ids,
                         replace(params, n=1, sampling_seed=derive_seed(seed, k)),
                         data,
-                        home,
+                        affinity,
                         f"row {index}, sample {k}",
                     )
                     for k in range(params.n)
@@ -103,7 +101,7 @@ class Episodes:
         return scored
 
     async def _attempt(
-        self, prompt: list[int], params: SamplingParams, data: Row, home: object, where: str
+        self, prompt: list[int], params: SamplingParams, data: Row, affinity: object, where: str
     ) -> tuple[Sample, float] | None:
         budget = self.max_tokens
         if self.episode and (room := self.token_limit - len(prompt)) > 0:
@@ -113,7 +111,7 @@ class Episodes:
             prompt,
             params,
             max_tokens=budget,
-            group=home,
+            group=affinity,
             unmasked_logprobs=self.unmasked_logprobs,
         )
         reward, cut_by = None, None

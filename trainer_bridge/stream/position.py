@@ -9,7 +9,7 @@ from rollout.protocol.sampling import Natural, derive_seed
 from rollout.protocol.validation import convert
 
 FORMAT_VERSION = 1
-_SHUFFLE = -1  # in place of an epoch, so that the order's hashes are apart from the samples' seeds
+_SHUFFLE = -1  # stands for the epoch in the shuffle's hashes, so that they differ from all seeds
 
 
 class _Saved(msgspec.Struct):
@@ -26,8 +26,11 @@ class Position:
 
     def __init__(self, rows: int, seed: int, shuffle: bool, saved: dict[str, Any] | None) -> None:
         self._identity = {"rows": rows, "seed": seed, "shuffle": shuffle}
-        self._rows, self._seed, self._shuffle = rows, seed, shuffle
-        self._issued, self._again = 0, list[int]()
+        self._rows = rows
+        self._seed = seed
+        self._shuffle = shuffle
+        self._issued = 0
+        self._again = list[int]()
         self._orders: dict[int, list[int]] = {}
         if saved is not None:
             self._restore(saved)
@@ -44,7 +47,8 @@ class Position:
                 raise InvalidInput(
                     f"the position was saved with {key} {getattr(state, key)}, not {value}"
                 )
-        self._issued, self._again = state.issued, sorted(set(state.unconsumed))
+        self._issued = state.issued
+        self._again = sorted(set(state.unconsumed))
 
     def issue(self) -> int:
         if self._again:

@@ -20,7 +20,7 @@ from trainer_bridge.stream.position import Position
 
 
 @dataclass
-class Rules:
+class ProducerRules:
     max_staleness: int
     drop_stale: bool
     keep: Callable[[Group], bool] | None
@@ -28,14 +28,14 @@ class Rules:
 
 
 @dataclass
-class _Slot:
+class _PendingGroup:
     oldest: int  # no token is older than this version
     task: asyncio.Task[None]
     group: Group | None = None
 
 
 @dataclass(frozen=True)
-class Taken:
+class TakenGroups:
     groups: list[Group]
     version: int
     counts: dict[str, float]  # since the last batch
@@ -48,15 +48,19 @@ class Producer:
         fleet: Fleet,
         position: Position,
         make: Callable[[int], Coroutine[Any, Any, Group]],
-        rules: Rules,
+        rules: ProducerRules,
     ) -> None:
-        self._fleet, self._position, self._make, self._rules = fleet, position, make, rules
-        self._slots: dict[int, _Slot] = {}
+        self._fleet = fleet
+        self._position = position
+        self._make = make
+        self._rules = rules
+        self._pending: dict[int, _PendingGroup] = {}
         self._version = self._size = self._taken_since_push = self._filtered_in_a_row = 0
         self._is_awaited = False
         self._error: BaseException | None = None
         self._changed = asyncio.Event()
-        self._counts, self._counted_from = Counter[str](), time.monotonic()
+        self._counts = Counter[str]()
+        self._counted_from = time.monotonic()
 
     def start(self) -> None:
         self._fleet.on_push.append(self._on_push)
@@ -67,8 +71,8 @@ class Producer:
         with contextlib.suppress(ValueError):
             self._fleet.on_push.remove(self._on_push)
         self._error = RolloutError("the stream has been closed")
-        for slot in self._slots.values():
-            slot.task.cancel()
+        for entry in self._pending.values():
+            entry.task.cancel()
 
     def _on_push(self) -> None:
         assert self._fleet.expected is not None
@@ -78,32 +82,37 @@ class Producer:
             self._error = error
             return
         if version != self._version:
-            self._version, self._taken_since_push = version, 0
+            self._version = version
+            self._taken_since_push = 0
         self._admit()
 
     def _admit(self) -> None:
         if self._error:
             return
-        for number, slot in list(self._slots.items()):
-            if not 0 <= self._version - slot.oldest <= self._rules.max_staleness:
-                self._slots.pop(number).task.cancel()
+        for number, entry in list(self._pending.items()):
+            if not 0 <= self._version - entry.oldest <= self._rules.max_staleness:
+                self._pending.pop(number).task.cancel()
                 self._counts["groups_dropped" if self._rules.drop_stale else "groups_redone"] += 1
                 if not self._rules.drop_stale:  # there were more pushes than batches
                     self._launch(number)
         ahead = (self._rules.max_staleness + 1) * self._size - self._taken_since_push
-        while len(self._slots) < max(ahead, self._size * self._is_awaited):
+        while len(self._pending) < max(ahead, self._size * self._is_awaited):
             self._launch(self._position.issue())
 
     def _launch(self, number: int) -> None:
-        self._slots[number] = _Slot(self._version, asyncio.create_task(self._fill(number)))
+        self._pending[number] = _PendingGroup(
+            self._version, asyncio.create_task(self._fill(number))
+        )
 
     async def _fill(self, number: int) -> None:
         try:
             group = await self._make(number)
             self._count(group)
             if self._rules.keep is None or self._rules.keep(group):
-                slot, self._filtered_in_a_row = self._slots[number], 0
-                slot.group, slot.oldest = group, min({self._version} | group.versions)
+                entry = self._pending[number]
+                self._filtered_in_a_row = 0
+                entry.group = group
+                entry.oldest = min({self._version} | group.versions)
             else:
                 self._filter(number)
             self._admit()
@@ -126,14 +135,15 @@ class Producer:
                 f"`keep` has refused {self._filtered_in_a_row} groups in a row (max_filtered): "
                 "the task may be too hard or too easy, or the reward constant"
             )
-        del self._slots[number]
+        del self._pending[number]
 
-    async def take(self, size: int, patience: float) -> Taken | None:
-        """The next batch, or None if it is not ready within `patience` seconds."""
-        self._size, self._is_awaited = size, True
+    async def take(self, size: int, timeout: float) -> TakenGroups | None:
+        """The next batch, or None if it is not ready within `timeout` seconds."""
+        self._size = size
+        self._is_awaited = True
         self._admit()
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(patience):
+            async with asyncio.timeout(timeout):
                 while not self._error and not self._choose():
                     self._changed.clear()
                     await self._changed.wait()
@@ -141,31 +151,36 @@ class Producer:
             raise self._error
         if not (numbers := self._choose()):
             return None
-        groups = [group for number in sorted(numbers) if (group := self._slots.pop(number).group)]
-        self._is_awaited, self._taken_since_push = False, self._taken_since_push + size
+        groups = [group for number in sorted(numbers) if (group := self._pending.pop(number).group)]
+        self._is_awaited = False
+        self._taken_since_push = self._taken_since_push + size
         self._admit()
-        return Taken(groups, self._version, self._report(), self._position.save(list(self._slots)))
+        return TakenGroups(
+            groups, self._version, self._report(), self._position.save(list(self._pending))
+        )
 
     def _choose(self) -> list[int]:
         """The oldest finished groups, unless taking them would let an unfinished one expire."""
-        slots, size = self._slots, self._size
-        by_age = sorted(slots, key=lambda number: (slots[number].oldest, number))
-        chosen = [number for number in by_age if slots[number].group][:size]
+        pending, size = self._pending, self._size
+        by_age = sorted(pending, key=lambda number: (pending[number].oldest, number))
+        chosen = [number for number in by_age if pending[number].group][:size]
         if len(chosen) < size:
             return []
         if self._rules.drop_stale or all(
-            slots[ours].oldest == slots[best].oldest
+            pending[ours].oldest == pending[best].oldest
             for ours, best in zip(chosen, by_age, strict=False)
         ):
             return chosen
         # The group at `place` among the rest is taken after `place // size + 1` more pushes.
-        rest = [slots[number].oldest for number in by_age if number not in chosen]
+        rest = [pending[number].oldest for number in by_age if number not in chosen]
         last_allowed = [oldest + self._rules.max_staleness - self._version for oldest in rest]
         return chosen if all(p // size + 1 <= left for p, left in enumerate(last_allowed)) else []
 
     def _report(self) -> dict[str, float]:
-        counts, seconds = self._counts, time.monotonic() - self._counted_from
-        self._counts, self._counted_from = Counter(), time.monotonic()
+        counts = self._counts
+        seconds = time.monotonic() - self._counted_from
+        self._counts = Counter()
+        self._counted_from = time.monotonic()
         lost = {key: counts[key] for key in ("groups_filtered", "groups_dropped", "groups_redone")}
         # With a filter, a batch's own groups would hide a collapse of the rewards.
         unfiltered = counts["groups"] and self._rules.keep

@@ -16,10 +16,10 @@ from trainer_bridge import ranks
 from trainer_bridge.stream.batch import Batch, build_batch, groups_for_rank
 from trainer_bridge.stream.episodes import Episode, Episodes, Group, as_version
 from trainer_bridge.stream.position import Position
-from trainer_bridge.stream.producer import Producer, Rules
+from trainer_bridge.stream.producer import Producer, ProducerRules
 
 ROUND_SECONDS = 1.0  # the other ranks hear from rank 0 this often, so no collective times out
-_HELD_OUT = -2  # in place of an epoch
+_HELD_OUT = -2  # stands for the epoch in the seeds of an evaluation
 
 Result = TypeVar("Result")
 
@@ -78,7 +78,9 @@ class RolloutStream:
             raise InvalidInput("each sample's seed derives from `seed`: give that instead")
         self._connection = connection_of(client)
         self._fleet, self._loop = self._connection.fleet, self._connection.loop
-        self._prompts, self._seed, self._batch_timeout = prompts, seed, batch_timeout
+        self._prompts = prompts
+        self._seed = seed
+        self._batch_timeout = batch_timeout
         self._params = checked_params(None, sampling | {"n": n})
         reward = find_reward(reward) if isinstance(reward, str) else reward
         if isinstance(prompts, list | tuple):  # a lazy data set is checked as it is read
@@ -95,7 +97,7 @@ class RolloutStream:
         )
         self._order = Position(len(prompts), seed, shuffle, position)
         self._position = self._order.save([])
-        rules = Rules(max_staleness, drop_stale, keep, max_filtered)
+        rules = ProducerRules(max_staleness, drop_stale, keep, max_filtered)
         self._producer = Producer(self._fleet, self._order, self._make, rules)
         self._is_started = False
 
@@ -113,7 +115,7 @@ class RolloutStream:
             self._is_started = True
 
     def next_batch(self, groups: int) -> Batch:
-        """This rank's share of the next `groups` groups."""
+        """This rank's part of the next `groups` groups."""
         if groups < 1 or groups % ranks.count():
             raise InvalidInput(f"groups must be a positive multiple of the {ranks.count()} ranks")
         taken = self._wait(lambda: self._producer.take(groups, ROUND_SECONDS))
@@ -133,7 +135,7 @@ class RolloutStream:
         if not len(prompts):
             raise InvalidInput("there are no prompts to evaluate")
         params = checked_params(self._params, {"n": 1} | sampling)
-        ranks.on_first(lambda: self._loop.run(self._start()))
+        ranks.on_rank_zero(lambda: self._loop.run(self._start()))
         work = self._loop.start(self._held_out(prompts, params)) if ranks.rank() == 0 else None
 
         async def poll() -> tuple[list[Group], int] | None:
@@ -183,7 +185,7 @@ class RolloutStream:
             return None, not self._fleet.current
 
         while True:
-            result, needs_push = ranks.on_first(lambda: self._loop.run(one_round()))
+            result, needs_push = ranks.on_rank_zero(lambda: self._loop.run(one_round()))
             if result is not None:
                 return result
             if needs_push and self._connection.push_again:

@@ -15,7 +15,7 @@ _WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")  # torch.compile, activa
 
 
 @dataclass(frozen=True)
-class _Lora:
+class _PeftLora:
     down: Tensor
     up: Tensor
     scale: float
@@ -26,7 +26,7 @@ class _Lora:
 class Weight:
     name: str
     base: Tensor
-    adapters: list[_Lora] = field(default_factory=list)
+    adapters: list[_PeftLora] = field(default_factory=list)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -58,7 +58,7 @@ def _unwrap(model: Any) -> nn.Module:
     return model
 
 
-def _adapters(name: str, layer: Any) -> list[_Lora]:
+def _adapters(name: str, layer: Any) -> list[_PeftLora]:
     if layer.merged or layer.disable_adapters:
         return []
     found = []
@@ -75,7 +75,7 @@ def _adapters(name: str, layer: Any) -> list[_Lora]:
         else:
             down, up = layer.lora_A[adapter].weight, layer.lora_B[adapter].weight
             is_transposed = layer.fan_in_fan_out
-        found.append(_Lora(down, up, layer.scaling[adapter], is_transposed))
+        found.append(_PeftLora(down, up, layer.scaling[adapter], is_transposed))
     return found
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from rollout.checkpoint.checksum import format_checksum, tensor_digest
 from rollout.client.blocking import Connection
-from rollout.client.transaction import Push, Transaction
+from rollout.client.transaction import FleetTransaction, Push
 from rollout.errors import InvalidInput
 from rollout.models.names import canonical, without_head
 from trainer_bridge.sync.parameters import Weight, size_of
@@ -26,7 +26,7 @@ class Sender:
         self.transport = transport
         self._fleet = connection.fleet
         self._loop = connection.loop
-        self._transaction: Transaction | None = None
+        self._transaction: FleetTransaction | None = None
         self._digests: list[int] = []  # of the buckets, or else of the adapter
         self._has_adapter = self._has_base = False
         self._device = torch.device("cpu")  # of the buckets
@@ -37,7 +37,7 @@ class Sender:
         """Find the servers that are alive."""
         self._transaction = None
         self._has_adapter = self._has_base = False
-        self._transaction = Transaction(self._fleet, self._loop.run(self._fleet.survey()))
+        self._transaction = FleetTransaction(self._fleet, self._loop.run(self._fleet.survey()))
         for server in self._fleet.servers:
             if server not in self._transaction.servers:
                 log.warning("pushing without %s: %s", server.url, server.problem)
@@ -47,7 +47,8 @@ class Sender:
         assert self._transaction is not None
         self._has_adapter = True
         self._digests = [tensor_digest(*item) for item in tensors.items()]
-        name, content = f"v{version}-{uuid.uuid4().hex[:8]}", safetensors.torch.save(tensors)
+        name = f"v{version}-{uuid.uuid4().hex[:8]}"
+        content = safetensors.torch.save(tensors)
         checksum = format_checksum(self._digests)
         self._loop.run(self._transaction.load_adapter(name, content, str(version), checksum))
         return not self._transaction.servers_hold_the_base
@@ -88,7 +89,8 @@ class Sender:
     def commit(self, version: int, in_flight: str, only_if_changed: bool) -> Push:
         """With `only_if_changed`, the weights last pushed keep the version that they had."""
         assert self._transaction is not None
-        checksum, label = format_checksum(self._digests), str(version)
+        checksum = format_checksum(self._digests)
+        label = str(version)
         expected = self._fleet.expected
         if only_if_changed and not self._has_adapter and expected and expected.checksum == checksum:
             label = expected.version
@@ -108,7 +110,7 @@ class Sender:
         if self._transaction is None:
             return False
         self._loop.run(self._transaction.abort())
-        alive = Transaction(self._fleet, self._loop.run(self._fleet.survey())).server_ids
+        alive = FleetTransaction(self._fleet, self._loop.run(self._fleet.survey())).server_ids
         return was_reused or alive != self._transaction.server_ids
 
     def _drop_buffer(self) -> None:

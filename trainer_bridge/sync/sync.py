@@ -79,7 +79,7 @@ class WeightSync:
                 push = self._attempt(version, only_if_changed)
                 break
             except Exception as error:
-                is_worth_it = ranks.on_first(partial(self._may_retry, error))
+                is_worth_it = ranks.on_rank_zero(partial(self._may_retry, error))
                 if not is_worth_it or attempt == ATTEMPTS:
                     raise
         self.version = int(push.weight_version)
@@ -93,33 +93,33 @@ class WeightSync:
     @torch.no_grad()
     def _attempt(self, version: int, only_if_changed: bool) -> Push:
         weights = self._weights()
-        ranks.on_first(self._sender.open)
+        ranks.on_rank_zero(self._sender.open)
         if not self._is_adapter_only:
             self._send_buckets(weights)
         elif self._send_adapter(weights, version):
             self._send_buckets([Weight(weight.name, weight.base) for weight in weights])
-        return ranks.on_first(
+        return ranks.on_rank_zero(
             partial(self._sender.commit, version, self._in_flight, only_if_changed)
         )
 
     def _send_buckets(self, weights: list[Weight]) -> None:
         device = weights[0].base.device
-        dtype = getattr(torch, ranks.on_first(partial(self._sender.begin, device)))
+        dtype = getattr(torch, ranks.on_rank_zero(partial(self._sender.begin, device)))
         for bucket in into_buckets(weights, dtype, self._bucket_bytes):
             # The trainer's group and the update group take strict turns, since two NCCL
-            # communicators at work at once can deadlock. `on_first` ends each turn.
+            # communicators at work at once can deadlock. `on_rank_zero` ends each turn.
             with gathered(bucket):
-                ranks.on_first(partial(self._sender.take, bucket, dtype))
+                ranks.on_rank_zero(partial(self._sender.take, bucket, dtype))
             if device.type == "cuda":
                 torch.cuda.synchronize(device)
-            ranks.on_first(self._sender.send)
+            ranks.on_rank_zero(self._sender.send)
 
     def _send_adapter(self, weights: list[Weight], version: int) -> bool:
         """Returns whether some server also needs the base."""
         tensors: dict[str, torch.Tensor] = {}
         with gathered(adapter_parts(weights)):
-            ranks.on_first(lambda: tensors.update(copy_adapter(weights)))
-        return ranks.on_first(partial(self._sender.send_adapter, tensors, version))
+            ranks.on_rank_zero(lambda: tensors.update(copy_adapter(weights)))
+        return ranks.on_rank_zero(partial(self._sender.send_adapter, tensors, version))
 
     def close(self) -> None:
         self._connection.push_again = None

@@ -11,7 +11,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from rollout.client.transaction import Transaction
+from rollout.client.transaction import FleetTransaction
 from rollout.runtime.loop_thread import LoopThread
 from rollout.runtime.process_groups import gpu_identity
 from trainer_bridge.sync.update_group import GROUP_NAME, UpdateGroup
@@ -33,14 +33,14 @@ class Transport:
     def __init__(self, loop: LoopThread) -> None:
         self._loop = loop
 
-    def open(self, transaction: Transaction, model_device: torch.device) -> torch.device:
+    def open(self, transaction: FleetTransaction, model_device: torch.device) -> torch.device:
         """Returns the device that buckets must be on."""
         return HOST
 
-    def send(self, transaction: Transaction, bucket: PackedBucket) -> None:
+    def send(self, transaction: FleetTransaction, bucket: PackedBucket) -> None:
         raise NotImplementedError
 
-    def finish(self, transaction: Transaction) -> None:
+    def finish(self, transaction: FleetTransaction) -> None:
         pass
 
     def tidy(self) -> None:
@@ -51,7 +51,7 @@ class Transport:
 
 
 class UploadTransport(Transport):
-    def send(self, transaction: Transaction, bucket: PackedBucket) -> None:
+    def send(self, transaction: FleetTransaction, bucket: PackedBucket) -> None:
         self._loop.run(transaction.stage(safetensors.torch.save(bucket.tensors)))
 
 
@@ -62,18 +62,18 @@ class DiskTransport(Transport):
         self._folder = ""
         self._files = 0
 
-    def open(self, transaction: Transaction, model_device: torch.device) -> torch.device:
+    def open(self, transaction: FleetTransaction, model_device: torch.device) -> torch.device:
         if self._root:
             os.makedirs(self._root, exist_ok=True)
         self._folder = os.path.abspath(tempfile.mkdtemp(prefix="weights-", dir=self._root))
         return HOST
 
-    def send(self, transaction: Transaction, bucket: PackedBucket) -> None:
+    def send(self, transaction: FleetTransaction, bucket: PackedBucket) -> None:
         self._files += 1
         path = os.path.join(self._folder, f"{self._files:06}.safetensors")
         safetensors.torch.save_file(bucket.tensors, path)
 
-    def finish(self, transaction: Transaction) -> None:
+    def finish(self, transaction: FleetTransaction) -> None:
         self._loop.run(transaction.stage({"model_path": self._folder}))
 
     def tidy(self) -> None:
@@ -97,7 +97,7 @@ class BroadcastTransport(Transport):
         self._address = address
         self._members: list[str] = []  # the ids of the servers in the group
 
-    def open(self, transaction: Transaction, model_device: torch.device) -> torch.device:
+    def open(self, transaction: FleetTransaction, model_device: torch.device) -> torch.device:
         if transaction.server_ids != self._members:
             self.close()
         self._members = transaction.server_ids
@@ -108,7 +108,7 @@ class BroadcastTransport(Transport):
         self.group = self.group or UpdateGroup(self._loop, ranks, backend, self._address)
         return model_device if uses_nccl else HOST
 
-    def send(self, transaction: Transaction, bucket: PackedBucket) -> None:
+    def send(self, transaction: FleetTransaction, bucket: PackedBucket) -> None:
         assert self.group is not None
         body = {
             "names": list(bucket.tensors),

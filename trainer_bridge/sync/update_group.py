@@ -13,7 +13,12 @@ from torch import Tensor
 from rollout.client.fleet import gather_or_cancel
 from rollout.client.server import RemoteServer, ServerLost
 from rollout.runtime.loop_thread import LoopThread
-from rollout.runtime.process_groups import Broadcasting, address_towards, build_backend, host_store
+from rollout.runtime.process_groups import (
+    PendingBroadcast,
+    address_towards,
+    build_backend,
+    host_store,
+)
 from rollout.runtime.threads import on_daemon_thread
 
 GROUP_NAME = "trainer_bridge"
@@ -62,7 +67,7 @@ class UpdateGroup:
 
     def broadcast(self, tensor: Tensor, staged: Future[None]) -> None:
         try:
-            work = Broadcasting(self._backend[0], tensor)
+            work = PendingBroadcast(self._backend[0], tensor)
             _await(work.is_completed, staged)
             work.wait()
         except RuntimeError as error:

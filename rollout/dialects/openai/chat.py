@@ -51,7 +51,7 @@ class ChatBody(CommonBody, kw_only=True):
 
 
 def _moved(schema: Any, home: str) -> Any:
-    """A schema whose references still hold once it lies at `home` inside another."""
+    """Rewrite a JSON schema's `$ref`s for its new place, `home`, inside a larger schema."""
     if isinstance(schema, list):
         return [_moved(each, home) for each in schema]
     if not isinstance(schema, dict):
@@ -63,13 +63,14 @@ def _moved(schema: Any, home: str) -> Any:
 
 
 def _forcing_schema(body: ChatBody) -> str | None:
-    """A demanded call is written as plain JSON under a grammar, whatever the model's style."""
+    """If `tool_choice` demands a call, the JSON schema that makes the model write one."""
     if body.tool_choice in ("none", "auto"):
         return None
     named = body.tool_choice.function.name if isinstance(body.tool_choice, Tool) else None
     if not (functions := [t.function for t in body.tools if named in (None, t.function.name)]):
         raise InvalidInput("tool_choice: it demands a tool that is not among the tools")
-    calls, definitions = [], dict[str, Any]()
+    calls = []
+    definitions = dict[str, Any]()
     for index, function in enumerate(functions):
         home = f"#/$defs/tool{index}"
         definitions[f"tool{index}"] = {"type": "object"} | _moved(function.parameters or {}, home)
@@ -90,6 +91,8 @@ def _forcing_schema(body: ChatBody) -> str | None:
 
 @dataclass
 class _ChatChoices:
+    """Renders each sample as a choice: the whole message, or in a stream what is new."""
+
     body: ChatBody
     vocabulary: Vocabulary
     tool_parser: ToolParser | Literal["json"] | None
@@ -99,7 +102,8 @@ class _ChatChoices:
 
     def _split(self, result: SampleResult) -> tuple[str, str, list[ToolCall]]:
         """The sample's text so far as reasoning, content and calls."""
-        reasoning, content = "", result.text or ""
+        reasoning = ""
+        content = result.text or ""
         is_final = result.latest.finish is not None
         names = [tool.function.name for tool in self.body.tools]
         if self.reasoning_parser:
@@ -154,7 +158,8 @@ class _ChatChoices:
 
 
 def translate(fields: dict[str, Any], endpoint: Endpoint) -> tuple[GenerateCall, Completion]:
-    body, settings = convert(fields, ChatBody), endpoint.settings
+    body = convert(fields, ChatBody)
+    settings = endpoint.settings
     if endpoint.vocabulary is None:
         raise InvalidInput("messages: the server was started with --skip-tokenizer-init")
     most = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
@@ -163,7 +168,8 @@ def translate(fields: dict[str, Any], endpoint: Endpoint) -> tuple[GenerateCall,
 
     tool_parser: ToolParser | Literal["json"] | None = None
     if schema := _forcing_schema(body):
-        sampling["json_schema"], tool_parser = schema, "json"
+        sampling["json_schema"] = schema
+        tool_parser = "json"
     elif body.tools and body.tool_choice == "auto":
         if (tool_parser := settings.tool_call_parser) is None:
             raise InvalidInput(

@@ -15,7 +15,7 @@ from rollout.protocol.generation import GenerateCall, PromptCall, SampleResult
 from rollout.protocol.messages import Logprobs, Processor
 from rollout.protocol.sampling import Natural, SamplingParams
 
-NO_CHANCE = -9999.0  # OpenAI's spelling of a log-probability of minus infinity
+NO_CHANCE = -9999.0  # how OpenAI writes a log-probability of minus infinity
 
 
 class NamedSchema(Struct):

@@ -53,7 +53,8 @@ class _TextChoices:
         return {self._text_of(i) or f"token_id:{i}": finite(value) for value, i in reversed(top)}
 
     def _logprobs(self, tokens: list[Token], sample: int) -> dict[str, Any]:
-        vocabulary, texts = self._vocabulary, [self._text_of(token.id) for token in tokens]
+        vocabulary = self._vocabulary
+        texts = [self._text_of(token.id) for token in tokens]
         lengths = [
             len(text) if vocabulary and token.id not in vocabulary.special else 0
             for token, text in zip(tokens, texts, strict=True)

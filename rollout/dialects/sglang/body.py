@@ -100,7 +100,8 @@ def _images(body: GenerateBody, count: int, is_batch: bool) -> list[list[str]]:
 
 
 def _logprobs(body: GenerateBody, count: int) -> list[Logprobs]:
-    field, ids = "token_ids_logprob", body.token_ids_logprob
+    field = "token_ids_logprob"
+    ids = body.token_ids_logprob
     lists: list[Any] = each_of(field, ids, count) if is_nested(ids) else [ids] * count
     chosen = [convert(each or (), tuple[int, ...], field) for each in lists]
     starts = each_of("logprob_start_len", body.logprob_start_len, count)
@@ -140,7 +141,8 @@ def to_call(body: GenerateBody, endpoint: Endpoint) -> GenerateCall:
     resumed = each_of("resumed_tokens", body.resumed_tokens, count)
     adapters = each_of("lora_path", body.lora_path, count)
     processors = each_of("custom_logit_processor", body.custom_logit_processor, count)
-    logprobs, images = _logprobs(body, count), _images(body, count, is_batch)
+    logprobs = _logprobs(body, count)
+    images = _images(body, count, is_batch)
     calls = [
         PromptCall(
             prompts[index],

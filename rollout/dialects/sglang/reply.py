@@ -63,7 +63,9 @@ class Replies:
         self._lists: dict[int, defaultdict[str, list[Any]]] = {}  # by sample, what has been shown
 
     def render(self, result: SampleResult) -> dict[str, Any]:
-        request, latest, wanted = result.request, result.latest, self._body.return_logprob
+        request = result.request
+        latest = result.latest
+        wanted = self._body.return_logprob
         is_first = result.index not in self._lists
         if is_first or self._only_new:
             self._lists[result.index] = defaultdict(list)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from rollout.engine.scheduling.plan import Chunk
-from rollout.kernels.interface import Batch
+from rollout.kernels.interface import ForwardBatch
 from rollout.protocol.constants import PAGE_SIZE
 from rollout.runtime import cuda
 
@@ -37,7 +37,9 @@ class BatchBuilder:
         return self._host_table[slots, positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE
 
     def _update_page_table(self, plan: list[Chunk]) -> None:
-        slots, indices, pages = list[int](), list[int](), list[int]()
+        slots = list[int]()
+        indices = list[int]()
+        pages = list[int]()
         for chunk in plan:
             if chunk.pages:
                 slots += [chunk.slot] * len(chunk.pages)
@@ -50,7 +52,9 @@ class BatchBuilder:
             targets, values = cuda.upload_all([places, np.array(pages)], self._device)
             self.page_table.view(-1).index_copy_(0, targets, values)
 
-    def build(self, plan: list[Chunk], last_sampled: Tensor | None = None, size: int = 0) -> Batch:
+    def build(
+        self, plan: list[Chunk], last_sampled: Tensor | None = None, size: int = 0
+    ) -> ForwardBatch:
         """With a `size`, the batch has a graph's shape: that many sequences of one token each.
 
         The tokens of one chunk then count as sequences that share a slot. Each still sees those
@@ -77,7 +81,7 @@ class BatchBuilder:
         chunks, rows = np.array(pending, np.int64).reshape(-1, 2).T
         arrays = [*per_token, starts, first_tokens[chunks], rows.copy()]
         *fields, placeholders, sampled_rows = cuda.upload_all(arrays, self._device)
-        batch = Batch(self.page_table, decodes, *fields)
+        batch = ForwardBatch(self.page_table, decodes, *fields)
         if pending and last_sampled is not None:
             batch.tokens.index_copy_(0, placeholders, last_sampled.index_select(0, sampled_rows))
         return batch

@@ -15,7 +15,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from rollout.kernels.interface import Batch, LayerCache, LoraBatch
+from rollout.kernels.interface import ForwardBatch, LayerCache, LoraBatch
 from rollout.models.interface import Model
 from rollout.runtime import cuda
 
@@ -27,7 +27,7 @@ def ladder(largest: int) -> list[int]:
     return [size for size in steps if size < largest] + [largest]
 
 
-def _inputs(batch: Batch, lora: LoraBatch | None) -> list[Tensor]:
+def _inputs(batch: ForwardBatch, lora: LoraBatch | None) -> list[Tensor]:
     inputs = [batch.tokens, batch.positions, batch.slots, batch.kv_indices]
     return [*inputs, lora.handles] if lora else inputs
 
@@ -43,7 +43,7 @@ class Graphs:
         self.sizes = ladder(largest)
         self._model = model
         self._caches = caches
-        self._recorder = cuda.Recorder(model.kernels.device)
+        self._recorder = cuda.GraphRecorder(model.kernels.device)
         self._page_table: Tensor | None = None  # the one that the graphs read
         self._graphs: dict[tuple[int, tuple[int, ...]], _Graph] = {}  # by size and LoRA ranks
 
@@ -52,7 +52,7 @@ class Graphs:
         index = bisect.bisect_left(self.sizes, tokens)
         return self.sizes[index] if index < len(self.sizes) else 0
 
-    def forward(self, batch: Batch, lora: LoraBatch | None = None) -> Tensor:
+    def forward(self, batch: ForwardBatch, lora: LoraBatch | None = None) -> Tensor:
         """As the model's, for a batch that was built for one of the sizes.
 
         A missing graph is captured first. The result lasts only until the next call.
@@ -60,9 +60,8 @@ class Graphs:
         if batch.page_table is not self._page_table:
             self._page_table = batch.page_table
             self._graphs.clear()
-            self._recorder = cuda.Recorder(
-                self._model.kernels.device
-            )  # a pool ends with its graphs
+            # A memory pool cannot outlive its graphs, so the new ones need a new recorder.
+            self._recorder = cuda.GraphRecorder(self._model.kernels.device)
         key = (len(batch.tokens), lora.ranks if lora else ())
         if graph := self._graphs.get(key):
             torch._foreach_copy_(graph.inputs, _inputs(batch, lora))
@@ -72,7 +71,7 @@ class Graphs:
                 del self._graphs[adapted[0]]
         return graph.replay()
 
-    def _capture(self, batch: Batch, lora: LoraBatch | None) -> _Graph:
+    def _capture(self, batch: ForwardBatch, lora: LoraBatch | None) -> _Graph:
         """The step runs twice, which does no harm: it writes the same keys and values again."""
         model, caches = self._model, self._caches  # a reference to `self` would make a cycle
 

@@ -23,7 +23,8 @@ def _grid_positions(images: list[Image], positions: np.ndarray) -> np.ndarray:
     grid = np.tile(positions, (3, 1))
     saved = 0  # positions that the images so far have not used
     for image in (each for each in images if each.columns):
-        first, count = image.positions[0], len(image.positions)
+        first = image.positions[0]
+        count = len(image.positions)
         is_inside = (positions >= first) & (positions < first + count)
         rows, columns = np.divmod(positions[is_inside] - first, image.columns)
         grid[:, is_inside] = first - saved + np.stack([rows * 0, rows, columns])
@@ -54,7 +55,8 @@ def gather_inputs(
 ) -> InputEmbeddings | None:
     if not any([chunk.embeddings or chunk.images for chunk in plan]):
         return None
-    inputs, first_row = InputEmbeddings([], None), 0
+    inputs = InputEmbeddings([], None)
+    first_row = 0
     for chunk in plan:
         for offsets, rows in _replacements(chunk, width, device, vision):
             inputs.replacements.append((upload(first_row + offsets, np.int64, device), rows))

@@ -24,6 +24,8 @@ _NAME = re.compile(
 
 @dataclass(frozen=True)
 class _Pair:
+    """One module's LoRA matrices: A (down) and B (up)."""
+
     block: Block
     down: Tensor  # [rank, this rank's columns]
     up: Tensor  # [this rank's rows, rank], scaled
@@ -38,7 +40,8 @@ def _scale(module: str, rank: int, command: LoadAdapter) -> float:
 
 
 def _read(command: LoadAdapter) -> dict[str, dict[str, Tensor]]:
-    modules, digests = defaultdict[str, dict[str, Tensor]](dict), []
+    modules = defaultdict[str, dict[str, Tensor]](dict)
+    digests = []
     for name, stored in read_files(command.files.paths):
         if not (found := _NAME.fullmatch(name)) or len(stored.shape) != 2 or 0 in stored.shape:
             raise InvalidInput(f"{name!r} is not a LoRA matrix of an attention or MLP projection")
@@ -76,7 +79,10 @@ def _checked_pairs(command: LoadAdapter, weights: LiveWeights, dtype: torch.dtyp
 
 
 def _stack(pairs: list[_Pair], base: Matrix) -> tuple[Tensor, Tensor]:
-    """One pair for a fused projection. Each module has its own ranks, and zeros elsewhere."""
+    """Combine the pairs of q, k and v (or gate and up) into one for their fused projection.
+
+    The down matrices are stacked, and the up matrices form a block diagonal.
+    """
     rank = sum(len(pair.down) for pair in pairs)
     rank += -rank % LORA_RANK_UNIT
     down = pairs[0].down.new_zeros(rank, base.columns)
@@ -90,7 +96,7 @@ def _stack(pairs: list[_Pair], base: Matrix) -> tuple[Tensor, Tensor]:
     return down, up
 
 
-class Adapters:
+class LoraPool:
     """The loaded adapters, by their keys."""
 
     def __init__(self, weights: LiveWeights, kernels: Kernels) -> None:

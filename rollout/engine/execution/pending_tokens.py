@@ -35,7 +35,7 @@ class _Details:
 
 
 class PendingTokens:
-    """One token per row. It holds no floats as wide as the vocabulary."""
+    """One token for each row of logits. The logits are not kept, so their memory is free again."""
 
     def __init__(self, ids: Tensor, logprobs: Tensor) -> None:
         self.ids = ids  # on the device

@@ -22,7 +22,7 @@ class Processors:
         }
 
     def apply(self, logits: Tensor, call: ProcessorCall) -> None:
-        """One that raises leaves logits that are not finite, which fails its request alone."""
+        """If the processor raises, the logits become NaN, which fails only this request."""
         try:
             changed = self._functions[call.name](logits, list(call.tokens), dict(call.params))
             if changed is not None:

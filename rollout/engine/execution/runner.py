@@ -13,7 +13,7 @@ from rollout.engine.execution import sampler
 from rollout.engine.execution.batch import BatchBuilder
 from rollout.engine.execution.graphs import Graphs
 from rollout.engine.execution.input_embeddings import gather_inputs
-from rollout.engine.execution.lora import Adapters
+from rollout.engine.execution.lora import LoraPool
 from rollout.engine.execution.pending_tokens import PendingTokens
 from rollout.engine.execution.processors import Processors
 from rollout.engine.scheduling.plan import Chunk, ChunkResult, SamplingTask
@@ -44,6 +44,8 @@ class LaunchedStep:
 
 
 class Runner:
+    """`launch` queues a step on the device, and `collect` waits for its results."""
+
     def __init__(
         self,
         model: Model,
@@ -59,7 +61,7 @@ class Runner:
         self._device = model.kernels.device
         self._processors = processors or Processors()
         self.vision: Vision | None = None
-        self._adapters = Adapters(model.weights, model.kernels)
+        self._adapters = LoraPool(model.weights, model.kernels)
         self._graph_rows = graph_rows
         self._graphs: Graphs | None = None
         self._caches = model.new_caches(pages + 1)  # the last page takes writes that nobody reads
@@ -92,7 +94,8 @@ class Runner:
 
     def launch(self, plan: list[Chunk]) -> LaunchedStep:
         """Queue a step. Nothing here waits for the device or reads a value from it."""
-        hidden, step = self._forward(plan), LaunchedStep(plan)
+        hidden = self._forward(plan)
+        step = LaunchedStep(plan)
         ends = list(itertools.accumulate([len(chunk.tokens) for chunk in plan]))
         for index, (chunk, end) in enumerate(zip(plan, ends, strict=True)):
             if scoring := chunk.scoring:
@@ -111,7 +114,10 @@ class Runner:
 
     def _sample(self, plan: list[Chunk], ends: list[int], hidden: Tensor) -> PendingTokens | None:
         """`ends` says where each chunk's rows of `hidden` end."""
-        rows, positions, tasks, wanted = list[int](), list[int](), list[SamplingTask](), []
+        rows = list[int]()
+        positions = list[int]()
+        tasks = list[SamplingTask]()
+        wanted = []
         for chunk, end in zip(plan, ends, strict=True):
             if task := chunk.sampling:
                 for before_end in range(chunk.drafts, -1, -1):
@@ -147,7 +153,9 @@ class Runner:
     def collect(self, step: LaunchedStep) -> list[ChunkResult]:
         """Wait for that step and read its results, one per chunk."""
         step.wait()
-        tokens, results, start = step.sampled.tokens() if step.sampled else [], [], 0
+        tokens = step.sampled.tokens() if step.sampled else []
+        results = []
+        start = 0
         for chunk in step.plan:
             end = start + 1 + chunk.drafts if chunk.sampling else start
             results.append(ChunkResult(tokens[start:end]))
@@ -175,21 +183,22 @@ class Runner:
     def set_released(self, tags: set[MemoryTag]) -> None:
         """Give back the memory of `tags`, and take all other memory again."""
         try:
-            self._arrange(tags)
+            self._place_memory(tags)
         except torch.OutOfMemoryError:
             if self.model.parallel.size > 1:
                 raise  # the other ranks have gone on, so there is no way back
         else:
             self._released = tags
             return
-        self._arrange(self._released)
+        self._place_memory(self._released)
         raise Conflict("there is not enough free memory to resume: free some, and call again")
 
-    def _arrange(self, tags: set[MemoryTag]) -> None:
+    def _place_memory(self, tags: set[MemoryTag]) -> None:
         if tags:
             self._graphs = None  # they hold the addresses of the weights and of the pool
         if "kv_cache" in tags:
-            self._caches, self.model.routes = [], None
+            self._caches = []
+            self.model.routes = None
         self.model.weights.move(torch.device("cpu") if "weights" in tags else self._device)
         self.staging.reserve("weights" not in tags)
         if "kv_cache" not in tags and not self._caches:

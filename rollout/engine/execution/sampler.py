@@ -32,7 +32,8 @@ def _adjust(logits: Tensor, task: SamplingTask, position: int, processors: Proce
     """Change one row in place. Each operation rounds once, so the result is the same anywhere."""
     params = task.params
     if task.counts:
-        seen, counts = _ids(task.counts, logits), _floats(task.counts.values(), logits)
+        seen = _ids(task.counts, logits)
+        counts = _floats(task.counts.values(), logits)
         values = (
             logits.gather(0, seen) - counts * params.frequency_penalty - params.presence_penalty
         )
@@ -64,7 +65,8 @@ def _top_k(params: SamplingParams, vocabulary: int) -> int:
 def _upload_parameters(
     tasks: list[SamplingTask], positions: list[int], logits: Tensor
 ) -> tuple[Tensor, Filters]:
-    params, vocabulary = [task.params for task in tasks], logits.shape[1]
+    params = [task.params for task in tasks]
+    vocabulary = logits.shape[1]
     columns: list[np.ndarray] = [
         np.array([1.0 if _is_greedy(p) else p.temperature for p in params], np.float32),
         np.array([_top_k(p, vocabulary) for p in params], np.int64),

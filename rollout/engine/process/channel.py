@@ -19,7 +19,7 @@ PING_MILLISECONDS, SILENCE_MILLISECONDS = 500, 3000
 
 
 def exit_after(work: Callable[[], object]) -> NoReturn:
-    """Leave at once: other threads may be blocked in a collective, and nothing needs saving."""
+    """Run `work`, then exit without clean-up: other threads may be blocked in a collective."""
     try:
         work()
     except SystemExit as reason:
@@ -32,7 +32,7 @@ def exit_after(work: Callable[[], object]) -> NoReturn:
 
 
 def in_background(work: Callable[[], object]) -> None:
-    """The process ends with `work`."""
+    """Run `work` on a thread, and exit the process when it returns or raises."""
     threading.Thread(target=exit_after, args=(work,), daemon=True).start()
 
 
@@ -47,7 +47,7 @@ def new_socket(kind: int, peer: str | None = None) -> zmq.Socket[bytes]:
 
         def await_loss() -> NoReturn:
             events.recv_multipart()
-            time.sleep(0.2)  # in an orderly stop, we are ended meanwhile
+            time.sleep(0.2)  # in an orderly shutdown we are killed by then, and log nothing
             raise SystemExit(f"lost {peer}")
 
         in_background(await_loss)
@@ -66,8 +66,8 @@ def answers_to(call: Call, done: Future[Any]) -> list[Answer]:
     return [Answer(call.id, done.result())]
 
 
-class Link:
-    """Calls in, reports out. Any thread may send."""
+class Channel:
+    """The receiving end of a caller's commands. Any thread may send reports back."""
 
     def __init__(self, addresses: tuple[str, str], peer: str | None = None) -> None:
         self._calls, self._reports = new_socket(zmq.PULL, peer), new_socket(zmq.PUSH)
@@ -89,6 +89,7 @@ class Link:
         if answers := answers_to(call, done):
             self.send(Report([], answers, None))
 
-    def refuse_start(self, call: Call, error: BaseException) -> None:
-        failure = (getattr(error, "status", 500), f"cannot load the model: {error}")
-        self.send(Report([], [Answer(call.id or 0, error=failure)], None))
+    def acknowledge(self, call: Call, error: tuple[int, str] | None = None) -> None:
+        """Answer a call that has no result. `error` is an HTTP status and a message."""
+        if call.id is not None:
+            self.send(Report([], [Answer(call.id, error=error)], None))

@@ -15,26 +15,26 @@ from typing import Any, NoReturn
 from msgspec.structs import replace
 
 from rollout.engine.process import startup
-from rollout.engine.process.channel import Link, answers_to, in_background
+from rollout.engine.process.channel import Channel, answers_to, in_background
 from rollout.engine.process.profiler import Profiler
-from rollout.engine.process.rendezvous import Meeting
-from rollout.engine.process.tensor_parallel import Team, TeamRunner
-from rollout.engine.scheduling.core import Core
+from rollout.engine.process.rendezvous import Rendezvous
+from rollout.engine.process.tensor_parallel import Followers, TensorParallelRunner
+from rollout.engine.scheduling.core import EngineCore
 from rollout.engine.scheduling.grammars import STACK_BYTES
 from rollout.engine.weights.receiver import Receiver
 from rollout.errors import RolloutError
 from rollout.protocol import commands, weight_commands
 from rollout.protocol.calls import Answer, Call, Report
 from rollout.protocol.commands import Command
-from rollout.protocol.messages import Place, addresses
+from rollout.protocol.messages import Placement, addresses
 from rollout.protocol.weight_commands import WeightCommand
-from rollout.runtime.system import calm_the_collector, yield_to_generation
+from rollout.runtime.system import freeze_startup_objects, lower_thread_priority
 
 STATUS_SECONDS = 0.05  # between reports while steps have nothing else to say
 HEARTBEAT_SECONDS = 1.0
 
 
-def _execute(core: Core, profiler: Profiler, command: Command) -> Any:
+def _execute(core: EngineCore, profiler: Profiler, command: Command) -> Any:
     match command:
         case commands.Submit():
             return core.submit(command.requests)
@@ -58,7 +58,7 @@ def _execute(core: Core, profiler: Profiler, command: Command) -> Any:
             return core.relabel(version, interrupt)
         case commands.Switch():
             return core.switch(command)
-        case commands.Limit(budget, max_running):
+        case commands.SetLimits(budget, max_running):
             core.scheduler.budget, core.scheduler.max_running = budget, max_running
             return None
         case commands.DropAdapter(key):
@@ -71,7 +71,7 @@ def _execute(core: Core, profiler: Profiler, command: Command) -> Any:
 
 
 def _attempt(action: Callable[[], Any]) -> Future[Any]:
-    """A refusal is an answer. Any other exception leaves the state unknown and ends the process."""
+    """A `RolloutError` goes to the caller. Any other leaves the state unknown, so it is fatal."""
     done: Future[Any] = Future()
     try:
         result = action()
@@ -85,9 +85,15 @@ def _attempt(action: Callable[[], Any]) -> Future[Any]:
 
 
 class _StepLoop:
-    def __init__(self, core: Core, link: Link, profiler: Profiler, beat: float) -> None:
+    """Alternates between the commands that have arrived and one step, and reports after each."""
+
+    def __init__(
+        self, core: EngineCore, channel: Channel, profiler: Profiler, heartbeat_seconds: float
+    ) -> None:
         self._profiler = profiler
-        self._core, self._link, self._beat = core, link, beat
+        self._core = core
+        self._channel = channel
+        self._heartbeat_seconds = heartbeat_seconds
         self._jobs: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._answers: list[Answer] = []
         self._reported_at = 0.0
@@ -107,7 +113,7 @@ class _StepLoop:
             self._holds += change
 
         def job() -> None:
-            self._core.come_to_rest()
+            self._core.finish_launched_step()
             hold(1)
             start().add_done_callback(lambda _: self._jobs.put(partial(hold, -1)))
 
@@ -119,20 +125,24 @@ class _StepLoop:
 
     def _report(self) -> None:
         # Outputs travel with the answers: once an interrupt is answered, its replies are out.
-        outputs, now = self._core.take_outputs(), time.monotonic()
+        outputs = self._core.take_outputs()
+        now = time.monotonic()
         if (
             outputs
             or self._answers
             or not self._can_step
             or now - self._reported_at > STATUS_SECONDS
         ):
-            self._link.send(Report(outputs, self._answers, self._core.status()))
-            self._answers, self._reported_at = [], now
+            self._channel.send(Report(outputs, self._answers, self._core.status()))
+            self._answers = []
+            self._reported_at = now
 
     def run(self) -> NoReturn:
         while True:
             try:
-                arrived = [self._jobs.get(block=not self._can_step, timeout=self._beat)]
+                arrived = [
+                    self._jobs.get(block=not self._can_step, timeout=self._heartbeat_seconds)
+                ]
             except queue.Empty:
                 arrived = []
             for job in arrived + [self._jobs.get() for _ in range(self._jobs.qsize())]:
@@ -144,80 +154,87 @@ class _StepLoop:
                 self._report()
 
 
-def lead(place: Place) -> None:
-    link = Link(addresses(place.folder))
-    first = link.receive()
-    start, team, meeting = first.command, None, None
+def lead(placement: Placement) -> None:
+    channel = Channel(addresses(placement.folder))
+    first = channel.receive()
+    start = first.command
+    followers = None
+    rendezvous = None
     assert isinstance(start, commands.Start)
     once = threading.Lock()
 
     def refuse(error: BaseException | None) -> None:
         if error is not None and once.acquire(blocking=False):
-            link.refuse_start(first, error)
+            status = getattr(error, "status", 500)
+            channel.acknowledge(first, error=(status, f"cannot load the model: {error}"))
 
     try:
-        if place.ranks > 1:
-            team = Team(place, meeting := Meeting(place), start.settings.nnodes)
-            for other in team.call(replace(start, tokenizer_json=None)):
+        if placement.ranks > 1:
+            followers = Followers(
+                placement, rendezvous := Rendezvous(placement), start.settings.nnodes
+            )
+            for other in followers.call(replace(start, tokenizer_json=None)):
                 other.add_done_callback(lambda done: refuse(done.exception()))
-        runner, started = startup.build_runner(start, place, meeting)
+        runner, started = startup.build_runner(start, placement, rendezvous)
     except startup.START_FAILURES as error:
         refuse(error)
         threading.Event().wait()  # until the front end has read that and closes our input
-    core = startup.build_core(start, TeamRunner(runner, team) if team else runner, started)
-    link.send(Report([], [Answer(first.id or 0, started)], core.status()))
+    core = startup.build_core(
+        start, TensorParallelRunner(runner, followers) if followers else runner, started
+    )
+    channel.send(Report([], [Answer(first.id or 0, started)], core.status()))
 
     receiver = Receiver(
         runner.staging,
         runner.load_adapter,
         start.settings.weight_update_timeout,
         started.update_bytes,
-        place.in_server,
+        placement.rank_in_server,
         lambda: core.can_step,
     )
     loop = _StepLoop(
         core,
-        link,
-        Profiler(place.replica),
+        channel,
+        Profiler(placement.replica),
         min(HEARTBEAT_SECONDS, start.settings.watchdog_timeout / 4),
     )
 
     def handle(call: Call, command: WeightCommand) -> Future[Any]:
         done = receiver.submit(command)
-        done = team.share(command, done) if team else done
-        done.add_done_callback(partial(link.answer, call))
+        done = followers.repeat(command, done) if followers else done
+        done.add_done_callback(partial(channel.answer, call))
         return done
 
-    helpers = ThreadPoolExecutor(4, initializer=yield_to_generation)
+    helpers = ThreadPoolExecutor(4, initializer=lower_thread_priority)
 
     def on_helper(call: Call, work: Callable[[], object]) -> None:
         usual = threading.stack_size(STACK_BYTES)  # for the thread that `submit` may start
         done = helpers.submit(work)
         threading.stack_size(usual)
-        done.add_done_callback(partial(link.answer, call))
+        done.add_done_callback(partial(channel.answer, call))
 
-    def compile_grammar(command: commands.Compile) -> None:
+    def compile_grammar(command: commands.CompileGrammar) -> None:
         assert core.grammars is not None
         core.grammars.start(command.grammar, command.earlier)
 
     def receive() -> None:
-        while call := link.receive():
+        while call := channel.receive():
             match call.command:
                 case weight_commands.Stage(_, weight_commands.Broadcast()) if (
-                    team and started.is_asynchronous
+                    followers and started.is_asynchronous
                 ):
                     # Two NCCL communicators at work at once can deadlock, so the ranks take a
                     # bucket at a step boundary.
                     loop.between_steps(partial(handle, call, call.command))
-                case commands.Compile():
+                case commands.CompileGrammar():
                     on_helper(call, partial(compile_grammar, call.command))
-                case commands.Expand(prompt, images) if runner.vision:
+                case commands.ExpandImages(prompt, images) if runner.vision:
                     on_helper(call, partial(runner.vision.expand, prompt, images))
                 case WeightCommand():
                     handle(call, call.command)
                 case _:
                     loop.submit(call)
 
-    calm_the_collector()
+    freeze_startup_objects()
     in_background(receive)
     loop.run()

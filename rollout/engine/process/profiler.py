@@ -29,7 +29,8 @@ class Profiler:
     def stop(self) -> None:
         if not self._running:
             raise InvalidInput("no profile is being taken")
-        profile, self._running = self._running, None
+        profile = self._running
+        self._running = None
         profile.stop()
         try:
             profile.export_chrome_trace(f"{self._path}.part")

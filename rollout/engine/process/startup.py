@@ -8,8 +8,8 @@ from tokenizers import Tokenizer
 from rollout.checkpoint.tensors import dummy_tensors, read_files
 from rollout.engine.execution.processors import Processors
 from rollout.engine.execution.runner import SCORING_ROWS, Runner
-from rollout.engine.process.rendezvous import Meeting
-from rollout.engine.scheduling.core import Core, Device
+from rollout.engine.process.rendezvous import Rendezvous
+from rollout.engine.scheduling.core import EngineCore, StepRunner
 from rollout.engine.scheduling.grammars import Grammars
 from rollout.engine.scheduling.plan import Chunk, SamplingTask, ScoringTask
 from rollout.engine.scheduling.scheduler import Scheduler
@@ -21,32 +21,32 @@ from rollout.models.decoder import Decoder
 from rollout.models.interface import Model
 from rollout.protocol.commands import Start, Started
 from rollout.protocol.constants import PAGE_SIZE
-from rollout.protocol.messages import Place
+from rollout.protocol.messages import Placement
 from rollout.protocol.sampling import SamplingParams
 from rollout.protocol.settings import Settings
 from rollout.runtime import cuda
-from rollout.runtime.process_groups import gpu_identity, pose_as_a_host
+from rollout.runtime.process_groups import allow_gpu_sharing, gpu_identity
 from rollout.runtime.system import free_memory
 from rollout.text.detokenizer import Vocabulary
 
 START_FAILURES = (RolloutError, MemoryError, OSError, torch.OutOfMemoryError)
-CPU_POOL_SHARE = 0.25  # of free memory: a trainer usually runs on the same machine
+CPU_POOL_FRACTION = 0.25  # of free memory, since a trainer usually runs on the same machine
 
 
-def _device(settings: Settings, place: Place) -> torch.device:
+def _device(settings: Settings, placement: Placement) -> torch.device:
     if settings.device == "cpu" or (settings.device == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
-    if (count := torch.cuda.device_count()) <= (last := place.node_gpus[-1]):
+    if (count := torch.cuda.device_count()) <= (last := placement.node_gpus[-1]):
         raise InvalidInput(f"there is no GPU {last}: torch finds {count} GPUs")
-    torch.cuda.set_device(place.gpu)
+    torch.cuda.set_device(placement.gpu)
     torch.backends.cudnn.allow_tf32 = False  # or float32 convolutions would keep only 10 bits
-    if place.may_share_gpu:
-        pose_as_a_host()
-    return torch.device("cuda", place.gpu)
+    if placement.may_share_gpu:
+        allow_gpu_sharing()
+    return torch.device("cuda", placement.gpu)
 
 
 def _require_host_memory(needed: int, purpose: str, advice: str) -> None:
-    """The system lends memory that it does not have, and kills the process once that is used."""
+    """Linux overcommits: without this check, the allocation succeeds and we are killed later."""
     if needed > (free := free_memory()):
         raise InvalidInput(
             f"not enough memory for {purpose}: {needed / 1e9:.1f} GB are needed and "
@@ -59,7 +59,8 @@ def largest_step(budget: int, sequences: int, context: int) -> list[Chunk]:
 
     It uses page 0 throughout, so it runs on a pool of one page.
     """
-    sequences, plan = min(sequences, budget), list[Chunk]()
+    sequences = min(sequences, budget)
+    plan = list[Chunk]()
     task = SamplingTask(SamplingParams())
     for still_to_come in reversed(range(sequences)):
         length = min(budget - still_to_come, context)
@@ -89,8 +90,8 @@ def _pool_pages(settings: Settings, model: Model, staging: Staging, budget: int)
     def at_worst() -> None:
         _warm_up(model, staging, largest_step(budget, settings.max_running_requests, context))
 
-    if (room := cuda.room_beside(at_worst, device, settings.mem_fraction_static)) is None:
-        room = free_memory() * CPU_POOL_SHARE / (settings.tp_size * settings.dp_size)
+    if (room := cuda.free_bytes_at_peak(at_worst, device, settings.mem_fraction_static)) is None:
+        room = free_memory() * CPU_POOL_FRACTION / (settings.tp_size * settings.dp_size)
     affordable = model.parallel.minimum(
         int(room // (model.cache_bytes_per_token * PAGE_SIZE)), device
     )
@@ -109,7 +110,8 @@ def _token_budget(settings: Settings, model: Model) -> int:
 
 
 def _load(start: Start, model: Model) -> Staging:
-    device, is_dummy = model.kernels.device, start.settings.load_format == "dummy"
+    device = model.kernels.device
+    is_dummy = start.settings.load_format == "dummy"
     on_host = start.settings.weight_staging == "host"
     copies = 2 if device.type == "cpu" else int(on_host)
     purpose = "the weights and their staging copy"
@@ -127,28 +129,31 @@ def _load(start: Start, model: Model) -> Staging:
 
 
 def build_runner(
-    start: Start, place: Place, meeting: Meeting | None = None
+    start: Start, placement: Placement, rendezvous: Rendezvous | None = None
 ) -> tuple[Runner, Started]:
     """Every rank of a replica does this at once."""
-    settings, device = start.settings, _device(start.settings, place)
-    is_exact, dtype = settings.enable_deterministic_inference, getattr(torch, start.spec.dtype)
-    kernels = choose_kernels(settings.kernels, device, dtype, is_exact, place.threads)
+    settings = start.settings
+    device = _device(start.settings, placement)
+    is_exact = settings.enable_deterministic_inference
+    dtype = getattr(torch, start.spec.dtype)
+    kernels = choose_kernels(settings.kernels, device, dtype, is_exact, placement.threads)
     model: Model
     vision = None
     if not start.spec.uses_transformers:
         if kernels.name == "cpu":
             torch.set_num_threads(1)  # torch only does small jobs, and the kernels need the cores
         model = Decoder(
-            start.spec, kernels, meeting.tensor_parallel(device, is_exact) if meeting else None
+            start.spec,
+            kernels,
+            rendezvous.tensor_parallel(device, is_exact) if rendezvous else None,
         )
         staging = _load(start, model)
     else:
-        from rollout.models.transformers_backend import (
-            TransformersModel,  # importing it takes seconds
-        )
+        # Importing these takes seconds.
+        from rollout.models.transformers_backend import TransformersModel
         from rollout.models.vision import Vision
 
-        torch.set_num_threads(place.threads or torch.get_num_threads())
+        torch.set_num_threads(placement.threads or torch.get_num_threads())
         staging = _load(start, model := TransformersModel(start.spec, kernels))
         model.verify()
         if start.spec.has_vision:
@@ -159,7 +164,8 @@ def build_runner(
     for tokens in (1, 2):  # a decode and a prefill
         _warm_up(model, staging, largest_step(tokens, 1, start.spec.context_length))
 
-    pages, graph_rows = _pool_pages(settings, model, staging, budget), 0
+    pages = _pool_pages(settings, model, staging, budget)
+    graph_rows = 0
     if (
         kernels.is_asynchronous
         and not settings.disable_cuda_graph
@@ -169,7 +175,7 @@ def build_runner(
     # Enough for float32 with a tied head sent twice.
     parameters = sum(map(math.prod, model.weights.full_shapes.values()))
     update_bytes = settings.max_update_bytes or max(8 * parameters, 2**30)
-    gpus = list(map(gpu_identity, place.node_gpus)) if device.type == "cuda" else []
+    gpus = list(map(gpu_identity, placement.node_gpus)) if device.type == "cuda" else []
     started = Started(
         device.type, kernels.name, kernels.is_asynchronous, budget, pages, update_bytes, gpus
     )
@@ -179,15 +185,17 @@ def build_runner(
 
 
 def _speculates(start: Start, started: Started) -> bool:
-    """By default only where it changes no bit, and has been measured to pay."""
+    """`auto` drafts only where that changes no bit and has been measured to be faster."""
     if start.settings.speculative_algorithm == "auto":
         is_exact = started.kernels == "cpu" and not start.spec.uses_transformers
         return is_exact and not started.is_asynchronous
     return start.settings.speculative_algorithm == "NGRAM"
 
 
-def build_core(start: Start, runner: Device, started: Started) -> Core:
-    settings, vocabulary, grammars = start.settings, None, None
+def build_core(start: Start, runner: StepRunner, started: Started) -> EngineCore:
+    settings = start.settings
+    vocabulary = None
+    grammars = None
     if start.tokenizer_json is not None:
         vocabulary = Vocabulary(Tokenizer.from_str(start.tokenizer_json))
         grammars = Grammars(start.tokenizer_json, start.spec.vocab_size, start.spec.eos_token_id)
@@ -202,4 +210,4 @@ def build_core(start: Start, runner: Device, started: Started) -> Core:
     if _speculates(start, started):
         most = settings.speculative_num_draft_tokens
         speculation = Speculation(scheduler, most, COSTS[started.device])
-    return Core(runner, scheduler, vocabulary, overlaps, grammars, speculation)
+    return EngineCore(runner, scheduler, vocabulary, overlaps, grammars, speculation)

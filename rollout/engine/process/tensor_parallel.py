@@ -11,27 +11,34 @@ import msgspec
 import zmq
 
 from rollout.engine.process.channel import in_background, new_socket
-from rollout.engine.process.rendezvous import Meeting
-from rollout.engine.scheduling.core import Device
+from rollout.engine.process.rendezvous import Rendezvous
+from rollout.engine.scheduling.core import StepRunner
 from rollout.engine.scheduling.plan import Chunk, ChunkResult
 from rollout.protocol import commands, rank_commands, weight_commands
 from rollout.protocol.calls import Report, UnansweredCalls
 from rollout.protocol.commands import Command
-from rollout.protocol.messages import MemoryTag, Place
-from rollout.protocol.weight_commands import Share, WeightCommand
+from rollout.protocol.messages import MemoryTag, Placement
+from rollout.protocol.weight_commands import Digest, WeightCommand
 
 PIECE_BYTES = 2**20
 
 
 class _Follower:
-    def __init__(self, rank: int, is_remote: bool, place: Place, meeting: Meeting) -> None:
-        self._is_remote, self._uploader = is_remote, ThreadPoolExecutor(1)
+    """Rank 0's channel to one other rank."""
+
+    def __init__(
+        self, rank: int, is_remote: bool, placement: Placement, rendezvous: Rendezvous
+    ) -> None:
+        self._is_remote = is_remote
+        self._uploader = ThreadPoolExecutor(1)
         self._calls, reports = new_socket(zmq.PUSH, f"rank {rank}"), new_socket(zmq.PULL)
-        host = f"[{meeting.address}]" if ":" in meeting.address else meeting.address
+        host = f"[{rendezvous.address}]" if ":" in rendezvous.address else rendezvous.address
         for name, socket in (("calls", self._calls), ("reports", reports)):
-            socket.ipv6 = ":" in meeting.address
-            socket.bind(f"tcp://{host}:*" if is_remote else f"ipc://{place.folder}/{name}{rank}")
-            meeting.store.set(f"{name}/{rank}", socket.getsockopt_string(zmq.LAST_ENDPOINT))
+            socket.ipv6 = ":" in rendezvous.address
+            socket.bind(
+                f"tcp://{host}:*" if is_remote else f"ipc://{placement.folder}/{name}{rank}"
+            )
+            rendezvous.store.set(f"{name}/{rank}", socket.getsockopt_string(zmq.LAST_ENDPOINT))
         self._sending = threading.Lock()
         self._unanswered = UnansweredCalls()
         in_background(partial(self._read, reports))
@@ -44,7 +51,7 @@ class _Follower:
         self.send(command, answer := Future[Any]())
         return answer
 
-    def share(self, command: WeightCommand) -> Future[Any]:
+    def repeat(self, command: WeightCommand) -> Future[Any]:
         match command:
             case weight_commands.Stage(
                 transaction, weight_commands.Files(paths, is_private=True)
@@ -58,7 +65,7 @@ class _Follower:
         for path, name in zip(paths, names, strict=True):
             with open(path, "rb") as file:
                 while piece := file.read(PIECE_BYTES):
-                    self.call(rank_commands.Piece(name, piece)).result()
+                    self.call(rank_commands.FilePiece(name, piece)).result()
         self.call(weight_commands.Stage(transaction, weight_commands.Uploaded(names))).result()
 
     def _read(self, reports: zmq.Socket[bytes]) -> None:
@@ -66,11 +73,13 @@ class _Follower:
             self._unanswered.resolve(msgspec.msgpack.decode(reports.recv(), type=Report).answers)
 
 
-class Team:
-    def __init__(self, place: Place, meeting: Meeting, nodes: int) -> None:
-        per_node = place.ranks // nodes
+class Followers:
+    """All ranks of a replica but rank 0."""
+
+    def __init__(self, placement: Placement, rendezvous: Rendezvous, nodes: int) -> None:
+        per_node = placement.ranks // nodes
         self._followers = [
-            _Follower(r, r >= per_node, place, meeting) for r in range(1, place.ranks)
+            _Follower(r, r >= per_node, placement, rendezvous) for r in range(1, placement.ranks)
         ]
 
     def send(self, command: Command) -> None:
@@ -80,9 +89,9 @@ class Team:
     def call(self, command: Command) -> list[Future[Any]]:
         return [follower.call(command) for follower in self._followers]
 
-    def share(self, command: WeightCommand, own: Future[Any]) -> Future[Any]:
-        """Have every rank do what this one does. The answer waits for all, and any may refuse."""
-        parts = [own, *(follower.share(command) for follower in self._followers)]
+    def repeat(self, command: WeightCommand, own: Future[Any]) -> Future[Any]:
+        """Send all ranks a command that rank 0 has started as `own`, and combine their answers."""
+        parts = [own, *(follower.repeat(command) for follower in self._followers)]
         done: Future[Any] = Future()
         arrivals = itertools.count(1)
 
@@ -99,39 +108,40 @@ class Team:
 
 
 def _combine(command: WeightCommand, answers: list[Any]) -> Any:
-    if isinstance(command, weight_commands.Check | weight_commands.Checksum):
-        shares = [msgspec.convert(answer, Share) for answer in answers]
-        return Share(sum(share.digest for share in shares) % 2**64, shares[0].unsent)
+    if isinstance(command, weight_commands.CheckStaged | weight_commands.Checksum):
+        digests = [msgspec.convert(answer, Digest) for answer in answers]
+        return Digest(sum(each.digest for each in digests) % 2**64, digests[0].unsent)
     if isinstance(command, weight_commands.ReadWeight):
         return [block for blocks in answers for block in blocks]
     return None
 
 
-class TeamRunner:
-    """A runner whose every action is also the other ranks'."""
+class TensorParallelRunner:
+    """Wraps rank 0's runner, and makes the other ranks repeat each of its calls."""
 
-    def __init__(self, own: Device, team: Team) -> None:
-        self._own, self._team = own, team
+    def __init__(self, own: StepRunner, followers: Followers) -> None:
+        self._own = own
+        self._followers = followers
 
     def launch(self, plan: list[Chunk]) -> Any:
-        self._team.send(rank_commands.Launch(msgspec.msgpack.encode(plan)))
+        self._followers.send(rank_commands.RunPlan(msgspec.msgpack.encode(plan)))
         return self._own.launch(plan)
 
     def collect(self, launched: Any) -> list[ChunkResult]:
         return self._own.collect(launched)
 
     def switch_weights(self) -> None:
-        others = self._team.call(rank_commands.Apply())
+        others = self._followers.call(rank_commands.SwitchWeights())
         self._own.switch_weights()
         for other in others:
             other.result()
 
     def drop_adapter(self, key: int) -> None:
-        self._team.send(commands.DropAdapter(key))
+        self._followers.send(commands.DropAdapter(key))
         self._own.drop_adapter(key)
 
     def set_released(self, tags: set[MemoryTag]) -> None:
-        others = self._team.call(rank_commands.SetReleased(tags))
+        others = self._followers.call(rank_commands.SetReleased(tags))
         self._own.set_released(tags)
         for other in others:
             other.result()

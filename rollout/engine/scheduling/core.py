@@ -1,7 +1,8 @@
-"""The step loop's state: stepping, the gates that hold requests, and the switch of weights.
+"""The step loop's state: stepping, pausing and draining, and the switch of weights.
 
 Every method runs on the step loop. With overlap, one step stays launched between calls of `step`,
-so that the device works while the host plans. Whatever changes a request's fate collects it first.
+so that the device works while the host plans. Any method that ends or changes requests first
+collects that step.
 """
 
 import time
@@ -30,8 +31,8 @@ from rollout.protocol.messages import (
 from rollout.text.detokenizer import Vocabulary
 
 
-class Device(Protocol):
-    """The runner, as far as the core knows it."""
+class StepRunner(Protocol):
+    """What the core asks of `execution/runner.py`, which it cannot import without torch."""
 
     def launch(self, plan: list[Chunk]) -> Any: ...
     def collect(self, launched: Any) -> list[ChunkResult]: ...
@@ -46,10 +47,10 @@ class _Step:
     launched: Any
 
 
-class Core:
+class EngineCore:
     def __init__(
         self,
-        runner: Device,
+        runner: StepRunner,
         scheduler: Scheduler,
         vocabulary: Vocabulary | None = None,
         overlaps: bool = False,
@@ -65,7 +66,7 @@ class Core:
         self._overlaps = overlaps
         self._launched: _Step | None = None
         self._outputs: list[Output] = []
-        self._held: list[Sequence] = []  # arrived while a gate was shut; unknown to the scheduler
+        self._held: list[Sequence] = []  # arrived during a pause or a switch; not yet scheduled
         self._paused_since: float | None = None
         self._released: set[MemoryTag] = set()
         self._is_draining = False
@@ -92,7 +93,8 @@ class Core:
         )
 
     def take_outputs(self) -> list[Output]:
-        outputs, self._outputs = self._outputs, []
+        outputs = self._outputs
+        self._outputs = []
         return outputs
 
     def step(self) -> None:
@@ -108,20 +110,23 @@ class Core:
             sequence.pending_row = row
         if not self._overlaps:
             self._collect()
-        self._settle()
+        self._resume_waiting_work()
 
     def _collect(self) -> None:
-        """The version cannot have changed since the launch: a switch or a new label collects."""
+        """Absorb the launched step's results. The version has not changed since its launch."""
         if (step := self._launched) is None:
             return
-        self._launched, totals, ended = None, self.scheduler.totals, list[Sequence]()
+        self._launched = None
+        totals = self.scheduler.totals
+        ended = list[Sequence]()
         for sequence, result in zip(
             step.sequences, self.runner.collect(step.launched), strict=True
         ):
             sequence.pending_row = None
             if sequence.finish:
                 continue  # it stopped in the step before, when this one was already launched
-            before, has_news = len(sequence.tokens), sequence.absorb(result, self.version)
+            before = len(sequence.tokens)
+            has_news = sequence.absorb(result, self.version)
             totals.output_tokens += len(sequence.tokens) - before
             if drafts := max(len(result.sampled) - 1, 0):
                 self.scheduler.publish(sequence, sequence.computed)  # there may be no next plan
@@ -133,9 +138,9 @@ class Core:
                 ended += [sequence] if sequence.finish else []
         self.scheduler.remove(ended)
 
-    def come_to_rest(self) -> None:
+    def finish_launched_step(self) -> None:
         self._collect()
-        self._settle()
+        self._resume_waiting_work()
 
     def submit(self, requests: list[Request]) -> None:
         for request in requests:
@@ -148,7 +153,7 @@ class Core:
             self._held.append(sequence := Sequence(request, features))
             if self._speculation:
                 self._speculation.join(sequence)
-        self._settle()
+        self._resume_waiting_work()
 
     def abort(self, keys: list[int]) -> None:
         self._collect()
@@ -156,12 +161,12 @@ class Core:
         sequences = [s for s in self.scheduler.sequences + self._held if s.request.key in wanted]
         self._held = [sequence for sequence in self._held if sequence.request.key not in wanted]
         self._end(sequences, Finish("abort", message="Aborted"))
-        self._settle()
+        self._resume_waiting_work()
 
     def interrupt(self) -> int:
         """End running and queued requests. Held ones stay: they were resent and expect to wait."""
         count = self._end_all("abort")
-        self._settle()
+        self._resume_waiting_work()
         return count
 
     def pause(self, mode: PauseMode) -> int:
@@ -170,17 +175,17 @@ class Core:
         if mode == "retract":
             self.scheduler.preempt_all()
         count = self._end_all("abort") if mode == "abort" else 0
-        self._settle()
+        self._resume_waiting_work()
         return count
 
     def unpause(self) -> None:
         self._paused_since = None
-        self._settle()
+        self._resume_waiting_work()
 
     def drain(self) -> None:
-        """Let what can finish do so. Nothing is held or frozen any more: nobody would resume it."""
+        """Let running requests finish. Held and paused ones end, since nobody would resume them."""
         self._is_draining = True
-        self._settle()
+        self._resume_waiting_work()
 
     def flush(self) -> None:
         self._require_no_kv_in_use("flush the cache")
@@ -200,17 +205,17 @@ class Core:
         if interrupt:
             self._end_all("abort")
         self.version = version
-        self._settle()
+        self._resume_waiting_work()
 
     def switch(self, command: Switch) -> Future[Switched]:
         """Make the staged weights live: now, or with `wait` once nothing is in flight."""
         done: Future[Switched] = Future()
         self._waiting_switch = (command, done)
-        self._settle()
+        self._resume_waiting_work()
         return done
 
-    def _settle(self) -> None:
-        """Do what the last change allows: a waiting switch, and then the held requests."""
+    def _resume_waiting_work(self) -> None:
+        """After any change of state: switch if a switch waits and may, then admit held requests."""
         if self._is_draining:
             self._end(self._held, Finish("error", message=DRAINING, status=503))
             self._held.clear()
@@ -246,10 +251,10 @@ class Core:
     def _set_released(self, tags: set[MemoryTag]) -> None:
         self.runner.set_released(tags)
         self._released = tags
-        self._settle()
+        self._resume_waiting_work()
 
     def _require_no_kv_in_use(self, action: str) -> None:
-        self.come_to_rest()
+        self.finish_launched_step()
         if self.scheduler.running or self.can_step:
             raise InvalidInput(
                 f"cannot {action} with {len(self.scheduler.sequences)} requests in flight: "

@@ -13,7 +13,7 @@ from rollout.errors import InvalidInput
 from rollout.protocol.messages import Grammar
 
 CACHED_GRAMMARS = 256
-FRESH_SECONDS = 120  # a grammar outlasts the wait between its compilation and its request
+FRESH_SECONDS = 120  # kept at least this long, to last from compilation to its request
 SLOWEST_MASK_SECONDS = 0.25
 STACK_BYTES = 2**29  # for threads that compile: llguidance recurses along a schema's references
 
@@ -26,7 +26,7 @@ class Constraint:
         self.mask = b""  # a bit per token, the lowest first
 
     def push(self, tokens: list[int]) -> str | None:
-        """Move on, or say what has gone wrong."""
+        """Advance past `tokens` and update the mask. Returns an error's message, if there is one."""
         began = time.thread_time()
         if not tokens or self._matcher.consume_tokens(tokens):
             self.mask = self._matcher.compute_bitmask()
@@ -39,10 +39,8 @@ class Constraint:
     def forced(self) -> int | None:
         """The next token, if the mask allows only one."""
         words = np.frombuffer(self.mask, "<u4")
-        if (
-            len(found := np.flatnonzero(words)) != 1
-            or (word := int(words[found[0]])).bit_count() != 1
-        ):
+        found = np.flatnonzero(words)
+        if len(found) != 1 or (word := int(words[found[0]])).bit_count() != 1:
             return None
         return int(found[0]) * 32 + word.bit_length() - 1
 
@@ -86,6 +84,8 @@ class _PlainTokens:
 
 
 class Grammars:
+    """Compiles grammars, and caches the latest. Any thread may use it."""
+
     def __init__(self, tokenizer_json: str, vocabulary_size: int, eos_ids: list[int]) -> None:
         self._source = tokenizer_json, vocabulary_size, eos_ids
         self._cache: dict[Grammar, tuple[Any, float]] = {}  # with its last use
@@ -130,13 +130,12 @@ class Grammars:
     def _compiled(self, grammar: Grammar) -> Any:
         matcher = (self._cache.get(grammar) or (self._compile(grammar),))[0]
         with self._lock:
-            cache, now = self._cache, time.monotonic()
+            cache = self._cache
+            now = time.monotonic()
             cache[grammar] = matcher, now
             while len(cache) > CACHED_GRAMMARS:
-                if (
-                    now - cache[oldest := min(cache, key=lambda key: cache[key][1])][1]
-                    < FRESH_SECONDS
-                ):
+                oldest = min(cache, key=lambda key: cache[key][1])
+                if now - cache[oldest][1] < FRESH_SECONDS:
                     break
                 del cache[oldest]
         return matcher

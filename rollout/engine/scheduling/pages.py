@@ -1,4 +1,4 @@
-"""Who holds each page of the KV cache."""
+"""Reference counts for the pages of the KV cache."""
 
 
 class PagePool:

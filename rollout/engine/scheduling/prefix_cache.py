@@ -38,7 +38,9 @@ class PrefixCache:
         self._unheld: OrderedDict[int, None] = OrderedDict()  # oldest first
 
     def counts(self) -> PageCounts:
-        total, free, cached = self.pool.total, len(self.pool.free), len(self._unheld)
+        total = self.pool.total
+        free = len(self.pool.free)
+        cached = len(self._unheld)
         return PageCounts(total, free, cached, in_use=total - free - cached)
 
     @property
@@ -51,7 +53,8 @@ class PrefixCache:
 
     def match(self, tokens: list[int], salt: Key) -> list[int]:
         """The pages of the longest known prefix."""
-        node, pages = self._root, list[int]()
+        node = self._root
+        pages = list[int]()
         while child := node.children.get(_page_tokens(tokens, len(pages), salt)):
             node = child
             pages.append(node.page)
@@ -85,7 +88,8 @@ class PrefixCache:
         If the tree has these tokens already, its page replaces the one in `pages`: returns False.
         """
         parent = self._nodes[pages[index - 1]] if index else self._root
-        key, page = _page_tokens(tokens, index, salt), pages[index]
+        key = _page_tokens(tokens, index, salt)
+        page = pages[index]
         if twin := parent.children.get(key):
             self.hold([twin.page])
             self.release([page])

@@ -87,7 +87,9 @@ class Scheduler:
         sequence.slot = self._free_slots.pop() if self._free_slots else len(self.running)
         self.running.append(self.waiting.popleft())
         self.cache.hold(hits)
-        sequence.pages, sequence.published, sequence.epoch = hits, len(hits), self.cache.epoch
+        sequence.pages = hits
+        sequence.published = len(hits)
+        sequence.epoch = self.cache.epoch
         sequence.shared = len(hits) * PAGE_SIZE
         sequence.computed = min(sequence.shared, sequence.first_needed)
         if sequence.cached_tokens is None:
@@ -102,7 +104,10 @@ class Scheduler:
         return True
 
     def make_room(self, sequence: Sequence, wanted: int) -> int:
-        """For up to `wanted` drafts, leaving a page for each running sequence."""
+        """Allocate pages for up to `wanted` draft tokens, and return how many fit.
+
+        One free page is left for each running sequence.
+        """
         while (room := len(sequence.pages) * PAGE_SIZE - sequence.length) < wanted:
             if self.cache.available <= len(self.running):
                 return room
@@ -148,7 +153,7 @@ class Scheduler:
         if not leaving:
             return
         staying = [sequence for sequence in self.running if sequence not in leaving]
-        if len(self.running) - len(staying) < len(leaving):  # the queue is long: spare it if we can
+        if len(self.running) - len(staying) < len(leaving):  # only then is the long queue walked
             self.waiting = deque(sequence for sequence in self.waiting if sequence not in leaving)
         self.running = staying
         for sequence in leaving:

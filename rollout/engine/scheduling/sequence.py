@@ -60,7 +60,8 @@ class Sequence:
         self.pending_row: int | None = None  # among the tokens of a step that is not yet collected
 
         # A resumed sample's output began before the end of this request's prompt.
-        params, own_start = request.params, len(request.prompt) - request.resumed_tokens
+        params = request.params
+        own_start = len(request.prompt) - request.resumed_tokens
         self._shortest = own_start + params.min_new_tokens
         self._sampling = SamplingTask(params, request.seed)
         if params.min_new_tokens:
@@ -99,7 +100,9 @@ class Sequence:
 
     def plan_chunk(self, end: int) -> Chunk:
         """The work of computing up to position `end`, which counts as computed from now on."""
-        request, start, pending_row = self.request, self.computed, self.pending_row
+        request = self.request
+        start = self.computed
+        pending_row = self.pending_row
         tokens = self.tokens[start:end] if pending_row is None else [0]
         samples = end >= len(self.tokens) and request.max_new_tokens
         first_page = self.sent_pages
@@ -152,7 +155,8 @@ class Sequence:
             self.finish = Finish("length")
 
     def report(self, current_version: str) -> Output:
-        tokens, self._unreported = self._unreported, []
+        tokens = self._unreported
+        self._unreported = []
         version = self._adapter_version or current_version
         output = Output(
             key=self.request.key,

@@ -34,17 +34,19 @@ class Costs:
     # step's time is close to the hypotenuse of both.
     free_rows: int
     largest_batch: int  # beyond it, even a sure draft gains less than the guessing costs
-    surcharge: float = 0.0  # of a step with any draft, as a share of a step without
+    surcharge: float = 0.0  # of a step with any draft, as a fraction of a step without
 
 
 COSTS = {"cpu": Costs(7, 14), "cuda": Costs(64, 32, surcharge=0.3)}  # a GPU loses its overlap
 
 
-class _Text:
+class _SearchableTokens:
     """Tokens as characters, so that `str.rfind` does the search and nothing needs an index."""
 
     def __init__(self, tokens: list[int], start: int = 0) -> None:
-        self._tokens, self._start, self._text = tokens, start, ""
+        self._tokens = tokens
+        self._start = start
+        self._text = ""
 
     def read(self) -> str:
         if new := self._tokens[self._start + len(self._text) :]:
@@ -53,39 +55,46 @@ class _Text:
 
 
 @dataclass
-class _Group:
-    """Lives while one of its samples does, so a straggler can still quote those that ended."""
+class _Siblings:
+    """The samples of one prompt. Finished ones stay, so that the last can draft from them."""
 
-    outputs: deque[_Text] = field(default_factory=lambda: deque(maxlen=SIBLINGS))
+    outputs: deque[_SearchableTokens] = field(default_factory=lambda: deque(maxlen=SIBLINGS))
     rates: list[float] = field(default_factory=lambda: list(FIRST_RATES))  # by MATCH_LENGTHS
 
 
-def _rank(matched: int) -> int:
+def _length_class(matched: int) -> int:
     return sum(matched >= length for length in MATCH_LENGTHS) - 1
 
 
 class _Guesser:
-    def __init__(self, tokens: list[int], prompt_length: int, group: _Group) -> None:
-        self._tokens, self._context, self._group = tokens, _Text(tokens), group
-        self._output = _Text(tokens, max(prompt_length - MATCH_LENGTHS[-1], 0))
+    """Guesses one sequence's next tokens."""
+
+    def __init__(self, tokens: list[int], prompt_length: int, group: _Siblings) -> None:
+        self._tokens = tokens
+        self._context = _SearchableTokens(tokens)
+        self._group = group
+        self._output = _SearchableTokens(tokens, max(prompt_length - MATCH_LENGTHS[-1], 0))
         group.outputs.append(self._output)
         self.drafts = Drafts()
         self._guess: list[int] = []
         self._position = self._matched = 0
 
     def learn(self) -> None:
-        """A guess that was not worth a row is judged too, so rates recover without a cost."""
-        rates, drawn = self._group.rates, self._tokens[self._position :]
+        """Update the acceptance rates from the last guess, even if it was never drafted."""
+        rates = self._group.rates
+        drawn = self._tokens[self._position :]
         for index, (guessed, token) in enumerate(zip(self._guess, drawn, strict=False)):
-            rank = _rank(self._matched + index)
-            rates[rank] += LEARNING_RATE * ((guessed == token) - rates[rank])
+            length_class = _length_class(self._matched + index)
+            rates[length_class] += LEARNING_RATE * ((guessed == token) - rates[length_class])
             if guessed != token:
                 break
         self._guess = []
 
     def guess(self, most: int) -> list[tuple[int, float]]:
         """Each token, and the chance that it and all before it are right."""
-        own, following, untried = self._context.read(), "", deque(MATCH_LENGTHS)
+        own = self._context.read()
+        following = ""
+        untried = deque(MATCH_LENGTHS)
         others = [each.read() for each in self._group.outputs if each is not self._output]
         for text in (own, *others):  # each must beat the longest match so far
             while untried and (length := untried[0]) <= len(own):
@@ -95,10 +104,12 @@ class _Guesser:
                 if text is own:  # a match near the end is a loop, which goes round again
                     following = (following * most)[:most]
                 self._matched = untried.popleft()
-        self._guess, self._position = list(map(ord, following)), len(self._tokens)
-        chance, chances = 1.0, []
+        self._guess = list(map(ord, following))
+        self._position = len(self._tokens)
+        chance = 1.0
+        chances = []
         for index, token in enumerate(self._guess):
-            chance *= self._group.rates[_rank(self._matched + index)]
+            chance *= self._group.rates[_length_class(self._matched + index)]
             chances.append((token, chance))
         return chances
 
@@ -106,8 +117,10 @@ class _Guesser:
 class Speculation:
     def __init__(self, scheduler: Scheduler, most: int, costs: Costs) -> None:
         """`most` is the longest draft."""
-        self._scheduler, self._most, self._costs = scheduler, most, costs
-        self._groups: WeakValueDictionary[int, _Group] = WeakValueDictionary()
+        self._scheduler = scheduler
+        self._most = most
+        self._costs = costs
+        self._groups: WeakValueDictionary[int, _Siblings] = WeakValueDictionary()
         self._guessers: WeakKeyDictionary[Sequence, _Guesser] = WeakKeyDictionary()
 
     def join(self, sequence: Sequence) -> None:
@@ -115,7 +128,7 @@ class Speculation:
         if all(feature.can_draft for feature in sequence.features):
             request = sequence.request
             prompt = request.prompt[: len(request.prompt) - request.resumed_tokens]
-            group = self._groups.setdefault(hash(tuple(prompt)), _Group())
+            group = self._groups.setdefault(hash(tuple(prompt)), _Siblings())
             guesser = self._guessers[sequence] = _Guesser(sequence.tokens, len(prompt), group)
             sequence.features.append(guesser.drafts)
 
@@ -139,7 +152,9 @@ class Speculation:
         self, offers: list[tuple[float, int, Sequence]], rows: int
     ) -> dict[Sequence, list[int]]:
         """The likeliest tokens first, while each raises the expected tokens per second."""
-        drafts, expected, costs = dict[Sequence, list[int]](), float(rows), self._costs
+        drafts = dict[Sequence, list[int]]()
+        expected = float(rows)
+        costs = self._costs
         plain_rate = rows / math.hypot(costs.free_rows, rows)
         offers.sort(key=lambda offer: -offer[0])  # stable, and a draft's chances never rise
         for chance, token, sequence in offers[: self._scheduler.budget - rows]:

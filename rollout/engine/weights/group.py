@@ -1,4 +1,4 @@
-"""A server's end of a trainer's side group: join it, and receive buckets with a deadline."""
+"""A rank's end of the process group that a trainer broadcasts weights over."""
 
 import math
 import select
@@ -15,13 +15,13 @@ from rollout.checkpoint.tensors import NamedTensors
 from rollout.errors import InvalidInput
 from rollout.kernels.memory import mapped_zeros
 from rollout.protocol.weight_commands import Broadcast, JoinGroup
-from rollout.runtime.process_groups import Broadcasting, build_backend
+from rollout.runtime.process_groups import PendingBroadcast, build_backend
 
 LAST_BYTES_SECONDS = 2.0  # what a trainer sent just before it left may still be on its way
 
 
 class GroupLost(InvalidInput):
-    """A broadcast did not arrive, and the group is out of step for good."""
+    """A broadcast did not arrive, so the group's ranks no longer agree on what comes next."""
 
 
 def _dtype(name: str) -> torch.dtype:
@@ -43,7 +43,7 @@ def _connect(host: str, port: int, timeout: float) -> socket.socket:
             time.sleep(0.02)
 
 
-class Group:
+class GroupMember:
     def __init__(
         self, join: JoinGroup, rank_in_server: int, device: torch.device, timeout: float
     ) -> None:
@@ -56,7 +56,8 @@ class Group:
             # which a collective may not notice before its timeout.
             self._lifeline = _connect(join.address, join.port, timeout)
             store = dist.TCPStore(join.address, join.port, join.world_size, False, limit)
-            rank, own_address = join.rank_offset + rank_in_server, self._lifeline.getsockname()[0]
+            rank = join.rank_offset + rank_in_server
+            own_address = self._lifeline.getsockname()[0]
             self._backend = build_backend(
                 join.backend, store, join.name, rank, join.world_size, limit, own_address
             )
@@ -68,7 +69,7 @@ class Group:
         """Yield each tensor as it arrives. It is valid only until the next one is asked for."""
         dtypes = [_dtype(name) for name in bucket.dtypes]
         sizes = [math.prod(s) * d.itemsize for s, d in zip(bucket.shapes, dtypes, strict=True)]
-        spans = (math.prod(filter(None, shape)) for shape in bucket.shapes)  # a zero hides a size
+        spans = (math.prod(filter(None, shape)) for shape in bucket.shapes)  # without the zeros
         if (declared := max(sum(sizes), *spans)) > most_bytes:
             raise GroupLost(
                 f"shapes: {declared} bytes are above the limit of {most_bytes} "
@@ -101,7 +102,7 @@ class Group:
         # gloo takes a message that is shorter than declared. It then leaves this NaN for the check.
         tensor.flatten().view(torch.uint8)[-8:].fill_(0xFF)
         try:
-            work = Broadcasting(self._backend, tensor)
+            work = PendingBroadcast(self._backend, tensor)
             self._await(work)
             work.wait()
         except (RuntimeError, OSError) as error:
@@ -110,13 +111,15 @@ class Group:
 
     def _await(self, work: Any) -> None:
         began = time.monotonic()
-        patience, reason = self._timeout, f"nothing arrived for {self._timeout:g} seconds"
+        timeout = self._timeout
+        reason = f"nothing arrived for {self._timeout:g} seconds"
         while not work.is_completed():
-            if (waited := time.monotonic() - began) > patience:
+            if (waited := time.monotonic() - began) > timeout:
                 raise TimeoutError(reason)
             time.sleep(min(waited / 10, 0.01))
-            if waited + LAST_BYTES_SECONDS < patience and self._trainer_has_left():
-                patience, reason = waited + LAST_BYTES_SECONDS, "the trainer has gone"
+            if waited + LAST_BYTES_SECONDS < timeout and self._trainer_has_left():
+                timeout = waited + LAST_BYTES_SECONDS
+                reason = "the trainer has gone"
 
     def _trainer_has_left(self) -> bool:
         poller = select.poll()

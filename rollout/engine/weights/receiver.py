@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from rollout.checkpoint.tensors import read_files
-from rollout.engine.weights.group import Group, GroupLost
+from rollout.engine.weights.group import GroupLost, GroupMember
 from rollout.engine.weights.staging import Staging
 from rollout.errors import InvalidInput
 from rollout.protocol import weight_commands
 from rollout.protocol.weight_commands import Broadcast, Files, JoinGroup, WeightCommand
 from rollout.runtime import cuda
-from rollout.runtime.system import REST_PER_WORK, yield_to_generation
+from rollout.runtime.system import REST_PER_WORK, lower_thread_priority
 
 
 @dataclass
@@ -22,7 +22,7 @@ class _Membership:
     """A group and its own thread: its calls keep their order, and a stuck one blocks no other."""
 
     thread: ThreadPoolExecutor
-    group: Group | None = None
+    group: GroupMember | None = None
 
     def close(self) -> None:
         if group := self.group:
@@ -42,8 +42,10 @@ class Receiver:
     ) -> None:
         self._is_generating = is_generating
         self._rank_in_server = rank_in_server
-        self._staging, self._load_adapter = staging, load_adapter
-        self._timeout, self._most_bytes = timeout, most_bytes
+        self._staging = staging
+        self._load_adapter = load_adapter
+        self._timeout = timeout
+        self._most_bytes = most_bytes
         self._in_order, self._any_order = self._threads(1), self._threads(8)
         self._memberships: dict[str, _Membership] = {}
 
@@ -52,12 +54,12 @@ class Receiver:
 
     def _prepare_thread(self) -> None:
         cuda.use_side_stream(self._staging.live.device)
-        yield_to_generation()
+        lower_thread_priority()
 
     def submit(self, command: WeightCommand) -> Future[Any]:
         """Start a command."""
         match command:
-            case weight_commands.Open(transaction):
+            case weight_commands.OpenStaging(transaction):
                 return self._in_order.submit(self._staging.open, transaction)
             case weight_commands.Stage(transaction, Broadcast() as bucket):
                 if member := self._memberships.get(bucket.group):
@@ -80,17 +82,17 @@ class Receiver:
                         time.sleep(REST_PER_WORK * (time.thread_time() - began))
             case weight_commands.LoadAdapter():
                 self._load_adapter(command)
-            case weight_commands.Check(partial, with_digest):
+            case weight_commands.CheckStaged(partial, with_digest):
                 return self._staging.check(partial, with_digest)
             case weight_commands.Checksum():
-                return weight_commands.Share(self._staging.digest({}), [])
+                return weight_commands.Digest(self._staging.digest({}), [])
             case weight_commands.ReadWeight(name, rows):
                 return self._staging.live_rows(name, rows)
             case weight_commands.Stage(_, Broadcast(name)) | weight_commands.LeaveGroup(name):
                 raise _no_group(name)
 
     def _join(self, member: _Membership, command: JoinGroup) -> None:
-        member.group = Group(
+        member.group = GroupMember(
             command, self._rank_in_server, self._staging.live.device, self._timeout
         )
 

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from rollout.checkpoint.checksum import tensor_digest
-from rollout.checkpoint.tensors import Stored
+from rollout.checkpoint.tensors import StoredTensor
 from rollout.errors import InvalidInput, name_some
 from rollout.kernels.memory import mapped_zeros
 from rollout.models.names import canonical
 from rollout.models.weights import LiveWeights
-from rollout.protocol.weight_commands import Share
+from rollout.protocol.weight_commands import Digest
 from rollout.runtime import cuda
 
 _READ_ELEMENTS = 2**20  # of the live weights at once
@@ -38,11 +38,12 @@ class Staging:
         """Drop what is staged. From now on, only this transaction's tensors are taken."""
         with self._lock:
             self._transaction = transaction
-            self._received, self._staged = set(), {}
+            self._received = set()
+            self._staged = {}
             self.reserve(self._is_reserved)
 
     def reserve(self, is_reserved: bool) -> None:
-        """Keep the memory between updates, or have each update borrow host memory."""
+        """Keep the staging buffers allocated, or free them and stage in temporary host memory."""
         with self._lock:
             self._is_reserved = is_reserved
             if not is_reserved:
@@ -53,7 +54,8 @@ class Staging:
                 self._buffers = self._allocate()
 
     def _allocate(self) -> dict[str, Tensor]:
-        shapes, dtype = {n: b.shape for n, b in self.live.blocks.items()}, self.live.dtype
+        shapes = {n: b.shape for n, b in self.live.blocks.items()}
+        dtype = self.live.dtype
         sizes = [math.prod(shape) for shape in shapes.values()]
         if self._device.type == "cpu":
             memory = mapped_zeros((sum(sizes),), dtype)
@@ -62,13 +64,13 @@ class Staging:
         parts = zip(shapes.items(), memory.split(sizes), strict=True)
         return {name: part.view(shape) for (name, shape), part in parts}
 
-    def put(self, transaction: int | None, name: str, sent: Tensor | Stored) -> None:
+    def put(self, transaction: int | None, name: str, sent: Tensor | StoredTensor) -> None:
         """Cast this rank's block of a tensor into the staging copy, or say what is wrong."""
         for spelled, piece in canonical(name, sent):
             if (resolved := self.live.resolve(spelled)) not in self.live.ignored:
                 self._put(transaction, resolved, piece)
 
-    def _put(self, transaction: int | None, name: str, sent: Tensor | Stored) -> None:
+    def _put(self, transaction: int | None, name: str, sent: Tensor | StoredTensor) -> None:
         parameter = self._parameter_for(name, sent)
         tensor = sent[tuple(shard.slice for shard in self.live.blocks[parameter].shards)]
         with self._lock:
@@ -88,7 +90,7 @@ class Staging:
                 raise InvalidInput(f"{name!r} has values that are not finite in {buffer.dtype}")
             self._staged[parameter] = buffer
 
-    def _parameter_for(self, name: str, tensor: Tensor | Stored) -> str:
+    def _parameter_for(self, name: str, tensor: Tensor | StoredTensor) -> str:
         parameter = self._resolve(name)
         shape = list(self.live.blocks[parameter].full_shape)
         if 0 in tensor.shape:
@@ -108,7 +110,7 @@ class Staging:
             raise InvalidInput(f"the model has no parameter {name!r}")
         return parameter
 
-    def check(self, partial: bool, with_digest: bool = False) -> Share:
+    def check(self, partial: bool, with_digest: bool = False) -> Digest:
         """Refuse an update that is incomplete."""
         with self._lock:
             missing = [name for name in self.live.blocks if name not in self._staged]
@@ -117,18 +119,18 @@ class Staging:
             if missing and not partial:
                 raise InvalidInput(f"the weights are incomplete: missing {name_some(missing)}")
             staged = dict(self._staged)
-        return Share(self.digest(staged) if with_digest else 0, missing)
+        return Digest(self.digest(staged) if with_digest else 0, missing)
 
     def digest(self, replaced: dict[str, Tensor]) -> int:
-        """This rank's share for the live weights, with some of them `replaced`."""
-        shares = (
+        """What this rank adds to the checksum of the live weights, with some of them `replaced`."""
+        digests = (
             tensor_digest(name, replaced[name], *block.corner)
             if name in replaced
             else self._live_digest(name)
             for name, block in self.live.blocks.items()
             if block.is_owned
         )
-        return sum(shares) % 2**64
+        return sum(digests) % 2**64
 
     def apply(self) -> None:
         """Copy what is staged over the live weights. No step may be running."""
@@ -151,7 +153,7 @@ class Staging:
         return self._live_digests[name]
 
     def live_rows(self, name: str, count: int) -> list[tuple[int, list[Any]]]:
-        """This rank's block of a parameter's first rows, if it has one, behind its first column."""
+        """This rank's shard of a parameter's first rows, if any, as (first column, values)."""
         block = self.live.blocks[parameter := self._resolve(self.live.resolve(name))]
         top, left = block.corner
         if not block.is_owned or count <= top:

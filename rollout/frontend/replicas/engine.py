@@ -25,7 +25,8 @@ def _add(counts: list[Counts]) -> Counts:
 
 class Replicas:
     def __init__(self, settings: Settings, on_output: Callable[[Output], None]) -> None:
-        self._settings, self._on_output = settings, on_output
+        self._settings = settings
+        self._on_output = on_output
         self._router: Router | None = None
         self.each = [EngineProcess(settings, r, self._absorb) for r in range(settings.dp_size)]
         self.folder = self.each[0].folder
@@ -69,10 +70,10 @@ class Replicas:
 
     def send(self, command: commands.Command) -> None:
         if self._router and isinstance(command, commands.Submit):
-            shares = defaultdict(list)
+            by_replica = defaultdict(list)
             for request in command.requests:
-                shares[self._router.route(request)].append(request)
-            for index, requests in shares.items():
+                by_replica[self._router.route(request)].append(request)
+            for index, requests in by_replica.items():
                 self.each[index].send(commands.Submit.of(requests))
         else:
             for replica in self.each:

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from rollout.checkpoint import Checkpoint
 from rollout.errors import Unavailable
-from rollout.frontend.replicas.placement import places
+from rollout.frontend.replicas.placement import placements
 from rollout.frontend.replicas.process import TICK_SECONDS, RankProcesses, private_folder
 from rollout.protocol.settings import Settings
 
@@ -21,7 +21,9 @@ def run_node(settings: Settings) -> None:
     is_dummy, is_pickled = (settings.load_format == name for name in ("dummy", "pt"))
     files = None if is_dummy else Checkpoint(settings.model_path).weight_files(is_pickled)
     folder = private_folder()
-    ranks = RankProcesses([replace(place, files=files) for place in places(settings, 0, folder)])
+    ranks = RankProcesses(
+        [replace(placement, files=files) for placement in placements(settings, 0, folder)]
+    )
     deadline = math.inf
 
     def on_sigterm(*_: object) -> None:

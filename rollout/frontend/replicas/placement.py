@@ -3,20 +3,21 @@
 import os
 
 from rollout.errors import InvalidInput
-from rollout.protocol.messages import Place
+from rollout.protocol.messages import Placement
 from rollout.protocol.model_spec import ModelSpec
 from rollout.protocol.settings import Settings
 
 
-def places(settings: Settings, replica: int, folder: str) -> list[Place]:
+def placements(settings: Settings, replica: int, folder: str) -> list[Placement]:
     """A replica's ranks on this node."""
-    per_node, node = settings.tp_size // settings.nnodes, settings.node_rank
+    per_node = settings.tp_size // settings.nnodes
+    node = settings.node_rank
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     count = per_node * settings.dp_size
     gpus = tuple(settings.base_gpu_id + index * settings.gpu_id_step for index in range(count))
-    share = None if count == 1 else max((cores or 1) // count, 1)
+    threads = None if count == 1 else max((cores or 1) // count, 1)
     return [
-        Place(
+        Placement(
             folder=folder,
             replica=replica,
             rank=node * per_node + local,
@@ -24,8 +25,8 @@ def places(settings: Settings, replica: int, folder: str) -> list[Place]:
             gpu=gpus[replica * per_node + local],
             node_gpus=gpus,
             may_share_gpu=settings.gpu_id_step == 0,
-            threads=settings.threads or share,
-            meeting=settings.dist_init_addr if settings.nnodes > 1 else None,
+            threads=settings.threads or threads,
+            rendezvous=settings.dist_init_addr if settings.nnodes > 1 else None,
         )
         for local in range(per_node)
     ]

@@ -15,10 +15,10 @@ import zmq
 import zmq.asyncio
 
 from rollout.errors import Unavailable
-from rollout.frontend.replicas.placement import places
+from rollout.frontend.replicas.placement import placements
 from rollout.protocol.calls import Report, UnansweredCalls
 from rollout.protocol.commands import Command
-from rollout.protocol.messages import Output, Place, Status, addresses
+from rollout.protocol.messages import Output, Placement, Status, addresses
 from rollout.protocol.settings import Settings
 
 WORKER = "rollout.engine.process.worker"
@@ -31,13 +31,13 @@ def private_folder() -> str:
     return tempfile.mkdtemp(prefix="rollout-", dir=None if is_short else "/tmp")
 
 
-def _spawn(place: Place) -> subprocess.Popen[bytes]:
+def _spawn(placement: Placement) -> subprocess.Popen[bytes]:
     # The same package as ours, and not one that happens to lie in the working folder (-P).
     root = str(Path(__file__).parents[3])
     path = [] if root in sys.path[1:] else [root]
     path += filter(None, [os.environ.get("PYTHONPATH")])
     return subprocess.Popen(
-        [sys.executable, "-P", "-m", WORKER, msgspec.json.encode(place).decode()],
+        [sys.executable, "-P", "-m", WORKER, msgspec.json.encode(placement).decode()],
         stdin=subprocess.PIPE,  # it exits when this closes
         env=os.environ | {"PYTHONPATH": os.pathsep.join(path)},
         start_new_session=True,  # Ctrl-C is ours to handle
@@ -45,8 +45,10 @@ def _spawn(place: Place) -> subprocess.Popen[bytes]:
 
 
 class RankProcesses:
-    def __init__(self, places: list[Place]) -> None:
-        self._processes = {place.rank: _spawn(place) for place in places}
+    """The processes of a replica's ranks on this node."""
+
+    def __init__(self, placements: list[Placement]) -> None:
+        self._processes = {placement.rank: _spawn(placement) for placement in placements}
 
     def ended(self) -> str | None:
         for rank, process in self._processes.items():
@@ -63,6 +65,8 @@ class RankProcesses:
 
 
 class EngineProcess:
+    """One replica, as the front end sees it."""
+
     status: Status  # the latest; there is one as soon as `Start` is answered
 
     def __init__(
@@ -81,7 +85,7 @@ class EngineProcess:
         ):
             socket.set_hwm(0)
             socket.bind(address)
-        self._ranks = RankProcesses(places(settings, replica, self.folder))
+        self._ranks = RankProcesses(placements(settings, replica, self.folder))
         self._tasks = [
             asyncio.create_task(job)
             for job in (self._read(), self._watch(settings.watchdog_timeout))
@@ -107,7 +111,8 @@ class EngineProcess:
 
     def _absorb(self, report: Report) -> None:
         if report.status is not None:
-            self.status, self._silent_ticks = report.status, 0
+            self.status = report.status
+            self._silent_ticks = 0
         for output in report.outputs:
             self._on_output(output)
         self._unanswered.resolve(report.answers)

@@ -10,7 +10,7 @@ TOLERATED_LOAD = 1.25  # times the least loaded replica's, for the sake of a cac
 
 
 @dataclass(slots=True)
-class _Group:
+class _PromptGroup:
     """The requests in flight with one prompt."""
 
     prompt: int
@@ -26,21 +26,22 @@ def _prefix_hashes(prompt: list[int]) -> list[int]:
 
 
 class Router:
-    """Its picture of the caches may be out of date. That costs time, and never changes a result."""
+    """It only estimates what each replica has cached. A wrong guess costs time, not exactness."""
 
     def __init__(self, replicas: int, pages: int, batch: int) -> None:
         self.loads = [0] * replicas
-        self._pages, self._batch = pages, batch
+        self._pages = pages
+        self._batch = batch
         self._seen = [OrderedDict[int, None]() for _ in range(replicas)]  # oldest first
-        self._groups: dict[int, _Group] = {}
-        self._routes: dict[int, tuple[int, _Group]] = {}
+        self._groups: dict[int, _PromptGroup] = {}
+        self._routes: dict[int, tuple[int, _PromptGroup]] = {}
 
     def route(self, request: Request) -> int:
         prompt = hash((request.adapter, *(each.data for each in request.images), *request.prompt))
         group = self._groups.get(prompt)
         # A group stays together until that would leave a whole batch's room unused elsewhere.
         if group is None or self.loads[group.replica] - min(self.loads) >= self._batch:
-            group = self._groups.setdefault(prompt, _Group(prompt, 0))
+            group = self._groups.setdefault(prompt, _PromptGroup(prompt, 0))
             group.replica = self._choose(_prefix_hashes(request.prompt))
         group.size += 1
         self.loads[group.replica] += 1

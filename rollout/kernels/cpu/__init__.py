@@ -14,9 +14,9 @@ from rollout.kernels import composed
 from rollout.kernels.cpu import attention, layer, linear, rowwise, sampling
 from rollout.kernels.cpu.vector import LANES, PANEL
 from rollout.kernels.interface import (
-    Batch,
     DenseLayer,
     Filters,
+    ForwardBatch,
     FusedLayers,
     HeadNorm,
     LayerCache,
@@ -58,7 +58,7 @@ def _layer_weights(source: DenseLayer) -> tuple[Any, ...]:
     )
 
 
-def _layout(batch: Batch) -> tuple[np.ndarray, ...]:
+def _layout(batch: ForwardBatch) -> tuple[np.ndarray, ...]:
     """As `attend` takes it."""
     tensors = (batch.positions, batch.slots, batch.starts, batch.page_table)
     return tuple(tensor.numpy() for tensor in tensors)
@@ -133,7 +133,12 @@ class CpuKernels:
         return torch.from_numpy(out)
 
     def rotate_and_cache(
-        self, qkv: Tensor, angles: Tensor, norm: HeadNorm | None, cache: LayerCache, batch: Batch
+        self,
+        qkv: Tensor,
+        angles: Tensor,
+        norm: HeadNorm | None,
+        cache: LayerCache,
+        batch: ForwardBatch,
     ) -> Tensor:
         tokens, all_heads, head_size = qkv.shape
         queries = np.empty((tokens, all_heads - 2 * cache.keys.shape[1], head_size), np.float32)
@@ -153,7 +158,12 @@ class CpuKernels:
         return torch.from_numpy(queries)
 
     def attend(
-        self, queries: Tensor, cache: LayerCache, batch: Batch, window: int, softcap: float = 0.0
+        self,
+        queries: Tensor,
+        cache: LayerCache,
+        batch: ForwardBatch,
+        window: int,
+        softcap: float = 0.0,
     ) -> Tensor:
         out = np.empty(queries.shape, np.float32)
         attention.attend(
@@ -176,7 +186,7 @@ class CpuKernels:
     def fuse(self, layers: Sequence[DenseLayer]) -> FusedLayers:
         weights = list(map(_layer_weights, layers))
 
-        def run(x: Tensor, residual: Tensor, caches: list[LayerCache], batch: Batch) -> None:
+        def run(x: Tensor, residual: Tensor, caches: list[LayerCache], batch: ForwardBatch) -> None:
             arrays = (x.numpy(), residual.numpy(), batch.kv_indices.numpy())
             step = (*arrays, _layout(batch), self.threads)
             for own, cache in zip(weights, caches, strict=True):
@@ -189,7 +199,7 @@ class CpuKernels:
         return logits
 
     def draw(self, logprobs: Tensor, filters: Filters) -> tuple[Tensor, Tensor]:
-        tokens, floors = np.empty(len(logprobs), np.int64), np.empty(len(logprobs), np.float32)
+        tokens, thresholds = np.empty(len(logprobs), np.int64), np.empty(len(logprobs), np.float32)
         sampling.sample(
             logprobs.numpy(),
             filters.top_k.numpy(),
@@ -197,6 +207,6 @@ class CpuKernels:
             filters.min_p.numpy(),
             filters.uniform.numpy(),
             tokens,
-            floors,
+            thresholds,
         )
-        return torch.from_numpy(tokens), torch.from_numpy(floors)
+        return torch.from_numpy(tokens), torch.from_numpy(thresholds)

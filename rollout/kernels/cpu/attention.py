@@ -92,8 +92,8 @@ def _exponentiate(scores: ndarray, first: int, end: int) -> float:
 
 
 @helper
-def _attend_share(taken: ndarray, args: Any) -> None:
-    """Take the next tile that nobody has, so that long and short sequences spread evenly."""
+def _attend_tiles(taken: ndarray, args: Any) -> None:
+    """One thread's work. It claims tile after tile, so long and short sequences spread evenly."""
     queries, keys, values, positions, slots, starts, page_table, window, softcap, out = args
     kv_heads, head_size = keys.shape[1], keys.shape[2]
     group = queries.shape[1] // kv_heads
@@ -101,7 +101,7 @@ def _attend_share(taken: ndarray, args: Any) -> None:
     scaled = np.empty((TILE_ROWS, head_size), np.float32)
     scores = np.empty((TILE_ROWS, (positions.max() // PAGE_SIZE + 1) * PAGE_SIZE), np.float32)
     sums = np.empty((TILE_ROWS, values.shape[3]), np.float32)
-    shares = np.empty(TILE_ROWS, np.float32)
+    normalisers = np.empty(TILE_ROWS, np.float32)
 
     turn, own = -1, claim(taken, 0)
     for sequence in range(len(starts) - 1):
@@ -128,14 +128,14 @@ def _attend_share(taken: ndarray, args: Any) -> None:
                     if softcap:
                         _cap(scores[row, low:high], softcap)
                     weight = _exponentiate(scores[row, low:high], max(seen - window, 0), seen)
-                    shares[row] = 1 / weight
+                    normalisers[row] = 1 / weight
                 sums[:] = 0
                 _mix(rows, splat(0.0), (scores, values, pages, kv_head, first, end, sums))
                 for row in range(rows):
                     token, head = divmod(pair + row, group)
                     result = out[token, kv_head * group + head]
                     for feature in range(head_size):
-                        result[feature] = sums[row, feature] * shares[row]
+                        result[feature] = sums[row, feature] * normalisers[row]
                 own = claim(taken, 0)
 
 
@@ -155,4 +155,4 @@ def attend(
     taken[0] = 0  # `np.zeros` would be a parallel loop of its own
     for _ in prange(workers):
         args = (queries, keys, values, positions, slots, starts, page_table, window, softcap, out)
-        _attend_share(taken, args)
+        _attend_tiles(taken, args)

@@ -108,7 +108,7 @@ _multiply = tiled(_multiply_tile)
 def _multiply_panel(x: ndarray, block: Any, packed: ndarray, panel: int, out: ndarray) -> None:
     token, end = block
     tiles, size = (end - token + TILE_ROWS - 1) // TILE_ROWS, x.shape[1] * PANEL
-    # Each tile fetches its share of the next panel, so that memory and arithmetic overlap.
+    # Each tile prefetches a part of the next panel, so that memory and arithmetic overlap.
     ahead, pace = (panel + 1) * size, (PANEL + tiles - 1) // tiles
     # Even tiles: 8 tokens are faster as 4 + 4 than as 6 + 2, since a tile of 2 waits on its sums.
     for tiles_left in range(tiles, 0, -1):
@@ -119,7 +119,7 @@ def _multiply_panel(x: ndarray, block: Any, packed: ndarray, panel: int, out: nd
 
 @kernel
 def linear(x: ndarray, packed: ndarray, workers: int, out: ndarray) -> None:
-    """Each worker has a run of panels, and then helps the others: shared cores run unevenly."""
+    """Each worker starts on its own range of panels, then steals from slower workers' ranges."""
     tokens, columns = x.shape
     panels = len(packed)
     most = max(BLOCK_FLOATS // columns // TILE_ROWS, 4) * TILE_ROWS
@@ -141,7 +141,7 @@ def linear(x: ndarray, packed: ndarray, workers: int, out: ndarray) -> None:
 @kernel
 def grouped_linear(x: ndarray, packed: ndarray, starts: ndarray, out: ndarray) -> None:
     stride, panels = len(packed) // (len(starts) - 1), (out.shape[1] + PANEL - 1) // PANEL
-    chosen = np.nonzero(starts[1:] > starts[:-1])[0]  # so that threads share the work that there is
+    chosen = np.nonzero(starts[1:] > starts[:-1])[0]  # skip idle experts, to load threads evenly
     for task in prange(len(chosen) * panels):
         place, panel = divmod(np.int64(task), panels)
         group = chosen[place]

@@ -1,4 +1,4 @@
-"""Log-probabilities and draws. Cuts are found by bisection, so nothing is sorted."""
+"""Log-softmax and sampling. Top-k and top-p find a threshold by bisection, and sort nothing."""
 
 import numpy as np
 from numba import prange
@@ -29,21 +29,25 @@ def _exponentiate(row: ndarray, out: ndarray) -> None:
 
 
 @helper
-def _mass(weights: ndarray, logprobs: ndarray, floor: float) -> float:
-    """The sum of the weights whose log-probability is at least `floor`."""
-    mass, zeros, floors = 0.0, splat(0.0), splat(floor)
+def _mass(weights: ndarray, logprobs: ndarray, threshold: float) -> float:
+    """The sum of the weights whose log-probability is at least `threshold`."""
+    mass, zeros, thresholds = 0.0, splat(0.0), splat(threshold)
     for start in range(0, len(weights), BLOCK):
         sums = zeros
         for offset in range(start, min(start + BLOCK, len(weights)), LANES):
             weight = load_up_to(weights, offset, 0.0)
-            sums = sums + if_less(load_up_to(logprobs, offset, 0.0), floors, zeros, weight)
+            sums = sums + if_less(load_up_to(logprobs, offset, 0.0), thresholds, zeros, weight)
         mass += total(sums)
     return mass
 
 
 @helper
-def _highest_floor(weights: ndarray, logprobs: ndarray, wanted: float) -> float:
-    """The highest floor that keeps a mass of `wanted`. Floats of one sign order as their bits."""
+def _largest_threshold(weights: ndarray, logprobs: ndarray, wanted: float) -> float:
+    """Bisect for the largest threshold whose kept tokens' weights add up to `wanted`.
+
+    That is a mass for top-p, and a count for top-k. The bisection runs over a float's bits, since
+    floats of one sign are ordered as their bits are.
+    """
     low, high = 0, INFINITY_BITS
     while low < high:
         middle = (low + high) // 2
@@ -74,24 +78,24 @@ def log_softmax(logits: ndarray, temperatures: ndarray) -> None:
 
 
 @helper
-def _floor(logprobs: ndarray, top_k: int, top_p: float, min_p: float) -> float:
-    floor = np.float32(-np.inf)
+def _filter_threshold(logprobs: ndarray, top_k: int, top_p: float, min_p: float) -> float:
+    threshold = np.float32(-np.inf)
     if top_k < len(logprobs):
-        floor = _highest_floor(np.ones_like(logprobs), logprobs, float(top_k))
+        threshold = _largest_threshold(np.ones_like(logprobs), logprobs, float(top_k))
     if top_p < 1:
         weights = np.empty_like(logprobs)
         _exponentiate(logprobs, weights)
-        wanted = max(top_p * _mass(weights, logprobs, floor), 1e-300)
-        floor = max(floor, _highest_floor(weights, logprobs, wanted))
+        wanted = max(top_p * _mass(weights, logprobs, threshold), 1e-300)
+        threshold = max(threshold, _largest_threshold(weights, logprobs, wanted))
     if min_p > 0:
-        floor = max(floor, np.float32(largest(logprobs) + np.log(min_p)))
-    return floor  # type: ignore[return-value]
+        threshold = max(threshold, np.float32(largest(logprobs) + np.log(min_p)))
+    return threshold  # type: ignore[return-value]
 
 
 @inlined
-def _kept_weights(logprobs: ndarray, offset: int, floor: float) -> Vector:
+def _kept_weights(logprobs: ndarray, offset: int, threshold: float) -> Vector:
     values = load_up_to(logprobs, offset, -np.inf)
-    return if_less(values, splat(floor), splat(0.0), exp(values))
+    return if_less(values, splat(threshold), splat(0.0), exp(values))
 
 
 @helper
@@ -110,17 +114,17 @@ def _find(masses: ndarray, target: float) -> tuple[int, float]:
 
 
 @helper
-def _draw(logprobs: ndarray, floor: float, uniform: float) -> int:
+def _draw(logprobs: ndarray, threshold: float, uniform: float) -> int:
     """One pass over the vocabulary finds the block, and a short one the token."""
     masses, weights = np.empty((len(logprobs) + BLOCK - 1) // BLOCK), np.empty(BLOCK, np.float32)
     for block in range(len(masses)):
         sums = splat(0.0)
         for offset in range(block * BLOCK, min((block + 1) * BLOCK, len(logprobs)), LANES):
-            sums = sums + _kept_weights(logprobs, offset, floor)
+            sums = sums + _kept_weights(logprobs, offset, threshold)
         masses[block] = total(sums)
     block, target = _find(masses, uniform * masses.sum())
     for offset in range(0, BLOCK, LANES):
-        store(weights, offset, _kept_weights(logprobs, block * BLOCK + offset, floor))
+        store(weights, offset, _kept_weights(logprobs, block * BLOCK + offset, threshold))
     return block * BLOCK + _find(weights, target)[0]
 
 
@@ -132,12 +136,12 @@ def sample(
     min_p: ndarray,
     uniform: ndarray,
     tokens: ndarray,
-    floors: ndarray,
+    thresholds: ndarray,
 ) -> None:
     for row in prange(len(logprobs)):
         if top_k[row] == 1:
             tokens[row] = np.argmax(logprobs[row])
-            floors[row] = logprobs[row, tokens[row]]
+            thresholds[row] = logprobs[row, tokens[row]]
         else:
-            floors[row] = _floor(logprobs[row], top_k[row], top_p[row], min_p[row])
-            tokens[row] = _draw(logprobs[row], floors[row], uniform[row])
+            thresholds[row] = _filter_threshold(logprobs[row], top_k[row], top_p[row], min_p[row])
+            tokens[row] = _draw(logprobs[row], thresholds[row], uniform[row])

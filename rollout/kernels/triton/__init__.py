@@ -7,7 +7,14 @@ import triton
 from torch import Tensor
 
 from rollout.errors import InvalidInput
-from rollout.kernels.interface import Batch, DenseLayer, ExpertWeights, LayerCache, Matrix, Routing
+from rollout.kernels.interface import (
+    DenseLayer,
+    ExpertWeights,
+    ForwardBatch,
+    LayerCache,
+    Matrix,
+    Routing,
+)
 from rollout.kernels.triton import (
     activation,
     attention,
@@ -98,7 +105,12 @@ class TritonKernels:
         return terms if as_terms else add_terms(terms, x.dtype)
 
     def attend(
-        self, queries: Tensor, cache: LayerCache, batch: Batch, window: int, softcap: float = 0.0
+        self,
+        queries: Tensor,
+        cache: LayerCache,
+        batch: ForwardBatch,
+        window: int,
+        softcap: float = 0.0,
     ) -> Tensor:
         return attention.attend(queries, cache, batch, window, softcap, self.is_exact)
 

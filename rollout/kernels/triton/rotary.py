@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rollout.kernels.interface import Batch, HeadNorm, LayerCache
+from rollout.kernels.interface import ForwardBatch, HeadNorm, LayerCache
 from rollout.kernels.triton.launch import ceil_div, launch, next_power_of_2, wait_for_inputs
 from rollout.kernels.triton.sums import load_terms, pairwise_sum, term_layout
 
@@ -83,7 +83,7 @@ def rotate_and_cache_kernel(
 
 
 def rotate_and_cache(
-    qkv: Tensor, angles: Tensor, norm: HeadNorm | None, cache: LayerCache, batch: Batch
+    qkv: Tensor, angles: Tensor, norm: HeadNorm | None, cache: LayerCache, batch: ForwardBatch
 ) -> Tensor:
     tokens, all_heads, size = qkv.shape[-3:]
     terms, term_stride = term_layout(qkv, dimensions=3)

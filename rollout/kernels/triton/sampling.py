@@ -15,7 +15,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rollout.kernels.interface import Drawn, Filters
+from rollout.kernels.interface import Filters, Sampled
 from rollout.kernels.triton.launch import ceil_div, launch, next_power_of_2, wait_for_inputs
 from rollout.kernels.triton.sums import pairwise_sum
 
@@ -235,10 +235,10 @@ def log_softmax(logits: Tensor, temperatures: Tensor) -> Tensor:
     return logits
 
 
-def sample(logits: Tensor, temperatures: Tensor, filters: Filters) -> Drawn:
+def sample(logits: Tensor, temperatures: Tensor, filters: Filters) -> Sampled:
     rows, (summaries, shape) = len(logits), _summarise(logits, temperatures)
     tokens = logits.new_empty(rows, dtype=torch.int64)
-    drawn = Drawn(tokens, logits.new_empty(rows), logits.new_empty(rows))
+    drawn = Sampled(tokens, logits.new_empty(rows), logits.new_empty(rows))
     launch(
         sample_kernel,
         (rows,),

@@ -32,7 +32,7 @@ class ProductTiling(Struct, frozen=True, array_like=True):
     ahead: int = 0  # columns to prefetch while the kernel before still runs
 
 
-class Entry(Struct, frozen=True, array_like=True):
+class TilingsUpTo(Struct, frozen=True, array_like=True):
     most_tokens: float  # for experts, on average for each
     tiling: ProductTiling
     prefers_cublas: bool = False  # where exactness was not asked for
@@ -43,9 +43,9 @@ class Product(Struct, frozen=True):
     rows: int
     columns: int
     splits: int  # of the columns; this decides the order of additions, so it is one for all batches
-    entries: list[Entry]  # ascending; the last also serves all larger batches
+    entries: list[TilingsUpTo]  # ascending; the last also serves all larger batches
 
-    def choose(self, tokens: float) -> Entry:
+    def choose(self, tokens: float) -> TilingsUpTo:
         for entry in self.entries:
             if tokens <= entry.most_tokens:
                 return entry
@@ -61,7 +61,7 @@ class AttentionTiling(Struct, frozen=True, array_like=True):
     swaps: bool = False  # a decode multiplies the transposes
 
 
-class Attention(Struct, frozen=True):
+class AttentionTilings(Struct, frozen=True):
     """`keys` decides the order of additions, so the first two must agree on it."""
 
     decode: AttentionTiling
@@ -71,7 +71,7 @@ class Attention(Struct, frozen=True):
 
 class Table(Struct, frozen=True):
     tuned_on: str
-    attention: Attention  # for heads of up to 128 features of 16 bits
+    attention: AttentionTilings  # for heads of up to 128 features of 16 bits
     products: list[Product]  # for weights of 16 bits
 
 
@@ -98,7 +98,7 @@ def _untuned_product(kind: Kind, rows: int, columns: int, item_size: int) -> Pro
     folding = msgspec.structs.replace(large, folds=True)
     is_dense = kind in ("linear", "gated")
     steps = [(16, small), (128, medium), (256, large), (math.inf, folding)]
-    return Product(kind, rows, columns, splits, [Entry(*step, is_dense) for step in steps])
+    return Product(kind, rows, columns, splits, [TilingsUpTo(*step, is_dense) for step in steps])
 
 
 @functools.cache
@@ -116,11 +116,11 @@ def for_product(kind: Kind, rows: int, columns: int, item_size: int) -> Product:
     return _product(current_chip().capability, kind, rows, columns, item_size)
 
 
-def for_attention(head_bytes: int) -> Attention:
+def for_attention(head_bytes: int) -> AttentionTilings:
     if head_bytes <= 256 and (table := _table(current_chip().capability)):
         return table.attention
     keys = 32 if head_bytes > 256 else 64  # more would spill registers
     # The exact tilings have fewer than 64 rows, so both use the same matrix instruction.
     narrow = AttentionTiling(16, keys, 4, 2)
     wide = AttentionTiling(32, 32, 8, 2) if head_bytes > 256 else AttentionTiling(64, 32, 4, 2)
-    return Attention(narrow, narrow, wide)
+    return AttentionTilings(narrow, narrow, wide)

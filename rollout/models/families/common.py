@@ -41,7 +41,8 @@ def attention(config: Any, window: int | None = None, **options: bool) -> Attent
 
 
 def window_by_layer_type(config: Any, index: int) -> int | None:
-    kind, window = config.layer_types[index], config.sliding_window
+    kind = config.layer_types[index]
+    window = config.sliding_window
     if kind == "full_attention":
         return None
     if kind != "sliding_attention" or not window:

@@ -9,6 +9,7 @@ UNSUPPORTED = (*EXPERT_KEYS, "mlp_bias")
 
 
 def layer(config: Any, index: int) -> LayerSpec:
-    window, bias = window_by_layer_type(config, index), config.attention_bias
+    window = window_by_layer_type(config, index)
+    bias = config.attention_bias
     mixer = attention(config, window, qkv_bias=bias, output_bias=bias, head_norm=True)
     return LayerSpec(mixer, DenseSpec(config.intermediate_size))

@@ -14,7 +14,8 @@ router = APIRouter(tags=["embeddings"])
 @router.put("/encode", include_in_schema=False)
 @router.put("/classify", include_in_schema=False)
 async def encode(request: Request, frontend: Ready) -> Response:
-    body, endpoint = await read_body(request, EncodeBody), endpoint_of(frontend)
+    body = await read_body(request, EncodeBody)
+    endpoint = endpoint_of(frontend)
     generation = await frontend.generate(call := body.to_call(endpoint))
     replies = [body.reply(result, endpoint) for result in await results_of(generation, request)]
     return Json(replies if call.is_batch else replies[0])
@@ -22,6 +23,7 @@ async def encode(request: Request, frontend: Ready) -> Response:
 
 @router.post("/v1/embeddings", openapi_extra=takes(EmbeddingsBody))
 async def embeddings(request: Request, frontend: Ready) -> Response:
-    body, endpoint = await read_body(request, EmbeddingsBody), endpoint_of(frontend)
+    body = await read_body(request, EmbeddingsBody)
+    endpoint = endpoint_of(frontend)
     generation = await frontend.generate(body.to_call(endpoint))
     return Json(body.reply(await results_of(generation, request), endpoint))

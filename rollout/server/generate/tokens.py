@@ -26,7 +26,8 @@ class TokenizeBody(Struct):
 
 @router.post("/tokenize", openapi_extra=takes(TokenizeBody))
 async def tokenize(request: Request, frontend: Ready) -> Response:
-    body, tokenizer = await read_body(request, TokenizeBody), frontend.model.tokenizer
+    body = await read_body(request, TokenizeBody)
+    tokenizer = frontend.model.tokenizer
     if tokenizer is None:
         raise InvalidInput("send token ids: the server was started with --skip-tokenizer-init")
     if body.messages is not None and body.prompt is None:

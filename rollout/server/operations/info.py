@@ -51,7 +51,9 @@ async def model_info(frontend: Ready) -> Response:
 @router.get("/server_info")
 @router.get("/get_server_info", include_in_schema=False)
 async def server_info(frontend: Ready) -> Response:
-    status, spec, load = frontend.engine.status, frontend.model.spec, frontend.load()
+    status = frontend.engine.status
+    spec = frontend.model.spec
+    load = frontend.load()
     state = "released" if status.released else "paused" if status.paused_since else "serving"
     resolved = {
         "model_path": frontend.updates.model_path,

@@ -21,11 +21,14 @@ async def health(frontend: Ready) -> Response:
 
 class _Metrics:
     def __init__(self, frontend: Frontend) -> None:
-        self._load, self._status = frontend.load(), frontend.engine.status
+        self._load = frontend.load()
+        self._status = frontend.engine.status
 
     def collect(self) -> Iterator[Metric]:
         # No labels: AReaL 0.3 takes a line's second space-separated field for the value.
-        load, status, totals = self._load, self._status, self._status.totals
+        load = self._load
+        status = self._status
+        totals = self._status.totals
         gauges = (
             ("sglang:num_running_reqs", "Requests in the batch", load["num_running_reqs"]),
             ("sglang:num_queue_reqs", "Requests queued or held", load["num_waiting_reqs"]),

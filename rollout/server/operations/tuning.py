@@ -91,7 +91,7 @@ async def set_internal_state(request: Request, frontend: Ready) -> Response:
             )
     limits |= at_launch | limits | changes
     await frontend.engine.call(
-        commands.Limit(limits["chunked_prefill_size"], limits["max_running_requests"])
+        commands.SetLimits(limits["chunked_prefill_size"], limits["max_running_requests"])
     )
     return Json([True] * frontend.settings.dp_size)
 
@@ -99,7 +99,8 @@ async def set_internal_state(request: Request, frontend: Ready) -> Response:
 @router.post("/configure_logging", openapi_extra=takes(LoggingBody))
 @router.get("/configure_logging", include_in_schema=False)
 async def configure_logging(request: Request, frontend: Ready) -> Response:
-    body, activity = await read_body(request, LoggingBody), frontend.activity
+    body = await read_body(request, LoggingBody)
+    activity = frontend.activity
     if body.log_requests is not None:
         activity.logs_requests = body.log_requests
     if body.log_requests_level is not None:

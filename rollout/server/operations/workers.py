@@ -25,7 +25,8 @@ async def list_workers(request: Request) -> Response:
 
 @router.post("/workers", openapi_extra=takes(WorkerBody))
 async def add_worker(request: Request) -> Response:
-    body, known = await read_body(request, WorkerBody), request.app.state.worker_url
+    body = await read_body(request, WorkerBody)
+    known = request.app.state.worker_url
     if body.worker_type != "regular":
         raise InvalidInput("worker_type: prefill and decode workers are not supported")
     if known not in (None, body.url):

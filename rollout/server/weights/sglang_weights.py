@@ -7,7 +7,7 @@ from msgspec import Meta, Struct
 
 from rollout.errors import InvalidInput
 from rollout.frontend.frontend import Frontend
-from rollout.frontend.updates import Bucket, Label, Policy
+from rollout.frontend.updates import Bucket, Label, UpdatePolicy
 from rollout.protocol import weight_commands
 from rollout.protocol.settings import Count
 from rollout.protocol.validation import convert
@@ -54,9 +54,9 @@ class CheckerBody(Struct):
     action: Literal["checksum"] = "checksum"
 
 
-def _policy(fields: dict[str, Any], partial: bool, strict: bool = True) -> Policy:
+def _policy(fields: dict[str, Any], partial: bool, strict: bool = True) -> UpdatePolicy:
     options = convert(fields, SglangOptions, strict=strict)
-    return Policy(
+    return UpdatePolicy(
         weight_version=options.weight_version,
         in_flight="abort" if options.abort_all_requests or options.allow_interrupt else "wait",
         partial=partial,

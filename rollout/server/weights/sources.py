@@ -17,13 +17,13 @@ from rollout.frontend.frontend import Frontend
 from rollout.frontend.updates import Bucket
 from rollout.protocol.validation import convert
 from rollout.protocol.weight_commands import Broadcast, Files
-from rollout.runtime.system import REST_PER_WORK, yield_to_generation
+from rollout.runtime.system import REST_PER_WORK, lower_thread_priority
 from rollout.server.http import bounded_body
 
 DEFAULT_GROUP = "weight_update_group"
 WRITE_BYTES = 2**22  # of an upload, gathered for each write to its file
 
-_writers = ThreadPoolExecutor(4, initializer=yield_to_generation)
+_writers = ThreadPoolExecutor(4, initializer=lower_thread_priority)
 
 _SEND_SAFETENSORS = (
     "send safetensors bytes as application/octet-stream, with options in the query string; "
@@ -105,9 +105,13 @@ async def save_upload(request: Request, file: Any, frontend: Frontend) -> Files:
 
 async def _save(request: Request, file: Any, frontend: Frontend) -> bytes:
     """Write the body to `file` and return its first bytes."""
-    head, size, pending = b"", 0, list[bytes]()
-    loop, timeout = asyncio.get_running_loop(), frontend.settings.weight_update_timeout
-    rested_at, most = time.thread_time(), frontend.started.update_bytes
+    head = b""
+    size = 0
+    pending = list[bytes]()
+    loop = asyncio.get_running_loop()
+    timeout = frontend.settings.weight_update_timeout
+    rested_at = time.thread_time()
+    most = frontend.started.update_bytes
     try:
         async with asyncio.timeout(timeout) as deadline:
             async for chunk in bounded_body(request, most, "--max-update-bytes"):
@@ -120,7 +124,9 @@ async def _save(request: Request, file: Any, frontend: Frontend) -> bytes:
                         await asyncio.sleep(
                             min(REST_PER_WORK * (time.thread_time() - rested_at), 0.02)
                         )
-                    size, pending, rested_at = 0, [], time.thread_time()
+                    size = 0
+                    pending = []
+                    rested_at = time.thread_time()
                 deadline.reschedule(loop.time() + timeout)
         file.writelines(pending)
         file.flush()

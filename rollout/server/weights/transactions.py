@@ -8,7 +8,7 @@ from msgspec.structs import asdict
 
 from rollout.errors import InvalidInput, name_some
 from rollout.frontend.frontend import Frontend
-from rollout.frontend.updates import Policy, UpdateOptions
+from rollout.frontend.updates import UpdateOptions, UpdatePolicy
 from rollout.protocol.commands import Switched
 from rollout.protocol.validation import convert
 from rollout.server.http import Json, Ready, read_fields, success
@@ -30,11 +30,11 @@ def update_reply(frontend: Frontend, switched: Switched | None) -> dict[str, Any
     return {"success": True, "message": message} | asdict(outcome)
 
 
-def _policy(fields: dict[str, Any], others: set[str], strict: bool = True) -> Policy:
+def _policy(fields: dict[str, Any], others: set[str], strict: bool = True) -> UpdatePolicy:
     # A misspelt `checksum` or `in_flight` must not pass for a default.
     if unknown := sorted(fields.keys() - others - set(UpdateOptions.__struct_fields__)):
         raise InvalidInput(f"unknown fields: {name_some(unknown)}")
-    return Policy(**asdict(convert(fields, UpdateOptions, strict=strict)))
+    return UpdatePolicy(**asdict(convert(fields, UpdateOptions, strict=strict)))
 
 
 def _refuse_query(request: Request) -> None:

@@ -8,7 +8,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from rollout.engine.scheduling.core import Core
+from rollout.engine.scheduling.core import EngineCore
 from rollout.engine.scheduling.plan import ChunkResult
 from rollout.engine.scheduling.scheduler import Scheduler
 from rollout.engine.scheduling.speculation import Costs, Speculation
@@ -84,7 +84,7 @@ class Traffic(RuleBasedStateMachine):
     def start(self, pages, budget, running, overlaps, speculates, share):
         scheduler = Scheduler(pages, budget, running, share)
         speculation = Speculation(scheduler, 8, Costs(500, 1000)) if speculates else None
-        self.core = Core(FakeRunner(budget), scheduler, None, overlaps, None, speculation)
+        self.core = EngineCore(FakeRunner(budget), scheduler, None, overlaps, None, speculation)
         self.open, self.made, self.kept, self.keys = {}, {}, set(), 0
         self.history, self.switching = [[0] * 40, [0] * 20 + [1] * 20], None
 
@@ -175,7 +175,7 @@ def test_a_blocked_queue_does_not_match_its_head_at_every_step():
     scheduler, matched = Scheduler(pages=10, budget=200, max_running=8), []
     match = scheduler.cache.match
     scheduler.cache.match = lambda tokens, salt: matched.append(tokens[0]) or match(tokens, salt)
-    core = Core(FakeRunner(200), scheduler)
+    core = EngineCore(FakeRunner(200), scheduler)
     core.submit([Request(key, [key] * 80, SamplingParams(), key, 60) for key in (5, 6)])
     while core.can_step:
         core.step()
@@ -184,7 +184,7 @@ def test_a_blocked_queue_does_not_match_its_head_at_every_step():
 
 
 def test_a_blocked_sample_is_admitted_once_its_sibling_has_computed_their_prompt():
-    core = Core(FakeRunner(32), Scheduler(pages=10, budget=32, max_running=8))
+    core = EngineCore(FakeRunner(32), Scheduler(pages=10, budget=32, max_running=8))
     core.submit([Request(key, [5] * 97, SamplingParams(), key, 9) for key in range(2)])
     for _ in range(4):
         core.step()

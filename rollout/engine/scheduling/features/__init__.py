@@ -18,7 +18,8 @@ def features_of(
     request: Request, vocabulary: Vocabulary | None, grammars: Grammars | None
 ) -> list[Feature]:
     """Raises `InvalidInput` if the request's earlier tokens do not follow its grammar."""
-    params, features = request.params, list[Feature]()
+    params = request.params
+    features = list[Feature]()
     if request.images:
         features.append(ImageInputs(request.images))
     if request.adapter:

@@ -24,7 +24,8 @@ class PromptScores(Feature):
         self.can_plan_ahead = self.first_needed is None
 
     def add_to(self, chunk: Chunk) -> None:
-        first, end = self.first_needed, chunk.start + len(chunk.tokens)
+        first = self.first_needed
+        end = chunk.start + len(chunk.tokens)
         if first is not None and first < end:
             chunk.scoring = ScoringTask(first - chunk.start, self._prompt[first + 1 : end + 1])
 

@@ -10,14 +10,19 @@ whatever else shares its tile.
 import torch
 from torch import Tensor
 
-from rollout.kernels.interface import Batch, LayerCache
+from rollout.kernels.interface import ForwardBatch, LayerCache
 from rollout.kernels.triton import tiles
 from rollout.kernels.triton.attention import decode, prefill
 from rollout.kernels.triton.attention.softmax import Problem
 
 
 def attend(
-    queries: Tensor, cache: LayerCache, batch: Batch, window: int, softcap: float, is_exact: bool
+    queries: Tensor,
+    cache: LayerCache,
+    batch: ForwardBatch,
+    window: int,
+    softcap: float,
+    is_exact: bool,
 ) -> Tensor:
     out = torch.empty_like(queries)
     problem = Problem(queries, cache, batch, window, softcap, out)

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rollout.kernels.interface import Batch
+from rollout.kernels.interface import ForwardBatch
 from rollout.kernels.triton.attention.softmax import count_splits, split_constants, split_start
 from rollout.kernels.triton.launch import ceil_div, launch
 from rollout.protocol.constants import PAGE_SIZE
@@ -108,7 +108,7 @@ def share_kernel(
     tl.store(record + 6, tl.minimum(latest + 1, end), leads)
 
 
-def find_tiles(batch: Batch, per_tile: int) -> Tiles:
+def find_tiles(batch: ForwardBatch, per_tile: int) -> Tiles:
     table_width, constants = batch.page_table.shape[1], split_constants()
     splits, decodes = count_splits(table_width * PAGE_SIZE, *constants.values()), batch.decodes
     order = batch.tokens.new_empty((splits, decodes), dtype=torch.int32)

@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rollout.kernels.interface import Batch, LayerCache
+from rollout.kernels.interface import ForwardBatch, LayerCache
 from rollout.kernels.triton.launch import next_power_of_2
 from rollout.protocol.constants import PAGE_SIZE
 
@@ -41,7 +41,7 @@ def count_splits(context: int, shortest: int, per_doubling: int) -> int:
 class Problem:
     queries: Tensor  # [tokens, heads, size]
     cache: LayerCache  # each [KV indices, kv_heads, size]
-    batch: Batch
+    batch: ForwardBatch
     window: int
     softcap: float
     out: Tensor

@@ -13,7 +13,7 @@ from rollout.errors import InvalidInput
 from rollout.protocol.messages import Grammar
 
 CACHED_GRAMMARS = 256
-FRESH_SECONDS = 120  # kept at least this long, to last from compilation to its request
+FRESH_SECONDS = 120  # the least time in the cache: from compilation to its request
 SLOWEST_MASK_SECONDS = 0.25
 STACK_BYTES = 2**29  # for threads that compile: llguidance recurses along a schema's references
 

@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: install demo test lint soak package-check conformance kernel-report gpu-check gpu-tune nccl-check gpu-test
+.PHONY: install demo test test-all lint soak package-check conformance kernel-report gpu-check gpu-tune nccl-check gpu-test
 
 install: $(INSTALLED)
 
@@ -13,16 +13,21 @@ $(INSTALLED): pyproject.toml constraints.txt
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[train,ray,dev]'
 	touch $@
 
-# Both are sized for a CPU, where trainer and server can share the machine.
-demo test: export CUDA_VISIBLE_DEVICES :=
+# These are sized for a CPU, where trainer and server can share the machine.
+demo test test-all: export CUDA_VISIBLE_DEVICES :=
 
 demo: install
 	$(BIN)/python examples/interrupt_and_update.py
 	$(BIN)/torchrun --master-addr 127.0.0.1 examples/grpo.py --config configs/grpo-smollm2.yaml \
 		--output "$$(mktemp -d -t rollout-demo-XXXXXX)" --set steps=6 held_out=128 save_every=0
 
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+
 test: install
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+	$(PYTEST) -m 'not slow'
+
+test-all: test
+	$(PYTEST) -m slow
 
 soak: install
 	CUDA_VISIBLE_DEVICES= $(BIN)/python -m tests.soak

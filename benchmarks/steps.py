@@ -24,15 +24,15 @@ PARTS = {
     "attention": ["attend"],
     "rotary": ["rotate_and_cache"],
     "norm, SiLU": ["add_norm", "gated_silu"],
-    "sampling": ["log_softmax", "sample"],
+    "sampling": ["sample"],
 }
 ROUNDS = 15
 
 
 def timed(function, spent, part):
-    def call(*args):
+    def call(*args, **options):
         began = time.perf_counter()
-        result = function(*args)
+        result = function(*args, **options)
         spent[part] += time.perf_counter() - began
         return result
 

@@ -4,7 +4,11 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 from tests.trainer_bridge.test_deepspeed import ENVIRONMENT, ROOT
+
+pytestmark = pytest.mark.slow
 
 
 def run_check(*arguments):

@@ -9,6 +9,8 @@ import pytest
 
 from tests.trainer_bridge.test_deepspeed import ENVIRONMENT, ROOT
 
+pytestmark = pytest.mark.slow
+
 
 def in_own_network(script, *arguments):
     """Nothing that the script starts can reach or be reached from this machine's network."""

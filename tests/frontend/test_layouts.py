@@ -14,6 +14,8 @@ from tests.support.models import gap, logprobs_of, make_model, random_ids, save_
 from tests.support.server import ENDLESS, Server, background, finish, pairs, wait_until
 from trainer_bridge import RolloutClient, WeightSync
 
+pytestmark = pytest.mark.slow
+
 PROMPTS = [random_ids(40) + random_ids(length, length) for length in (1, 9, 30, 77)]
 FIXED = {"max_new_tokens": 20, "ignore_eos": True, "sampling_seed": 3}
 # Ranks, replicas and KV heads. With one KV head, or with four ranks, the heads are copied.

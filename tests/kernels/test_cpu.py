@@ -85,6 +85,7 @@ def test_draws_follow_the_distribution():
 
 
 @pytest.mark.skipif(PANEL == 16, reason="this machine has that width, so the other tests use it")
+@pytest.mark.slow
 def test_linear_at_the_narrower_vector_width():
     narrow = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c"}
     command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", "test_linear and dtype0"]

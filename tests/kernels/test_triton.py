@@ -13,7 +13,7 @@ from rollout.kernels.triton import experts, sampling
 from rollout.kernels.triton.attention import sharing, softmax
 from rollout.kernels.triton.matmul import matmul
 from rollout.kernels.triton.sums import add_terms
-from rollout.kernels.triton.tiles import Attention, AttentionTiling, ProductTiling
+from rollout.kernels.triton.tiles import AttentionTiling, AttentionTilings, ProductTiling
 from tests.kernels import cases
 from tests.kernels.cases import CUTS, as_matrix, attention_case, random_weight, run_attention
 from tests.support.device import DEVICE, ON_GPU
@@ -50,7 +50,7 @@ def short_splits(monkeypatch):
 
     def use(**decode):
         wide = AttentionTiling(64, 32, 4, 2)
-        tilings = Attention(AttentionTiling(16, 32, 4, 2, **decode), wide, wide)
+        tilings = AttentionTilings(AttentionTiling(16, 32, 4, 2, **decode), wide, wide)
         monkeypatch.setattr("rollout.kernels.triton.tiles.for_attention", lambda _: tilings)
 
     use()
@@ -129,6 +129,7 @@ DECODES = [(0, 1), (63, 64), (64, 65), (150, 151)]
         (20, 1, 24, 10**6, torch.float16, True, 2.0),
     ],
 )
+@pytest.mark.slow
 def test_rotary_and_attention(
     spans, heads, kv_heads, size, window, dtype, is_exact, softcap, short_splits
 ):
@@ -152,6 +153,7 @@ def test_a_long_decode_with_the_real_splits(window):
         (2, 1, 10**6, torch.float16, True),
     ],
 )
+@pytest.mark.slow
 def test_attention_has_the_same_bits_whoever_shares_its_pages(
     seed, heads, window, dtype, swaps, ordered_dots, short_splits
 ):

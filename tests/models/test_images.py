@@ -136,6 +136,7 @@ def test_bad_pictures(qwen, tmp_path):
 
 
 @cpu_only
+@pytest.mark.slow
 def test_smolvlm_names_a_colour_fetched_from_an_allowed_host(tmp_path):
     from functools import partial
     from http.server import HTTPServer, SimpleHTTPRequestHandler

@@ -59,6 +59,7 @@ def test_lines_and_summary(run, server, a, tmp_path, capsys):
     assert figures["pass@4"] == len({x["index"] for x in lines if x["reward"]}) / 4
 
 
+@pytest.mark.slow
 def test_a_killed_run_finishes_with_the_same_lines(run, a, files, tmp_path):
     flags, output = ["--n", "24", "--max-new-tokens", "150"], tmp_path / "out.jsonl"
     assert run(*flags, "--output", str(tmp_path / "unbroken.jsonl")) == 0

@@ -10,6 +10,8 @@ from schemathesis import GenerationMode
 
 from tests.support.server import Server
 
+pytestmark = pytest.mark.slow
+
 JOIN = "/init_weights_update_group"
 # Few made-up bodies hold a usable prompt, so half of the calls get one, and reach the engine.
 PROMPTS = {

@@ -134,6 +134,7 @@ def test_a_full_queue_says_when_to_come_back_and_the_bridge_does(small):
         assert len(many.result()) == 10 and all(each.result() for each in held)
 
 
+@pytest.mark.slow
 def test_4096_connections_at_once(server):
     count = 4096
     body = json.dumps(server.body([5], max_new_tokens=2, ignore_eos=True))

@@ -94,6 +94,7 @@ def test_what_outlasts_the_drain_goes_on_elsewhere_and_loses_nothing(a, server):
         assert sorted(set(sample.result().versions)) == ["0", "a"]
 
 
+@pytest.mark.slow
 def test_every_node_works_through_a_drain_and_exits_with_0(a):
     layout = ["--tp-size", "2", "--nnodes", "2", "--dist-init-addr", f"127.0.0.1:{free_port()}"]
     layout += ["--drain-timeout", "100"]
@@ -119,6 +120,7 @@ def test_every_node_works_through_a_drain_and_exits_with_0(a):
     ("fault", "cause"),
     [("kill", "signal 9"), ("stall", "stuck"), ("break_the_step", "exited with status 1")],
 )
+@pytest.mark.slow
 def test_a_failed_engine_fails_its_waiters_and_the_server(a, fault, cause):
     def call(hook, **params):
         fields = {"custom_logit_processor": hook}

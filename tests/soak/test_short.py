@@ -1,4 +1,8 @@
+import pytest
+
 from tests.soak.run import soak
+
+pytestmark = pytest.mark.slow
 
 HAPPENINGS = """
     disconnects, slow readers, refused requests, refused updates, killed trainers, interrupts,

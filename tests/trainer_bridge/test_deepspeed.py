@@ -15,6 +15,8 @@ from rollout.cli import main
 from tests.support.group import free_port
 from tests.support.server import wait_until
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 ENVIRONMENT = {
     "DS_ACCELERATOR": "cpu",

@@ -81,7 +81,7 @@ def test_a_group_about_to_expire_is_awaited_or_dropped_and_counted(client, sync,
         sync.push()
         if not drop_stale:
             wait_until(
-                lambda: sum(bool(s.group) for s in stream._producer._slots.copy().values()) == 3
+                lambda: sum(bool(s.group) for s in stream._producer._pending.copy().values()) == 3
             )
             threading.Timer(0.2, gate.set).start()
         assert (0 in stream.next_batch(groups=2).group_ids) != drop_stale
@@ -195,6 +195,7 @@ def test_episodes_end_by_themselves_by_their_budget_or_by_their_timeout(client, 
     assert batch.compare(trainer_logprobs(policy, batch)) < 1e-3
 
 
+@pytest.mark.slow
 def test_with_no_current_server_next_batch_pushes_again_or_raises(a, policy):
     with Server(a.path) as first, RolloutClient(first.url, timeout=3) as client:
         WeightSync(client, policy)

@@ -13,7 +13,7 @@ from rollout.errors import InvalidInput
 from rollout.protocol.messages import Grammar
 
 CACHED_GRAMMARS = 256
-FRESH_SECONDS = 120  # the least time in the cache: from compilation to its request
+FRESH_SECONDS = 120  # the least time cached, to last until its request comes
 SLOWEST_MASK_SECONDS = 0.25
 STACK_BYTES = 2**29  # for threads that compile: llguidance recurses along a schema's references
 
@@ -26,7 +26,7 @@ class Constraint:
         self.mask = b""  # a bit per token, the lowest first
 
     def push(self, tokens: list[int]) -> str | None:
-        """Advance past `tokens` and update the mask. Returns an error's message, if there is one."""
+        """Advance past `tokens` and update the mask. Returns an error message, or None."""
         began = time.thread_time()
         if not tokens or self._matcher.consume_tokens(tokens):
             self.mask = self._matcher.compute_bitmask()

@@ -204,6 +204,7 @@ def test_the_step_that_sizes_the_pool_is_the_largest_and_runs(a, budget, sequenc
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-3), ("float16", 3e-2)])
+@pytest.mark.slow
 def test_the_whole_server_on_triton_matches_transformers(tmp_path, dtype, tolerance):
     windowed = {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1}
     old, new = (

@@ -4,6 +4,7 @@ import copy
 import functools
 from dataclasses import dataclass, field
 
+import pytest
 import torch
 from hypothesis import settings
 from hypothesis import strategies as st
@@ -11,6 +12,8 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_stat
 
 from tests.support.models import gap, logprobs_of, random_ids
 from tests.support.server import background, pairs
+
+pytestmark = pytest.mark.slow
 
 PROMPT = random_ids(40)
 TAGS = st.sets(st.sampled_from(["weights", "kv_cache", "cuda_graph"]), min_size=1)

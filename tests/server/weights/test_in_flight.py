@@ -132,6 +132,7 @@ def test_old_kv_is_never_a_cache_hit_even_if_its_request_ends_later(server, serv
     assert pairs(reply) == pairs(server_b.generate(prompt, **PROBE))
 
 
+@pytest.mark.slow
 def test_clients_that_resend_at_once_through_a_hundred_updates(server, a, b):
     done = threading.Event()
 

@@ -29,6 +29,7 @@ def test_each_gate_holds_requests_and_waking_keeps_the_newest_weights(server, se
 
 
 @cpu_only
+@pytest.mark.slow
 def test_released_memory_returns_to_the_system(tmp_path):
     wide = {"num_key_value_heads": 4, "head_dim": 512, "intermediate_size": 30000}
     model = make_model("llama", **wide)

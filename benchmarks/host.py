@@ -154,5 +154,12 @@ def main():
 
 
 if __name__ == "__main__":
-    role = sys.argv[1] if sys.argv[1:] else None
-    main() if role is None else as_server() if role == "serve" else as_worker()
+    match sys.argv[1:]:
+        case []:
+            main()
+        case ["serve"]:
+            as_server()
+        case [placement] if placement.startswith("{"):
+            as_worker()
+        case _:
+            raise SystemExit(__doc__)

@@ -25,7 +25,7 @@ class Connection:
 
     client: AsyncRolloutClient
     fleet: Fleet
-    loop: LoopThread  # the two above may be used only on this
+    loop: LoopThread  # use the client and the fleet only from this event loop
     # While a `WeightSync` is open: a collective call that brings servers up to date if they have
     # restarted or missed a push. A stream calls it when no server is left.
     push_again: Callable[[], object] | None = None

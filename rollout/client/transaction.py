@@ -58,7 +58,7 @@ class FleetTransaction:
         return expected is not None and expected.adapter is not None and all(are_current)
 
     async def begin(self) -> None:
-        """Before `stage`. A push of an adapter alone needs neither."""
+        """Open a transaction on each server."""
 
         async def begin_on(server: RemoteServer) -> None:
             await server.call("POST", "/abort_weight_update")  # what a dead trainer left open

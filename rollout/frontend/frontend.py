@@ -78,7 +78,7 @@ class Frontend:
         self.is_ready = True
 
     async def drain(self) -> None:
-        """Requests that outlast the timeout end as interrupted, so clients can resume elsewhere."""
+        """Let requests finish, and interrupt those that outlast the timeout."""
         self.is_draining = True
         deadline = time.monotonic() + self.settings.drain_timeout
         await self.engine.call(commands.Drain())
@@ -172,7 +172,7 @@ class Frontend:
     async def submit(
         self, requests: list[LiveRequest], is_bounded: bool = False, with_resumed_text: bool = False
     ) -> Generation:
-        """Grammars compile first, so that a bad one is refused before anything starts."""
+        """Start the requests. Grammars compile first, so that a bad one starts none."""
         constrained = [live.request for live in requests if live.request.grammar]
         for grammar, earlier in {(each.grammar, tuple(each.earlier)) for each in constrained}:
             assert grammar is not None

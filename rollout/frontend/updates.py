@@ -39,7 +39,7 @@ class UpdateOptions(Struct, frozen=True, kw_only=True):
 class UpdatePolicy(UpdateOptions, frozen=True, kw_only=True):
     """The options, and what SGLang's routes add to them."""
 
-    frozen: Literal["recompute", "keep"] | None = None  # for `wait`, if a pause blocks requests
+    frozen: Literal["recompute", "keep"] | None = None  # what `wait` does with paused requests
     interrupted_as: Literal["abort", "length"] = "abort"
     warn_if_partial: bool = False
 

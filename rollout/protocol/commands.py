@@ -132,7 +132,7 @@ class DropAdapter(Command):
 class Switch(Command):  # Switched
     version: str | None
     in_flight: InFlight
-    frozen: Literal["recompute", "keep"] | None = None  # for `wait`, if nothing can finish
+    frozen: Literal["recompute", "keep"] | None = None  # what `wait` does with paused requests
     interrupted_as: Literal["abort", "length"] = "abort"
 
     @property

@@ -52,7 +52,7 @@ class GenerateCall(Struct, frozen=True):
 
     prompts: list[PromptCall]
     is_batch: bool = False  # they came as a list, so an error says which one is at fault
-    has_one_rid: bool = True  # the samples' ids are then numbered through the whole call
+    has_one_rid: bool = True  # for the whole call, whose samples are then rid_0, rid_1 and so on
     session: SessionParams | None = None
     server_id: str | None = None  # the call is refused if the server has restarted since
     includes_resumed_text: bool = False

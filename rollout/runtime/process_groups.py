@@ -22,8 +22,8 @@ from rollout.runtime.threads import on_daemon_thread
 _HOST = "NCCL_HOSTID"
 # torch gives each NCCL group a watchdog, which by default ends the process on a failure.
 _GENTLE_WATCHDOG = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "2", "TORCH_NCCL_ENABLE_MONITORING": "0"}
-# Even a gentle one raises an alarm for the whole process, on which a trainer's own group aborts it
-# eight minutes later. A group with blocking waits has no watchdog.
+# Even a watchdog that spares the process flags the failure for all of it, and a trainer's own group
+# then aborts eight minutes later. A group with blocking waits has no watchdog.
 _NO_WATCHDOG = {"TORCH_NCCL_BLOCKING_WAIT": "1"}
 _environment_lock = threading.Lock()
 

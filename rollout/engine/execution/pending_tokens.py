@@ -45,7 +45,7 @@ class PendingTokens:
     def add_details(
         self, index: int, row: Tensor, wanted: Logprobs, threshold: Tensor | None = None
     ) -> None:
-        """Row by row: with one `topk` for the batch, the order of ties would depend on it."""
+        """Record one row's details. With one `topk` for all rows, ties would depend on the batch."""
         details = self._details.setdefault(index, _Details())
         if wanted.top:
             details.top = tuple(map(download, row.topk(wanted.top)))

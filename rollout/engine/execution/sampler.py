@@ -28,6 +28,13 @@ def _floats(values: Collection[float], beside: Tensor) -> Tensor:
     return upload(list(values), np.float32, beside.device)
 
 
+def _is_adjusted(task: SamplingTask) -> bool:
+    """Whether `_adjust` has anything to do. Most rows skip it, so a new step is listed here too."""
+    return bool(
+        task.counts or task.params.logit_bias or task.stop_ids or task.mask or task.processor
+    )
+
+
 def _adjust(logits: Tensor, task: SamplingTask, position: int, processors: Processors) -> None:
     """Change one row in place. Each operation rounds once, so the result is the same anywhere."""
     params = task.params
@@ -98,7 +105,7 @@ def sample(
 
     unmasked = logprobs_of([index for index, each in enumerate(wanted) if each.unmasked])
     for index, task in enumerate(tasks):
-        if task.counts or task.params.logit_bias or task.stop_ids or task.mask or task.processor:
+        if _is_adjusted(task):
             _adjust(logits[index], task, positions[index], processors)
     detailed = logprobs_of([index for index, each in enumerate(wanted) if has_details(each)])
     drawn = kernels.sample(logits, temperatures, filters)

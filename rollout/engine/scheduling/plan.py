@@ -58,7 +58,7 @@ class Chunk(Struct, array_like=True, gc=False):
     # sampled. `tokens` then begins with a placeholder.
     pending_row: int | None = None
 
-    # Each of the following is set by the file in `features/` that is named for it.
+    # Optional inputs and outputs, which the features in `features/` set.
     drafts: int = 0  # `tokens` ends with so many, and a token is sampled after each of them too
     scoring: ScoringTask | None = None
     adapter: int = 0  # a LoRA adapter's key, or 0

@@ -33,7 +33,8 @@ class Scheduler:
         # The queue's head if it did not fit, and how many pages it could share with running
         # sequences. This saves matching its prefix again at every step.
         self._blocked: tuple[Sequence, int] | None = None
-        self._free_slots: list[int] = []  # these and the running sequences' are 0, 1, 2 and so on
+        # Released rows of the page table. If there are none, the next row is `len(running)`.
+        self._free_slots: list[int] = []
 
     @property
     def sequences(self) -> list[Sequence]:
@@ -54,7 +55,7 @@ class Scheduler:
                 break
             sequence = self.running[index]
             length = sequence.length
-            if length == sequence.longest and sequence.pending_row is not None:
+            if length == sequence.max_length and sequence.pending_row is not None:
                 index += 1  # its last token is on the way
             elif length <= len(sequence.pages) * PAGE_SIZE or self._grow(sequence):
                 end = min(length, sequence.computed + budget)

@@ -42,7 +42,7 @@ class Sequence:
         self.request = request
         self.features = features
         self.tokens = list(request.prompt)
-        self.longest = len(request.prompt) + request.max_new_tokens
+        self.max_length = len(request.prompt) + request.max_new_tokens
         self.finish: Finish | None = None
         self.salt = tuple(part for feature in features for part in feature.salt)
         self.can_cache = all(feature.can_cache for feature in features)
@@ -51,7 +51,7 @@ class Sequence:
         self.computed = 0  # leading tokens that have been through the model
         self.slot = -1  # its row in the runner's page table, while it runs
         self.pages: list[int] = []
-        self.sent_pages = 0  # leading pages that the runner's table has right
+        self.sent_pages = 0  # leading pages already sent to the runner's page table
         self.published = 0  # leading pages that are in the prefix cache
         self.shared = 0  # leading tokens whose pages another sequence wrote
         self.epoch = -1  # the prefix cache's, at admission
@@ -62,10 +62,10 @@ class Sequence:
         # A resumed sample's output began before the end of this request's prompt.
         params = request.params
         own_start = len(request.prompt) - request.resumed_tokens
-        self._shortest = own_start + params.min_new_tokens
+        self._min_length = own_start + params.min_new_tokens
         self._sampling = SamplingTask(params, request.seed)
         if params.min_new_tokens:
-            self._sampling = SamplingTask(params, request.seed, request.stop_ids, self._shortest)
+            self._sampling = SamplingTask(params, request.seed, request.stop_ids, self._min_length)
         self._adapter_version = request.adapter.version if request.adapter else None
         self._version = ""  # of the weights that sampled the tokens being absorbed
         self._unreported: list[Token] = []
@@ -93,7 +93,7 @@ class Sequence:
         return min([*needed, len(self.tokens) - 1])
 
     def restart(self) -> None:
-        """One set of weights must compute all that is reported of a prompt, and sample after it."""
+        """Drop what was reported of the prompt, so that new weights compute all of it again."""
         if not self.new_tokens:
             for feature in self.features:
                 feature.restart()
@@ -147,11 +147,11 @@ class Sequence:
         stop = None
         for feature in self.features:
             stop = feature.on_token(token.id) or stop
-        if stop and len(self.tokens) >= self._shortest:
+        if stop and len(self.tokens) >= self._min_length:
             self.finish = stop
         elif token.id in self.request.stop_ids:
             self.finish = Finish("stop", matched=token.id)
-        elif len(self.tokens) == self.longest:
+        elif len(self.tokens) == self.max_length:
             self.finish = Finish("length")
 
     def report(self, current_version: str) -> Output:

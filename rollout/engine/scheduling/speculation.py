@@ -140,7 +140,7 @@ class Speculation:
         for sequence, chunk in plan.items():
             if (guesser := self._guessers.get(sequence)) and chunk.sampling:
                 guesser.learn()
-                most = min(self._most, sequence.longest - sequence.length - 1)
+                most = min(self._most, sequence.max_length - sequence.length - 1)
                 pending = sequence.length - len(sequence.tokens)
                 guess = guesser.guess(most + pending)[pending:]
                 offers += [(chance, token, sequence) for token, chance in guess]

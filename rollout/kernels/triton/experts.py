@@ -84,7 +84,7 @@ def group_kernel(
     BLOCK: tl.constexpr,
     OVERLAPS: tl.constexpr,
 ) -> None:
-    """One program for each expert. All count all pairs, so none has to wait for another."""
+    """A program for each expert. Each scans all (token, expert) pairs, so none has to wait."""
     wait_for_inputs(OVERLAPS)
     expert, experts, block = tl.program_id(0), tl.arange(0, PADDED), tl.arange(0, BLOCK)
     counts = tl.zeros([PADDED], tl.int32)
@@ -142,7 +142,7 @@ def expert_matmul_kernel(
 
 
 def mix(x: Tensor, weights: ExpertWeights, routing: Routing, tiling: ProductTiling) -> Tensor:
-    """Terms: [choices, tokens, hidden]."""
+    """The experts' weighted outputs, not yet summed: [choices, tokens, hidden]."""
     chosen, gates = routing.experts.T.contiguous(), routing.gates.T.contiguous()
     pairs, hidden = chosen.numel(), x.shape[1]
     most_tiles = min(pairs, pairs // tiling.tokens + weights.count)

@@ -1,4 +1,7 @@
-"""What only some requests ask for. Each feature has a file here, and a line in `features_of`."""
+"""What only some requests ask for. Each feature has a file here, and a line in `features_of`.
+
+Only `Drafts` is attached elsewhere, by `Speculation.join`.
+"""
 
 from rollout.engine.scheduling.features.grammar import GrammarMask
 from rollout.engine.scheduling.features.hidden_states import HiddenStates

@@ -15,7 +15,7 @@ ALLOWED = {
     "__init__": {"api", "data"},
     "__main__": {"cli"},
     "cli": {"server", "offline", "frontend"},
-    "server": {"dialects", "frontend", "text", "data"},
+    "server": {"dialects", "frontend", "checkpoint", "text", "data"},
     "dialects": {"text", "data"},
     "offline": {"api", "frontend", "client", "data"},
     "api": {"frontend", "data"},

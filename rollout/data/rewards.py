@@ -1,8 +1,5 @@
-"""Reward functions: the built-in ones, finding a user's, and running one safely."""
+"""Reward functions: the built-in ones, and finding a user's."""
 
-import asyncio
-import contextlib
-import inspect
 import math
 import re
 from collections.abc import Awaitable, Callable, Mapping
@@ -12,14 +9,12 @@ from typing import Any
 
 from rollout.data.prompts import Row, find_column
 from rollout.data.sample import Sample
-from rollout.errors import InvalidInput, RolloutError
+from rollout.errors import InvalidInput
 from rollout.runtime.plugins import load_function
-from rollout.runtime.threads import on_daemon_thread
 
 Reward = Callable[[Sample, Row], float | Awaitable[float]]
 
 ANSWER_KEYS = ("answer", "reward_model.ground_truth")  # the second is verl's
-MOST_AT_ONCE = 32
 
 _DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d{1,100})(?:\.\d{1,100})?|\.\d{1,100}"
 _NUMBER = re.compile(rf"(?:(?<![\w)])-)?(?:{_DIGITS})(?:[eE][-+]?\d{{1,3}}|/[1-9]\d{{0,99}})?")
@@ -101,42 +96,3 @@ def find_reward(name: str, answer_key: str | None = None) -> Reward:
     if ":" not in name:
         raise InvalidInput(f"--reward {name!r}: use exact_match, numeric or module:function")
     return load_function(name, "--reward")
-
-
-class Scorer:
-    """Runs a reward off the event loop. One that crashes or hangs is an error, never a score."""
-
-    def __init__(self, reward: Reward, timeout: float) -> None:
-        self._reward = reward
-        self._timeout = timeout
-        self._slots = asyncio.Semaphore(MOST_AT_ONCE)
-
-    async def score(self, sample: Sample, row: Row, where: str) -> float:
-        async with self._slots:
-            try:
-                async with asyncio.timeout(self._timeout) as limit:
-                    running = on_daemon_thread(lambda: self._reward(sample, row))
-                    value = await asyncio.wrap_future(running)
-                    value = await contained(value) if inspect.isawaitable(value) else value
-            except Exception as error:
-                hung = f"took over {self._timeout:g} seconds"
-                what = hung if limit.expired() else f"raised {error!r}"
-                raise RolloutError(f"the reward {what} on {where}") from error
-        return checked_reward(value, where)
-
-
-async def contained(work: Awaitable[Any]) -> Any:
-    """Await a user's code, whose `sys.exit` or stray cancellation must not end our event loop."""
-    try:
-        return await work
-    except (SystemExit, asyncio.CancelledError) as error:
-        if (task := asyncio.current_task()) and task.cancelling():
-            raise
-        raise RuntimeError(repr(error)) from error
-
-
-def checked_reward(value: Any, where: str) -> float:
-    with contextlib.suppress(TypeError, ValueError, RuntimeError, OverflowError):
-        if not isinstance(value, str) and math.isfinite(float(value)):
-            return float(value)
-    raise RolloutError(f"the reward returned {value!r:.60} on {where}, not a finite number")

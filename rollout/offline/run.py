@@ -12,8 +12,9 @@ from typing import Any
 from msgspec.structs import asdict, replace
 from tqdm import tqdm
 
-from rollout.data.rewards import Reward, Scorer, find_reward
+from rollout.data.rewards import Reward, find_reward
 from rollout.data.sample import as_record
+from rollout.data.scoring import Scorer
 from rollout.errors import InvalidInput, RolloutError, missing_extra
 from rollout.offline.jobs import Job, Jobs
 from rollout.offline.options import RunOptions

@@ -3,7 +3,8 @@
 import asyncio
 from types import SimpleNamespace
 
-from rollout.frontend.adapters import AdapterRegistry, PeftConfig
+from rollout.checkpoint.peft import PeftConfig
+from rollout.frontend.adapters import AdapterRegistry
 from rollout.protocol.commands import DropAdapter
 from rollout.protocol.weight_commands import Files
 

@@ -11,8 +11,8 @@ from msgspec.structs import replace
 from rollout.client.client import AsyncRolloutClient, fleet_of
 from rollout.client.fleet import NoCurrentServer, gather_or_cancel
 from rollout.data.prompts import Row, split_row
-from rollout.data.rewards import Scorer, checked_reward, contained
 from rollout.data.sample import Sample
+from rollout.data.scoring import Scorer, checked_reward, contained
 from rollout.errors import InvalidInput, RolloutError
 from rollout.protocol.sampling import SamplingParams, derive_seed
 from trainer_bridge.agents.conversation import Conversation, OutOfTokens

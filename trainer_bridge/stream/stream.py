@@ -9,7 +9,8 @@ from typing import Any, Self, TypeVar
 from rollout.client.blocking import RolloutClient, connection_of
 from rollout.client.fleet import gather_or_cancel
 from rollout.data.prompts import split_row
-from rollout.data.rewards import AnswerReward, Reward, Scorer, find_reward
+from rollout.data.rewards import AnswerReward, Reward, find_reward
+from rollout.data.scoring import Scorer
 from rollout.errors import InvalidInput, RolloutError, name_some
 from rollout.protocol.sampling import SamplingParams, checked_params, derive_seed
 from trainer_bridge import ranks

@@ -6,8 +6,8 @@ from typing import Annotated
 from fastapi import APIRouter, Request, Response
 from msgspec import Meta, Struct
 
+from rollout.checkpoint.peft import PeftConfig, read_peft
 from rollout.errors import InvalidInput
-from rollout.frontend.adapters import PeftConfig, read_peft
 from rollout.frontend.frontend import Frontend
 from rollout.frontend.updates import Label
 from rollout.protocol.validation import convert

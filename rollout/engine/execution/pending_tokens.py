@@ -45,7 +45,7 @@ class PendingTokens:
     def add_details(
         self, index: int, row: Tensor, wanted: Logprobs, threshold: Tensor | None = None
     ) -> None:
-        """Record one row's details. With one `topk` for all rows, ties would depend on the batch."""
+        """Record one row's details. One `topk` for all rows would let ties depend on the batch."""
         details = self._details.setdefault(index, _Details())
         if wanted.top:
             details.top = tuple(map(download, row.topk(wanted.top)))

@@ -24,6 +24,7 @@ class _Loaded:
 
 class AdapterRegistry:
     def __init__(self, engine: Replicas, requests: LiveRequests, most: int) -> None:
+        self.default: str | None = None  # serves the requests that name none; a switch sets it
         self._engine = engine
         self._requests = requests
         self._most = most
@@ -31,6 +32,7 @@ class AdapterRegistry:
         self._named: dict[str, _Loaded] = {}  # the least recently used first
         self._unnamed: set[int] = set()  # unloaded or replaced, while requests may still use them
         self._reserved = Counter[int]()
+        self._next_default: str | None = None
         self._loading = asyncio.Lock()
 
     @property
@@ -52,8 +54,32 @@ class AdapterRegistry:
         finally:
             self._reserved -= keys
 
+    def require_loaded(self, name: str | None) -> None:
+        if name is not None and name not in self._named:
+            raise InvalidInput(f"default_lora: no adapter {name!r} is loaded")
+
+    @contextlib.contextmanager
+    def making_default(self, name: str | None) -> Iterator[int]:
+        """Wraps a switch, and gives it the adapter's key, or 0 for none."""
+        self.require_loaded(name)
+        self._next_default = name
+        try:
+            yield self._named[name].ref.key if name else 0
+            self.default = name
+        finally:
+            self._next_default = None
+
+    def _require_not_default(self, name: str) -> None:
+        if name in (self.default, self._next_default):
+            raise InvalidInput(
+                f"lora_name: {name!r} is the default adapter, which only an update can replace"
+            )
+
     def _in_use(self) -> set[int]:
-        return self._requests.adapters() | self._reserved.keys()
+        defaults = {
+            self._named[name].ref.key for name in (self.default, self._next_default) if name
+        }
+        return self._requests.adapters() | self._reserved.keys() | defaults
 
     async def load(
         self,
@@ -76,6 +102,7 @@ class AdapterRegistry:
                 await self._engine.call(
                     weight_commands.LoadAdapter(ref.key, files, *scaling, checksum)
                 )
+                self._require_not_default(name)
             except RolloutError:
                 self._unnamed.add(ref.key)  # some ranks may have it
                 raise
@@ -92,6 +119,7 @@ class AdapterRegistry:
                 self.unload(name)
 
     def unload(self, name: str, must_exist: bool = True) -> None:
+        self._require_not_default(name)
         if name in self._named:
             self._unnamed.add(self._named.pop(name).ref.key)
         elif must_exist:

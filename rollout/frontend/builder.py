@@ -138,6 +138,7 @@ class RequestBuilder:
                 embeddings=call.prompt.rows if isinstance(call.prompt, Embeddings) else None,
                 hidden_states=call.hidden_states,
                 wants_routes=call.wants_routes,
+                max_decode_seconds=call.max_decode_seconds,
             )
             for seed in seeds_for(params)
         ]

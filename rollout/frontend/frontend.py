@@ -58,6 +58,7 @@ class Frontend:
         self.engine.stopped.add_done_callback(self._on_stop)
         self.updates = Updates(
             self.engine,
+            self.adapters,
             settings.model_path,
             settings.weight_update_timeout,
             self.activity.stall.observe,

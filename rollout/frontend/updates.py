@@ -18,6 +18,7 @@ from msgspec import Meta, Struct, convert
 from msgspec.structs import replace
 
 from rollout.errors import Conflict, InvalidInput, RolloutError, name_some
+from rollout.frontend.adapters import AdapterRegistry
 from rollout.frontend.replicas.engine import Replicas
 from rollout.protocol import commands, messages, weight_commands
 from rollout.protocol.commands import Switched
@@ -34,6 +35,7 @@ class UpdateOptions(Struct, frozen=True, kw_only=True):
     in_flight: InFlight = "abort"
     partial: bool = False
     checksum: str | None = None
+    default_lora: Label | None = None  # a loaded adapter, for the requests that name none
 
 
 class UpdatePolicy(UpdateOptions, frozen=True, kw_only=True):
@@ -56,6 +58,7 @@ class _Transaction:
         default_factory=UpdatePolicy
     )  # for an implicit one, from its buckets
     groups: set[str] = field(default_factory=set)
+    has_buckets: bool = False
     buckets_in_flight: int = 0
     is_ending: bool = False
     may_be_orphaned: bool = False
@@ -78,8 +81,14 @@ class Updates:
     """The one transaction that may be open, and the calls that move it on."""
 
     def __init__(
-        self, engine: Replicas, model_path: str, timeout: float, on_stall: Callable[[float], None]
+        self,
+        engine: Replicas,
+        adapters: AdapterRegistry,
+        model_path: str,
+        timeout: float,
+        on_stall: Callable[[float], None],
     ) -> None:
+        self._adapters = adapters
         self._on_stall = on_stall
         self.model_path = model_path
         # Held to read or to replace the live weights, or to move their memory.
@@ -159,8 +168,10 @@ class Updates:
         policy = bucket.policy
         if isinstance(bucket.source, Broadcast):
             transaction.groups.add(bucket.source.group)
-        if policy.checksum is not None and transaction.kind != "single":
-            raise InvalidInput("checksum covers the whole update: give it to /end_weight_update")
+        for name in ("checksum", "default_lora") if transaction.kind != "single" else ():
+            if getattr(policy, name) is not None:
+                raise InvalidInput(f"{name} covers the whole update: give it to /end_weight_update")
+        transaction.has_buckets = True
         self._label(transaction, policy.weight_version)
         transaction.model_path = bucket.model_path or transaction.model_path
         if transaction.policy.frozen != "recompute":  # one bucket that asks for a flush is enough
@@ -248,13 +259,23 @@ class Updates:
             self._watch_for_silence(transaction)
             await transaction.opened
             async with self.live_weights:
-                unsent = await self._check(policy)
+                changes_base = transaction.has_buckets or policy.default_lora is None
+                unsent = await self._check(policy) if changes_base else []
+                if not changes_base and (policy.checksum or not transaction.version):
+                    raise InvalidInput("default_lora alone needs a weight_version, and no checksum")
                 if check_only:
+                    self._adapters.require_loaded(policy.default_lora)
                     return None
-                switch = commands.Switch(
-                    transaction.version, policy.in_flight, policy.frozen, policy.interrupted_as
-                )
-                switched = convert(await self._engine.call(switch), Switched)
+                with self._adapters.making_default(policy.default_lora) as adapter:
+                    switch = commands.Switch(
+                        transaction.version,
+                        policy.in_flight,
+                        policy.frozen,
+                        policy.interrupted_as,
+                        adapter,
+                        changes_base,
+                    )
+                    switched = convert(await self._engine.call(switch), Switched)
         except RolloutError as error:
             self._fail(transaction, str(error))
             if transaction.kind == "explicit":

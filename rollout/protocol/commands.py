@@ -134,6 +134,8 @@ class Switch(Command):  # Switched
     in_flight: InFlight
     frozen: Literal["recompute", "keep"] | None = None  # what `wait` does with paused requests
     interrupted_as: Literal["abort", "length"] = "abort"
+    default_adapter: int = 0  # the key of the adapter for requests that name none, or 0
+    changes_base: bool = True  # otherwise nothing is staged, and only that adapter changes
 
     @property
     def may_refuse(self) -> bool:

@@ -14,6 +14,7 @@ class Chat(Struct, frozen=True):
     messages: list[dict[str, Any]]
     tools: list[dict[str, Any]] = []
     variables: dict[str, Any] = {}  # the template's own, such as `enable_thinking`
+    is_verbatim: bool = False  # roles and the arguments of calls reach the template as they are
 
 
 class Embeddings(Struct, frozen=True):
@@ -45,6 +46,7 @@ class PromptCall(Struct, frozen=True):
     processor: Processor | None = None
     hidden_states: Literal["all", "pooled"] | None = None
     wants_routes: bool = False
+    max_decode_seconds: float | None = None
 
 
 class GenerateCall(Struct, frozen=True):

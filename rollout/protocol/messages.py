@@ -95,6 +95,7 @@ class Request(Struct, frozen=True):
     embeddings: bytes | None = None  # float32 rows, in place of the prompt's tokens
     hidden_states: Literal["all", "pooled"] | None = None
     wants_routes: bool = False
+    max_decode_seconds: float | None = None
 
     @property
     def earlier(self) -> list[int]:
@@ -141,6 +142,7 @@ class Output(Struct):
     hidden_states: bytes = b""  # float32; this and the next come with the finish
     routes: bytes = b""  # int32
     verifications: int = 0  # steps that checked a draft
+    decode_seconds: float | None = None  # if the request has a limit on them
 
 
 class PageCounts(Struct):

@@ -14,7 +14,7 @@ class FilePiece(Command):
 
 
 class SwitchWeights(Command):
-    pass
+    default_adapter: int
 
 
 class SetReleased(Command):

@@ -52,6 +52,7 @@ class GenerateBody(Struct, frozen=True):
     return_routed_experts: bool = False
     stream: bool = False
     server_id: str | None = None
+    max_decode_seconds: Annotated[float, Meta(ge=0)] | None = None
 
 
 class VertexBody(Struct):
@@ -158,6 +159,7 @@ def to_call(body: GenerateBody, endpoint: Endpoint) -> GenerateCall:
             else None,
             hidden_states="all" if body.return_hidden_states else None,
             wants_routes=body.return_routed_experts,
+            max_decode_seconds=body.max_decode_seconds,
         )
         for index, (params, extras) in enumerate(samplings)
     ]

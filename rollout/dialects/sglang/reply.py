@@ -20,7 +20,9 @@ def _finish_reason(result: SampleResult) -> dict[str, Any] | None:
     if finish.type == "stop":
         return {"type": "stop", "matched": finish.matched}
     if finish.type == "length":
-        return {"type": "length", "length": len(result.tokens)}
+        # An update with `allow_interrupt` calls an interrupt a length.
+        cause = {"interrupted": True} if finish.message else {}
+        return {"type": "length", "length": len(result.tokens)} | cause
     return {"type": "abort", "message": finish.message, "status_code": None, "err_type": None}
 
 
@@ -79,6 +81,8 @@ class Replies:
             self._add_entries(lists, "output", result.new_tokens, request.logprobs)
             meta |= {name: entries for name, entries in lists.items() if name != "output_ids"}
             meta["output_token_logprobs_length"] = len(result.tokens)
+        if latest.decode_seconds is not None:
+            meta["decode_seconds"] = latest.decode_seconds
         if request.logprobs.kept:
             meta |= _kept_sets(result.new_tokens if self._only_new else result.tokens)
         if latest.routes and (result.tokens or not request.max_new_tokens):

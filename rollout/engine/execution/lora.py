@@ -100,6 +100,7 @@ class LoraPool:
     """The loaded adapters, by their keys."""
 
     def __init__(self, weights: LiveWeights, kernels: Kernels) -> None:
+        self.default = 0  # the key for chunks that name no adapter
         self._weights = weights
         self._kernels = kernels
         self._unpacked: dict[int, list[tuple[Tensor, Tensor] | None]] = {}  # by projection
@@ -141,7 +142,7 @@ class LoraPool:
 
     def for_step(self, plan: list[Chunk], size: int) -> LoraBatch | None:
         """Which adapter each of the step's tokens has, padded to `size` tokens."""
-        keys = [chunk.adapter for chunk in plan]
+        keys = [chunk.adapter or self.default for chunk in plan]
         if not (used := {key: self._on_device(key) for key in set(keys) - {0}}):
             return None
         by_chunk = [used[key].handle if key else 0 for key in keys]

@@ -168,8 +168,9 @@ class Runner:
             results[index].routes = routes.numpy().tobytes()
         return results
 
-    def switch_weights(self) -> None:
+    def switch_weights(self, default_adapter: int) -> None:
         self.staging.apply()
+        self._adapters.default = default_adapter
         if self.vision:
             self.vision.features.cache_clear()
 

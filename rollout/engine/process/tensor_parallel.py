@@ -130,9 +130,9 @@ class TensorParallelRunner:
     def collect(self, launched: Any) -> list[ChunkResult]:
         return self._own.collect(launched)
 
-    def switch_weights(self) -> None:
-        others = self._followers.call(rank_commands.SwitchWeights())
-        self._own.switch_weights()
+    def switch_weights(self, default_adapter: int) -> None:
+        others = self._followers.call(rank_commands.SwitchWeights(default_adapter))
+        self._own.switch_weights(default_adapter)
         for other in others:
             other.result()
 

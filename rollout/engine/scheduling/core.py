@@ -36,7 +36,7 @@ class StepRunner(Protocol):
 
     def launch(self, plan: list[Chunk]) -> Any: ...
     def collect(self, launched: Any) -> list[ChunkResult]: ...
-    def switch_weights(self) -> None: ...
+    def switch_weights(self, default_adapter: int) -> None: ...
     def drop_adapter(self, key: int) -> None: ...
     def set_released(self, tags: set[MemoryTag]) -> None: ...
 
@@ -240,11 +240,12 @@ class EngineCore:
         policy = command.frozen if command.in_flight == "wait" else command.in_flight
         interrupted = self._end_all(command.interrupted_as) if policy == "abort" else 0
         if policy == "recompute":
-            self.scheduler.preempt_all()
-        self.runner.switch_weights()  # if this raises, the engine stops rather than serve a mixture
+            self.scheduler.preempt_all(spares_named_adapters=not command.changes_base)
+        # If this raises, the engine stops rather than serve a mixture.
+        self.runner.switch_weights(command.default_adapter)
         self.scheduler.invalidate()
         totals = self.scheduler.totals
-        totals.switches += 1
+        totals.switches += command.changes_base
         self.version = str(totals.switches) if command.version is None else command.version
         return Switched(self.version, interrupted, time.perf_counter() - began)
 

@@ -1,7 +1,6 @@
 """Constrained decoding through llguidance. A mask depends only on the grammar and the tokens."""
 
 import functools
-import json
 import threading
 import time
 from typing import Any
@@ -11,6 +10,7 @@ from tokenizers import Tokenizer
 
 from rollout.errors import InvalidInput
 from rollout.protocol.messages import Grammar
+from rollout.text.tokenizer import without_prefix_space
 
 CACHED_GRAMMARS = 256
 FRESH_SECONDS = 120  # the least time cached, to last until its request comes
@@ -45,22 +45,6 @@ class Constraint:
         return int(found[0]) * 32 + word.bit_length() - 1
 
 
-def _without_prefix_space(tokenizer_json: str) -> str:
-    """A grammar tokenises text from the middle of a sample, where no space may be put before it."""
-
-    def change(part: dict[str, Any]) -> dict[str, Any]:
-        match part.get("type"):
-            case "Prepend":
-                return {"type": "Sequence", "normalizers": []}
-            case "Metaspace":
-                return part | {"prepend_scheme": "never", "add_prefix_space": False}
-            case "ByteLevel":
-                return part | {"add_prefix_space": False}
-        return part
-
-    return json.dumps(json.loads(tokenizer_json, object_hook=change))
-
-
 class _PlainTokens:
     """The tokenizer as a grammar needs it. By itself, llguidance takes every added token for a
     special one, so that no grammar could spell `<think>`.
@@ -69,7 +53,7 @@ class _PlainTokens:
     bos_token_id = None
 
     def __init__(self, text: str, parsed: Any) -> None:
-        self._tokenizer = Tokenizer.from_str(_without_prefix_space(text))
+        self._tokenizer = Tokenizer.from_str(without_prefix_space(text))
         self._tokenizer.encode_special_tokens = True  # as ordinary text
         added = self._tokenizer.get_added_tokens_decoder()
         self.eos_token_id = parsed.eos_token

@@ -145,9 +145,13 @@ class Scheduler:
         self.totals.preemptions += 1
         self.waiting.appendleft(sequence)
 
-    def preempt_all(self) -> None:
+    def preempt_all(self, spares_named_adapters: bool = False) -> None:
+        """The default adapter has no part in the KV of a sequence that names another."""
+        spared = [each for each in self.running if spares_named_adapters and each.request.adapter]
+        self.running = [each for each in self.running if not (spared and each.request.adapter)]
         while self.running:
             self._preempt_youngest()
+        self.running = spared
 
     def remove(self, sequences: Iterable[Sequence]) -> None:
         leaving = dict.fromkeys(sequences)

@@ -91,6 +91,7 @@ async def weights_checksum(frontend: Ready) -> Response:
         "dtype": frontend.model.spec.dtype,
         "server_id": frontend.id,
         "adapters": frontend.adapters.names,
+        "default_lora": frontend.adapters.default,
     }
     return Json({"checksum": checksum, "weight_version": version} | about)
 

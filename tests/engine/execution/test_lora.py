@@ -118,3 +118,38 @@ def test_pushing_only_the_adapter(server, b):
                 nudge(model)
                 sync.push()
     assert server.info()["totals"]["switches"] == switches
+
+
+def test_a_pushed_adapter_is_the_default_for_every_client(server, b, a):
+    model = adapted(b.model)
+    with RolloutClient(server.url) as client, RolloutClient(server.url) as other:
+        sync = WeightSync(client, model, adapter_only=True, version=7)
+        running = server.start_endless(PROMPT)
+        models = {"7": copy.deepcopy(model), "8": model}
+        nudge(model)
+        sync.push()
+        server.await_tokens()
+        server.ok("/interrupt")
+        ids, logprobs = pairs(running.result())
+        spans = running.result()["meta_info"]["weight_versions"]
+        assert [span["version"] for span in spans] == ["7", "8"]
+        for span in spans:
+            own = slice(span["start"], min(span["end"], span["start"] + 10))
+            theirs = logprobs_of(models[span["version"]], PROMPT, ids[: own.stop])
+            assert gap(logprobs[own], theirs[own]) < 1e-3
+
+        for _ in range(6):  # more than the server keeps
+            nudge(model)
+            sync.push()
+        assert other.generate(PROMPT).weight_version == "14" and gap_to(model, other) < 1e-3
+        name = server.get("/weights_checksum")["default_lora"]
+        assert "default adapter" in server.post("/unload_lora_adapter", lora_name=name).text
+        other.update_weights(a.path)
+        assert gap_to(a.model, other) < 1e-3
+        assert sync.push().weight_version == "15" and gap_to(model, other) < 1e-3
+
+
+def test_an_unknown_default_adapter_changes_nothing(server, b):
+    before = server.checksum()
+    response = server.post("/update_weights", model_path=b.path, default_lora="nobody")
+    assert "default_lora" in response.text and server.checksum() == before

@@ -64,7 +64,7 @@ class FakeRunner:
     def collect(self, launched):
         return launched
 
-    def switch_weights(self):
+    def switch_weights(self, default_adapter):
         self.weights += 1
 
     def set_released(self, tags):

@@ -10,6 +10,7 @@ from rollout.engine.scheduling.features.logits import LogitProcessor, Penalties
 from rollout.engine.scheduling.features.routes import RoutedExperts
 from rollout.engine.scheduling.features.scoring import PromptScores
 from rollout.engine.scheduling.features.stop_strings import StopStrings
+from rollout.engine.scheduling.features.time_limit import TimeLimit
 from rollout.engine.scheduling.grammars import Grammars
 from rollout.engine.scheduling.sequence import Feature
 from rollout.protocol.messages import Request
@@ -43,4 +44,6 @@ def features_of(
         features.append(StopStrings(vocabulary, params, request.earlier))
     if grammars and request.grammar:
         features.append(GrammarMask(grammars.start(request.grammar, request.earlier), request))
+    if request.max_decode_seconds is not None:
+        features.append(TimeLimit(request.max_decode_seconds))
     return features

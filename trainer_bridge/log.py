@@ -1,7 +1,9 @@
 """What it takes to debug a reward collapse: each step's figures and samples, on disk and in W&B."""
 
 import json
+import math
 import os
+import uuid
 from pathlib import Path
 from typing import Any, Self
 
@@ -47,17 +49,37 @@ class RunLog:
                 if not line.endswith(b"\n") or json.loads(line)["step"] >= resume_at:
                     break
                 end += len(line)
+            has_lost_steps = file.seek(0, os.SEEK_END) > end
             file.truncate(end)
         for path in (self._folder / "samples").glob("*.jsonl") if resume_at is not None else ():
             if path.stem.isdigit() and int(path.stem) >= (resume_at or 0):
                 path.unlink()
         if wandb_options is not None:
-            try:
-                import wandb
-            except ImportError:
-                raise missing_extra("W&B", "wandb", "train") from None
-            options: dict[str, Any] = {"dir": str(self._folder)} | wandb_options
-            self._board = wandb.init(**options)
+            self._open_wandb(wandb_options, resume_at is not None, has_lost_steps)
+
+    def _open_wandb(self, given: dict[str, Any], resumes: bool, has_lost_steps: bool) -> None:
+        """W&B cannot take rows back, and ignores a step that it has. So where steps were dropped,
+        a new run follows the killed one, and begins with the figures that were kept.
+        """
+        try:
+            import wandb
+        except ImportError:
+            raise missing_extra("W&B", "wandb", "train") from None
+        options: dict[str, Any] = {"dir": str(self._folder)} | given
+        named = given.get("id") or os.environ.get("WANDB_RUN_ID")
+        successor = self._folder / "wandb_id"
+        rewinds = "resume_from" in given or "fork_from" in given
+        is_same_run = bool(named or given.get("resume"))
+        is_new = resumes and not rewinds and (has_lost_steps or not is_same_run)
+        if is_new and is_same_run:
+            successor.write_text(f"{named or 'run'}-{uuid.uuid4().hex[:8]}")
+        if resumes and not rewinds and successor.exists():
+            options |= {"id": successor.read_text(), "resume": "allow"}
+        self._board = wandb.init(**options)
+        for text in self._metrics.read_text().splitlines() if is_new else ():
+            line = json.loads(text)
+            line |= {name: float(value) for name, value in line.pop("not_finite", {}).items()}
+            self._board.log(line, step=line["step"])
 
     def step(
         self, step: int, batch: Batch, push: Push | None = None, **more: float
@@ -69,7 +91,8 @@ class RunLog:
             "step": step,
             "version": batch.version,
         }
-        line |= batch.stats | {"logprob_gap": max(gaps, default=None)}
+        gap = math.nan if any(map(math.isnan, gaps)) else max(gaps, default=None)
+        line |= batch.stats | {"logprob_gap": gap}
         if push:
             line |= {"push_seconds": push.seconds, "stall_seconds": push.stall_seconds}
         line |= {name: float(value) for name, value in more.items()}
@@ -91,7 +114,9 @@ class RunLog:
             encoder.encode_lines(records)
         )
         with self._metrics.open("ab") as file:
-            file.write(encoder.encode_lines([line]))
+            # JSON has no NaN. As a bare null, it would look like a figure that was not measured.
+            broken = {k: str(v) for k, v in line.items() if v is not None and not math.isfinite(v)}
+            file.write(encoder.encode_lines([line | {"not_finite": broken} if broken else line]))
         if self._board:
             import wandb
 

@@ -32,8 +32,9 @@ def read_config_file(path: Path) -> dict[str, Any]:
         raise InvalidInput(
             f"{path} has format_version {version!r}; this release reads {CONFIG_FORMAT_VERSION}"
         )
-    if isinstance(overrides := values.get("json_model_override_args"), dict):
-        values["json_model_override_args"] = msgspec.json.encode(overrides).decode()
+    for name in ("json_model_override_args", "chat_template_kwargs"):  # as flags, they are JSON
+        if isinstance(values.get(name), dict):
+            values[name] = msgspec.json.encode(values[name]).decode()
     return values
 
 

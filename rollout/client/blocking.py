@@ -7,7 +7,7 @@ from collections.abc import Callable, Coroutine, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
-from rollout.client.client import AsyncRolloutClient, fleet_of
+from rollout.client.client import AsyncRolloutClient, sampler_of
 from rollout.client.fleet import Fleet
 from rollout.errors import InvalidInput
 from rollout.protocol.messages import PauseMode
@@ -48,7 +48,7 @@ class RolloutClient:
 
     def __init__(self, urls: str | Sequence[str], **options: Any) -> None:
         client = AsyncRolloutClient(urls, **options)
-        self._connection = Connection(client, fleet_of(client), LoopThread("client"))
+        self._connection = Connection(client, sampler_of(client).fleet, LoopThread("client"))
 
     tokenize = _blocking(AsyncRolloutClient.tokenize)
     generate = _blocking(AsyncRolloutClient.generate)

@@ -1,20 +1,19 @@
 """The client for asyncio: samples that outlast interrupts and servers, and control by hand."""
 
-import asyncio
 import contextlib
 import os
-import random
 from collections.abc import AsyncIterator, Hashable, Sequence
 from typing import Any, Self
 
 from msgspec.structs import replace
 
-from rollout.client.fleet import Fleet, gather_or_cancel, on_each
-from rollout.client.server import ServerLost
+from rollout.client.fleet import Fleet, gather_or_cancel
+from rollout.client.sampling import FleetSampler
 from rollout.client.transaction import FleetTransaction, Push
-from rollout.data.prompts import Messages, Prompt, as_prompt, as_prompts
+from rollout.data.prompts import Prompt, as_prompt, as_prompts
 from rollout.data.sample import Sample
-from rollout.errors import Conflict, InvalidInput, Overloaded
+from rollout.errors import InvalidInput
+from rollout.protocol.generation import Chat
 from rollout.protocol.keys import Keys
 from rollout.protocol.messages import InFlight, PauseMode
 from rollout.protocol.sampling import SamplingParams, checked_params, seeds_for
@@ -43,44 +42,24 @@ class AsyncRolloutClient:
             )
         key = Keys(api_key=api_key, admin_api_key=admin_api_key).for_a_client()
         self._fleet = Fleet([urls] if isinstance(urls, str) else list(urls), timeout, key)
-        self._max_retries = max_retries
-        self._slots = asyncio.Semaphore(max_in_flight)
+        self._sampler = FleetSampler(self._fleet, max_retries, max_in_flight)
         allow_many_connections()
 
-    async def _post(self, route: str, body: dict[str, Any], group: Hashable = None) -> Any:
-        """Send to a current server, and to another if that one is lost."""
-        retries = 0
-        while True:
-            server = await self._fleet.choose(group)
-            # With its id, a server refuses the request if it has restarted since it was checked.
-            known = (
-                {"server_id": server.id, "lora_path": expected.adapter}
-                if (expected := self._fleet.expected)
-                else {}
-            )
-            server.load += 1
-            try:
-                return await server.call("POST", route, body | known)
-            except Overloaded:  # it is alive and working, so this is a wait and no failure
-                await asyncio.sleep(random.SystemRandom().uniform(0.5, 1.5))
-            except (ServerLost, Conflict) as error:
-                if isinstance(error, Conflict) and known.get("server_id") == server.id:
-                    server.set_aside("it has restarted")
-                if (retries := retries + 1) > self._max_retries:
-                    raise
-            finally:
-                server.load -= 1
-
-    async def tokenize(self, prompt: Prompt, *, after_reply: bool = False) -> list[int]:
+    async def tokenize(
+        self,
+        prompt: Prompt,
+        *,
+        after_reply: bool = False,
+        tools: list[dict[str, Any]] | None = None,
+        chat_template_kwargs: dict[str, Any] | None = None,
+    ) -> list[int]:
         """A prompt's ids. With `after_reply`, the ids that follow a reply of the model's."""
         checked: Any = as_prompt(prompt, "the prompt")
-        if isinstance(checked[0], int):
-            return checked
-        given: dict[str, str | Messages] = {
-            "prompt" if isinstance(checked, str) else "messages": checked
-        }
-        async with self._slots:
-            return (await self._post("/tokenize", given | {"after_reply": after_reply}))["tokens"]
+        if isinstance(checked[0], dict):
+            checked = Chat(checked, tools or [], chat_template_kwargs or {})
+        elif tools or chat_template_kwargs:
+            raise InvalidInput("tools and chat_template_kwargs apply only to messages")
+        return await self._sampler.tokenize(checked, after_reply)
 
     async def generate(
         self,
@@ -105,58 +84,8 @@ class AsyncRolloutClient:
         group = object() if group is None else group
         with self._fleet.member_of(group):
             ids = await self.tokenize(prompt)
-            async with self._slots:
-                return await self._sample(
-                    ids, replace(params, sampling_seed=seed), resume, group, unmasked_logprobs
-                )
-
-    async def _sample(
-        self,
-        prompt: list[int],
-        params: SamplingParams,
-        resume: bool,
-        group: Hashable,
-        unmasked: bool,
-    ) -> Sample:
-        """After an interrupt, ask for the rest with the same seed, until the sample has ended."""
-        ids: list[int] = []
-        logprobs: list[float] = []
-        versions: list[str | None] = []
-        key = "output_token_unmasked_logprobs" if unmasked else "output_token_logprobs"
-        most = params.max_new_tokens
-        cached = None
-        while True:
-            left = None if most is None else most - len(ids)
-            body = {
-                "input_ids": prompt + ids,
-                "sampling_params": replace(params, max_new_tokens=left),
-                "resumed_tokens": len(ids),
-                "return_logprob": True,
-                "return_resumed_text": True,
-                "return_unmasked_logprob": unmasked,
-            }
-            reply = await self._post("/generate", body, group)
-            meta = reply["meta_info"]
-            ids += reply["output_ids"]
-            logprobs += [entry[0] for entry in meta[key]]
-            for span in meta["weight_versions"]:
-                versions += [span["version"]] * (span["end"] - span["start"])
-            cached = meta["cached_tokens"] if cached is None else cached
-            reason = meta["finish_reason"]["type"]
-            if reason == "length" and len(ids) < (most or 0):
-                reason = "abort"  # an update with `allow_interrupt` calls it a length
-            if reason != "abort" or not resume:
-                return Sample(
-                    prompt_ids=prompt,
-                    output_ids=ids,
-                    logprobs=logprobs,
-                    versions=versions,
-                    text=reply.get("text"),
-                    finish_reason=reason,
-                    sampling_seed=meta["sampling_seed"],
-                    weight_version=versions[-1] or "" if versions else meta["weight_version"],
-                    cached_tokens=cached,
-                )
+            seeded = replace(params, sampling_seed=seed)
+            return await self._sampler.sample(ids, seeded, group, resume, unmasked_logprobs)
 
     async def generate_many(
         self,
@@ -179,25 +108,19 @@ class AsyncRolloutClient:
             for seed in seeds_for(checked)
         )
 
-    async def _on_all(self, route: str, **body: Any) -> list[Any]:
-        """Call every server that answers. A refusal is raised once the others have been served."""
-        servers = await self._fleet.survey()
-        replies, failed = await on_each(servers, lambda server: server.call("POST", route, body))
-        refusals = [error for error in failed.values() if not isinstance(error, ServerLost)]
-        if refusals or not replies:
-            raise (refusals or list(failed.values()))[0]
-        return list(replies.values())
-
     async def interrupt(self, *, pause: bool = False) -> int:
         """End the requests in flight on all servers, and return how many there were."""
-        replies = await self._on_all("/interrupt", pause=pause)
+        self._fleet.holds_pause |= pause
+        replies = await self._fleet.call_all("/interrupt", pause=pause)
         return sum(reply["num_interrupted_requests"] for reply in replies)
 
     async def pause(self, mode: PauseMode = "abort") -> None:
-        await self._on_all("/pause_generation", mode=mode)
+        self._fleet.holds_pause = True
+        await self._fleet.call_all("/pause_generation", mode=mode)
 
     async def resume(self) -> None:
-        await self._on_all("/continue_generation")
+        await self._fleet.call_all("/continue_generation")
+        self._fleet.holds_pause = False
 
     @contextlib.asynccontextmanager
     async def paused(self, mode: PauseMode = "abort") -> AsyncIterator[None]:
@@ -238,6 +161,6 @@ class AsyncRolloutClient:
         await self.close()
 
 
-def fleet_of(client: AsyncRolloutClient) -> Fleet:
+def sampler_of(client: AsyncRolloutClient) -> FleetSampler:
     """For our own code. As a public attribute, it would become part of the stable API."""
-    return client._fleet
+    return client._sampler

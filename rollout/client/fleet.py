@@ -1,7 +1,7 @@
 """A client's servers: which of them may take requests, and which takes the next.
 
 A server is current if it answers and holds the weights last pushed. Any other is set aside, and
-is probed until it is current again.
+is probed until it is current again. The push may be another client's: see `follow`.
 """
 
 import asyncio
@@ -11,12 +11,11 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Hashable, Iterable, Iterator
 from typing import Any, TypeVar
 
-from rollout.client.server import HeldWeights, RemoteServer, ServerLost
+from rollout.client.server import SLOW_SECONDS, HeldWeights, RemoteServer, ServerLost
 from rollout.errors import InvalidInput, RolloutError, Unavailable
 from rollout.protocol.messages import DRAINING
 
 PROBE_SECONDS = 0.5  # between probes of the servers that are set aside
-SLOW_SECONDS = 2.0  # the longest that a survey or a probe waits for a server that is set aside
 
 Result = TypeVar("Result")
 
@@ -53,20 +52,32 @@ class Fleet:
             raise InvalidInput("give at least one server's URL, and none twice")
         self.timeout = timeout
         self.expected: HeldWeights | None = None  # until the first push, any weights will do
+        self._is_own_push = False
+        self.holds_pause = False
         self.on_push: list[Callable[[], None]] = []
         self._server_of_group: dict[Hashable, RemoteServer] = {}
         self._members = Counter[Hashable]()
         self._probes: dict[RemoteServer, asyncio.Task[None]] = {}
         self._round: asyncio.Task[None] | None = None
         self._probed_at = 0.0
+        self._model_info: dict[str, Any] = {}
+        self._asking = asyncio.Lock()
 
     @property
     def current(self) -> list[RemoteServer]:
         return [server for server in self.servers if server.is_current]
 
-    def expect(self, weights: HeldWeights, holders: list[RemoteServer]) -> None:
+    @property
+    def pushed_adapter(self) -> str | None:
+        """Requests name it, so that those in flight finish on it and a push recomputes nothing."""
+        return self.expected.adapter if self.expected and self._is_own_push else None
+
+    def expect(
+        self, weights: HeldWeights, holders: list[RemoteServer], is_own: bool = False
+    ) -> None:
         """From now on, only servers that hold these weights get requests."""
         self.expected = weights
+        self._is_own_push = is_own
         for server in self.servers:
             if server in holders:
                 server.is_current = True
@@ -83,12 +94,37 @@ class Fleet:
         self.expect(weights := held.pop(), servers)
         return weights
 
-    async def model_infos(self) -> list[dict[str, Any]]:
-        """The `/model_info` of each server that answers. Its `token_limit` bounds a sample."""
-        infos, failed = await on_each(await self.survey(), lambda s: s.call("GET", "/model_info"))
-        if not infos:
+    async def follow(self) -> None:
+        """Adopt another client's push. It shows as a new version on a server that is current."""
+        if (known := self.expected) is None:
+            return
+
+        async def ask(server: RemoteServer) -> HeldWeights | None:
+            info = await asyncio.wait_for(server.call("GET", "/server_info"), SLOW_SECONDS)
+            if info["server_id"] != server.id:
+                server.set_aside("it has restarted")
+            elif info["weight_version"] != known.version:
+                return await server.weights()
+            return None
+
+        found, _ = await on_each(self.current, ask)
+        changed = [held for held in found.values() if held]
+        if changed and self.expected is known:  # or else we have pushed meanwhile
+            self.expect(changed[0], [s for s, held in found.items() if held == changed[0]])
+
+    async def infos(self) -> list[dict[str, Any]]:
+        """The `/server_info` and `/model_info`, in one, of each server that answers."""
+        survey = await self.survey()
+        models, failed = await on_each(survey, lambda server: server.call("GET", "/model_info"))
+        if not models:
             raise next(iter(failed.values()))
-        return list(infos.values())
+        return [survey[server] | model for server, model in models.items()]
+
+    async def model_info(self) -> dict[str, Any]:
+        """One server's `infos`, asked for once, for what never changes."""
+        async with self._asking:
+            self._model_info = self._model_info or (await self.infos())[0]
+        return self._model_info
 
     @contextlib.contextmanager
     def member_of(self, group: Hashable) -> Iterator[None]:
@@ -138,14 +174,23 @@ class Fleet:
     async def _probe(self, server: RemoteServer) -> None:
         try:
             await server.call("GET", "/health")
-            held = await server.weights(self.expected) if self.expected else None
+            held = await server.weights() if self.expected else None
         except RolloutError as error:
             server.problem = str(error).removeprefix(f"{server.url}: ")
             return
         if held == self.expected:
             server.is_current = True
+        elif held and self._is_a_later_push(held):
+            self.expect(held, [server])
         elif held and not server.is_current:
             server.problem = f"it holds other weights, as version {held.version!r}"
+
+    def _is_a_later_push(self, held: HeldWeights) -> bool:
+        """Whether another client has brought servers up to date that all had restarted."""
+        if self.current or self._is_own_push or self.expected is None:
+            return False
+        old, new = self.expected.version, held.version
+        return old.isdecimal() and new.isdecimal() and int(new) > int(old)
 
     async def survey(self) -> dict[RemoteServer, dict[str, Any]]:
         """The servers that answer, current or not, with their `/server_info`. Waits for one."""
@@ -165,6 +210,15 @@ class Fleet:
                 raise self._none_left()
             await asyncio.sleep(PROBE_SECONDS)
         return {server: info for server, info in zip(self.servers, infos, strict=True) if info}
+
+    async def call_all(self, route: str, **body: Any) -> list[Any]:
+        """Call every server that answers. A refusal is raised once the others have been served."""
+        servers = await self.survey()
+        replies, failed = await on_each(servers, lambda server: server.call("POST", route, body))
+        refusals = [error for error in failed.values() if not isinstance(error, ServerLost)]
+        if refusals or not replies:
+            raise (refusals or list(failed.values()))[0]
+        return list(replies.values())
 
     def _none_left(self) -> NoCurrentServer:
         problems = "; ".join(f"{server.url}: {server.problem}" for server in self.servers)

@@ -2,7 +2,9 @@
 
 import asyncio
 import functools
+import logging
 import ssl
+import time
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from typing import Any
@@ -10,11 +12,15 @@ from typing import Any
 import httpx
 import msgspec
 
-from rollout.errors import InvalidInput, Overloaded, Unavailable, error_for
+from rollout.errors import InvalidInput, Overloaded, RolloutError, Unavailable, error_for
 from rollout.protocol.messages import DRAINING
+
+log = logging.getLogger(__name__)
 
 UPLOAD_PIECE = 2**20
 PINGS_PER_TIMEOUT = 4
+SLOW_SECONDS = 2.0  # the longest wait for a server that we can do without
+LONG_WAIT_SECONDS = 60.0  # between the lines that say what a wait is for
 
 
 class ServerLost(Unavailable):
@@ -25,7 +31,7 @@ class ServerLost(Unavailable):
 class HeldWeights:
     version: str
     checksum: str
-    adapter: str | None = None  # the pushed LoRA adapter's name; `version` is then the adapter's
+    adapter: str | None = None  # the name of the default LoRA adapter
 
 
 @functools.cache
@@ -57,6 +63,7 @@ class RemoteServer:
         # Our own pool, of one connection per transport. httpx's takes quadratic time in its size.
         self._idle: list[httpx.AsyncHTTPTransport] = []
         self._calls: set[asyncio.Timeout] = set()
+        self._quiet_since = 0.0
         self._watcher: asyncio.Task[None] | None = None
 
     def set_aside(self, problem: str) -> None:
@@ -69,6 +76,8 @@ class RemoteServer:
         """A call may take any time, as long as the server answers health checks meanwhile."""
         if self._watcher is None or self._watcher.done():
             self._watcher = asyncio.create_task(self._watch())
+        if not self._calls:
+            self._quiet_since = time.monotonic()
         try:
             async with asyncio.timeout(None) as call:
                 self._calls.add(call)
@@ -76,22 +85,39 @@ class RemoteServer:
                     return await self._exchange(method, route, body, query)
                 finally:
                     self._calls.discard(call)
+                    self._quiet_since = time.monotonic()
         except TimeoutError:
             raise self._lost(f"it was silent for {self._timeout:g} seconds") from None
 
-    async def weights(self, expected: HeldWeights | None = None) -> HeldWeights:
+    async def weights(self) -> HeldWeights:
         reply = await self.call("GET", "/weights_checksum")
         self.id = reply["server_id"]
-        if expected and expected.adapter:
-            adapter = expected.adapter if expected.adapter in reply["adapters"] else None
-            return HeldWeights(expected.version, reply["checksum"], adapter)
-        return HeldWeights(reply["weight_version"], reply["checksum"])
+        return HeldWeights(reply["weight_version"], reply["checksum"], reply.get("default_lora"))
+
+    async def describe(self) -> str:
+        """What the server is doing, for a log."""
+        try:
+            info = await asyncio.wait_for(
+                self._exchange("GET", "/server_info", None, {}), SLOW_SECONDS
+            )
+        except (RolloutError, TimeoutError):
+            return f"{self.url} does not answer"
+        state = (
+            info["state"] if self.is_current else f"{info['state']} but set aside ({self.problem})"
+        )
+        return (
+            f"{self.url} is {state}, at version {info['weight_version']!r}, with "
+            f"{info['num_running_reqs']} requests running and {info['num_waiting_reqs']} waiting"
+        )
 
     async def _watch(self) -> None:
         while True:
             await asyncio.sleep(self._timeout / PINGS_PER_TIMEOUT)
             if not self._calls:
                 return
+            if time.monotonic() - self._quiet_since > LONG_WAIT_SECONDS:
+                self._quiet_since = time.monotonic()
+                log.warning("no reply for %g seconds: %s", LONG_WAIT_SECONDS, await self.describe())
             try:
                 await asyncio.wait_for(self._exchange("GET", "/health", None, {}), self._timeout)
             except (TimeoutError, ServerLost) as error:
@@ -105,7 +131,10 @@ class RemoteServer:
             headers = {"content-type": "application/octet-stream", "content-length": str(len(body))}
             content = _pieces(body)
         else:
-            content = msgspec.json.encode(body or {})
+            try:
+                content = msgspec.json.encode(body or {})
+            except (TypeError, UnicodeError) as error:
+                raise InvalidInput(f"the request cannot be written as JSON: {error}") from None
             headers = {"content-type": "application/json"}
         request = httpx.Request(
             method, self.url + route, params=query, headers=headers | self._headers, content=content

@@ -35,6 +35,7 @@ class FleetTransaction:
         self._fleet = fleet
         self._ids: dict[RemoteServer, str] = {}  # of the transactions that are open on them
         self._adapter: str | None = None
+        self._has_buckets = False
         self._began = time.monotonic()
 
     @property
@@ -42,7 +43,7 @@ class FleetTransaction:
         return [info["server_id"] for info in self.servers.values()]
 
     async def load_adapter(self, name: str, content: bytes, version: str, checksum: str) -> None:
-        """An adapter under a new name changes nothing until requests name it, after the commit."""
+        """An adapter under a new name changes nothing, until the commit makes it the default."""
         query = {"lora_name": name, "weight_version": version, "checksum": checksum}
         await gather_or_cancel(
             server.call("POST", "/load_lora_adapter_from_tensors", content, **query)
@@ -53,9 +54,8 @@ class FleetTransaction:
     @property
     def servers_hold_the_base(self) -> bool:
         """Whether the last push was of an adapter too, and no server has missed it or restarted."""
-        expected = self._fleet.expected
         are_current = (s.is_current and s.id == x["server_id"] for s, x in self.servers.items())
-        return expected is not None and expected.adapter is not None and all(are_current)
+        return self._fleet.pushed_adapter is not None and all(are_current)
 
     async def begin(self) -> None:
         """Open a transaction on each server."""
@@ -71,12 +71,13 @@ class FleetTransaction:
         return await server.call("POST", route, body, transaction_id=self._ids[server])
 
     async def stage(self, body: dict[str, Any] | bytes) -> None:
+        self._has_buckets = True
         await gather_or_cancel(self._post(s, "/update_weights", body) for s in self.servers)
 
     async def commit(self, version: str, in_flight: str, checksum: str | None) -> Push:
         """`checksum` is that of the staged weights, or of the adapter if nothing is staged."""
-        options = {"weight_version": version, "in_flight": in_flight}
-        check = options | {"check_only": True, "checksum": checksum}
+        options = {"weight_version": version, "in_flight": in_flight, "default_lora": self._adapter}
+        check = options | {"check_only": True, "checksum": checksum if self._has_buckets else None}
         await gather_or_cancel(self._post(s, "/end_weight_update", check) for s in self._ids)
 
         switched, failed = await on_each(self.servers, lambda s: self._switch(s, options, checksum))
@@ -88,7 +89,7 @@ class FleetTransaction:
             server.id = self.servers[server]["server_id"]
         base = next(iter(switched.values()))[0]
         holders = [server for server, (held, _) in switched.items() if held == base]
-        self._fleet.expect(HeldWeights(version, base, self._adapter), holders)
+        self._fleet.expect(HeldWeights(version, base, self._adapter), holders, is_own=True)
         if len(holders) < len(switched):
             raise InvalidInput(
                 "the servers read different weights from one path, or differ in dtype"
@@ -98,16 +99,13 @@ class FleetTransaction:
         return Push(version, checksum or base, urls, time.monotonic() - self._began, stall)
 
     async def _switch(
-        self, server: RemoteServer, options: dict[str, str], checksum: str | None
+        self, server: RemoteServer, options: dict[str, Any], checksum: str | None
     ) -> tuple[str, float]:
         """The checksum of the server's base weights afterwards, and the seconds that it stalled."""
-        if server not in self._ids:
-            assert self._fleet.expected is not None
-            return self._fleet.expected.checksum, 0.0
         reply = await self._post(server, "/end_weight_update", options)
-        wanted = HeldWeights(options["weight_version"], "", self._adapter)
-        if self._adapter and not (await server.weights(wanted)).adapter:
-            raise ServerLost("it came up after the adapter was sent")
+        if not self._has_buckets:
+            assert self._fleet.expected is not None
+            checksum = self._fleet.expected.checksum
         return checksum or (await server.weights()).checksum, reply["stall_seconds"]
 
     async def abort(self) -> None:

@@ -1,9 +1,15 @@
 """The three forms of a prompt, and where a row of data keeps it."""
 
+import ast
+import contextlib
+import copy
+import json
+from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
 from rollout.errors import InvalidInput, name_some
+from rollout.protocol.generation import Chat
 from rollout.protocol.validation import convert
 
 Messages = list[dict[str, Any]]
@@ -40,7 +46,9 @@ def as_messages(value: Any, field: str, images: list[str] | None = None) -> Mess
     for index, message in enumerate(messages):
         if not isinstance(message.get("role"), str):
             raise InvalidInput(f"{field}[{index}] has no role")
-        if "content" not in message and message["role"] != "assistant":
+        if message["role"] == "tool" and not isinstance(message.get("content", ""), str | list):
+            message["content"] = json.dumps(message["content"], ensure_ascii=False, default=str)
+        if "content" not in message and message["role"] not in ("assistant", "tool"):
             raise InvalidInput(f"{field}[{index}] has no content")
         message["content"] = _content(
             message.get("content", ""), f"{field}[{index}].content", images
@@ -105,6 +113,63 @@ def split_row(row: Any, prompt_key: str | None = None) -> tuple[Prompt, Row]:
         raise InvalidInput(f"it has both {' and '.join(filled)}: choose one with --prompt-key")
     others = {key: value for key, value in row.items() if key not in present}
     return as_prompt(row[filled[0]], filled[0]), others
+
+
+def for_template(
+    prompt: Prompt, row: Row, variables: dict[str, Any] | None, is_from_arrow: bool
+) -> str | list[int] | Chat:
+    """Messages with the row's `tools`, and its `chat_template_kwargs` over `variables`."""
+    if isinstance(prompt, str) or isinstance(prompt[0], int):
+        return prompt
+    if is_from_arrow:
+        prompt, row = _without_nulls(prompt), _without_nulls(row)
+    tools = _cell(row, "tools", "[{")
+    # A column of that name may also be data for the reward, such as a list of names.
+    are_schemas = isinstance(tools, list | tuple) and any(isinstance(x, Mapping) for x in tools)
+    own = _cell(row, "chat_template_kwargs", "{") or {}
+    return Chat(
+        convert(prompt, Messages),
+        convert(tools, list[dict[str, Any]], "tools") if are_schemas else [],
+        (variables or {}) | convert(own, dict[str, Any], "chat_template_kwargs"),
+    )
+
+
+def _cell(row: Row, name: str, opening: str) -> Any:
+    """A column that holds a list or an object, which tables store as JSON text."""
+    value: Any = None if (key := find_column(row, name)) is None else row[key]
+    if isinstance(value, str) and "".join(value.split()).startswith(opening):
+        return parse_literal(value, name)
+    if _is_blank(value) or isinstance(value, float):  # pandas writes a gap as NaN
+        return None
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def parse_literal(text: str, field: str) -> Any:
+    """A list or an object, as JSON or as pandas prints it."""
+    for parse in (json.loads, lambda each: ast.literal_eval(each.replace("}\n {", "}, {"))):
+        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return parse(text.strip())  # NumPy prints no commas between objects
+    raise InvalidInput(f"{field} is not valid JSON")
+
+
+def _without_nulls(value: Any) -> Any:
+    """Arrow gives each object in a column the keys of all, as nulls. Templates would print them."""
+    if isinstance(value, Mapping):
+        return {k: _without_nulls(v) for k, v in value.items() if v is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
+
+
+def copy_of(value: Any) -> Any:
+    """A row for a user's code to change as it likes. Objects such as clients stay shared."""
+    if isinstance(value, dict | list):
+        copied: Any = copy.copy(value)
+        for key, each in value.items() if isinstance(value, dict) else enumerate(value):
+            copied[key] = copy_of(each)
+        return copied
+    if type(value) is tuple:
+        return tuple(map(copy_of, value))
+    is_data = isinstance(value, set | deque | bytearray) or hasattr(value, "tolist")
+    return copy.deepcopy(value) if is_data else value
 
 
 def _is_blank(value: Any) -> bool:

@@ -4,38 +4,131 @@ import asyncio
 import contextlib
 import inspect
 import math
+import os
+import threading
+import time
 from collections.abc import Awaitable
+from dataclasses import dataclass
 from typing import Any
 
-from rollout.data.prompts import Row
+from msgspec.structs import asdict
+
+from rollout.data.prompts import Row, copy_of
+from rollout.data.reward_worker import RewardFailed, RewardWorker, pickled
 from rollout.data.rewards import Reward
 from rollout.data.sample import Sample
-from rollout.errors import RolloutError
+from rollout.errors import InvalidInput, RolloutError
 from rollout.runtime.threads import on_daemon_thread
 
-MOST_AT_ONCE = 32
+THREADS = 32
+DEFAULT_PROCESSES = 8  # at most, for a built-in reward that needs processes
 
 
 class Scorer:
-    """Runs a reward off the event loop. One that crashes or hangs is an error, never a score."""
+    """Runs a reward off the event loop: on threads, or else in so many `processes`."""
 
-    def __init__(self, reward: Reward, timeout: float) -> None:
-        self._reward = reward
+    def __init__(self, reward: Reward, timeout: float, processes: int = 0) -> None:
+        if timeout <= 0 or processes < 0:
+            raise InvalidInput("reward_timeout must be positive, and reward_processes not negative")
+        if getattr(reward, "needs_process", False):
+            processes = processes or min(os.cpu_count() or 1, DEFAULT_PROCESSES)
+        self._runner = (_Processes if processes else _Threads)(reward, timeout)
+        self._slots = asyncio.Semaphore(processes or THREADS)
         self._timeout = timeout
-        self._slots = asyncio.Semaphore(MOST_AT_ONCE)
 
     async def score(self, sample: Sample, row: Row, where: str) -> float:
         async with self._slots:
             try:
-                async with asyncio.timeout(self._timeout) as limit:
-                    running = on_daemon_thread(lambda: self._reward(sample, row))
-                    value = await asyncio.wrap_future(running)
-                    value = await contained(value) if inspect.isawaitable(value) else value
-            except Exception as error:
-                hung = f"took over {self._timeout:g} seconds"
-                what = hung if limit.expired() else f"raised {error!r}"
-                raise RolloutError(f"the reward {what} on {where}") from error
+                value = await self._runner.run(sample, row)
+            except RewardFailed as failure:
+                raise RolloutError(f"the reward {failure} on {where}") from failure.__cause__
+            except TimeoutError:
+                raise RolloutError(
+                    f"the reward took over {self._timeout:g} seconds on {where}"
+                ) from None
         return checked_reward(value, where)
+
+    def close(self) -> None:
+        if isinstance(self._runner, _Processes):
+            self._runner.close()
+
+
+class _Processes:
+    def __init__(self, reward: Reward, timeout: float) -> None:
+        self._reward = pickled(reward)
+        self._timeout = timeout
+        self._idle: list[RewardWorker] = []
+
+    async def run(self, sample: Sample, row: Row) -> Any:
+        worker = self._idle.pop() if self._idle else RewardWorker(self._reward)
+        try:
+            running = on_daemon_thread(lambda: worker.run(sample, row, self._timeout))
+            value = await asyncio.wrap_future(running)
+        except BaseException:
+            worker.kill()
+            raise
+        self._idle.append(worker)
+        return value
+
+    def close(self) -> None:
+        while self._idle:
+            self._idle.pop().kill()
+
+
+@dataclass(eq=False)
+class _ThreadCall:
+    clock: int | None = None  # its thread's CPU clock, while the function runs
+    has_finished: bool = False
+
+    def cpu_seconds(self) -> float:
+        with contextlib.suppress(OSError):
+            return 0.0 if (clock := self.clock) is None else time.clock_gettime(clock)
+        return 0.0
+
+
+class _Threads:
+    """Rewards in one process wait for each other: for the interpreter, a lock or a judge's queue.
+
+    That must not count as their own time. So one that is overdue gets as long again if an older
+    one has just finished, or if it is computing beside others and has not had that much CPU time.
+    """
+
+    def __init__(self, reward: Reward, timeout: float) -> None:
+        self._reward = reward
+        self._timeout = timeout
+        self._running: set[_ThreadCall] = set()
+
+    async def run(self, sample: Sample, row: Row) -> Any:
+        older = set(self._running)
+        self._running.add(call := _ThreadCall())
+        task = asyncio.create_task(self._call(call, sample, row))
+        try:
+            used = 0.0
+            while not (await asyncio.wait([task], timeout=self._timeout))[0]:
+                before, used = used, call.cpu_seconds()
+                is_computing = used - before > self._timeout / (4 * THREADS)
+                is_starved = is_computing and used < self._timeout and len(self._running) > 1
+                finished = {each for each in older if each.has_finished}
+                if not finished and not is_starved:
+                    raise TimeoutError
+                older -= finished
+            return task.result()
+        finally:
+            task.cancel()
+            call.has_finished = task.done()
+            self._running.discard(call)
+
+    async def _call(self, call: _ThreadCall, sample: Sample, row: Row) -> Any:
+        def work() -> Any:
+            call.clock = time.pthread_getcpuclockid(threading.get_ident())
+            return self._reward(Sample(**copy_of(asdict(sample))), copy_of(row))
+
+        try:
+            value = await asyncio.wrap_future(on_daemon_thread(work))
+            return await contained(value) if inspect.isawaitable(value) else value
+        except Exception as error:
+            hint = " (use reward_processes)" if "main thread" in str(error) else ""
+            raise RewardFailed(f"raised {error!r}{hint}") from error
 
 
 async def contained(work: Awaitable[Any]) -> Any:

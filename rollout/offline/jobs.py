@@ -3,16 +3,23 @@
 import hashlib
 import sys
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import IO, Any
 
 import msgspec
+from tqdm import tqdm
 
-from rollout.data.prompts import split_row
+from rollout.data.prompts import Row, as_messages, for_template, split_row
 from rollout.data.rewards import AnswerReward, Reward
 from rollout.errors import InvalidInput, printable
 from rollout.offline.options import RunOptions
 from rollout.offline.reader import Entry, read_entries
 from rollout.offline.samplers import Sampler
+from rollout.protocol.generation import Chat
+
+# Of the rows that are tokenised in one call.
+ROWS_AT_ONCE = 512
+BYTES_AT_ONCE = 2**20
 
 
 class Job(msgspec.Struct):
@@ -21,63 +28,116 @@ class Job(msgspec.Struct):
     data: dict[str, Any]
 
 
+@dataclass
+class _ReadRow:
+    line: int | None
+    prompt: str | Chat | list[int] | InvalidInput
+    data: Row
+
+
 class Jobs:
     """The valid rows of the input, spooled to a file so that memory stays small."""
 
-    def __init__(self, spool: IO[bytes]) -> None:
-        self.rows = self.invalid = 0
-        self._digest = hashlib.sha256()
+    def __init__(
+        self, spool: IO[bytes], options: RunOptions, sampler: Sampler, reward: Reward | None
+    ) -> None:
         self._spool = spool
+        self._options = options
+        self._variables = options.template_variables()
+        self._sampler = sampler
+        self._reward = reward
 
     @property
     def digest(self) -> str:
         return self._digest.hexdigest()[:16]
 
-    async def read(self, options: RunOptions, sampler: Sampler, reward: Reward | None) -> None:
-        for entry in read_entries(options.input, options.prompt_key, options.encoding):
-            try:
-                line = msgspec.json.encode(await _job(self.rows, entry, options, sampler, reward))
-                self._digest.update(line)
-                self._spool.write(line + b"\n")
-            except InvalidInput as error:
-                where = f"row {self.rows}" + (f" (line {entry.line})" if entry.line else "")
-                print(printable(f"{where}: {error}"), file=sys.stderr)
-                self.invalid += 1
-            self.rows += 1
-        if self.invalid and (not options.skip_invalid or self.invalid == self.rows):
+    async def read(self, is_verbatim: bool = False) -> None:
+        """With `is_verbatim`, messages reach the template alone and unchanged, and bad rows are
+        only counted. The first release read them so.
+        """
+        self.rows = self.invalid = 0
+        self._digest = hashlib.sha256()
+        self._spool.seek(0)
+        self._spool.truncate()
+        with tqdm(unit=" rows", desc="reading", leave=False, disable=None) as bar:
+            for rows in self._batches(is_verbatim):
+                texts = [(row, row.prompt) for row in rows if isinstance(row.prompt, str | Chat)]
+                encoded = await self._sampler.encode([text for _, text in texts]) if texts else []
+                for (row, _), ids in zip(texts, encoded, strict=True):
+                    row.prompt = ids
+                for row in rows:
+                    self._add(row, is_quiet=is_verbatim)
+                bar.update(len(rows))
+
+    def require_valid(self) -> None:
+        if self.invalid and (not self._options.skip_invalid or self.invalid == self.rows):
             hint = "" if self.invalid == self.rows else ": fix them, or pass --skip-invalid"
             raise InvalidInput(f"{self.invalid} of {self.rows} rows are invalid{hint}")
         if not self.rows:
-            raise InvalidInput(f"{options.input} holds no rows")
+            raise InvalidInput(f"{self._options.input} holds no rows")
 
     def __iter__(self) -> Iterator[Job]:
         self._spool.seek(0)
         return map(msgspec.json.Decoder(Job).decode, self._spool)
 
+    def _batches(self, is_verbatim: bool) -> Iterator[list[_ReadRow]]:
+        options = self._options
+        rows: list[_ReadRow] = []
+        size = 0
+        for entry in read_entries(options.input, options.prompt_key, options.encoding):
+            try:
+                size += len(_as_json(entry))
+                rows.append(self._split(entry, is_verbatim))
+            except InvalidInput as error:
+                rows.append(_ReadRow(entry.line, error, {}))
+            if len(rows) == ROWS_AT_ONCE or size > BYTES_AT_ONCE:
+                yield rows
+                rows, size = [], 0
+        yield rows
 
-async def _job(
-    index: int, entry: Entry, options: RunOptions, sampler: Sampler, reward: Reward | None
-) -> Job:
+    def _split(self, entry: Entry, is_verbatim: bool) -> _ReadRow:
+        prompt, data = split_row(entry.value, self._options.prompt_key)
+        if isinstance(self._reward, AnswerReward):
+            self._reward.expected(data)
+        if is_verbatim and isinstance(prompt[0], dict):
+            return _ReadRow(entry.line, Chat(as_messages(prompt, ""), is_verbatim=True), data)
+        prepared = for_template(prompt, data, self._variables, entry.is_from_arrow)
+        return _ReadRow(entry.line, prepared, data)
+
+    def _add(self, row: _ReadRow, is_quiet: bool) -> None:
+        problem = self._problem(row.prompt) if isinstance(row.prompt, list) else row.prompt
+        if problem is None and isinstance(row.prompt, list):
+            line = msgspec.json.encode(Job(self.rows, row.prompt, row.data))
+            self._digest.update(line)
+            self._spool.write(line + b"\n")
+        else:
+            self.invalid += 1
+            where = f"row {self.rows}" + (f" (line {row.line})" if row.line else "")
+            if not is_quiet:
+                tqdm.write(printable(f"{where}: {problem}"), file=sys.stderr)
+        self.rows += 1
+
+    def _problem(self, ids: list[int]) -> str | None:
+        served = self._sampler.served
+        most = self._options.max_new_tokens
+        if not ids:
+            return "the prompt has no tokens"
+        if min(ids) < 0 or max(ids) >= served.vocab_size:
+            return f"token ids must be from 0 to {served.vocab_size - 1}"
+        if len(ids) + max(most, 1) > served.token_limit:
+            return (
+                f"the prompt is too long: its {len(ids)} tokens and --max-new-tokens "
+                f"{most} exceed the limit of {served.token_limit}"
+            )
+        return None
+
+
+def _as_json(entry: Entry) -> bytes:
     if entry.problem:
         raise InvalidInput(entry.problem)
     try:
-        msgspec.json.encode(entry.value)
+        return msgspec.json.encode(entry.value)
     except UnicodeError:
         raise InvalidInput("it is not valid UTF-8: pass --encoding, such as cp1252") from None
     except (TypeError, RecursionError) as error:
         raise InvalidInput(f"it cannot be written as JSON: {error}") from None
-    prompt, data = split_row(entry.value, options.prompt_key)
-    if isinstance(reward, AnswerReward):
-        reward.expected(data)
-    ids = await sampler.encode(prompt)
-    served = sampler.served
-    if not ids:
-        raise InvalidInput("the prompt has no tokens")
-    if min(ids) < 0 or max(ids) >= served.vocab_size:
-        raise InvalidInput(f"token ids must be from 0 to {served.vocab_size - 1}")
-    if len(ids) + max(options.max_new_tokens, 1) > served.token_limit:
-        raise InvalidInput(
-            f"the prompt is too long: its {len(ids)} tokens and --max-new-tokens "
-            f"{options.max_new_tokens} exceed the limit of {served.token_limit}"
-        )
-    return Job(index, ids, data)

@@ -1,12 +1,12 @@
 """What `rollout run` takes besides the engine's settings."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 
 from rollout.protocol.sampling import Natural, SamplingParams, Seed
 from rollout.protocol.settings import Count, Seconds, described
-from rollout.protocol.validation import convert
+from rollout.protocol.validation import convert, parse_json
 
 
 class RunOptions(msgspec.Struct, frozen=True, kw_only=True):
@@ -14,6 +14,9 @@ class RunOptions(msgspec.Struct, frozen=True, kw_only=True):
     output: Annotated[str, described("a JSONL file; an unfinished one is continued")] = ""
     prompt_key: Annotated[str | None, described("default: prompt, messages or input_ids")] = None
     encoding: Annotated[str | None, described("the input's; default: UTF-8 or UTF-16")] = None
+    chat_template_kwargs: Annotated[
+        str, described("variables for the chat template, as a JSON object")
+    ] = "{}"
     skip_invalid: Annotated[bool, described("go on without the bad rows")] = False
 
     n: Annotated[Count, described("samples per prompt")] = 8
@@ -34,8 +37,15 @@ class RunOptions(msgspec.Struct, frozen=True, kw_only=True):
     reward: Annotated[str | None, described("exact_match, numeric or module:function")] = None
     answer_key: Annotated[str | None, described("for built-in rewards; default: answer")] = None
     reward_timeout: Annotated[Seconds, described("seconds for one reward")] = 60.0
+    reward_processes: Annotated[
+        Annotated[int, msgspec.Meta(ge=0, le=1024)], described("for rewards; 0 uses threads")
+    ] = 0
     server: Annotated[list[str] | None, described("URLs to use in place of a local engine")] = None
     wandb: Annotated[bool, described("send the summary to Weights & Biases")] = False
+
+    def template_variables(self) -> dict[str, Any]:
+        flag = "--chat-template-kwargs"
+        return convert(parse_json(self.chat_template_kwargs, flag), dict[str, Any], flag)
 
     def sampling(self) -> SamplingParams:
         shared = set(SamplingParams.__struct_fields__) & set(self.__struct_fields__)

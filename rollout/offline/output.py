@@ -49,7 +49,8 @@ class OutputFile:
             raise InvalidInput(f"another run is writing to {path}") from None
         except OSError as error:
             raise InvalidInput(f"cannot write to {path}: {error}") from None
-        next(self._scan(), None)
+        first = next(self._scan(), None)
+        self.input_digest = first[2].run.get("input") if first else None
 
     def _scan(self) -> Iterator[tuple[int, int, Line]]:
         """Each whole line's start, end and content."""

@@ -30,6 +30,7 @@ class Entry:
     value: Any
     line: int | None = None
     problem: str | None = None
+    is_from_arrow: bool = False
 
 
 def read_entries(path: str, prompt_key: str | None, encoding: str | None) -> Iterator[Entry]:
@@ -78,7 +79,11 @@ def _parquet(file: IO[bytes]) -> Iterator[Entry]:
         table = pyarrow.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
         for batch in table.iter_batches(batch_size=256, use_threads=False):
             rows = batch.to_pylist()
-            yield from (Entry(row) for row in rows if any(v is not None for v in row.values()))
+            yield from (
+                Entry(row, is_from_arrow=True)
+                for row in rows
+                if any(v is not None for v in row.values())
+            )
     except pyarrow.ArrowException as error:
         raise InvalidInput(f"not a whole Parquet file ({error})") from None
 

@@ -52,6 +52,7 @@ def _check_early(options: RunOptions) -> None:
         raise InvalidInput("--input and --output are required")
     if options.sampling().min_new_tokens > options.max_new_tokens:
         raise InvalidInput("--min-new-tokens is above --max-new-tokens")
+    options.template_variables()
     if options.wandb and not importlib.util.find_spec("wandb"):
         raise missing_extra("--wandb", "wandb", "train")
     if os.path.isfile(options.input) or not os.path.exists(options.input):  # not a pipe
@@ -73,8 +74,8 @@ async def _run(
     )
     with tempfile.TemporaryFile() as spool:
         async with source as sampler:
-            jobs = Jobs(spool)
-            await jobs.read(options, sampler, reward)
+            jobs = Jobs(spool, options, sampler, reward)
+            await _read_as_begun(jobs, options, output)
             done = output.resume(_identity(options, sampler, jobs), jobs.rows, options.n)
             missing = ((j, k) for j in jobs for k in range(options.n) if not output.has(j.index, k))
             total = (jobs.rows - jobs.invalid) * options.n
@@ -84,6 +85,17 @@ async def _run(
             speed = tokens / (time.monotonic() - began)
     extras = {"skipped_rows": jobs.invalid, "resumed_samples": done, "tokens_per_second": speed}
     return summarise(output.finish(), options.n) | extras
+
+
+async def _read_as_begun(jobs: Jobs, options: RunOptions, output: OutputFile) -> None:
+    """A run that the first release began goes on with the prompts that it had there."""
+    is_file = await asyncio.to_thread(os.path.isfile, options.input)  # a pipe cannot be read twice
+    if output.input_digest and is_file and not options.template_variables():
+        await jobs.read(is_verbatim=True)
+        if jobs.digest == output.input_digest and (options.skip_invalid or not jobs.invalid):
+            return
+    await jobs.read()
+    jobs.require_valid()
 
 
 def _identity(options: RunOptions, sampler: Sampler, jobs: Jobs) -> dict[str, Any]:
@@ -105,7 +117,7 @@ async def _generate(
     output: OutputFile,
     bar: "tqdm[Any]",
 ) -> int:
-    scorer = Scorer(reward, options.reward_timeout) if reward else None
+    scorer = Scorer(reward, options.reward_timeout, options.reward_processes) if reward else None
     tokens = 0
     began = time.monotonic()
 
@@ -114,7 +126,7 @@ async def _generate(
         for job, number in missing:
             sample = await sampler.sample(job.prompt, derive_seed(options.seed, job.index, number))
             where = f"row {job.index}, sample {number}"
-            score = await scorer.score(sample, dict(job.data), where) if scorer else None
+            score = await scorer.score(sample, job.data, where) if scorer else None
             output.write(as_record(sample, job.index, number, score, job.data))
             tokens += len(sample.output_ids)
             bar.set_postfix_str(
@@ -128,4 +140,7 @@ async def _generate(
                 workers.create_task(work())
     except ExceptionGroup as failures:
         raise failures.exceptions[0] from None
+    finally:
+        if scorer:
+            scorer.close()
     return tokens

@@ -10,12 +10,12 @@ from typing import Protocol
 from msgspec.structs import asdict, replace
 
 from rollout.api import generate_samples
-from rollout.client.client import AsyncRolloutClient, fleet_of
-from rollout.data.prompts import Prompt
+from rollout.client.client import AsyncRolloutClient, sampler_of
+from rollout.client.server import HeldWeights
 from rollout.data.sample import Sample
 from rollout.errors import InvalidInput, RolloutError, Unavailable
 from rollout.frontend.frontend import Frontend
-from rollout.protocol.generation import PromptCall
+from rollout.protocol.generation import Chat, PromptCall
 from rollout.protocol.keys import Keys
 from rollout.protocol.sampling import SamplingParams
 from rollout.protocol.settings import Settings
@@ -35,7 +35,7 @@ class SamplerInfo:
 class Sampler(Protocol):
     served: SamplerInfo
 
-    async def encode(self, prompt: Prompt) -> list[int]: ...
+    async def encode(self, prompts: list[str | Chat]) -> list[list[int] | InvalidInput]: ...
     async def sample(self, prompt: list[int], seed: int) -> Sample: ...
 
 
@@ -45,8 +45,14 @@ class _Local:
     frontend: Frontend
     params: SamplingParams
 
-    async def encode(self, prompt: Prompt) -> list[int]:
-        return self.frontend.builder.encode(prompt)
+    async def encode(self, prompts: list[str | Chat]) -> list[list[int] | InvalidInput]:
+        return list(map(self._encode, prompts))
+
+    def _encode(self, prompt: str | Chat) -> list[int] | InvalidInput:
+        try:
+            return self.frontend.builder.encode(prompt)
+        except InvalidInput as error:
+            return error
 
     async def sample(self, prompt: list[int], seed: int) -> Sample:
         call = PromptCall(prompt, replace(self.params, sampling_seed=seed))
@@ -76,24 +82,24 @@ class _Remote:
     served: SamplerInfo
     client: AsyncRolloutClient
     params: SamplingParams
-    version: str
+    weights: HeldWeights
     _looking: asyncio.Lock = field(default_factory=asyncio.Lock)
     _looked_at: float = 0.0
 
-    async def encode(self, prompt: Prompt) -> list[int]:
-        return await self.client.tokenize(prompt)
+    async def encode(self, prompts: list[str | Chat]) -> list[list[int] | InvalidInput]:
+        return await sampler_of(self.client).tokenize_many(prompts)
 
     async def sample(self, prompt: list[int], seed: int) -> Sample:
         params = replace(self.params, sampling_seed=seed)
         sample = await self.client.generate(prompt, params, group=hash(tuple(prompt)))
         versions = {sample.weight_version, *sample.versions}
-        if versions != {self.version} or not await self._unchanged():
+        if versions != {self.weights.version} or not await self._unchanged():
             raise RolloutError("the server's weights have changed during the run")
         return sample
 
     async def _unchanged(self) -> bool:
         """An update may keep its label. One look at the checksums serves all samples before it."""
-        fleet = fleet_of(self.client)
+        fleet = sampler_of(self.client).fleet
         now = time.monotonic()
         async with self._looking:
             if self._looked_at < now:
@@ -102,7 +108,8 @@ class _Remote:
                     with contextlib.suppress(Unavailable):
                         reply = await server.call("GET", "/weights_checksum")
                         is_known = reply["server_id"] == server.id  # a restarted one is set aside
-                        if is_known and reply["checksum"] != self.served.checksum:
+                        held = reply["checksum"], reply.get("default_lora")
+                        if is_known and held != (self.weights.checksum, self.weights.adapter):
                             return False
                 self._looked_at = began
         return True
@@ -113,15 +120,15 @@ async def remote_sampler(
     urls: list[str], keys: Keys, params: SamplingParams
 ) -> AsyncIterator[Sampler]:
     async with AsyncRolloutClient(urls, timeout=20, **asdict(keys)) as client:
-        weights = await fleet_of(client).expect_what_they_hold()
-        infos = await fleet_of(client).model_infos()
+        weights = await sampler_of(client).fleet.expect_what_they_hold()
+        infos = await sampler_of(client).fleet.infos()
         if len({info["config_digest"] for info in infos}) > 1:
             raise InvalidInput("the servers hold different models")
         served = SamplerInfo(
-            checksum=weights.checksum,
+            checksum="+".join(filter(None, [weights.checksum, weights.adapter])),
             config_digest=infos[0]["config_digest"],
             token_limit=min(info["token_limit"] for info in infos),
             vocab_size=infos[0]["vocab_size"],
             capacity=SAMPLES_PER_SERVER * len(infos),
         )
-        yield _Remote(served, client, params, weights.version)
+        yield _Remote(served, client, params, weights)

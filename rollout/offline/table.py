@@ -1,13 +1,11 @@
 """Rows from CSV and its relatives: any common delimiter, and a header that need not come first."""
 
-import ast
 import csv
 import itertools
-import json
 from collections.abc import Iterator
 from typing import IO, Any
 
-from rollout.data.prompts import column_key
+from rollout.data.prompts import column_key, parse_literal
 from rollout.errors import InvalidInput, name_some
 
 HEADER_WITHIN_LINES = 50
@@ -35,21 +33,15 @@ def _find_header(file: IO[str], keys: list[str]) -> tuple[list[str], str, bool, 
     )
 
 
-def _python_list(cell: str) -> Any:
-    return ast.literal_eval(cell.replace("}\n {", "}, {"))  # NumPy prints no commas
-
-
 def _structured(name: str, cell: str) -> Any:
     """A cell can hold messages or ids, as JSON or as pandas prints them."""
     is_list = column_key(name) in ("messages", "input_ids") and cell.lstrip().startswith("[")
     if is_list or (cell.lstrip().startswith("[") and ("'role'" in cell or '"role"' in cell)):
-        for parse in (json.loads, _python_list):
-            try:
-                return parse(cell.strip())
-            except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-                continue
-        if is_list or cell.lstrip().startswith("[{"):
-            raise InvalidInput(f"{name} is not a JSON list")
+        try:
+            return parse_literal(cell, name)
+        except InvalidInput:
+            if is_list or cell.lstrip().startswith("[{"):
+                raise InvalidInput(f"{name} is not a JSON list") from None
     return cell
 
 

@@ -1,9 +1,20 @@
-"""Run a call that may never return, without letting it keep the process alive."""
+"""Threads and child processes that never outlast their process."""
 
+import ctypes
+import signal
+import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
+
+_PR_SET_PDEATHSIG = 1
+
+
+def end_with_parent() -> None:
+    """Have this process killed when the thread that started it ends, however that happens."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def on_daemon_thread(action: Callable[[], Any]) -> Future[Any]:

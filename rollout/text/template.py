@@ -4,6 +4,7 @@ import contextlib
 import copy
 import inspect
 import json
+import logging
 from typing import Any
 
 from rollout.data.prompts import Messages, as_messages
@@ -11,54 +12,112 @@ from rollout.errors import InvalidInput, name_some
 from rollout.protocol.generation import Chat
 from rollout.protocol.validation import convert
 
+log = logging.getLogger(__name__)
+
 _REPLY = "0reply0marker0"
 _STAND_IN = [{"role": "user", "content": "a"}, {"role": "assistant", "content": _REPLY}]
+_USUAL_ROLES = {
+    "developer": "system",
+    "human": "user",
+    **dict.fromkeys(("gpt", "ai", "bot", "model"), "assistant"),
+    **dict.fromkeys(("function", "ipython", "observation"), "tool"),
+}
 
 
-def _for_template(message: dict[str, Any], takes_parts: bool) -> dict[str, Any]:
-    if takes_parts and isinstance(message["content"], str):
-        message = message | {"content": [{"type": "text", "text": message["content"]}]}
-    if "tool_calls" in message:
-        # Templates take a call's arguments as an object, and OpenAI's clients send them as text.
-        calls = convert(message["tool_calls"], list[dict[str, Any]], "messages.tool_calls")
-        message = message | {"tool_calls": copy.deepcopy(calls)}
-        for call in message["tool_calls"]:
-            with contextlib.suppress(KeyError, TypeError, ValueError, RecursionError):
-                call["function"]["arguments"] = json.loads(call["function"]["arguments"])
-    return message
+def _usual_role(role: str) -> str:
+    return _USUAL_ROLES.get(role.strip().lower(), role.strip().lower())
 
 
-def render_chat(
-    tokenizer: Any,
-    chat: Chat,
-    takes_parts: bool,
-    after_reply: bool = False,
-    images: list[str] | None = None,
-) -> str:
-    """The text up to where the model's next turn begins. `tokenizer` is one of transformers'.
+def _with_parsed_arguments(message: dict[str, Any]) -> dict[str, Any]:
+    """Templates take a call's arguments as an object, and OpenAI's clients send them as text."""
+    if "tool_calls" not in message:
+        return message
+    calls = convert(message["tool_calls"], list[dict[str, Any]], "messages.tool_calls")
+    calls = copy.deepcopy(calls)
+    for call in calls:
+        function = call.get("function", call)
+        with contextlib.suppress(KeyError, TypeError, ValueError, RecursionError):
+            function["arguments"] = json.loads(function["arguments"])
+    return message | {"tool_calls": calls}
 
-    The templates of vision models take each message's content as a list of parts. With
-    `after_reply`, the text goes on from a reply of the model's, and begins with that turn's end.
-    The template then sees a stand-in for the conversation, so that it cannot rewrite any of it.
-    """
-    messages: Messages = as_messages(chat.messages, "messages", images)
-    if chat.variables:  # they may not be options of the call below, one of which is a template
-        options = inspect.signature(tokenizer.apply_chat_template).parameters.keys()
-        if taken := sorted(chat.variables.keys() & (options - {"documents"})):
-            raise InvalidInput(f"chat_template_kwargs: {name_some(taken)} cannot be set")
-    if not tokenizer.chat_template:
-        raise InvalidInput("the tokenizer has no chat template, so it cannot take messages")
-    messages = [_for_template(each, takes_parts) for each in _STAND_IN * after_reply + messages]
-    try:
-        text = tokenizer.apply_chat_template(
-            messages,
-            chat.tools or None,
-            add_generation_prompt=True,
-            tokenize=False,
-            **chat.variables,
-        )
-    except Exception as error:  # templates raise what they like
-        raise InvalidInput(f"the chat template refused the messages: {error}") from None
-    if after_reply and _REPLY not in text:
-        raise InvalidInput("the chat template drops earlier replies: append text or ids")
-    return text.partition(_REPLY)[2] if after_reply else text
+
+class ChatTemplate:
+    def __init__(self, tokenizer: Any, takes_parts: bool) -> None:
+        """`tokenizer` is one of transformers'. Vision templates take content as a list of parts."""
+        self._tokenizer = tokenizer
+        self._takes_parts = takes_parts
+        self._must_warn_of_tools = "tool" not in str(tokenizer.chat_template)
+
+    def render(self, chat: Chat, after_reply: bool = False, images: list[str] | None = None) -> str:
+        """The text up to where the model's next turn begins.
+
+        With `after_reply`, the text goes on from a reply of the model's, and begins with that
+        turn's end. The template then sees a stand-in for the conversation, so that it cannot
+        rewrite any of it.
+        """
+        messages = _STAND_IN * after_reply + as_messages(chat.messages, "messages", images)
+        if chat.variables:  # they may not be options of the call, one of which is a template
+            options = inspect.signature(self._tokenizer.apply_chat_template).parameters.keys()
+            if taken := sorted(chat.variables.keys() & (options - {"documents"})):
+                raise InvalidInput(f"chat_template_kwargs: {name_some(taken)} cannot be set")
+        if not self._tokenizer.chat_template:
+            raise InvalidInput("the tokenizer has no chat template, so it cannot take messages")
+        if chat.tools and self._must_warn_of_tools:
+            self._must_warn_of_tools = False
+            log.warning("the chat template has no place for tools, so the model never sees them")
+        if chat.is_verbatim:
+            text = self._apply(messages, chat)
+        else:
+            text = self._apply_to_all(list(map(_with_parsed_arguments, messages)), chat)
+        if after_reply and _REPLY not in text:
+            raise InvalidInput("the chat template drops earlier replies: append text or ids")
+        return text.partition(_REPLY)[2] if after_reply else text
+
+    def _apply_to_all(self, messages: Messages, chat: Chat) -> str:
+        """Many templates skip a role that they do not know. It is then mapped, or refused."""
+        usual = [each | {"role": _usual_role(each["role"])} for each in messages]
+        if usual != messages:
+            with contextlib.suppress(InvalidInput):
+                if self._skipped(messages, chat) is None:
+                    return self._apply(messages, chat)
+        if (index := self._skipped(usual, chat)) is not None:
+            raise InvalidInput(
+                f"the chat template would drop a message with the role {messages[index]['role']!r}"
+            )
+        return self._apply(usual, chat)
+
+    def _skipped(self, messages: Messages, chat: Chat) -> int | None:
+        """The first message whose content has no effect on the text.
+
+        Some templates have no place for a remark beside a tool call, which is no cause to refuse.
+        """
+        marks = {
+            index: f"0mark{index}mark0"
+            for index, each in enumerate(messages)
+            if each["content"] and not each.get("tool_calls")
+        }
+        marked = [x | {"content": marks.get(i, x["content"])} for i, x in enumerate(messages)]
+        try:
+            text = self._apply(marked, chat)
+        except InvalidInput:
+            return None  # either it looks into the content, or it will refuse the real messages too
+        return next((index for index, mark in marks.items() if mark not in text), None)
+
+    def _apply(self, messages: Messages, chat: Chat) -> str:
+        if self._takes_parts:
+            messages = [
+                each | {"content": [{"type": "text", "text": each["content"]}]}
+                if isinstance(each["content"], str)
+                else each
+                for each in messages
+            ]
+        try:
+            return self._tokenizer.apply_chat_template(
+                messages,
+                chat.tools or None,
+                add_generation_prompt=True,
+                tokenize=False,
+                **chat.variables,
+            )
+        except Exception as error:  # templates raise what they like
+            raise InvalidInput(f"the chat template refused the messages: {error}") from None

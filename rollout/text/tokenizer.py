@@ -1,11 +1,29 @@
 """Prompts to token ids: plain text and chat messages."""
 
+import functools
+import json
 from typing import Any
 
 from rollout.errors import InvalidInput
 from rollout.protocol.generation import Chat
 from rollout.text.detokenizer import Vocabulary
-from rollout.text.template import render_chat
+from rollout.text.template import ChatTemplate
+
+
+def without_prefix_space(tokenizer_json: str) -> str:
+    """A tokenizer for text from the middle of a sample, where no space may be put before it."""
+
+    def change(part: dict[str, Any]) -> dict[str, Any]:
+        match part.get("type"):
+            case "Prepend":
+                return {"type": "Sequence", "normalizers": []}
+            case "Metaspace":
+                return part | {"prepend_scheme": "never", "add_prefix_space": False}
+            case "ByteLevel":
+                return part | {"add_prefix_space": False}
+        return part
+
+    return json.dumps(json.loads(tokenizer_json, object_hook=change))
 
 
 class Tokenizer:
@@ -13,7 +31,6 @@ class Tokenizer:
         from transformers import AutoTokenizer
 
         self._longest_text = longest_text
-        self._has_vision = has_vision
         advice = "name one with --tokenizer-path, or start with --skip-tokenizer-init"
         try:
             self._auto: Any = AutoTokenizer.from_pretrained(location, trust_remote_code=False)
@@ -28,32 +45,54 @@ class Tokenizer:
         backend.no_padding()
         self.vocabulary = Vocabulary(backend)
         self.eos_id: int | None = self._auto.eos_token_id
+        self._template = ChatTemplate(self._auto, takes_parts=has_vision)
         self._openers = self._find_openers()
 
     def _find_openers(self) -> tuple[str, ...]:
         """How a text begins if it has been through the chat template, or has its BOS already."""
         try:
-            example = render_chat(
-                self._auto, Chat([{"role": "user", "content": "a"}]), self._has_vision
-            )
+            example = self._template.render(Chat([{"role": "user", "content": "a"}]))
         except InvalidInput:
             example = ""
         own = [text for text in self.vocabulary.special.values() if example.startswith(text)]
         return tuple(filter(None, [self._auto.bos_token, *own]))
 
     def encode(
-        self, prompt: str | Chat, after_reply: bool = False, images: list[str] | None = None
+        self,
+        prompt: str | Chat,
+        after_reply: bool = False,
+        images: list[str] | None = None,
+        adds_special_tokens: bool = True,
     ) -> list[int]:
         """With `after_reply`, the prompt goes on from a reply of the model's, and gets no BOS.
 
         A chat may hold images only if there is a list of `images` to collect them in.
         """
-        if isinstance(prompt, str):
-            return self._encode(prompt, not after_reply and not prompt.startswith(self._openers))
-        text = render_chat(self._auto, prompt, self._has_vision, after_reply, images)
-        return self._encode(text, adds_special_tokens=False)
+        is_chat = isinstance(prompt, Chat)
+        text = (
+            self._template.render(prompt, after_reply, images)
+            if isinstance(prompt, Chat)
+            else prompt
+        )
+        is_bare = is_chat or after_reply or text.startswith(self._openers)
+        encoding = self._encode(text, adds_special_tokens and not is_bare)
+        if not after_reply or self._mid_text is None:
+            return encoding.ids
+        # Only the text before the first added token would gain a space that the whole text lacks.
+        added = self._auto.added_tokens_decoder
+        first = next((i for i, token in enumerate(encoding.ids) if token in added), len(encoding))
+        head = text[: encoding.offsets[first][0]] if first < len(encoding) else text
+        return self._mid_text.encode(head, add_special_tokens=False).ids + encoding.ids[first:]
 
-    def _encode(self, text: str, adds_special_tokens: bool) -> list[int]:
+    @functools.cached_property
+    def _mid_text(self) -> Any:
+        """If the tokenizer puts a space before a text, as SentencePiece does, one that does not."""
+        backend = self.vocabulary.tokenizer
+        if "".join(backend.encode("a", add_special_tokens=False).tokens) == "a":
+            return None
+        return type(backend).from_str(without_prefix_space(backend.to_str()))
+
+    def _encode(self, text: str, adds_special_tokens: bool) -> Any:
         if len(text) > self._longest_text:  # tokenising takes a hundred times the text's memory
             raise InvalidInput(
                 f"the prompt's {len(text)} characters are above the limit of {self._longest_text} "
@@ -65,4 +104,4 @@ class Tokenizer:
             raise InvalidInput(f"the prompt is not valid Unicode: {error}") from None
         # The batch form lets other threads run meanwhile.
         backend = self.vocabulary.tokenizer
-        return backend.encode_batch([text], add_special_tokens=adds_special_tokens)[0].ids
+        return backend.encode_batch([text], add_special_tokens=adds_special_tokens)[0]

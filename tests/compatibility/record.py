@@ -56,6 +56,7 @@ def record(release, scratch):
     write_lines(release / "prompts.jsonl", stored.ROWS[:3])
     (release / "run.yaml").write_text(CONFIG)
     stored.run_offline(release / "run.yaml", str(scratch), "samples.jsonl")
+    stored.run_agent_row(release / "run.yaml", scratch, "agent_samples.jsonl")
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -40,9 +41,24 @@ def lines_of(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
+def without_new_options(old, new):
+    """A signature may gain keyword-only arguments that have defaults."""
+    if not isinstance(old, str) or not isinstance(new, str) or ", *, " not in new:
+        return new
+    head, _, options = new.removesuffix(")").partition(", *, ")
+    known = re.findall(r"\w+(?==)", old)
+    kept = [each for each in options.split(", ") if "=" not in each or each.split("=")[0] in known]
+    return f"{head}, *, {', '.join(kept)})"
+
+
 def assert_kept(old, new):
     """More may be added, but nothing may go or change."""
-    kept = {name: {key: new[name].get(key, "gone") for key in old[name]} for name in old}
+    kept = {
+        name: {
+            key: without_new_options(was, new[name].get(key, "gone")) for key, was in own.items()
+        }
+        for name, own in old.items()
+    }
     assert kept == old
 
 
@@ -91,6 +107,14 @@ def test_a_killed_run_goes_on_to_the_same_file(tiny, folder, tmp_path):
     output.write_bytes(whole[: len(whole) * 2 // 5])
     summary = stored.run_offline(RELEASE / "run.yaml", str(folder), str(output))
     assert output.read_bytes() == whole and "resumed_samples        2" in summary
+
+
+def test_a_killed_run_keeps_prompts_that_are_now_rendered_otherwise(tmp_path):
+    whole = (RELEASE / "agent_samples.jsonl").read_bytes()
+    output = tmp_path / "samples.jsonl"
+    output.write_bytes(whole.splitlines(keepends=True)[0])
+    stored.run_agent_row(RELEASE / "run.yaml", tmp_path, output)
+    assert output.read_bytes() == whole
 
 
 def test_a_saved_position_and_a_log_go_on_with_the_same_samples(tiny, tmp_path):

@@ -80,9 +80,7 @@ def test_a_group_about_to_expire_is_awaited_or_dropped_and_counted(client, sync,
         assert 0 not in stream.next_batch(groups=2).group_ids
         sync.push()
         if not drop_stale:
-            wait_until(
-                lambda: sum(bool(s.group) for s in stream._producer._pending.copy().values()) == 3
-            )
+            wait_until(lambda: stream._producer.pending.finished == 3)
             threading.Timer(0.2, gate.set).start()
         assert (0 in stream.next_batch(groups=2).group_ids) != drop_stale
         sync.push()

@@ -1,5 +1,6 @@
 """The order in which a run takes its prompts, and how far it has come."""
 
+import heapq
 from typing import Any
 
 import msgspec
@@ -30,7 +31,7 @@ class Position:
         self._seed = seed
         self._shuffle = shuffle
         self._issued = 0
-        self._again = list[int]()
+        self._again = list[int]()  # a heap
         self._orders: dict[int, list[int]] = {}
         if saved is not None:
             self._restore(saved)
@@ -52,9 +53,12 @@ class Position:
 
     def issue(self) -> int:
         if self._again:
-            return self._again.pop(0)
+            return heapq.heappop(self._again)
         self._issued += 1
         return self._issued - 1
+
+    def put_back(self, number: int) -> None:
+        heapq.heappush(self._again, number)
 
     def row_and_seed(self, number: int) -> tuple[int, int]:
         epoch, place = divmod(number, self._rows)

@@ -7,31 +7,30 @@ AReaL's bound, in a form that also holds when pushes are skipped.
 
 import asyncio
 import contextlib
+import inspect
+import logging
 import time
 from collections import Counter
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import dataclass
 from typing import Any
 
 from rollout.client.fleet import Fleet
-from rollout.errors import RolloutError
-from trainer_bridge.stream.episodes import Group, as_version
+from rollout.data.scoring import contained
+from rollout.errors import InvalidInput, RolloutError, printable
+from trainer_bridge.stream.episodes import Group, UnusableRow, as_version
+from trainer_bridge.stream.pending import PendingGroups
 from trainer_bridge.stream.position import Position
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
 class ProducerRules:
     max_staleness: int
     drop_stale: bool
-    keep: Callable[[Group], bool] | None
+    keep: Callable[[Group], bool | Awaitable[bool]] | None
     max_filtered: int
-
-
-@dataclass
-class _PendingGroup:
-    oldest: int  # no token is older than this version
-    task: asyncio.Task[None]
-    group: Group | None = None
 
 
 @dataclass(frozen=True)
@@ -54,10 +53,13 @@ class Producer:
         self._position = position
         self._make = make
         self._rules = rules
-        self._pending: dict[int, _PendingGroup] = {}
-        self._version = self._size = self._taken_since_push = self._filtered_in_a_row = 0
-        self._is_awaited = False
-        self._error: BaseException | None = None
+        self.pending = PendingGroups()
+        self._version = self._size = self._taken_since_push = 0
+        self._filtered_in_a_row = self._skipped_in_a_row = 0
+        self._is_awaited = self._is_closed = False
+        self._error: Exception | None = None  # it stops admission, until `take` has raised it
+        self._errors_raised = 0
+        self._reported: set[str] = set()
         self._changed = asyncio.Event()
         self._counts = Counter[str]()
         self._counted_from = time.monotonic()
@@ -65,60 +67,87 @@ class Producer:
     def start(self) -> None:
         self._fleet.on_push.append(self._on_push)
         self._counted_from = time.monotonic()
-        self._on_push()
 
     async def stop(self) -> None:
         with contextlib.suppress(ValueError):
             self._fleet.on_push.remove(self._on_push)
-        self._error = RolloutError("the stream has been closed")
-        for entry in self._pending.values():
-            entry.task.cancel()
+        self._is_closed = True
+        for number in self.pending.numbers:
+            self.pending.remove(number).task.cancel()
 
     def _on_push(self) -> None:
+        with contextlib.suppress(RolloutError):  # the next `take` raises it
+            self._note_version()
+            self._admit()
+
+    def _note_version(self) -> None:
         assert self._fleet.expected is not None
-        try:
-            version = as_version(self._fleet.expected.version)
-        except RolloutError as error:
-            self._error = error
-            return
+        version = as_version(self._fleet.expected.version)
         if version != self._version:
             self._version = version
             self._taken_since_push = 0
-        self._admit()
+            for number in self.pending.outside(version - self._rules.max_staleness, version):
+                self.pending.remove(number).task.cancel()
+                self._expire(number)
+
+    def _expire(self, number: int) -> None:
+        self._counts["groups_dropped" if self._rules.drop_stale else "groups_redone"] += 1
+        if not self._rules.drop_stale:  # there were more pushes than batches
+            self._launch(number)
 
     def _admit(self) -> None:
-        if self._error:
-            return
-        for number, entry in list(self._pending.items()):
-            if not 0 <= self._version - entry.oldest <= self._rules.max_staleness:
-                self._pending.pop(number).task.cancel()
-                self._counts["groups_dropped" if self._rules.drop_stale else "groups_redone"] += 1
-                if not self._rules.drop_stale:  # there were more pushes than batches
-                    self._launch(number)
         ahead = (self._rules.max_staleness + 1) * self._size - self._taken_since_push
-        while len(self._pending) < max(ahead, self._size * self._is_awaited):
+        while not self._error and len(self.pending) < max(ahead, self._size * self._is_awaited):
             self._launch(self._position.issue())
 
     def _launch(self, number: int) -> None:
-        self._pending[number] = _PendingGroup(
-            self._version, asyncio.create_task(self._fill(number))
-        )
+        task = asyncio.create_task(self._fill(number, self._errors_raised))
+        self.pending.add(number, self._version, task)
 
-    async def _fill(self, number: int) -> None:
+    async def _fill(self, number: int, errors_before: int) -> None:
         try:
-            group = await self._make(number)
-            self._count(group)
-            if self._rules.keep is None or self._rules.keep(group):
-                entry = self._pending[number]
-                self._filtered_in_a_row = 0
-                entry.group = group
-                entry.oldest = min({self._version} | group.versions)
-            else:
-                self._filter(number)
-            self._admit()
+            try:
+                await self._finish(await self._make(number))
+            except UnusableRow as error:
+                self._skip(number, error)
         except Exception as error:
-            self._error = self._error or error
+            if (task := asyncio.current_task()) and task.cancelling():
+                return  # the group had expired, and its episode raised while it was ended
+            self.pending.remove(number)
+            self._position.put_back(number)
+            # One outage fails many groups. Those that began before it was raised just start again.
+            if errors_before == self._errors_raised:
+                self._error = self._error or error
+        self._admit()
         self._changed.set()
+
+    async def _finish(self, group: Group) -> None:
+        self._skipped_in_a_row = 0
+        self._count(group)
+        is_kept = self._rules.keep(group) if self._rules.keep else True
+        if not (await contained(is_kept) if inspect.isawaitable(is_kept) else is_kept):
+            return self._filter(group.id)
+        self._filtered_in_a_row = 0
+        if (
+            oldest := min({self._version} | group.versions)
+        ) >= self._version - self._rules.max_staleness:
+            return self.pending.finish(group, oldest)
+        self.pending.remove(group.id)
+        self._expire(group.id)
+
+    def _skip(self, number: int, error: UnusableRow) -> None:
+        """Raising would end every resumed run at this row."""
+        self._skipped_in_a_row += 1
+        if self._skipped_in_a_row >= self._rules.max_filtered:
+            self._skipped_in_a_row = 0
+            raise InvalidInput(
+                f"{self._rules.max_filtered} rows in a row are unusable (max_filtered): {error}"
+            )
+        if str(error) not in self._reported:
+            self._reported.add(str(error))
+            log.warning("skipping %s", printable(str(error), keep=""))
+        self._counts["groups_skipped"] += 1
+        self.pending.remove(number)
 
     def _count(self, group: Group) -> None:
         self._counts["groups"] += 1
@@ -131,50 +160,48 @@ class Producer:
         self._counts["groups_filtered"] += 1
         self._filtered_in_a_row += 1
         if self._filtered_in_a_row >= self._rules.max_filtered:
+            self._filtered_in_a_row = 0
             raise RolloutError(
-                f"`keep` has refused {self._filtered_in_a_row} groups in a row (max_filtered): "
+                f"`keep` has refused {self._rules.max_filtered} groups in a row (max_filtered): "
                 "the task may be too hard or too easy, or the reward constant"
             )
-        del self._pending[number]
+        self.pending.remove(number)
+
+    def _has_batch(self) -> bool:
+        expiring = None if self._rules.drop_stale else self._version - self._rules.max_staleness
+        return self.pending.has_batch(self._size, expiring)
+
+    async def _follow_the_servers(self) -> None:
+        await self._fleet.follow()
+        if self._is_closed:
+            raise RolloutError("the stream has been closed")
+        self._note_version()
 
     async def take(self, size: int, timeout: float) -> TakenGroups | None:
         """The next batch, or None if it is not ready within `timeout` seconds."""
+        await self._follow_the_servers()
         self._size = size
         self._is_awaited = True
         self._admit()
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(timeout):
-                while not self._error and not self._choose():
-                    self._changed.clear()
-                    await self._changed.wait()
-        if self._error:
-            raise self._error
-        if not (numbers := self._choose()):
+        if not self._has_batch():
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(timeout):
+                    while not self._error and not self._has_batch():
+                        self._changed.clear()
+                        await self._changed.wait()
+            await self._follow_the_servers()
+        if error := self._error:
+            self._error = None
+            self._errors_raised += 1
+            raise error
+        if not self._has_batch():
             return None
-        groups = [group for number in sorted(numbers) if (group := self._pending.pop(number).group)]
+        groups = self.pending.take(size)
         self._is_awaited = False
-        self._taken_since_push = self._taken_since_push + size
+        self._taken_since_push += size
         self._admit()
-        return TakenGroups(
-            groups, self._version, self._report(), self._position.save(list(self._pending))
-        )
-
-    def _choose(self) -> list[int]:
-        """The oldest finished groups, unless taking them would let an unfinished one expire."""
-        pending, size = self._pending, self._size
-        by_age = sorted(pending, key=lambda number: (pending[number].oldest, number))
-        chosen = [number for number in by_age if pending[number].group][:size]
-        if len(chosen) < size:
-            return []
-        if self._rules.drop_stale or all(
-            pending[ours].oldest == pending[best].oldest
-            for ours, best in zip(chosen, by_age, strict=False)
-        ):
-            return chosen
-        # The group at `place` among the rest is taken after `place // size + 1` more pushes.
-        rest = [pending[number].oldest for number in by_age if number not in chosen]
-        last_allowed = [oldest + self._rules.max_staleness - self._version for oldest in rest]
-        return chosen if all(p // size + 1 <= left for p, left in enumerate(last_allowed)) else []
+        position = self._position.save(self.pending.numbers)
+        return TakenGroups(groups, self._version, self._report(), position)
 
     def _report(self) -> dict[str, float]:
         counts = self._counts
@@ -182,6 +209,7 @@ class Producer:
         self._counts = Counter()
         self._counted_from = time.monotonic()
         lost = {key: counts[key] for key in ("groups_filtered", "groups_dropped", "groups_redone")}
+        lost |= {"groups_skipped": counts["groups_skipped"]} if counts["groups_skipped"] else {}
         # With a filter, a batch's own groups would hide a collapse of the rewards.
         unfiltered = counts["groups"] and self._rules.keep
         equal = {"equal_reward_groups": counts["equal"] / counts["groups"]} if unfiltered else {}

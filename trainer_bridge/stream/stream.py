@@ -1,23 +1,34 @@
 """Batches for a training loop, generated while it trains."""
 
 import asyncio
+import logging
 import time
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from concurrent.futures import wait
 from typing import Any, Self, TypeVar
 
 from rollout.client.blocking import RolloutClient, connection_of
 from rollout.client.fleet import gather_or_cancel
-from rollout.data.prompts import split_row
-from rollout.data.rewards import AnswerReward, Reward, find_reward
+from rollout.client.server import LONG_WAIT_SECONDS
+from rollout.data.rewards import Reward, find_reward
 from rollout.data.scoring import Scorer
-from rollout.errors import InvalidInput, RolloutError, name_some
+from rollout.errors import InvalidInput, RolloutError, name_some, printable
 from rollout.protocol.sampling import SamplingParams, checked_params, derive_seed
+from rollout.protocol.validation import convert
 from trainer_bridge import ranks
 from trainer_bridge.stream.batch import Batch, build_batch, groups_for_rank
-from trainer_bridge.stream.episodes import Episode, Episodes, Group, as_version
+from trainer_bridge.stream.episodes import (
+    Episode,
+    EpisodeRules,
+    Episodes,
+    Group,
+    UnusableRow,
+    as_version,
+)
 from trainer_bridge.stream.position import Position
 from trainer_bridge.stream.producer import Producer, ProducerRules
+
+log = logging.getLogger(__name__)
 
 ROUND_SECONDS = 1.0  # the other ranks hear from rank 0 this often, so no collective times out
 _HELD_OUT = -2  # stands for the epoch in the seeds of an evaluation
@@ -25,17 +36,23 @@ _HELD_OUT = -2  # stands for the epoch in the seeds of an evaluation
 Result = TypeVar("Result")
 
 
-def _check_rows(rows: Sequence[Any], prompt_key: str | None, reward: Reward | None) -> None:
+def _check_rows(rows: Sequence[Any], episodes: Episodes) -> None:
     problems = []
     for index, row in enumerate(rows):
         try:
-            data = split_row(row, prompt_key)[1]
-            if isinstance(reward, AnswerReward):
-                reward.expected(data)
+            episodes.read(row)
         except InvalidInput as error:
             problems.append(f"row {index}: {error}")
     if problems:
         raise InvalidInput(f"{len(problems)} prompts are invalid: {name_some(problems)}")
+
+
+def _sampling(params: SamplingParams | None, changes: dict[str, Any]) -> SamplingParams:
+    if "sampling_seed" in changes:
+        raise InvalidInput("each sample's seed derives from `seed`: give that instead")
+    if (params := checked_params(params, changes)).max_new_tokens == 0:
+        raise InvalidInput("max_new_tokens must be at least 1, or there is nothing to train on")
+    return params
 
 
 class RolloutStream:
@@ -53,7 +70,7 @@ class RolloutStream:
         seed: int = 0,
         shuffle: bool = True,
         prompt_key: str | None = None,
-        keep: Callable[[Group], bool] | None = None,
+        keep: Callable[[Group], bool | Awaitable[bool]] | None = None,
         max_filtered: int = 1000,
         episode: Episode | None = None,
         max_episode_tokens: int | None = None,
@@ -62,6 +79,9 @@ class RolloutStream:
         reward_timeout: float = 60.0,
         batch_timeout: float = 3600.0,
         position: dict[str, Any] | None = None,
+        max_episodes: int | None = None,
+        reward_processes: int = 0,
+        chat_template_kwargs: dict[str, Any] | None = None,
         **sampling: Any,
     ) -> None:
         """`prompts` are prompts or rows, taken epoch after epoch. `sampling` are fields of
@@ -71,31 +91,35 @@ class RolloutStream:
             raise InvalidInput("prompts must be a list, or a data set, with at least one row")
         if reward is None and episode is None:
             raise InvalidInput("give a reward function, or an episode that returns a reward")
-        if max_staleness < 0 or (max_episode_tokens is not None and max_episode_tokens < 1):
-            raise InvalidInput(
-                "max_staleness must be at least 0, and max_episode_tokens at least 1"
-            )
-        if "sampling_seed" in sampling:
-            raise InvalidInput("each sample's seed derives from `seed`: give that instead")
+        if max_staleness < 0:
+            raise InvalidInput("max_staleness must be at least 0")
+        for name, limit in (
+            ("max_episode_tokens", max_episode_tokens),
+            ("episode_timeout", episode_timeout),
+            ("max_episodes", max_episodes),
+        ):
+            if limit is not None and not limit > 0:
+                raise InvalidInput(f"{name} must be positive, or None")
         self._connection = connection_of(client)
         self._fleet, self._loop = self._connection.fleet, self._connection.loop
         self._prompts = prompts
         self._seed = seed
         self._batch_timeout = batch_timeout
-        self._params = checked_params(None, sampling | {"n": n})
+        self._params = _sampling(None, sampling | {"n": n})
         reward = find_reward(reward) if isinstance(reward, str) else reward
-        if isinstance(prompts, list | tuple):  # a lazy data set is checked as it is read
-            _check_rows(prompts, prompt_key, reward)
-        scorer = Scorer(reward, reward_timeout) if reward else None
-        self._episodes = Episodes(
-            self._connection.client,
-            scorer,
+        self._scorer = Scorer(reward, reward_timeout, reward_processes) if reward else None
+        episode_rules = EpisodeRules(
             episode,
             max_episode_tokens,
             episode_timeout,
+            max_episodes,
             prompt_key,
+            convert(chat_template_kwargs or {}, dict[str, Any], "chat_template_kwargs"),
             unmasked_logprobs,
         )
+        self._episodes = Episodes(self._connection.client, reward, self._scorer, episode_rules)
+        if isinstance(prompts, list | tuple):  # a lazy data set is checked as it is read
+            _check_rows(prompts, self._episodes)
         self._order = Position(len(prompts), seed, shuffle, position)
         self._position = self._order.save([])
         rules = ProducerRules(max_staleness, drop_stale, keep, max_filtered)
@@ -104,14 +128,13 @@ class RolloutStream:
 
     async def _make(self, number: int) -> Group:
         row, seed = self._order.row_and_seed(number)
-        return await self._episodes.group(number, row, self._prompts[row], self._params, seed)
+        return await self._episodes.group(number, self._prompts, row, self._params, seed)
 
     async def _start(self) -> None:
         if not self._is_started:
             if self._fleet.expected is None:
                 await self._fleet.expect_what_they_hold()
-            infos = await self._fleet.model_infos()
-            self._episodes.token_limit = min(info["token_limit"] for info in infos)
+            await self._episodes.start()
             self._producer.start()
             self._is_started = True
 
@@ -119,10 +142,14 @@ class RolloutStream:
         """This rank's part of the next `groups` groups."""
         if groups < 1 or groups % ranks.count():
             raise InvalidInput(f"groups must be a positive multiple of the {ranks.count()} ranks")
-        taken = self._wait(lambda: self._producer.take(groups, ROUND_SECONDS))
+        taken = self._wait(lambda: self._producer.take(groups, ROUND_SECONDS), self._oldest_row)
         self._position = taken.position
         own = groups_for_rank(taken.groups, ranks.rank(), ranks.count())
         return build_batch(own, taken.groups, taken.version, taken.counts)
+
+    def _oldest_row(self) -> int | None:
+        number = self._producer.pending.oldest_unfinished()
+        return None if number is None else self._order.row_and_seed(number)[0]
 
     def position(self) -> dict[str, Any]:
         """Where the last batch left off, as plain JSON. The same on every rank; no collective."""
@@ -135,9 +162,14 @@ class RolloutStream:
         """
         if not len(prompts):
             raise InvalidInput("there are no prompts to evaluate")
-        params = checked_params(self._params, {"n": 1} | sampling)
+        params = _sampling(self._params, {"n": 1} | sampling)
         ranks.on_rank_zero(lambda: self._loop.run(self._start()))
-        work = self._loop.start(self._held_out(prompts, params)) if ranks.rank() == 0 else None
+        unfinished = set(range(len(prompts)))
+        work = (
+            self._loop.start(self._held_out(prompts, params, unfinished))
+            if ranks.rank() == 0
+            else None
+        )
 
         async def poll() -> tuple[list[Group], int] | None:
             assert work is not None
@@ -145,40 +177,61 @@ class RolloutStream:
             return work.result() if work.done() else None
 
         try:
-            groups, version = self._wait(poll)
+            groups, version = self._wait(poll, lambda: min(unfinished, default=None))
         finally:
             if work:
                 work.cancel()
-        return build_batch(groups, groups, version, {})
+        skipped = len(prompts) - len(groups)
+        return build_batch(groups, groups, version, {"groups_skipped": skipped} if skipped else {})
 
     async def _held_out(
-        self, prompts: Sequence[Any], params: SamplingParams
+        self, prompts: Sequence[Any], params: SamplingParams, unfinished: set[int]
     ) -> tuple[list[Group], int]:
-        groups = await gather_or_cancel(
-            self._episodes.group(
-                row, row, prompts[row], params, derive_seed(self._seed, _HELD_OUT, row)
-            )
-            for row in range(len(prompts))
-        )
+        async def group_of(row: int) -> Group | None:
+            seed = derive_seed(self._seed, _HELD_OUT, row)
+            try:
+                return await self._episodes.group(row, prompts, row, params, seed)
+            except UnusableRow as error:
+                log.warning("the evaluation skips %s", printable(str(error), keep=""))
+                return None
+            finally:
+                unfinished.remove(row)
+
+        groups = list(filter(None, await gather_or_cancel(map(group_of, range(len(prompts))))))
+        if not groups:
+            raise InvalidInput("none of the prompts to evaluate is usable: see the log")
+        await self._fleet.follow()
         assert self._fleet.expected is not None
         version = as_version(self._fleet.expected.version)
         if any(group.versions - {version} for group in groups):
             raise RolloutError("the weights changed during the evaluation")
         return groups, version
 
-    def _wait(self, poll: Callable[[], Coroutine[Any, Any, Result | None]]) -> Result:
+    def _wait(
+        self,
+        poll: Callable[[], Coroutine[Any, Any, Result | None]],
+        oldest_row: Callable[[], int | None],
+    ) -> Result:
         """Collective: poll on rank 0 until there is a result, and push if no server is left."""
-        deadline = time.monotonic() + self._batch_timeout
+        began = logged_at = time.monotonic()
+
+        async def describe() -> str:
+            servers = await asyncio.gather(*(each.describe() for each in self._fleet.servers))
+            return "; ".join([f"the oldest unfinished row is {oldest_row()}", *servers])
 
         async def one_round() -> tuple[Result | None, bool]:
+            nonlocal logged_at
             await self._start()
             if (result := await poll()) is not None:
                 return result, False
-            if time.monotonic() > deadline:
+            if (now := time.monotonic()) - began > self._batch_timeout:
                 raise RolloutError(
                     f"no batch came within {self._batch_timeout:g} seconds (batch_timeout): "
-                    "is a server paused, or an episode stuck?"
+                    + await describe()
                 )
+            if now - logged_at > LONG_WAIT_SECONDS:
+                logged_at = now
+                log.warning("no batch after %.0f seconds: %s", now - began, await describe())
             if not self._fleet.current:
                 await asyncio.shield(self._fleet.probe())
             if not self._fleet.current and self._connection.push_again is None:
@@ -195,6 +248,8 @@ class RolloutStream:
     def close(self) -> None:
         if not self._loop.is_closed:
             self._loop.run(self._producer.stop())
+        if self._scorer:
+            self._scorer.close()
 
     def __enter__(self) -> Self:
         return self

@@ -33,10 +33,22 @@ class Sender:
         self._buffer = torch.empty(0)
         self._bucket: PackedBucket | None = None
 
+    def take_over(self) -> None:
+        """Before the first push: undo what a dead trainer left, except for its pause."""
+        if not self._fleet.holds_pause:
+            self._loop.run(self._fleet.call_all("/abort_weight_update"))
+            self._loop.run(self._fleet.call_all("/resume_memory_occupation"))
+
+    def end_foreign_pause(self) -> None:
+        """After the first push, so that the requests that were held meet the new weights."""
+        if not self._fleet.holds_pause:
+            self._loop.run(self._fleet.call_all("/continue_generation"))
+
     def open(self) -> None:
         """Find the servers that are alive."""
         self._transaction = None
         self._has_adapter = self._has_base = False
+        self._loop.run(self._fleet.follow())
         self._transaction = FleetTransaction(self._fleet, self._loop.run(self._fleet.survey()))
         for server in self._fleet.servers:
             if server not in self._transaction.servers:
@@ -51,7 +63,10 @@ class Sender:
         content = safetensors.torch.save(tensors)
         checksum = format_checksum(self._digests)
         self._loop.run(self._transaction.load_adapter(name, content, str(version), checksum))
-        return not self._transaction.servers_hold_the_base
+        if self._transaction.servers_hold_the_base:
+            self._loop.run(self._transaction.begin())
+            return False
+        return True
 
     def begin(self, model_device: torch.device) -> str:
         """Get ready for buckets, and return the dtype that the servers serve in."""

@@ -44,6 +44,7 @@ class WeightSync:
         rename: Callable[[str], str | None] | None = None,
     ) -> None:
         """Pushes `model` at once as `version`, so that no sample comes from other weights.
+        It also ends a pause or a release, unless `client` itself has paused the servers.
 
         `model` is a DeepSpeed engine or any module. `folder` is where the disk transport writes,
         and `address` is this host's, for the servers of a broadcast. `rename` maps a parameter's
@@ -55,6 +56,8 @@ class WeightSync:
         ):
             if value not in get_args(kind):
                 raise InvalidInput(f"{name} must be one of {', '.join(get_args(kind))}")
+        if int(version) < 0:
+            raise InvalidInput(f"version must be at least 0, not {version}")
         self._connection = connection = connection_of(client)
         transports = {
             "distributed": BroadcastTransport(connection.loop, address),
@@ -66,7 +69,9 @@ class WeightSync:
         self._in_flight = in_flight
         self._is_adapter_only = adapter_only
         self._bucket_bytes = bucket_bytes
+        ranks.on_rank_zero(self._sender.take_over)
         self._push(int(version))
+        ranks.on_rank_zero(self._sender.end_foreign_pause)
         connection.push_again = lambda: self._push(self.version + 1, only_if_changed=True)
 
     def push(self) -> Push:

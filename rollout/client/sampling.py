@@ -1,0 +1,143 @@
+"""Tokenise and sample on a fleet, in spite of interrupts and lost servers."""
+
+import asyncio
+import random
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any
+
+from msgspec.structs import replace
+
+from rollout.client.fleet import Fleet
+from rollout.client.server import ServerLost
+from rollout.data.sample import Sample
+from rollout.errors import Conflict, InvalidInput, Overloaded
+from rollout.protocol.generation import Chat
+from rollout.protocol.sampling import SamplingParams
+
+
+@dataclass
+class TimeBudget:
+    """A sample spends it only while a server decodes for it."""
+
+    seconds: float
+
+
+def _tokenize_body(prompt: str | Chat) -> dict[str, Any]:
+    if isinstance(prompt, str):
+        return {"prompt": prompt}
+    return {
+        "messages": prompt.messages,
+        "tools": prompt.tools,
+        "chat_template_kwargs": prompt.variables,
+        "verbatim": prompt.is_verbatim,
+    }
+
+
+class FleetSampler:
+    def __init__(self, fleet: Fleet, max_retries: int, max_in_flight: int) -> None:
+        self.fleet = fleet
+        self._max_retries = max_retries
+        self._slots = asyncio.Semaphore(max_in_flight)
+
+    async def _post(self, route: str, body: dict[str, Any], group: Hashable = None) -> Any:
+        """Send to a current server, and to another if that one is lost."""
+        retries = 0
+        while True:
+            server = await self.fleet.choose(group)
+            # With its id, a server refuses the request if it has restarted since it was checked.
+            known = {"server_id": server.id, "lora_path": self.fleet.pushed_adapter}
+            known = known if self.fleet.expected else {}
+            server.load += 1
+            try:
+                return await server.call("POST", route, body | known)
+            except Overloaded:  # it is alive and working, so this is a wait and no failure
+                await asyncio.sleep(random.SystemRandom().uniform(0.5, 1.5))
+            except (ServerLost, Conflict) as error:
+                if isinstance(error, Conflict) and known.get("server_id") == server.id:
+                    server.set_aside("it has restarted")
+                if (retries := retries + 1) > self._max_retries:
+                    raise
+            finally:
+                server.load -= 1
+
+    async def tokenize(
+        self, prompt: str | list[int] | Chat, after_reply: bool = False
+    ) -> list[int]:
+        if isinstance(prompt, list):
+            return prompt
+        async with self._slots:
+            body = _tokenize_body(prompt) | {"after_reply": after_reply}
+            return (await self._post("/tokenize", body))["tokens"]
+
+    async def tokenize_many(self, prompts: list[str | Chat]) -> list[list[int] | InvalidInput]:
+        """Each prompt's ids, or why it has none. It takes one round trip, if the limits allow."""
+        try:
+            reply = await self._post("/tokenize", {"batch": list(map(_tokenize_body, prompts))})
+        except InvalidInput as error:
+            if not (half := len(prompts) // 2):
+                return [error] * len(prompts)
+            return [
+                *await self.tokenize_many(prompts[:half]),
+                *await self.tokenize_many(prompts[half:]),
+            ]
+        return [
+            x["tokens"] if "tokens" in x else InvalidInput(x["error"]) for x in reply["results"]
+        ]
+
+    async def sample(
+        self,
+        prompt: list[int],
+        params: SamplingParams,
+        group: Hashable,
+        resume: bool = True,
+        unmasked: bool = False,
+        budget: TimeBudget | None = None,
+    ) -> Sample:
+        """After an interrupt, ask for the rest with the same seed, until the sample has ended."""
+        ids: list[int] = []
+        logprobs: list[float] = []
+        versions: list[str | None] = []
+        key = "output_token_unmasked_logprobs" if unmasked else "output_token_logprobs"
+        most = params.max_new_tokens
+        cached = None
+        async with self._slots:
+            while True:
+                left = None if most is None else most - len(ids)
+                body = {
+                    "input_ids": prompt + ids,
+                    "sampling_params": replace(params, max_new_tokens=left),
+                    "resumed_tokens": len(ids),
+                    "return_logprob": True,
+                    "return_resumed_text": True,
+                    "return_unmasked_logprob": unmasked,
+                    "max_decode_seconds": max(budget.seconds, 0.0) if budget else None,
+                }
+                reply = await self._post("/generate", body, group)
+                meta = reply["meta_info"]
+                prompt = prompt[: meta["prompt_tokens"] - len(ids)]  # see --allow-auto-truncate
+                ids += reply["output_ids"]
+                logprobs += [entry[0] for entry in meta[key]]
+                for span in meta["weight_versions"]:
+                    versions += [span["version"]] * (span["end"] - span["start"])
+                cached = meta["cached_tokens"] if cached is None else cached
+                finish = meta["finish_reason"]
+                reason: Any = "abort" if finish.get("interrupted") else finish["type"]
+                if budget:
+                    budget.seconds -= meta["decode_seconds"]
+                    reason = (
+                        "timeout" if reason == "abort" and budget.seconds <= 0 and ids else reason
+                    )
+                if reason != "abort" or not resume:
+                    break
+        return Sample(
+            prompt_ids=prompt,
+            output_ids=ids,
+            logprobs=logprobs,
+            versions=versions,
+            text=reply.get("text"),
+            finish_reason=reason,
+            sampling_seed=meta["sampling_seed"],
+            weight_version=versions[-1] or "" if versions else meta["weight_version"],
+            cached_tokens=cached,
+        )

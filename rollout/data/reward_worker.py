@@ -1,0 +1,97 @@
+"""A process that runs a reward on its main thread, where signals work and a kill ends any hang."""
+
+import asyncio
+import contextlib
+import inspect
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import traceback
+from multiprocessing.connection import Connection, Pipe
+from typing import Any
+
+import cloudpickle
+
+from rollout.data.prompts import Row
+from rollout.data.sample import Sample
+from rollout.errors import InvalidInput
+from rollout.runtime.threads import end_with_parent
+
+START_SECONDS = 600.0  # for the imports of the reward's module
+
+
+class RewardFailed(Exception):
+    """Its text completes the sentence "the reward ..."."""
+
+
+def pickled(value: Any) -> bytes:
+    """Lambdas and the main script's functions go by value, so no worker runs that script."""
+    try:
+        return cloudpickle.dumps(value)
+    except Exception as error:
+        raise InvalidInput(
+            f"reward_processes: the reward and the rows must pickle: {error}"
+        ) from None
+
+
+class RewardWorker:
+    def __init__(self, reward: bytes) -> None:
+        self._reward: bytes | None = reward  # until it has been sent
+        self._pipe, theirs = Pipe()
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-m", __name__, str(theirs.fileno())],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+                start_new_session=True,  # so that a kill also ends the programs that it started
+            )
+
+    def run(self, sample: Sample, row: Row, timeout: float) -> Any:
+        """Blocks. The timeout leaves out the process's start."""
+        if self._reward:
+            self._exchange(self._reward, START_SECONDS)
+            self._reward = None
+        return self._exchange(pickled((sample, row)), timeout)
+
+    def _exchange(self, message: bytes, timeout: float) -> Any:
+        try:
+            self._pipe.send_bytes(message)
+            answer = self._pipe.recv() if self._pipe.poll(timeout) else None
+        except (EOFError, OSError):
+            raise RewardFailed("ended its process") from None
+        if answer is None:
+            raise TimeoutError
+        value, error = answer
+        if error:
+            raise RewardFailed(f"raised {error}")
+        return value
+
+    def kill(self) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.wait()
+
+
+def _serve(pipe: Connection) -> None:
+    end_with_parent()
+    loop = asyncio.new_event_loop()
+    reward = None
+    while True:
+        message = pipe.recv_bytes()
+        try:
+            if reward is None:
+                reward, value = pickle.loads(message), None
+            elif inspect.isawaitable(value := reward(*pickle.loads(message))):
+                value = loop.run_until_complete(value)
+            pipe.send((value, None))
+        except (Exception, SystemExit) as error:
+            traceback.print_exc()
+            pipe.send((None, repr(error)))
+
+
+if __name__ == "__main__":
+    with contextlib.suppress(EOFError):
+        _serve(Connection(int(sys.argv[1])))

@@ -1,0 +1,110 @@
+"""A reward's timeout counts its own time, and in a process it really ends the reward."""
+
+import asyncio
+import os
+import re
+import signal
+import subprocess
+import threading
+import time
+
+import psutil
+import pytest
+
+from rollout import RolloutError, Sample
+from rollout.data.scoring import Scorer
+from tests.support.server import has_ended, wait_until
+
+SAMPLE = Sample(
+    prompt_ids=[1],
+    output_ids=[2],
+    logprobs=[0.0],
+    versions=["0"],
+    text="",
+    finish_reason="stop",
+    sampling_seed=0,
+    weight_version="0",
+)
+
+
+def scores(reward, rows, timeout=60, processes=0):
+    """Each row's score, or its error."""
+
+    async def main():
+        scorer = Scorer(reward, timeout, processes)
+        try:
+            calls = (scorer.score(SAMPLE, row, "row 7") for row in rows)
+            return await asyncio.gather(*calls, return_exceptions=True)
+        finally:
+            scorer.close()
+
+    return asyncio.run(main())
+
+
+def computes(*_):
+    began = time.thread_time()
+    while time.thread_time() - began < 0.06:
+        pass
+    return 1
+
+
+def test_waiting_for_the_interpreter_does_not_count():
+    assert scores(computes, [{}] * 32, timeout=1) == [1] * 32
+
+
+def test_waiting_for_other_rewards_does_not_count():
+    judge = asyncio.Lock()
+
+    async def asks_the_judge(*_):
+        async with judge:
+            return await asyncio.sleep(0.05, 1)
+
+    assert scores(asks_the_judge, [{}] * 32, timeout=0.8) == [1] * 32
+
+
+def test_a_reward_that_hangs_among_others_still_times_out():
+    gate = threading.Event()
+    found = scores(
+        lambda _, row: row["hangs"] and gate.wait(), [{"hangs": i == 3} for i in range(9)], 1
+    )
+    gate.set()
+    assert str(found.pop(3)) == "the reward took over 1 seconds on row 7" and found == [0] * 8
+
+
+def uses_an_alarm(*_):
+    signal.signal(signal.SIGALRM, lambda *_: None)
+    signal.alarm(0)
+    print("noise on stdout")
+    return os.getpid()
+
+
+def test_signals_work_in_processes_and_their_number_is_bounded():
+    assert "use reward_processes" in str(scores(uses_an_alarm, [{}])[0])
+    pids = set(scores(uses_an_alarm, [{}] * 8, processes=2))
+    assert len(pids) == 2 and not any(psutil.pid_exists(int(pid)) for pid in pids)
+
+
+def test_a_timeout_ends_a_runaway_process_with_its_children(tmp_path):
+    def reward(_, row):
+        if row["kind"] == "runaway":
+            (tmp_path / "pids").write_text(
+                f"{os.getpid()} {subprocess.Popen(['sleep', '600']).pid}"
+            )
+            re.match("(a+)+$", "a" * 99 + "b")
+        if row["kind"] == "crash":
+            os._exit(1)
+        return asyncio.sleep(0, 1 / row.get("divisor", 1))
+
+    rows = [{"kind": "runaway"}, {"kind": "crash"}, {"kind": "", "divisor": 0}, {"kind": ""}]
+    *errors, score = scores(reward, rows, timeout=2, processes=1)
+    causes = ["took over 2 seconds", "ended its process", "raised ZeroDivisionError"]
+    assert all(cause in str(error) for cause, error in zip(causes, errors, strict=True))
+    assert score == 1 and all(isinstance(error, RolloutError) for error in errors)
+    for pid in map(int, (tmp_path / "pids").read_text().split()):
+        wait_until(lambda pid=pid: not psutil.pid_exists(pid) or has_ended(psutil.Process(pid)))
+
+
+def test_a_reward_that_cannot_reach_a_process_is_refused_at_once():
+    lock = threading.Lock()
+    with pytest.raises(ValueError, match=r"reward_processes.*pickle"):
+        Scorer(lambda *_: lock, 1, processes=1)

@@ -1,54 +1,41 @@
 """Reward functions: the built-in ones, and finding a user's."""
 
+import importlib.util
 import math
-import re
+from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Any
+from typing import Any, Generic, TypeVar
 
+from rollout.data.answers import marked_answer
+from rollout.data.expressions import gives_expression, is_expression
+from rollout.data.numbers import final_number, is_close, lone_number, marked_number
 from rollout.data.prompts import Row, find_column
 from rollout.data.sample import Sample
-from rollout.errors import InvalidInput
+from rollout.errors import InvalidInput, missing_extra
 from rollout.runtime.plugins import load_function
 
 Reward = Callable[[Sample, Row], float | Awaitable[float]]
+Expected = TypeVar("Expected")
 
 ANSWER_KEYS = ("answer", "reward_model.ground_truth")  # the second is verl's
 
-_DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d{1,100})(?:\.\d{1,100})?|\.\d{1,100}"
-_NUMBER = re.compile(rf"(?:(?<![\w)])-)?(?:{_DIGITS})(?:[eE][-+]?\d{{1,3}}|/[1-9]\d{{0,99}})?")
-_FRACTION = re.compile(r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}")
-_DECORATION = re.compile(r"\\?[$%]|\\[,!]|\^\{?\\circ\}?|\\text\{[^{}\d]*\}")
-_MARKER = re.compile(r"####|\\boxed\{|<answer>")
-
-
-def _plain(text: str) -> str:
-    text = _FRACTION.sub(r"\1/\2", text).replace("\N{MINUS SIGN}", "-").replace("{,}", ",")
-    return _DECORATION.sub("", text)
-
-
-def final_number(text: str) -> Fraction | None:
-    """The first number after the last `####`, `\\boxed{` or `<answer>`, or else the last of all."""
-    *before, marked = _MARKER.split(_plain(text))
-    if before and text.rfind("\\boxed{") == max(map(text.rfind, ("####", "\\boxed{", "<answer>"))):
-        marked = marked.partition("}")[0].rpartition("=")[2].strip()
-        if not _NUMBER.fullmatch(marked):  # 2\pi is not 2
-            return None
-    if not (numbers := _NUMBER.findall(marked)):
-        return None
-    top, _, bottom = numbers[0 if before else -1].replace(",", "")[:400].partition("/")
-    return Fraction(top) / int(bottom or 1)
-
 
 @dataclass(frozen=True)
-class AnswerReward:
+class AnswerReward(ABC, Generic[Expected]):
     """1 if a sample gives its row's answer, else 0."""
 
-    is_numeric: bool
     key: str | None = None
 
-    def expected(self, row: Row) -> str | Fraction:
+    @abstractmethod
+    def _read(self, answer: str) -> Expected: ...
+
+    @abstractmethod
+    def _gives(self, text: str, expected: Expected) -> bool: ...
+
+    def expected(self, row: Row) -> Expected:
+        """Raises `InvalidInput` for a row on which no sample could score."""
         keys = [self.key] if self.key else ANSWER_KEYS
         found = [value for key in keys if (value := _look_up(row, key)) not in (None, "")]
         answer = found[0] if found else None
@@ -59,26 +46,54 @@ class AnswerReward:
                 answer = int(answer)
         if not isinstance(answer, str | int | float):
             raise InvalidInput(f"it has no {keys[0]}: name the column with --answer-key")
-        if not self.is_numeric:
-            return str(answer).strip()
-        # Only a marked answer may be prose: of "3,5" or "2 or 3", no one number is the answer.
-        is_clear = _MARKER.search(str(answer)) or _NUMBER.fullmatch(_plain(str(answer)).strip())
-        if not is_clear or (number := final_number(str(answer))) is None:
-            raise InvalidInput(f"its answer {answer!r:.60} is not one number, like 1234.5")
-        return number
+        return self._read(str(answer).strip())
 
     def __call__(self, sample: Sample, row: Row) -> float:
         if sample.text is None:
             raise InvalidInput("this reward reads text, but there is no tokenizer")
-        expected = self.expected(row)
-        if isinstance(expected, str):
-            return float(sample.text.strip() == expected)
-        given = final_number(sample.text)
-        is_whole = expected.denominator == 1
-        return float(
-            given is not None
-            and abs(given - expected) <= (0 if is_whole else abs(expected) / 10**6)
-        )
+        return float(self._gives(sample.text, self.expected(row)))
+
+
+class ExactMatchReward(AnswerReward[str]):
+    def _read(self, answer: str) -> str:
+        return answer
+
+    def _gives(self, text: str, expected: str) -> bool:
+        return text.strip() == expected
+
+
+class NumericReward(AnswerReward[Fraction]):
+    def _read(self, answer: str) -> Fraction:
+        # Only a marked answer may be prose: of "3,5" or "2 or 3", no one number is the answer.
+        number = marked_number(answer) if marked_answer(answer) else lone_number(answer)
+        if number is None:
+            raise InvalidInput(
+                f"its answer {answer!r:.60} is not one number, like 1234.5: see the math reward"
+            )
+        return number
+
+    def _gives(self, text: str, expected: Fraction) -> bool:
+        return is_close(final_number(text), expected)
+
+
+class MathReward(AnswerReward[str]):
+    needs_process = True  # its timeouts work only on a process's main thread
+
+    def _read(self, answer: str) -> str:
+        expression = marked.text if (marked := marked_answer(answer)) else answer
+        if not is_expression(expression):
+            raise InvalidInput(f"its answer {answer!r:.60} is no formula, and marks none")
+        return expression
+
+    def _gives(self, text: str, expected: str) -> bool:
+        return gives_expression(text, expected)
+
+
+_BUILT_IN: dict[str, type[AnswerReward[Any]]] = {
+    "exact_match": ExactMatchReward,
+    "numeric": NumericReward,
+    "math": MathReward,
+}
 
 
 def _look_up(row: Row, path: str) -> Any:
@@ -90,9 +105,11 @@ def _look_up(row: Row, path: str) -> Any:
 
 
 def find_reward(name: str, answer_key: str | None = None) -> Reward:
-    """`exact_match`, `numeric`, or `module:function` with the working folder on the path."""
-    if name.replace("-", "_") in ("exact_match", "numeric"):
-        return AnswerReward(name == "numeric", answer_key)
+    """A built-in one, or `module:function` with the working folder on the path."""
+    if name == "math" and not importlib.util.find_spec("math_verify"):
+        raise missing_extra("the math reward", "math-verify", "math")
+    if built_in := _BUILT_IN.get(name.replace("-", "_")):
+        return built_in(answer_key)
     if ":" not in name:
-        raise InvalidInput(f"--reward {name!r}: use exact_match, numeric or module:function")
+        raise InvalidInput(f"--reward {name!r}: use {', '.join(_BUILT_IN)} or module:function")
     return load_function(name, "--reward")

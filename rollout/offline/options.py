@@ -34,7 +34,7 @@ class RunOptions(msgspec.Struct, frozen=True, kw_only=True):
     stop_token_ids: Annotated[list[int] | None, described("besides the model's own")] = None
     ignore_eos: Annotated[bool, described("do not stop at any token")] = False
 
-    reward: Annotated[str | None, described("exact_match, numeric or module:function")] = None
+    reward: Annotated[str | None, described("exact_match, numeric, math or module:function")] = None
     answer_key: Annotated[str | None, described("for built-in rewards; default: answer")] = None
     reward_timeout: Annotated[Seconds, described("seconds for one reward")] = 60.0
     reward_processes: Annotated[

@@ -1,0 +1,63 @@
+r"""Compare mathematical answers with math-verify: expressions, equations, sets and matrices.
+
+We find the marked answer ourselves. The library knows neither `<answer>` nor `####`, and would
+read `#### 2\sqrt{3}` as 2. It also takes a corrected box and its correction for one set.
+"""
+
+import math
+import re
+import threading
+from fractions import Fraction
+from typing import Any
+
+from rollout.data.answers import Answer, marked_answer, without_reasoning
+from rollout.data.numbers import is_close, lone_number, marked_number
+
+SECONDS = 5  # for each parse and each comparison, after which the answer counts as wrong
+_DECIMALS = 6
+_FORMULA = re.compile(r"(?<!\\)\$\$?([^$]+)\$|\\\((.{1,1000}?)\\\)")
+_E_NOTATION = re.compile(r"^(-?[\d.]+)[eE]\+?(-?)0*(\d+)$")  # the library would see Euler's number
+_PROSE = re.compile(r"(?<![\\\w])(?:[A-Za-z]{2,},? ){4}")
+
+
+def is_expression(text: str) -> bool:
+    """Whether a sample could give this as its answer. Prose and broken LaTeX never match."""
+    braces = re.sub(r"\\[{}\\]", "", text)
+    is_prose = _PROSE.search(re.sub(r"\\text\w*\{[^{}]*\}", "", text))
+    return bool(text.strip("$ ")) and braces.count("{") == braces.count("}") and not is_prose
+
+
+def _latex(answer: Answer) -> str:
+    text = answer.text
+    if not answer.is_boxed:
+        text = re.split(r"\.\s|,? (?:since|because|as|which) ", text)[0]
+        formulas = ["".join(groups) for groups in _FORMULA.findall(text)]
+        text = ", ".join(formulas) or text.strip("*$. ").removesuffix(r"\]")
+    return _E_NOTATION.sub(r"\1 \\times 10^{\2\3}", text)
+
+
+def _decimals(expected: Fraction | None) -> int:
+    """The library rounds decimals before it compares them, which would make a small answer 0."""
+    if not expected:
+        return _DECIMALS
+    zeros = math.log10(expected.denominator) - math.log10(abs(expected.numerator))
+    return max(_DECIMALS, int(zeros) + 4)
+
+
+def gives_expression(reply: str, expected: str) -> bool:
+    from math_verify import parse, verify
+
+    reply = without_reasoning(reply)
+    number = lone_number(expected)
+    if number is not None and is_close(marked_number(reply), number):
+        return True
+    # The library's timeout is an alarm signal, which only the main thread can set.
+    seconds = SECONDS if threading.current_thread() is threading.main_thread() else None
+
+    def read(answer: Answer) -> list[Any]:
+        return parse(rf"\boxed{{{_latex(answer)}}}", parsing_timeout=seconds)
+
+    answer = marked_answer(reply)
+    given = read(answer) if answer else parse(reply, parsing_timeout=seconds)
+    wanted = read(Answer(expected, is_boxed=True))
+    return verify(wanted, given, float_rounding=_decimals(number), timeout_seconds=seconds)

@@ -1,25 +1,45 @@
-"""The process and its machine: memory, file descriptors, priorities and garbage collection."""
+"""The process and its machine: memory, cores, descriptors, priorities and garbage collection."""
 
 import contextlib
 import gc
 import os
 import resource
 import sys
-from pathlib import Path
 
 import psutil
+
+from rollout.errors import InvalidInput
+from rollout.runtime import cgroups
 
 BACKGROUND_NICENESS = 5
 # Beside generation on a CPU, an update rests this many times as long as it has worked.
 REST_PER_WORK = 3
+CPUS_VARIABLE = "ROLLOUT_CPUS"  # a share of the cores that nothing enforces, such as Ray's
 
 
 def free_memory() -> int:
-    free = psutil.virtual_memory().available
-    with contextlib.suppress(OSError, ValueError):  # a container's limit, where there is one
-        limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
-        free = min(free, limit - psutil.Process().memory_info().rss)
-    return free
+    return int(min(psutil.virtual_memory().available, cgroups.memory_left()))
+
+
+def _visible_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def usable_cores() -> int:
+    """A quota is rounded down, because a group that exceeds it has all its threads stopped."""
+    cores = min(_visible_cores(), cgroups.cpu_quota())
+    if share := os.environ.get(CPUS_VARIABLE):
+        if not share.isdecimal():
+            raise InvalidInput(f"{CPUS_VARIABLE} must be a whole number, not {share!r}")
+        cores = min(cores, int(share))
+    return max(int(cores), 1)
+
+
+def limit_thread_pools(threads: int | None) -> None:
+    """Call before importing torch or numpy, which size their pools by the host's cores."""
+    if (threads := threads or usable_cores()) < _visible_cores():
+        for name in ("OMP_NUM_THREADS", "RAYON_NUM_THREADS"):  # MKL and OpenBLAS read the first
+            os.environ.setdefault(name, str(threads))
 
 
 def allow_many_connections() -> None:

@@ -55,6 +55,8 @@ flags = ["--load-format", "dummy", "--skip-tokenizer-init", "--threads", "1"]
 os.environ["ROLLOUT_API_KEY"] = "set-after-the-cluster-started"
 with RayFleet(2, folder / "model", flags, gpus=0) as fleet:
     assert [httpx.get(f"{url}/server_info").status_code for url in fleet.urls] == [401, 401]
+    for server in servers():
+        assert server.environ().items() >= {"ROLLOUT_CPUS": "1", "CUDA_VISIBLE_DEVICES": ""}.items()
     changes = [
         f"steps={STEPS}",
         f"groups={GROUPS}",

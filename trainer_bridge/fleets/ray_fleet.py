@@ -14,6 +14,7 @@ from typing import Any, Self
 
 from rollout.errors import InvalidInput, RolloutError, missing_extra
 from rollout.protocol.keys import VARIABLES
+from rollout.runtime.system import CPUS_VARIABLE
 
 RESTART_SECONDS = 1.0
 _PR_SET_PDEATHSIG = 1
@@ -27,8 +28,8 @@ def _end_with_parent() -> None:
 class _Keeper:
     """An actor that keeps one server running at one address."""
 
-    def __init__(self, flags: list[str], keys: dict[str, str], host: str, port: int) -> None:
-        self._environment = os.environ | keys
+    def __init__(self, flags: list[str], variables: dict[str, str], host: str, port: int) -> None:
+        self._environment = os.environ | variables
         self._command = [sys.executable, "-m", "rollout", "serve", *flags]
         self._command += ["--host", host, "--port", str(port)]
         self._first_start = threading.Event()
@@ -54,6 +55,13 @@ class _Keeper:
     def await_start(self) -> str | None:
         self._first_start.wait()
         return self._failure
+
+
+def _server_variables(gpus: int, cpus: int) -> dict[str, str]:
+    """Ray only counts cores, and leaves every GPU visible to an actor that asked for none."""
+    keys = {name: os.environ[name] for name in VARIABLES.values() if name in os.environ}
+    devices = {} if gpus else {"CUDA_VISIBLE_DEVICES": ""}
+    return keys | devices | {CPUS_VARIABLE: str(int(cpus))}
 
 
 def _find_address(host: str | None) -> tuple[str, int]:
@@ -95,7 +103,7 @@ class RayFleet:
             ray.init(address="auto")
         bundle: Any = {"CPU": cpus} | ({"GPU": gpus} if gpus else {})
         flags = ["--model-path", os.fspath(model_path), *map(str, flags)]
-        keys = {name: os.environ[name] for name in VARIABLES.values() if name in os.environ}
+        variables = _server_variables(gpus, cpus)
         self._keepers: list[Any] = []
         self._placement = ray.util.placement_group([bundle] * servers, strategy="SPREAD")
         try:
@@ -108,7 +116,7 @@ class RayFleet:
             options = {"num_cpus": cpus, "num_gpus": gpus, "max_restarts": -1}
             for where, address in zip(bundles, addresses, strict=True):
                 placed = keeper.options(scheduling_strategy=where, **options)
-                self._keepers.append(placed.remote(flags, keys, *address))
+                self._keepers.append(placed.remote(flags, variables, *address))
             for failure in ray.get(
                 [k.await_start.remote() for k in self._keepers], timeout=timeout
             ):

@@ -11,7 +11,7 @@ from setproctitle import setproctitle
 from rollout.engine.process.channel import exit_after, in_background
 from rollout.errors import RolloutError
 from rollout.protocol.messages import Placement
-from rollout.runtime.system import collect_rarely
+from rollout.runtime.system import collect_rarely, limit_thread_pools
 
 
 def _run(placement: Placement) -> None:
@@ -38,6 +38,7 @@ def main() -> None:
 
     in_background(await_parent)
     collect_rarely()
+    limit_thread_pools(placement.threads)
     exit_after(lambda: _run(placement))
 
 

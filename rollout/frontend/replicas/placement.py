@@ -1,21 +1,20 @@
 """Where each rank of each replica runs, and which tensor-parallel sizes suit a model."""
 
-import os
-
 from rollout.errors import InvalidInput
 from rollout.protocol.messages import Placement
 from rollout.protocol.model_spec import ModelSpec
 from rollout.protocol.settings import Settings
+from rollout.runtime.system import usable_cores
 
 
 def placements(settings: Settings, replica: int, folder: str) -> list[Placement]:
     """A replica's ranks on this node."""
     per_node = settings.tp_size // settings.nnodes
     node = settings.node_rank
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    cores = usable_cores()
     count = per_node * settings.dp_size
     gpus = tuple(settings.base_gpu_id + index * settings.gpu_id_step for index in range(count))
-    threads = None if count == 1 else max((cores or 1) // count, 1)
+    threads = None if count == 1 else max(cores // count, 1)
     return [
         Placement(
             folder=folder,

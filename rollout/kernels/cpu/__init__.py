@@ -25,6 +25,7 @@ from rollout.kernels.interface import (
 )
 from rollout.kernels.memory import mapped_zeros
 from rollout.protocol.constants import PAGE_SIZE
+from rollout.runtime.system import usable_cores
 
 _BIT_VIEWS = {torch.bfloat16: torch.int16, torch.float16: torch.uint16}
 _NO_NORM = HeadNorm(torch.empty(0), torch.empty(0), 0.0)
@@ -78,7 +79,7 @@ class CpuKernels:
 
     def __init__(self, threads: int | None = None) -> None:
         most = numba.config.NUMBA_NUM_THREADS
-        self.threads = threads or most
+        self.threads = threads or min(most, usable_cores())
         if self.threads > most:
             raise InvalidInput(f"--threads {threads} is more than the {most} cores available")
         numba.set_num_threads(self.threads)

@@ -23,7 +23,7 @@ _UNIT_ALONE = re.compile(r"[*_ ]*[\d.]+[*_]* +\w+\W*")
 
 
 @dataclass(frozen=True)
-class Answer:
+class MarkedAnswer:
     text: str
     is_boxed: bool = False  # a box holds the answer alone, and other marks may hold prose too
 
@@ -45,7 +45,7 @@ def _box_spans(text: str) -> list[tuple[int, int, int]]:
     return sorted(spans + [(*start.span(), len(text)) for start in opened if start["box"]])
 
 
-def _last_box(text: str) -> Iterator[tuple[int, Answer]]:
+def _last_box(text: str) -> Iterator[tuple[int, MarkedAnswer]]:
     """Boxes side by side are one list, so that a model gains nothing from offering several."""
     contents: list[str] = []
     position = following = 0
@@ -59,7 +59,7 @@ def _last_box(text: str) -> Iterator[tuple[int, Answer]]:
             position = max(position, start)
         following = start
     if contents:
-        yield position, Answer(", ".join(dict.fromkeys(reversed(contents))), is_boxed=True)
+        yield position, MarkedAnswer(", ".join(dict.fromkeys(reversed(contents))), is_boxed=True)
 
 
 def _is_heading(hashes: re.Match[str], text: str) -> bool:
@@ -69,18 +69,18 @@ def _is_heading(hashes: re.Match[str], text: str) -> bool:
     return begins_line and bool(_TITLE.match(hashes[1])) and not ends_with_unit
 
 
-def _marks(text: str) -> Iterator[tuple[int, Answer]]:
+def _marks(text: str) -> Iterator[tuple[int, MarkedAnswer]]:
     yield from _last_box(text)
     for box in _BARE_BOX.finditer(text):
-        yield box.start(), Answer(box[1], is_boxed=True)
+        yield box.start(), MarkedAnswer(box[1], is_boxed=True)
     for tag in _TAG.finditer(text):
-        yield tag.start(), Answer(tag[1].strip())
+        yield tag.start(), MarkedAnswer(tag[1].strip())
     for hashes in _HASHES.finditer(text):
         if not _is_heading(hashes, text):
-            yield hashes.start(), Answer(hashes[1].strip())
+            yield hashes.start(), MarkedAnswer(hashes[1].strip())
 
 
-def _labels(text: str) -> Iterator[tuple[int, Answer]]:
+def _labels(text: str) -> Iterator[tuple[int, MarkedAnswer]]:
     for label in _LABEL.finditer(text):
         line = _LABELLED.match(text, label.end())
         assert line is not None
@@ -88,10 +88,10 @@ def _labels(text: str) -> Iterator[tuple[int, Answer]]:
         is_short = len(_WORD.findall(line[1])) <= 2
         is_last_word = line.end() == len(text) and len(line[1].split()) == 1
         if is_last_word or (not _TITLE.match(line[1]) and (label["sentence"] or is_short)):
-            yield label.start(), Answer(line[1].strip())
+            yield label.start(), MarkedAnswer(line[1].strip())
 
 
-def marked_answer(text: str) -> Answer | None:
+def marked_answer(text: str) -> MarkedAnswer | None:
     text = text.strip()
     for find in (_marks, _labels):
         if found := {position: answer for position, answer in find(text) if answer.text}:

@@ -10,7 +10,7 @@ import threading
 from fractions import Fraction
 from typing import Any
 
-from rollout.data.answers import Answer, marked_answer, without_reasoning
+from rollout.data.answers import MarkedAnswer, marked_answer, without_reasoning
 from rollout.data.numbers import is_close, lone_number, marked_number
 
 SECONDS = 5  # for each parse and each comparison, after which the answer counts as wrong
@@ -27,7 +27,7 @@ def is_expression(text: str) -> bool:
     return bool(text.strip("$ ")) and braces.count("{") == braces.count("}") and not is_prose
 
 
-def _latex(answer: Answer) -> str:
+def _latex(answer: MarkedAnswer) -> str:
     text = answer.text
     if not answer.is_boxed:
         text = re.split(r"\.\s|,? (?:since|because|as|which) ", text)[0]
@@ -54,10 +54,10 @@ def gives_expression(reply: str, expected: str) -> bool:
     # The library's timeout is an alarm signal, which only the main thread can set.
     seconds = SECONDS if threading.current_thread() is threading.main_thread() else None
 
-    def read(answer: Answer) -> list[Any]:
+    def read(answer: MarkedAnswer) -> list[Any]:
         return parse(rf"\boxed{{{_latex(answer)}}}", parsing_timeout=seconds)
 
     answer = marked_answer(reply)
     given = read(answer) if answer else parse(reply, parsing_timeout=seconds)
-    wanted = read(Answer(expected, is_boxed=True))
+    wanted = read(MarkedAnswer(expected, is_boxed=True))
     return verify(wanted, given, float_rounding=_decimals(number), timeout_seconds=seconds)

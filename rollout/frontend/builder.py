@@ -137,6 +137,7 @@ class RequestBuilder:
                 images=expanded.images,
                 embeddings=call.prompt.rows if isinstance(call.prompt, Embeddings) else None,
                 hidden_states=call.hidden_states,
+                pad_token_id=self._spec.pad_token_id,
                 wants_routes=call.wants_routes,
                 max_decode_seconds=call.max_decode_seconds,
             )

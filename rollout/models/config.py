@@ -127,6 +127,7 @@ def read_spec(
         network=network,
         task="classify" if is_classifier else "generate",
         num_labels=config.num_labels if is_classifier else 0,
+        pad_token_id=config.pad_token_id if is_classifier else None,
     )
     # The round trip validates every field, which a struct's constructor does not do.
     return convert(msgspec.to_builtins(spec), ModelSpec, "the model's config")

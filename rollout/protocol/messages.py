@@ -94,6 +94,7 @@ class Request(Struct, frozen=True):
     images: list[Image] = []
     embeddings: bytes | None = None  # float32 rows, in place of the prompt's tokens
     hidden_states: Literal["all", "pooled"] | None = None
+    pad_token_id: int | None = None  # pooling takes the last token that is not this one
     wants_routes: bool = False
     max_decode_seconds: float | None = None
 

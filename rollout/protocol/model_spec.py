@@ -74,6 +74,7 @@ class TransformersSpec(Struct, frozen=True, tag=True):
     num_attention_heads: Size
     shaping_keys: dict[str, Any]  # those of the config that an update may not change
     has_vision: bool
+    tie_word_embeddings: bool
 
 
 class ModelSpec(Struct, frozen=True):
@@ -87,6 +88,7 @@ class ModelSpec(Struct, frozen=True):
     network: DecoderSpec | TransformersSpec
     task: Literal["generate", "embed", "classify"] = "generate"
     num_labels: int = 0
+    pad_token_id: int | None = None  # a classifier's, which it never scores
 
     @property
     def uses_transformers(self) -> bool:

@@ -103,7 +103,7 @@ class Runner:
                 step.scores[index] = self._score(own, scoring.targets, chunk.logprobs)
             if wanted := chunk.hidden_states:
                 own = hidden[end - len(chunk.tokens) + wanted.start - chunk.start : end]
-                own = self.model.pool(own) if wanted.is_pooled else own
+                own = self.model.pool(own[:1]) if wanted.is_pooled else own
                 step.hidden_states[index] = cuda.download(own.float().clone())
             if chunk.routes_from is not None:
                 step.routes[index] = self._read_routes(chunk, chunk.routes_from)

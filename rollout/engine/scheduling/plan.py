@@ -40,7 +40,7 @@ class HiddenStateRange(Struct, array_like=True, gc=False):
     """Report the final hidden states from this position to the chunk's end."""
 
     start: int
-    is_pooled: bool  # through the score head, if the model has one
+    is_pooled: bool  # only the first of them, through the score head, if the model has one
 
 
 class Chunk(Struct, array_like=True, gc=False):

@@ -35,7 +35,9 @@ def read_network(raw: dict[str, Any]) -> tuple[Any, TransformersSpec]:
         if kind not in ("full_attention", "sliding_attention"):
             raise unsupported("layer_types", kind, ": only full and sliding attention are")
     shaping = {key: value for key, value in sorted(text.to_dict().items()) if _SHAPING.search(key)}
-    return config, TransformersSpec(json.dumps(raw), heads, shaping, family in VISION_FAMILIES)
+    has_vision = family in VISION_FAMILIES
+    is_tied = bool(getattr(config, "tie_word_embeddings", False))
+    return config, TransformersSpec(json.dumps(raw), heads, shaping, has_vision, is_tied)
 
 
 def context_length(text_config: Any) -> int:

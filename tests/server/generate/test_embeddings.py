@@ -46,10 +46,15 @@ def test_a_reward_model(tmp_path):
         return model
 
     old, new = reward_model(1), reward_model(2)
-    with Server(save_model(old, tmp_path)) as server, RolloutClient(server.url) as client:
+    padded = [PROMPTS[0] + [299], PROMPTS[1] + [299] * 70, [299, 5, 299, 6, 299], [299] * 3]
+    prompts = [*PROMPTS, *padded] * 2  # the second time, padding too is in the prefix cache
+    with (
+        Server(save_model(old, tmp_path), "--chunked-prefill-size", "29") as server,
+        RolloutClient(server.url) as client,
+    ):
         for model in (old, new):
             for prompt, reply in zip(
-                PROMPTS, server.ok("/classify", input_ids=PROMPTS), strict=True
+                prompts, server.ok("/classify", input_ids=prompts), strict=True
             ):
                 assert_close(reply["embedding"], model(torch.tensor([prompt])).logits[0])
             WeightSync(client, new)

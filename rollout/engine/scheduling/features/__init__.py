@@ -33,7 +33,7 @@ def features_of(
     if request.logprobs.prompt_start is not None:
         features.append(PromptScores(request.prompt, request.logprobs.prompt_start))
     if request.hidden_states:
-        features.append(HiddenStates(len(request.prompt), request.hidden_states == "pooled"))
+        features.append(HiddenStates(request))
     if request.wants_routes:
         features.append(RoutedExperts())
     if params.penalises:

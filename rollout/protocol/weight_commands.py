@@ -69,9 +69,9 @@ class ReadWeight(WeightCommand):  # each rank's first column, and its block of t
 class LoadAdapter(WeightCommand):
     key: int
     files: Files
-    alpha: float
+    alpha: float | None  # None: as the rank
     is_rank_stabilised: bool
-    alpha_pattern: dict[str, float]
+    module_alphas: dict[str, float]  # in place of `alpha`
     checksum: str | None
 
 

@@ -35,8 +35,8 @@ def make_engine(stage, with_lora=False):
     return deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
 
 
-def train_and_compare(client, engine, transport):
-    sync, checksums = WeightSync(client, engine, transport, bucket_bytes=BUCKET), set()
+def train_and_compare(client, engine, transport, **options):
+    sync, checksums = WeightSync(client, engine, transport, bucket_bytes=BUCKET, **options), set()
     with RolloutStream(client, ROWS, parity, temperature=0.7, **SHORT) as stream:
         for _ in range(3):
             batch = stream.next_batch(groups=4)
@@ -49,6 +49,12 @@ def train_and_compare(client, engine, transport):
             checksums.add(sync.push().checksum)
     assert len(checksums) == 3
     return sync
+
+
+def count_switches():
+    count = httpx.get(f"{url}/server_info", trust_env=False).json()["totals"]["switches"]
+    dist.barrier()  # rank 0 must not push before the other has asked
+    return count
 
 
 def check_one_bucket_at_a_time(engine, sync):
@@ -88,6 +94,9 @@ with RolloutClient(url) as client:
     for stage, transport in enumerate(["disk", "tensor", "distributed"]):
         train_and_compare(client, make_engine(stage), transport)
     train_and_compare(client, make_engine(3, with_lora=True), "tensor")
+    switches = count_switches()
+    train_and_compare(client, make_engine(3, with_lora=True), "tensor", adapter_only=True)
+    assert count_switches() == switches + 1  # the base's shards are found unchanged
     sharded = make_engine(3)
     check_one_bucket_at_a_time(sharded, train_and_compare(client, sharded, "distributed"))
     check_that_errors_reach_every_rank(client, sharded)

@@ -2,31 +2,33 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from rollout.errors import InvalidInput
+from rollout.models.names import HEAD
+from trainer_bridge.sync.peft_layers import (
+    Change,
+    changes_of,
+    check_configs,
+    is_peft_layer,
+    module_in_use,
+)
 
 _WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")  # torch.compile, activation checkpointing
-
-
-@dataclass(frozen=True)
-class _PeftLora:
-    down: Tensor
-    up: Tensor
-    scale: float
-    is_transposed: bool
 
 
 @dataclass(frozen=True)
 class Weight:
     name: str
     base: Tensor
-    adapters: list[_PeftLora] = field(default_factory=list)
+    changes: list[Change] = field(default_factory=list)
+    original: Tensor | None = None  # what `base` is a copy of, under `modules_to_save`
+    untied_from: str | None = None  # the weight that it was tied to, until PEFT changed either
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -34,14 +36,13 @@ class Weight:
 
     @property
     def parts(self) -> list[Tensor]:
-        return [self.base, *(part for lora in self.adapters for part in (lora.down, lora.up))]
+        return [self.base, *(part for change in self.changes for part in change.parts)]
 
     def value(self) -> Tensor:
         """Adapters are added to a copy: merging and unmerging in place would drift the base."""
         value = self.base.detach()
-        for lora in self.adapters:
-            change = lora.up.detach().float() @ lora.down.detach().float() * lora.scale
-            value = value.float() + (change.T if lora.is_transposed else change)
+        for change in self.changes:
+            value = change.applied_to(value)
         return value
 
 
@@ -50,45 +51,22 @@ def _unwrap(model: Any) -> nn.Module:
         raise InvalidInput(f"expected a DeepSpeed engine or an nn.Module, not {type(model)}")
     while list(model._modules) in (["module"], ["_orig_mod"]):
         model = next(model.children())
-    if hasattr(model, "peft_config") and hasattr(model, "get_base_model"):
-        kinds = {str(config.peft_type.value) for config in model.peft_config.values()}
-        if kinds != {"LORA"}:
-            raise InvalidInput(f"of PEFT's methods only LoRA can be merged, not {sorted(kinds)}")
-        return model.get_base_model()
-    return model
-
-
-def _adapters(name: str, layer: Any) -> list[_PeftLora]:
-    if layer.merged or layer.disable_adapters:
-        return []
-    found = []
-    for adapter in (each for each in layer.active_adapters if each in layer.scaling):
-        is_plain = (
-            not getattr(layer, "lora_variant", {}).get(adapter) and not layer.lora_bias[adapter]
-        )
-        if not is_plain or hasattr(layer, "parameter_name"):
-            raise InvalidInput(f"{name}: only plain LoRA can be merged (no DoRA, no lora_bias)")
-        if adapter in layer.lora_embedding_A:
-            down = layer.lora_embedding_A[adapter]
-            up = layer.lora_embedding_B[adapter]
-            is_transposed = True
-        else:
-            down, up = layer.lora_A[adapter].weight, layer.lora_B[adapter].weight
-            is_transposed = layer.fan_in_fan_out
-        found.append(_PeftLora(down, up, layer.scaling[adapter], is_transposed))
-    return found
+    check_configs(model)
+    is_peft = hasattr(model, "peft_config") and hasattr(model, "get_base_model")
+    return model.get_base_model() if is_peft else model
 
 
 def _walk(module: Any, prefix: str) -> Iterator[Weight]:
-    if hasattr(module, "lora_A") and "base_layer" in module._modules:
-        for key, parameter in module.base_layer.named_parameters():
-            yield Weight(
-                prefix + key, parameter, _adapters(prefix, module) if key == "weight" else []
-            )
-    elif "modules_to_save" in module._modules:  # PEFT trains a copy of the whole module
-        active = [] if module.disable_adapters else module.active_adapters
-        copies = [module.modules_to_save[name] for name in active if name in module.modules_to_save]
-        yield from _walk(copies[0] if copies else module.original_module, prefix)
+    if is_peft_layer(module):
+        changes = changes_of(prefix.removesuffix("."), module)
+        # Layers nest, one for each of a module's targeted parameters.
+        for weight in _walk(module.base_layer, prefix):
+            own = [change for key, change in changes if prefix + key == weight.name]
+            yield replace(weight, changes=weight.changes + own)
+    elif module._modules.keys() & {"modules_to_save", "token_adapter"}:
+        originals = {each.name: each.base for each in _walk(module.original_module, prefix)}
+        for weight in _walk(module_in_use(module), prefix):
+            yield replace(weight, original=originals.get(weight.name))
     else:
         for key, parameter in module.named_parameters(recurse=False):
             yield Weight(prefix + key, parameter)
@@ -97,19 +75,52 @@ def _walk(module: Any, prefix: str) -> Iterator[Weight]:
                 yield from _walk(child, prefix if key in _WRAPPERS else f"{prefix}{key}.")
 
 
+def _identity(weight: Weight) -> Hashable:
+    """Equal for weights that stay equal as they train.
+
+    `ensure_weight_tying` gives the head parameters of its own, which are transposed views of the
+    embedding's A and B. They are therefore compared by address, which a ZeRO-3 parameter lacks.
+    """
+    memory = (id(part) if hasattr(part, "ds_id") else part.data_ptr() for part in weight.parts[1:])
+    scales = (getattr(change, "scale", None) for change in weight.changes)
+    return id(weight.base), frozenset(memory), tuple(scales)
+
+
+def _check(weight: Weight) -> None:
+    if hasattr(weight.base, "full_tensor"):
+        raise InvalidInput(f"{weight.name} is a DTensor: only ZeRO's sharding is gathered")
+    if not weight.base.is_floating_point() or weight.base.itemsize == 1:
+        raise InvalidInput(
+            f"{weight.name} is {weight.base.dtype}: quantized weights cannot be sent"
+        )
+
+
 def list_weights(model: Any, rename: Callable[[str], str | None] | None) -> list[Weight]:
     """Tied weights come once, under their first name."""
-    weights: dict[tuple[int, ...], Weight] = {}
+    weights: dict[Hashable, Weight] = {}
+    first_names: dict[int, str] = {}
     for weight in _walk(_unwrap(model), ""):
-        if hasattr(weight.base, "full_tensor"):
-            raise InvalidInput(f"{weight.name} is a DTensor: only ZeRO's sharding is gathered")
         if name := rename(weight.name) if rename else weight.name:
-            weights.setdefault(
-                tuple(map(id, weight.parts)), Weight(name, weight.base, weight.adapters)
-            )
+            _check(weight)
+            source = weight.base if weight.original is None else weight.original
+            named = replace(weight, name=name, untied_from=first_names.get(id(source)))
+            first_names.setdefault(id(source), name)
+            weights.setdefault(_identity(weight), named)
     if not weights:
         raise InvalidInput("the model has no parameters to push")
     return list(weights.values())
+
+
+def check_ties(weights: list[Weight], servers: Iterable[dict[str, Any]]) -> None:
+    """Refuse a head that PEFT has untied at the first push, before training makes it differ."""
+    untied = next((w for w in weights if w.untied_from and w.name == HEAD), None)
+    if untied and any(info.get("tie_word_embeddings") for info in servers):
+        raise InvalidInput(
+            f"the server ties {HEAD} to {untied.untied_from}, but the adapter's target_modules, "
+            "modules_to_save or trainable_token_indices train them apart. Set ensure_weight_tying "
+            "(ZeRO undoes it for target_modules), or start the server with "
+            """--load-format dummy --json-model-override-args '{"tie_word_embeddings": false}'"""
+        )
 
 
 def size_of(weights: list[Weight], dtype: torch.dtype) -> int:

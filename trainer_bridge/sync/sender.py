@@ -13,7 +13,7 @@ from rollout.client.blocking import Connection
 from rollout.client.transaction import FleetTransaction, Push
 from rollout.errors import InvalidInput
 from rollout.models.names import canonical, without_head
-from trainer_bridge.sync.parameters import Weight, size_of
+from trainer_bridge.sync.parameters import Weight, check_ties, size_of
 from trainer_bridge.sync.transports import PackedBucket, Transport
 
 log = logging.getLogger(__name__)
@@ -81,6 +81,8 @@ class Sender:
 
     def take(self, bucket: list[Weight], dtype: torch.dtype) -> None:
         """Copy a gathered bucket into our own buffer, so that its gather can end before we send."""
+        assert self._transaction is not None
+        check_ties(bucket, self._transaction.servers.values())
         count = size_of(bucket, dtype) // dtype.itemsize
         if len(self._buffer) < count:
             self._drop_buffer()

@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any, Literal, get_args
 
@@ -14,7 +15,7 @@ from rollout.client.transaction import Push
 from rollout.errors import InvalidInput
 from rollout.protocol.messages import InFlight
 from trainer_bridge import ranks
-from trainer_bridge.sync.adapters import adapter_parts, copy_adapter
+from trainer_bridge.sync.adapters import adapter_parts, base_digest, copy_adapter
 from trainer_bridge.sync.parameters import Weight, gathered, into_buckets, list_weights
 from trainer_bridge.sync.sender import Sender
 from trainer_bridge.sync.transports import BroadcastTransport, DiskTransport, UploadTransport
@@ -69,6 +70,7 @@ class WeightSync:
         self._in_flight = in_flight
         self._is_adapter_only = adapter_only
         self._bucket_bytes = bucket_bytes
+        self._base_sent: int | None = None  # its digest, with `adapter_only`
         ranks.on_rank_zero(self._sender.take_over)
         self._push(int(version))
         ranks.on_rank_zero(self._sender.end_foreign_pause)
@@ -99,13 +101,17 @@ class WeightSync:
     def _attempt(self, version: int, only_if_changed: bool) -> Push:
         weights = self._weights()
         ranks.on_rank_zero(self._sender.open)
+        base = ranks.on_rank_zero(partial(base_digest, weights)) if self._is_adapter_only else None
         if not self._is_adapter_only:
             self._send_buckets(weights)
-        elif self._send_adapter(weights, version):
-            self._send_buckets([Weight(weight.name, weight.base) for weight in weights])
-        return ranks.on_rank_zero(
+        elif self._send_adapter(weights, version) or base != self._base_sent:
+            self._base_sent = None  # a failure may leave the servers with either base
+            self._send_buckets([replace(weight, changes=[]) for weight in weights])
+        push = ranks.on_rank_zero(
             partial(self._sender.commit, version, self._in_flight, only_if_changed)
         )
+        self._base_sent = base
+        return push
 
     def _send_buckets(self, weights: list[Weight]) -> None:
         device = weights[0].base.device

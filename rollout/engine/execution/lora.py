@@ -32,10 +32,7 @@ class _Pair:
 
 
 def _scale(module: str, rank: int, command: LoadAdapter) -> float:
-    patterns = command.alpha_pattern.items()
-    alpha = next(
-        (v for key, v in patterns if f".{module}".endswith(f".{key}")), command.alpha or rank
-    )
+    alpha = command.module_alphas.get(module, rank if command.alpha is None else command.alpha)
     return alpha / (rank**0.5 if command.is_rank_stabilised else rank)
 
 

@@ -60,6 +60,7 @@ async def server_info(frontend: Ready) -> Response:
         "served_model_name": _served_name(frontend),
         "num_gpus": frontend.settings.tp_size * frontend.settings.dp_size,
         "task": spec.task,
+        "tie_word_embeddings": spec.task == "generate" and spec.network.tie_word_embeddings,
         "dtype": spec.dtype,
         "context_length": spec.context_length,
         "device": frontend.started.device,

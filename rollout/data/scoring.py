@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import inspect
 import math
-import os
 import threading
 import time
 from collections.abc import Awaitable
@@ -18,6 +17,7 @@ from rollout.data.reward_worker import RewardFailed, RewardWorker, pickled
 from rollout.data.rewards import Reward
 from rollout.data.sample import Sample
 from rollout.errors import InvalidInput, RolloutError
+from rollout.runtime.system import usable_cores
 from rollout.runtime.threads import on_daemon_thread
 
 THREADS = 32
@@ -31,7 +31,7 @@ class Scorer:
         if timeout <= 0 or processes < 0:
             raise InvalidInput("reward_timeout must be positive, and reward_processes not negative")
         if getattr(reward, "needs_process", False):
-            processes = processes or min(os.cpu_count() or 1, DEFAULT_PROCESSES)
+            processes = processes or min(usable_cores(), DEFAULT_PROCESSES)
         self._runner = (_Processes if processes else _Threads)(reward, timeout)
         self._slots = asyncio.Semaphore(processes or THREADS)
         self._timeout = timeout

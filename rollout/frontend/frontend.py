@@ -73,7 +73,7 @@ class Frontend:
             raise
         self.vocabulary = self.model.tokenizer.vocabulary if self.model.tokenizer else None
         if self.vocabulary:
-            self.activity.decode = self.vocabulary.decode
+            self.activity.decode = self.vocabulary.decode_output
         self.pool_tokens = self.started.pages * PAGE_SIZE  # of one replica
         self.builder = RequestBuilder(self.model, self.pool_tokens)
         self.is_ready = True

@@ -10,10 +10,10 @@ from rollout.text.stops import undecided_length
 
 def final_text(vocabulary: Vocabulary, ids: list[int], params: SamplingParams, end: Finish) -> str:
     if params.no_stop_trim or end.matched is None:
-        return vocabulary.decode(ids, params.skip_special_tokens)
+        return vocabulary.decode_output(ids, params.skip_special_tokens)
     if isinstance(end.matched, int):
-        return vocabulary.decode(ids[:-1], params.skip_special_tokens)
-    text = vocabulary.decode(ids, params.skip_special_tokens)
+        return vocabulary.decode_output(ids[:-1], params.skip_special_tokens)
+    text = vocabulary.decode_output(ids, params.skip_special_tokens)
     tail = end.tail
     if params.skip_special_tokens:
         for token in vocabulary.special.keys() & ids:

@@ -35,7 +35,7 @@ def test_characters_that_arrive_byte_by_byte_appear_once_and_whole():
 @given(data=st.data(), skip=st.booleans())
 def test_text_only_grows_towards_the_whole_decoding(vocabulary, alphabet, data, skip):
     ids = data.draw(st.lists(st.sampled_from(alphabet), max_size=20))
-    detokenizer, whole = Detokenizer(vocabulary, skip), vocabulary.decode(ids, skip)
+    detokenizer, whole = Detokenizer(vocabulary, skip), vocabulary.decode_output(ids, skip)
     for token in ids:
         detokenizer.push([token])
         assert whole.startswith(detokenizer.text)

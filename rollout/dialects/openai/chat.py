@@ -146,7 +146,7 @@ class _ChatChoices:
 
     def _logprobs(self, tokens: list[Token]) -> dict[str, Any]:
         def entry(logprob: float, token: int) -> dict[str, Any]:
-            text = self.vocabulary.decode([token])
+            text = self.vocabulary.text_of(token)
             encoded = None if "\ufffd" in text else list(text.encode())  # None: half a character
             return {"token": text, "logprob": finite(logprob), "bytes": encoded}
 

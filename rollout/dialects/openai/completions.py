@@ -36,38 +36,45 @@ class _TextChoices:
         self._offsets: dict[int, int] = {}  # by sample: where in its text the next token begins
 
     def render(self, result: SampleResult) -> dict[str, Any]:
-        text, tokens = result.new_text, result.new_tokens
+        text = result.new_text
+        prompt = list[Token]()
         if result.index not in self._offsets:
             self._offsets[result.index] = 0
-            tokens = result.scored_prompt + tokens
+            prompt = result.scored_prompt
             if self._body.echo and self._vocabulary:
                 text = self._vocabulary.decode(result.request.prompt, skip_special=True) + text
-        logprobs = None if self._body.logprobs is None else self._logprobs(tokens, result.index)
+        logprobs = None if self._body.logprobs is None else self._logprobs(prompt, result)
         return {"text": text, "logprobs": logprobs, "finish_reason": finish_reason(result)}
 
-    def _text_of(self, token: int) -> str:
-        return self._vocabulary.decode([token]) if self._vocabulary else f"token_id:{token}"
+    def _text_of(self, token: int, begins_text: bool) -> str:
+        if self._vocabulary is None:
+            return f"token_id:{token}"
+        return self._vocabulary.decode([token]) if begins_text else self._vocabulary.text_of(token)
 
-    def _top(self, top: list[tuple[float, int]]) -> dict[str, float | None]:
+    def _top(self, token: Token, begins_text: bool) -> dict[str, float | None] | None:
         """The best comes last, so that it wins where two tokens have one text."""
-        return {self._text_of(i) or f"token_id:{i}": finite(value) for value, i in reversed(top)}
+        return {
+            self._text_of(other, begins_text) or f"token_id:{other}": finite(value)
+            for value, other in reversed(token.top or [])
+        } or None
 
-    def _logprobs(self, tokens: list[Token], sample: int) -> dict[str, Any]:
+    def _logprobs(self, prompt: list[Token], result: SampleResult) -> dict[str, Any]:
         vocabulary = self._vocabulary
-        texts = [self._text_of(token.id) for token in tokens]
-        lengths = [
-            len(text) if vocabulary and token.id not in vocabulary.special else 0
-            for token, text in zip(tokens, texts, strict=True)
-        ]
-        *offsets, self._offsets[sample] = itertools.accumulate(
-            lengths, initial=self._offsets[sample]
+        tokens = prompt + result.new_tokens
+        is_shown = [bool(vocabulary and token.id not in vocabulary.special) for token in tokens]
+        # An echoed prompt's first word lacks the space that SentencePiece put before it.
+        first = next((index for index in range(len(prompt)) if is_shown[index]), None)
+        texts = [self._text_of(token.id, index == first) for index, token in enumerate(tokens)]
+        lengths = [len(text) * shown for text, shown in zip(texts, is_shown, strict=True)]
+        *offsets, self._offsets[result.index] = itertools.accumulate(
+            lengths, initial=self._offsets[result.index]
         )
-        tops = [token.top and self._top(token.top) for token in tokens if self._body.logprobs]
+        tops = [self._top(token, index == first) for index, token in enumerate(tokens)]
         return {
             "tokens": texts,
             "token_logprobs": [finite(token.logprob) for token in tokens],
             "text_offset": offsets,
-            "top_logprobs": tops or None,
+            "top_logprobs": tops if self._body.logprobs and tokens else None,
         }
 
 

@@ -117,5 +117,5 @@ class Replies:
 
     def _entry(self, logprob: float | None, token: int) -> tuple[float | None, int, str | None]:
         if self._body.return_text_in_logprobs and (vocabulary := self._endpoint.vocabulary):
-            return logprob, token, vocabulary.decode([token])
+            return logprob, token, vocabulary.text_of(token)
         return logprob, token, None

@@ -11,6 +11,7 @@ from rollout.frontend.requests import LiveRequest
 from rollout.protocol.generation import Chat, Embeddings, GenerateCall, PromptCall
 from rollout.protocol.messages import AdapterRef, ExpandedPrompt, Grammar, Logprobs, Request
 from rollout.protocol.sampling import SamplingParams, as_list, seeds_for
+from rollout.text.parsers import END_THINK, opens_reasoning
 from rollout.text.stops import compile_stop_regex
 
 _NO_TOKENIZER = "the server was started with --skip-tokenizer-init"
@@ -112,8 +113,8 @@ class RequestBuilder:
             raise InvalidInput("sampling_params.custom_params: nested too deep, or above 64 bits")
         if self._truncates and not call.resumed_tokens:
             prompt = prompt[: self.limit - 1]
-        grammar = self._grammar(params)
         max_new_tokens = self._check_prompt(prompt, params, call.resumed_tokens)
+        grammar = self._grammar(params, prompt[: len(prompt) - call.resumed_tokens])
         self._check_logprobs(call.logprobs, len(prompt))
         stop_ids = frozenset(
             [] if params.ignore_eos else self._spec.eos_token_id + (params.stop_token_ids or [])
@@ -177,7 +178,8 @@ class RequestBuilder:
         for pattern in as_list(params.stop_regex):
             compile_stop_regex(pattern)
 
-    def _grammar(self, params: SamplingParams) -> Grammar | None:
+    def _grammar(self, params: SamplingParams, prompt: list[int]) -> Grammar | None:
+        """`prompt` is without resumed tokens, so a resumed sample gets the same grammar."""
         given = [
             Grammar(k, text)
             for k in ("json_schema", "regex", "ebnf")
@@ -197,7 +199,11 @@ class RequestBuilder:
             raise InvalidInput(
                 f"{field} decides the end: no other grammar, ignore_eos or min_new_tokens"
             )
-        return given[0]
+        kind, text = given[0].kind, given[0].text
+        # A regex or grammar that spells the closing tag describes the reasoning too.
+        is_for_answer = kind == "json_schema" or END_THINK.strip("<>") not in text
+        is_open = opens_reasoning(self._tokenizer.vocabulary, prompt)
+        return Grammar(kind, text, follows_reasoning=is_open and is_for_answer)
 
     def _check_logprobs(self, logprobs: Logprobs, prompt_length: int) -> None:
         self.check_ids("token_ids_logprob", logprobs.ids)

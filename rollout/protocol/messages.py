@@ -51,6 +51,7 @@ class Logprobs(Struct, frozen=True):
 class Grammar(Struct, frozen=True):
     kind: Literal["json_schema", "regex", "ebnf"]
     text: str
+    follows_reasoning: bool = False  # it applies once the output has closed the prompt's `<think>`
 
 
 class Processor(Struct, frozen=True):

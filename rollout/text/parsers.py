@@ -5,11 +5,13 @@ otherwise is held back, so each result only ever extends the one before.
 """
 
 import json
+import re
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
 from rollout.protocol.settings import ReasoningParser, ToolParser
+from rollout.text.detokenizer import Vocabulary
 
 _MARKS = {
     "hermes": ("<tool_call>", "</tool_call>"),
@@ -18,16 +20,18 @@ _MARKS = {
     "mistral": ("[TOOL_CALLS]", ""),
     "llama3": ("<|python_tag|>", ""),
 }
-_THINK, _END_THINK = "<think>", "</think>"
-
+_THINK, END_THINK = "<think>", "</think>"
+_OPENING_TOKENS = 16  # enough for the tag and some line breaks, also at a byte per token
 
 _JSON = json.JSONDecoder()
+_NAMED_CALL = re.compile(r"([^\[{]+)(?:\[CALL_ID\]([^\[]*))?\[ARGS\]\s*")  # newer Mistral models
 
 
 @dataclass(frozen=True)
 class ToolCall:
     name: str
     arguments: str  # a JSON object
+    id: str = ""  # if the model wrote one
 
 
 def _without_start_of(mark: str, text: str) -> str:
@@ -35,49 +39,74 @@ def _without_start_of(mark: str, text: str) -> str:
     return text[: len(text) - overlap]
 
 
+def opens_reasoning(vocabulary: Vocabulary, prompt: list[int]) -> bool:
+    """Whether the prompt ends with the opening tag, so that the output begins as reasoning."""
+    return vocabulary.decode(prompt[-_OPENING_TOKENS:]).rstrip().endswith(_THINK)
+
+
 def split_reasoning(
-    text: str, parser: ReasoningParser, is_final: bool = True, is_open: bool = False
+    text: str,
+    parser: ReasoningParser,
+    is_final: bool = True,
+    is_open: bool = False,
+    tool_parser: ToolParser | None = None,
+    names: Collection[str] | None = None,
 ) -> tuple[str, str]:
-    """The reasoning and the rest. `is_open` says that the prompt ended inside the tags."""
+    """The reasoning and the rest. `is_open` says that the prompt ended inside the tags.
+
+    Models sometimes call a tool without closing their reasoning, which then ends at the first call
+    of one of `names`, or of any tool if that is None. A call in closed reasoning is only a thought.
+    """
     start = text.lstrip()
     if not is_final and _THINK.startswith(start):
         return "", ""
     if not (start.startswith(_THINK) or is_open or parser == "deepseek-r1"):
         return "", text
-    reasoning, closed, rest = start.removeprefix(_THINK).partition(_END_THINK)
+    reasoning, closed, rest = start.removeprefix(_THINK).partition(END_THINK)
     if not closed and not is_final:
-        reasoning = _without_start_of(_END_THINK, reasoning)
+        reasoning = _without_start_of(END_THINK, reasoning)
+    if not closed and tool_parser:
+        opening, closing = _MARKS[tool_parser]
+        if not is_final:
+            return _without_start_of(opening, reasoning.partition(opening)[0]).strip(), ""
+        for mark in re.finditer(re.escape(opening), reasoning):
+            if _read_calls(reasoning[mark.end() :], names, closing):
+                return reasoning[: mark.start()].strip(), reasoning[mark.start() :]
     return reasoning.strip(), rest.lstrip()
 
 
-def as_calls(value: Any, names: Collection[str]) -> list[ToolCall] | None:
+def as_calls(value: Any, names: Collection[str] | None) -> list[ToolCall] | None:
     calls = []
     for item in value if isinstance(value, list) else [value]:
         if not isinstance(item, dict) or not isinstance(name := item.get("name"), str):
             return None
         arguments = item.get("arguments", item.get("parameters", {}))
-        if name not in names or not isinstance(arguments, dict):
+        if (names is not None and name not in names) or not isinstance(arguments, dict):
             return None
         try:
             text = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
         except ValueError:
             return None
-        calls.append(ToolCall(name, text if text.isprintable() else json.dumps(arguments)))
+        text = text if text.isprintable() else json.dumps(arguments)
+        calls.append(ToolCall(name, text, own if isinstance(own := item.get("id"), str) else ""))
     return calls or None
 
 
-def _read_calls(text: str, names: Collection[str]) -> tuple[list[ToolCall], str] | None:
-    """The calls with which `text` begins, and what follows them."""
+def _read_calls(
+    text: str, names: Collection[str] | None, closing: str
+) -> tuple[list[ToolCall], str] | None:
+    """The calls with which `text` begins, and what follows their closing mark."""
     text = text.lstrip()
-    name, is_named, arguments = text.partition("[ARGS]")  # newer Mistral models
-    is_named = is_named if name in names else ""
-    source = arguments.lstrip() if is_named else text
+    named = _NAMED_CALL.match(text)
     try:
-        value, end = _JSON.raw_decode(source)
+        value, end = _JSON.raw_decode(text, named.end() if named else 0)
     except (ValueError, RecursionError):
         return None
-    calls = as_calls({"name": name, "arguments": value} if is_named else value, names)
-    return (calls, source[end:]) if calls else None
+    if named:
+        value = {"name": named[1].strip(), "id": (named[2] or "").strip(), "arguments": value}
+    calls = as_calls(value, names)
+    after = text[end:].lstrip()
+    return (calls, after.removeprefix(closing)) if calls and after.startswith(closing) else None
 
 
 def split_tool_calls(
@@ -96,10 +125,9 @@ def split_tool_calls(
             plain += before if mark or is_final else _without_start_of(opening, before)
             if not mark:
                 break
-        found, after = _read_calls(rest, names) or ([], rest)
-        if found and after.lstrip().startswith(closing):
-            calls = calls + found
-            rest = after.lstrip().removeprefix(closing)
+        if read := _read_calls(rest, names, closing):
+            found, rest = read
+            calls += found
             mark = ""
             separated = rest.removeprefix(";").lstrip()
             is_bare = parser == "llama3" and (separated.startswith("{") or not separated)

@@ -2,7 +2,9 @@
 
 import contextlib
 import json
-import uuid
+import re
+import secrets
+import string
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -25,7 +27,16 @@ from rollout.protocol.sampling import Natural
 from rollout.protocol.settings import ReasoningParser, ToolParser
 from rollout.protocol.validation import convert
 from rollout.text.detokenizer import Vocabulary
-from rollout.text.parsers import ToolCall, as_calls, split_reasoning, split_tool_calls
+from rollout.text.parsers import (
+    END_THINK,
+    ToolCall,
+    as_calls,
+    opens_reasoning,
+    split_reasoning,
+    split_tool_calls,
+)
+
+_MISTRAL_ID = re.compile(r"[A-Za-z0-9]{9}")
 
 
 class Function(Struct, omit_defaults=True):
@@ -90,6 +101,15 @@ def _forcing_schema(body: ChatBody) -> str | None:
 
 
 @dataclass
+class _Sent:
+    """How much of a sample a stream has sent."""
+
+    reasoning: int = 0
+    content: int = 0
+    call_ids: list[str] = field(default_factory=list)
+
+
+@dataclass
 class _ChatChoices:
     """Renders each sample as a choice: the whole message, or in a stream what is new."""
 
@@ -97,46 +117,67 @@ class _ChatChoices:
     vocabulary: Vocabulary
     tool_parser: ToolParser | Literal["json"] | None
     reasoning_parser: ReasoningParser | None
-    # By sample: how much reasoning and content, and how many calls, have been sent.
-    sent: dict[int, tuple[int, int, int]] = field(default_factory=dict)
+    has_mistral_ids: bool
+    sent: dict[int, _Sent] = field(default_factory=dict)  # by sample
+
+    def _split_reasoning(self, result: SampleResult, names: list[str]) -> tuple[str, str]:
+        text = result.text or ""
+        is_final = result.latest.finish is not None
+        if grammar := result.request.grammar:
+            if not grammar.follows_reasoning:
+                return "", text
+            # The engine has said where the answer begins, so this needs no parser.
+            reasoning, _ = split_reasoning(text, "qwen3", is_final, is_open=True)
+            return reasoning, text.partition(END_THINK)[2].lstrip("\n")
+        if self.reasoning_parser is None:
+            return "", text
+        is_open = opens_reasoning(self.vocabulary, result.request.prompt)
+        marked = None if self.tool_parser == "json" else self.tool_parser
+        return split_reasoning(text, self.reasoning_parser, is_final, is_open, marked, names)
 
     def _split(self, result: SampleResult) -> tuple[str, str, list[ToolCall]]:
         """The sample's text so far as reasoning, content and calls."""
-        reasoning = ""
-        content = result.text or ""
+        text = result.text or ""
         is_final = result.latest.finish is not None
         names = [tool.function.name for tool in self.body.tools]
-        if self.reasoning_parser:
-            prompt_end = self.vocabulary.decode(result.request.prompt[-8:])
-            is_open = prompt_end.rstrip().endswith("<think>")
-            reasoning, content = split_reasoning(content, self.reasoning_parser, is_final, is_open)
-        if self.tool_parser is None:
-            return reasoning, content, []
-        if self.tool_parser != "json":
-            return reasoning, *split_tool_calls(content, self.tool_parser, names, is_final)
-        with contextlib.suppress(ValueError, RecursionError):
-            if is_final and (calls := as_calls(json.loads(content), names)):
-                return reasoning, "", calls
-        return reasoning, content if is_final else "", []
+        reasoning, content = self._split_reasoning(result, names)
+        calls = list[ToolCall]()
+        if self.tool_parser == "json":
+            with contextlib.suppress(ValueError, RecursionError):
+                calls = (is_final and as_calls(json.loads(content), names)) or []
+        if not self.body.separate_reasoning:
+            reasoning = ""
+            content = text.removesuffix(content) if calls else text
+        elif calls:
+            content = ""
+        if self.tool_parser == "json":
+            return reasoning, content if is_final else "", calls
+        if self.tool_parser:
+            content, calls = split_tool_calls(content, self.tool_parser, names, is_final)
+        return reasoning, content, calls
+
+    def _call_id(self, call: ToolCall, taken: list[str]) -> str:
+        if not self.has_mistral_ids:
+            return f"call_{secrets.token_hex(12)}"
+        # With the model's own id, the next turn's prompt holds the call as it was sampled.
+        if _MISTRAL_ID.fullmatch(call.id) and call.id not in taken:
+            return call.id
+        return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
 
     def render(self, result: SampleResult) -> dict[str, Any]:
         reasoning, content, calls = self._split(result)
         message: dict[str, Any] = {} if result.index in self.sent else {"role": "assistant"}
-        thought, said, called = self.sent.get(result.index, (0, 0, 0))
-        message["content"] = content[said:] or (None if calls or reasoning else "")
-        if reasoning[thought:]:
-            message["reasoning_content"] = reasoning[thought:]
-        if calls[called:]:
-            message["tool_calls"] = [
-                {
-                    "index": index,
-                    "id": f"call_{uuid.uuid4().hex[:24]}",
-                    "type": "function",
-                    "function": call,
-                }
-                for index, call in enumerate(calls[called:], called)
-            ]
-        self.sent[result.index] = len(reasoning), len(content), len(calls)
+        sent = self.sent.setdefault(result.index, _Sent())
+        message["content"] = content[sent.content :] or (None if calls or reasoning else "")
+        if reasoning[sent.reasoning :]:
+            message["reasoning_content"] = reasoning[sent.reasoning :]
+        for index, call in enumerate(calls[len(sent.call_ids) :], len(sent.call_ids)):
+            sent.call_ids.append(call_id := self._call_id(call, sent.call_ids))
+            function = {"name": call.name, "arguments": call.arguments}
+            entry = {"index": index, "id": call_id, "type": "function", "function": function}
+            message.setdefault("tool_calls", []).append(entry)
+        sent.reasoning = len(reasoning)
+        sent.content = len(content)
         reason = finish_reason(result)
         return {
             "delta" if self.body.stream else "message": message,
@@ -160,7 +201,7 @@ class _ChatChoices:
 def translate(fields: dict[str, Any], endpoint: Endpoint) -> tuple[GenerateCall, Completion]:
     body = convert(fields, ChatBody)
     settings = endpoint.settings
-    if endpoint.vocabulary is None:
+    if (vocabulary := endpoint.vocabulary) is None:
         raise InvalidInput("messages: the server was started with --skip-tokenizer-init")
     most = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
     sampling = sampling_fields(fields, body, most)
@@ -176,13 +217,16 @@ def translate(fields: dict[str, Any], endpoint: Endpoint) -> tuple[GenerateCall,
                 "tools: start the server with --tool-call-parser, or set tool_choice"
             )
         sampling.setdefault("skip_special_tokens", False)  # some models mark calls with one
-    is_free = not any(sampling.get(key) for key in ("json_schema", "regex", "ebnf"))
-    reasoning_parser = settings.reasoning_parser if body.separate_reasoning and is_free else None
+    if END_THINK in vocabulary.special.values():
+        sampling.setdefault("skip_special_tokens", False)
+    # Mistral's templates refuse other ids, also those of demanded calls, which need no parser.
+    is_mistral = vocabulary.tokenizer.token_to_id("[TOOL_CALLS]") is not None
+    is_mistral |= settings.tool_call_parser == "mistral"
 
     # The template gets the tools as they were sent, with the keys that `Tool` leaves out.
     chat = Chat(body.messages, fields.get("tools", []), body.chat_template_kwargs)
     logprobs = Logprobs(top=body.top_logprobs if body.logprobs else 0)
-    choices = _ChatChoices(body, endpoint.vocabulary, tool_parser, reasoning_parser)
+    choices = _ChatChoices(body, vocabulary, tool_parser, settings.reasoning_parser, is_mistral)
     kind = "chat.completion.chunk" if body.stream else "chat.completion"
     call = to_call(body, sampling, [chat], logprobs, endpoint)
     return call, Completion(body, kind, choices.render, endpoint)

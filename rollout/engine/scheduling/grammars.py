@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from tokenizers import Tokenizer
 
+from rollout.engine.scheduling.reasoning import AfterReasoning, Constraint, ReasoningTokens
 from rollout.errors import InvalidInput
 from rollout.protocol.messages import Grammar
 from rollout.text.tokenizer import without_prefix_space
@@ -18,15 +19,14 @@ SLOWEST_MASK_SECONDS = 0.25
 STACK_BYTES = 2**29  # for threads that compile: llguidance recurses along a schema's references
 
 
-class Constraint:
-    """One sample's place in its grammar."""
+class _GrammarMatcher:
+    """A `Constraint` that applies from the first token on."""
 
     def __init__(self, matcher: Any) -> None:
         self._matcher = matcher
-        self.mask = b""  # a bit per token, the lowest first
+        self.mask = b""
 
     def push(self, tokens: list[int]) -> str | None:
-        """Advance past `tokens` and update the mask. Returns an error message, or None."""
         began = time.thread_time()
         if not tokens or self._matcher.consume_tokens(tokens):
             self.mask = self._matcher.compute_bitmask()
@@ -36,13 +36,14 @@ class Constraint:
             return "it is too ambiguous, and would hold up every other request"
         return None
 
-    def forced(self) -> int | None:
-        """The next token, if the mask allows only one."""
-        words = np.frombuffer(self.mask, "<u4")
-        found = np.flatnonzero(words)
-        if len(found) != 1 or (word := int(words[found[0]])).bit_count() != 1:
-            return None
-        return int(found[0]) * 32 + word.bit_length() - 1
+
+def forced_token(mask: bytes) -> int | None:
+    """The next token, if the mask allows only one."""
+    words = np.frombuffer(mask, "<u4")
+    found = np.flatnonzero(words)
+    if len(found) != 1 or (word := int(words[found[0]])).bit_count() != 1:
+        return None
+    return int(found[0]) * 32 + word.bit_length() - 1
 
 
 class _PlainTokens:
@@ -76,21 +77,22 @@ class Grammars:
         self._lock = threading.Lock()
 
     @functools.cached_property
-    def _tokenizer(self) -> Any:
+    def _tokenizer(self) -> tuple[Any, ReasoningTokens]:
         from llguidance import LLTokenizer, TokenizerWrapper
 
         text, size, eos_ids = self._source
         try:
             plain = _PlainTokens(text, LLTokenizer(text, eos_token=eos_ids or None))
-            return LLTokenizer(TokenizerWrapper(plain), n_vocab=size, eos_token=eos_ids or None)
+            wrapped = LLTokenizer(TokenizerWrapper(plain), n_vocab=size, eos_token=eos_ids or None)
         except ValueError as error:
             raise InvalidInput(f"grammars cannot use this tokenizer: {error}") from None
+        return wrapped, ReasoningTokens(plain.tokens, size, eos_ids)
 
     def _compile(self, grammar: Grammar) -> Any:
         from llguidance import LLMatcher
         from llguidance.gbnf_to_lark import gbnf_to_lark
 
-        tokenizer = self._tokenizer
+        tokenizer, _ = self._tokenizer
         try:
             if grammar.kind == "json_schema":
                 # With free whitespace, a weak model can pad its answer for ever.
@@ -126,8 +128,12 @@ class Grammars:
 
     def start(self, grammar: Grammar, earlier: list[int]) -> Constraint:
         """Called off the step loop first, where a new grammar compiles and a bad one is refused."""
-        constraint = Constraint(self._compiled(grammar).deep_copy())
-        if problem := constraint.push(earlier):
+        constraint: Constraint = _GrammarMatcher(self._compiled(grammar).deep_copy())
+        problem = None
+        if grammar.follows_reasoning:
+            problem = constraint.push([])
+            constraint = AfterReasoning(constraint, self._tokenizer[1])
+        if problem := problem or constraint.push(earlier):
             where = "resumed_tokens do not follow" if earlier else "nothing can follow"
             raise InvalidInput(f"{where} sampling_params.{grammar.kind}: {problem}")
         return constraint

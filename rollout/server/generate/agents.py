@@ -67,5 +67,7 @@ async def parse_function_call(request: Request, frontend: Ready) -> Response:
 async def separate_reasoning(request: Request, frontend: Ready) -> Response:
     body = await read_body(request, SeparateReasoningBody)
     parser = body.reasoning_parser or frontend.settings.reasoning_parser or "qwen3"
-    reasoning, text = split_reasoning(body.text, parser)
+    reasoning, text = split_reasoning(
+        body.text, parser, tool_parser=frontend.settings.tool_call_parser
+    )
     return Json({"reasoning_text": reasoning, "text": text})

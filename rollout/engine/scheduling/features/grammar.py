@@ -2,8 +2,9 @@
 
 from msgspec.structs import replace
 
-from rollout.engine.scheduling.grammars import Constraint
+from rollout.engine.scheduling.grammars import forced_token
 from rollout.engine.scheduling.plan import Chunk, ChunkResult
+from rollout.engine.scheduling.reasoning import Constraint
 from rollout.engine.scheduling.sequence import Feature, Sequence
 from rollout.protocol.messages import Finish, Logprobs, Request, Token
 
@@ -34,7 +35,7 @@ class GrammarMask(Feature):
             if problem := self._constraint.push(sequence.tokens[-1:]):
                 message = f"the grammar failed: {problem}"
                 sequence.finish = Finish("error", message=message, status=400)
-            elif self._needs_every_step or (forced := self._constraint.forced()) is None:
+            elif self._needs_every_step or (forced := forced_token(self._constraint.mask)) is None:
                 return
             else:
                 sequence.append(Token(forced, 0.0))

@@ -5,7 +5,7 @@ import pytest
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from rollout.engine.scheduling.grammars import Grammars
+from rollout.engine.scheduling.grammars import Grammars, forced_token
 from rollout.protocol.messages import Grammar
 from tests.support.models import (
     END_TURN,
@@ -139,7 +139,7 @@ def test_a_grammar_can_spell_added_and_special_tokens():
     backend.add_tokens(["<think>"])
     text, ids = "<think>a<s>b<|end|>", []
     constraint = Grammars(backend.to_str(), 300, [EOS]).start(Grammar("regex", re.escape(text)), [])
-    while (token := constraint.forced()) != EOS:
+    while (token := forced_token(constraint.mask)) != EOS:
         assert constraint.push([token]) is None
         ids.append(token)
     assert backend.decode(ids) == text and ids[0] == backend.token_to_id("<think>")
@@ -158,7 +158,7 @@ def test_a_tokenizer_that_puts_a_space_before_text_adds_none_to_a_grammar():
     backend.add_special_tokens(["</s>"])
     constraint = Grammars(backend.to_str(), len(pieces), [0]).start(Grammar("regex", "ab a世"), [])
     ids = []
-    while (token := constraint.forced()) != 0:
+    while (token := forced_token(constraint.mask)) != 0:
         assert constraint.push([token]) is None
         ids.append(token)
     assert backend.decode(ids) == "ab a世"

@@ -125,6 +125,8 @@ CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "東京"}}\n</too
     [
         (f"<think>\nhm\n</think>\n\nLet me see.\n{CALL}\n{CALL}", "hm", "Let me see.", 2),
         (CALL, None, None, 1),
+        (f"<think>A <tool_call> tag:\n{CALL}\n{CALL}", "A <tool_call> tag:", None, 2),
+        (f"<think>Say {CALL}?</think>No.", f"Say {CALL}?", "No.", 0),
         (CALL.replace("}}", "}"), None, CALL.replace("}}", "}"), 0),
         ("a < b <tool", None, "a < b <tool", 0),
     ],

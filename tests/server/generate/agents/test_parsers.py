@@ -22,6 +22,8 @@ TOOLS = [{"type": "function", "function": {"name": name}} for name in "fg"]
         ("mistral", f"ok[TOOL_CALLS] [{F}, {G}]", "ok", "fg"),
         ("mistral", '[TOOL_CALLS]f[ARGS]{"x": "</tool_call>"}[TOOL_CALLS]g[ARGS]{}', "", "fg"),
         ("mistral", "[TOOL_CALLS] [1, 2]", None, ""),
+        ("mistral", "ok[TOOL_CALLS]g[CALL_ID]a1b2c3d4e[ARGS]{}[TOOL_CALLS] g[ARGS] {}", "ok", "gg"),
+        ("mistral", "[TOOL_CALLS]h[CALL_ID]a1b2c3d4e[ARGS]{}", None, ""),
     ],
 )
 def test_calls(server, parser, text, plain, names):
@@ -36,6 +38,8 @@ def test_calls(server, parser, text, plain, names):
     [
         ("qwen3", "<think>a</think>\nb", "a", "b"),
         ("qwen3", "<think>cut off", "cut off", ""),
+        ("qwen3", f"<think>a <tool_call>{G}</tool_call>", "a", f"<tool_call>{G}</tool_call>"),
+        ("qwen3", "<think>a <tool_call> tag", "a <tool_call> tag", ""),
         ("qwen3", "no tags", "", "no tags"),
         ("deepseek-r1", "opened in the prompt</think>b", "opened in the prompt", "b"),
     ],
@@ -54,6 +58,8 @@ PIECES = [
     "</tool_call>",
     "<|python_tag|>",
     "[TOOL_CALLS]",
+    "[TOOL_CALLS]g[CALL_ID]a[ARGS]{}",
+    f"<tool_call>{G}</tool_call>",
     *"<a; \n{",
 ]
 
@@ -61,11 +67,12 @@ PIECES = [
 @given(
     st.lists(st.sampled_from(PIECES), max_size=8).map("".join),
     st.sampled_from(["hermes", "llama3", "mistral"]),
+    st.booleans(),
 )
-def test_a_stream_never_takes_anything_back(text, parser):
+def test_a_stream_never_takes_anything_back(text, parser, is_open):
     before = "", "", []
     for end, is_final in [*((end, False) for end in range(len(text) + 1)), (len(text), True)]:
-        reasoning, rest = split_reasoning(text[:end], "qwen3", is_final)
+        reasoning, rest = split_reasoning(text[:end], "qwen3", is_final, is_open, parser, "fg")
         now = reasoning, *split_tool_calls(rest, parser, "fg", is_final)
         assert all(new[: len(old)] == old for old, new in zip(before, now, strict=True))
         before = now

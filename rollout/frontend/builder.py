@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+from array import array
 from collections.abc import Collection, Iterator
 
 from rollout.data.prompts import Prompt
@@ -12,7 +13,7 @@ from rollout.protocol.generation import Chat, Embeddings, GenerateCall, PromptCa
 from rollout.protocol.messages import AdapterRef, ExpandedPrompt, Grammar, Logprobs, Request
 from rollout.protocol.sampling import SamplingParams, as_list, seeds_for
 from rollout.text.parsers import END_THINK, opens_reasoning
-from rollout.text.stops import compile_stop_regex
+from rollout.text.stop_patterns import check_stop_patterns
 
 _NO_TOKENIZER = "the server was started with --skip-tokenizer-init"
 
@@ -30,6 +31,10 @@ def _fits_msgpack(value: object, depth: int = 32) -> bool:
         inner = value.values() if isinstance(value, dict) else value
         return depth > 0 and all(_fits_msgpack(each, depth - 1) for each in inner)
     return not isinstance(value, int) or -(2**63) <= value < 2**64
+
+
+def _packed_bias(bias: dict[int, float]) -> bytes:
+    return array("i", bias).tobytes() + array("f", bias.values()).tobytes()
 
 
 class RequestBuilder:
@@ -81,6 +86,7 @@ class RequestBuilder:
         self, call: GenerateCall, prompts: list[ExpandedPrompt], adapters: dict[str, AdapterRef]
     ) -> list[LiveRequest]:
         """The call's samples, one prompt after another."""
+        check_stop_patterns(as_list(each.params.stop_regex) for each in call.prompts)
         lives: list[LiveRequest] = []
         for index, (each, prompt) in enumerate(zip(call.prompts, prompts, strict=True)):
             with _naming_the_prompt(call, index):
@@ -121,6 +127,7 @@ class RequestBuilder:
         )
         if params.min_new_tokens and len(stop_ids) == self._spec.vocab_size:
             raise InvalidInput("sampling_params.min_new_tokens: every token is a stop token")
+        bias = _packed_bias(params.logit_bias or {})
         return [
             Request(
                 key=next(self._keys),
@@ -129,6 +136,7 @@ class RequestBuilder:
                 seed=seed,
                 max_new_tokens=max_new_tokens,
                 stop_ids=stop_ids,
+                bias=bias,
                 resumed_tokens=call.resumed_tokens,
                 logprobs=call.logprobs,
                 stream_interval=call.stream_interval,
@@ -175,8 +183,7 @@ class RequestBuilder:
         for field in ("stop", "stop_regex"):
             if as_list(getattr(params, field)) and self._tokenizer is None:
                 raise InvalidInput(f"sampling_params.{field} needs text, but {_NO_TOKENIZER}")
-        for pattern in as_list(params.stop_regex):
-            compile_stop_regex(pattern)
+        check_stop_patterns([as_list(params.stop_regex)])
 
     def _grammar(self, params: SamplingParams, prompt: list[int]) -> Grammar | None:
         """`prompt` is without resumed tokens, so a resumed sample gets the same grammar."""

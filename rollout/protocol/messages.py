@@ -98,6 +98,7 @@ class Request(Struct, frozen=True):
     pad_token_id: int | None = None  # pooling takes the last token that is not this one
     wants_routes: bool = False
     max_decode_seconds: float | None = None
+    bias: bytes = b""  # `params.logit_bias`: int32 ids, and then their float32 values
 
     @property
     def earlier(self) -> list[int]:

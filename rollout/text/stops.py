@@ -1,27 +1,13 @@
 """Find stop strings and stop patterns in a sample's text, wherever its tokens happen to split."""
 
 import os
-from typing import Any
 
-from rollout.errors import InvalidInput
 from rollout.protocol.messages import Finish
 from rollout.protocol.sampling import SamplingParams, as_list
 from rollout.text.detokenizer import Detokenizer, Vocabulary
+from rollout.text.stop_patterns import shared_patterns
 
 REGEX_REACH = 1024  # characters before a new token in which a pattern's match may begin
-
-
-def compile_stop_regex(pattern: str) -> Any:
-    """RE2 matches in linear time, so no request's pattern can stall the others."""
-    import re2
-
-    options = re2.Options()
-    options.log_errors = False
-    try:
-        return re2.compile(pattern, options)
-    except re2.error as error:
-        reason = error.args[0].decode(errors="replace")
-        raise InvalidInput(f"sampling_params.stop_regex: not an RE2 pattern: {reason}") from None
 
 
 def undecided_length(text: str, params: SamplingParams) -> int:
@@ -41,13 +27,13 @@ def undecided_length(text: str, params: SamplingParams) -> int:
 class StopMatcher:
     def __init__(self, vocabulary: Vocabulary, params: SamplingParams, earlier: list[int]) -> None:
         self._strings = as_list(params.stop)
-        self._patterns = [compile_stop_regex(pattern) for pattern in as_list(params.stop_regex)]
+        self._patterns = shared_patterns(as_list(params.stop_regex))
         self._reach = max([REGEX_REACH, *map(len, self._strings)])
         self._detokenizer = Detokenizer(vocabulary, skip_special=False)
         self._detokenizer.push(earlier)
 
     def push(self, token: int) -> Finish | None:
-        """Add a token, and return the first stop that it completes."""
+        """Add a token, and return the first stop that it completes. Slow patterns raise."""
         detokenizer = self._detokenizer
         settled = len(detokenizer.text)
         was_pending = detokenizer.pending
@@ -65,9 +51,7 @@ class StopMatcher:
             for stop in self._strings
             if (start := text.find(stop, max(seen - len(stop) + 1, 0))) >= 0
         ]
-        for pattern in self._patterns:
-            matches = pattern.finditer(text, max(seen - REGEX_REACH, 0))
-            found += [(match.start(), match[0]) for match in matches if match.end() > seen][:1]
+        found += self._patterns.find(text, max(seen - REGEX_REACH, 0), seen)
         if not found:
             return None
         start, matched = min(found)

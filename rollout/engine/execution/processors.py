@@ -23,8 +23,9 @@ class Processors:
 
     def apply(self, logits: Tensor, call: ProcessorCall) -> None:
         """If the processor raises, the logits become NaN, which fails only this request."""
+        tokens = call.prompt + call.output
         try:
-            changed = self._functions[call.name](logits, list(call.tokens), dict(call.params))
+            changed = self._functions[call.name](logits, tokens, dict(call.params))
             if changed is not None:
                 logits.copy_(changed)
         except Exception as error:

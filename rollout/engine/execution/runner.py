@@ -13,6 +13,7 @@ from rollout.engine.execution import sampler
 from rollout.engine.execution.batch import BatchBuilder
 from rollout.engine.execution.graphs import Graphs
 from rollout.engine.execution.input_embeddings import gather_inputs
+from rollout.engine.execution.logit_biases import LogitBiases
 from rollout.engine.execution.lora import LoraPool
 from rollout.engine.execution.pending_tokens import PendingTokens
 from rollout.engine.execution.processors import Processors
@@ -60,6 +61,7 @@ class Runner:
         self.pages = pages
         self._device = model.kernels.device
         self._processors = processors or Processors()
+        self._biases = LogitBiases()
         self.vision: Vision | None = None
         self._adapters = LoraPool(model.weights, model.kernels)
         self._graph_rows = graph_rows
@@ -131,7 +133,7 @@ class Runner:
             hidden = hidden.index_select(0, cuda.upload(rows, np.int64, self._device))
         logits = self.model.logits(hidden)
         return sampler.sample(
-            self.model.kernels, logits, tasks, positions, wanted, self._processors
+            self.model.kernels, logits, tasks, positions, wanted, self._processors, self._biases
         )
 
     def _score(self, hidden: Tensor, targets: list[int], wanted: Logprobs) -> list[PendingTokens]:

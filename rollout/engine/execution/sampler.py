@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rollout.engine.execution.logit_biases import LogitBiases
 from rollout.engine.execution.pending_tokens import PendingTokens, has_details
 from rollout.engine.execution.processors import Processors
 from rollout.engine.scheduling.plan import SamplingTask
@@ -30,12 +31,12 @@ def _floats(values: Collection[float], beside: Tensor) -> Tensor:
 
 def _is_adjusted(task: SamplingTask) -> bool:
     """Whether `_adjust` has anything to do. Most rows skip it, so a new step is listed here too."""
-    return bool(
-        task.counts or task.params.logit_bias or task.stop_ids or task.mask or task.processor
-    )
+    return bool(task.counts or task.bias or task.stop_ids or task.mask or task.processor)
 
 
-def _adjust(logits: Tensor, task: SamplingTask, position: int, processors: Processors) -> None:
+def _adjust(
+    logits: Tensor, task: SamplingTask, position: int, processors: Processors, biases: LogitBiases
+) -> None:
     """Change one row in place. Each operation rounds once, so the result is the same anywhere."""
     params = task.params
     if task.counts:
@@ -46,8 +47,8 @@ def _adjust(logits: Tensor, task: SamplingTask, position: int, processors: Proce
         )
         factor = params.repetition_penalty
         logits.scatter_(0, seen, torch.where(values < 0, values * factor, values / factor))
-    if bias := params.logit_bias:
-        logits.scatter_add_(0, _ids(bias, logits), _floats(bias.values(), logits))
+    if task.bias:
+        biases.apply(logits, task.bias)
     if task.processor:
         processors.apply(logits, task.processor)
     if position < task.first_stop_position and task.stop_ids:
@@ -92,6 +93,7 @@ def sample(
     positions: list[int],
     wanted: list[Logprobs],
     processors: Processors,
+    biases: LogitBiases,
 ) -> PendingTokens:
     """Each row has a task, the position of the token to sample, and what to report of it."""
     temperatures, filters = _upload_parameters(tasks, positions, logits)
@@ -106,7 +108,7 @@ def sample(
     unmasked = logprobs_of([index for index, each in enumerate(wanted) if each.unmasked])
     for index, task in enumerate(tasks):
         if _is_adjusted(task):
-            _adjust(logits[index], task, positions[index], processors)
+            _adjust(logits[index], task, positions[index], processors, biases)
     detailed = logprobs_of([index for index, each in enumerate(wanted) if has_details(each)])
     drawn = kernels.sample(logits, temperatures, filters)
     pending = PendingTokens(drawn.tokens, drawn.logprobs)

@@ -125,14 +125,14 @@ class EngineCore:
             sequence.pending_row = None
             if sequence.finish:
                 continue  # it stopped in the step before, when this one was already launched
-            before = len(sequence.tokens)
+            before = sequence.tokens.count
             has_news = sequence.absorb(result, self.version)
-            totals.output_tokens += len(sequence.tokens) - before
+            totals.output_tokens += sequence.tokens.count - before
             if drafts := max(len(result.sampled) - 1, 0):
                 self.scheduler.publish(sequence, sequence.computed)  # there may be no next plan
                 totals.computed_tokens += drafts
                 totals.drafted_tokens += drafts
-                totals.accepted_tokens += max(len(sequence.tokens) - before - 1, 0)
+                totals.accepted_tokens += max(sequence.tokens.count - before - 1, 0)
             if has_news:
                 self._outputs.append(sequence.report(self.version))
                 ended += [sequence] if sequence.finish else []

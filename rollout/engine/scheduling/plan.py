@@ -14,7 +14,15 @@ from rollout.protocol.sampling import SamplingParams
 class ProcessorCall(Struct, array_like=True, gc=False):
     name: str
     params: dict[str, Any]
-    tokens: list[int]
+    prompt: list[int]
+    output: list[int]
+
+
+class SlotBias(Struct, array_like=True, gc=False):
+    """A logit bias stays on the device, under its sequence's slot."""
+
+    slot: int
+    packed: bytes = b""  # as `Request.bias`; empty if the slot has it already
 
 
 class SamplingTask(Struct, array_like=True, gc=False):
@@ -27,6 +35,7 @@ class SamplingTask(Struct, array_like=True, gc=False):
     counts: dict[int, int] | None = None  # how often each token was sampled, if penalties apply
     mask: bytes | None = None  # a grammar's: a bit per token, the lowest first
     processor: ProcessorCall | None = None
+    bias: SlotBias | None = None
 
 
 class ScoringTask(Struct, array_like=True, gc=False):

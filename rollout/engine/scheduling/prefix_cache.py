@@ -9,6 +9,7 @@ from collections import OrderedDict
 from dataclasses import dataclass, field
 
 from rollout.engine.scheduling.pages import PagePool
+from rollout.engine.scheduling.tokens import Tokens
 from rollout.protocol.constants import PAGE_SIZE
 from rollout.protocol.messages import PageCounts
 
@@ -23,9 +24,9 @@ class _Node:
     children: dict[Key, "_Node"] = field(default_factory=dict)
 
 
-def _page_tokens(tokens: list[int], index: int, salt: Key) -> Key:
+def _page_tokens(tokens: Tokens, index: int, salt: Key) -> Key:
     """The salt is whatever else the KV depends on. It is part of the first page's key."""
-    own = tuple(tokens[index * PAGE_SIZE : (index + 1) * PAGE_SIZE])
+    own = tuple(tokens.between(index * PAGE_SIZE, (index + 1) * PAGE_SIZE))
     return own if index else salt + own
 
 
@@ -51,7 +52,7 @@ class PrefixCache:
     def count_in_use(self, pages: list[int]) -> int:
         return sum(page not in self._unheld for page in pages)
 
-    def match(self, tokens: list[int], salt: Key) -> list[int]:
+    def match(self, tokens: Tokens, salt: Key) -> list[int]:
         """The pages of the longest known prefix."""
         node = self._root
         pages = list[int]()
@@ -82,7 +83,7 @@ class PrefixCache:
             else:
                 self.pool.free.append(page)
 
-    def publish(self, tokens: list[int], salt: Key, pages: list[int], index: int) -> bool:
+    def publish(self, tokens: Tokens, salt: Key, pages: list[int], index: int) -> bool:
         """Put `pages[index]` in the tree, below `pages[index - 1]`.
 
         If the tree has these tokens already, its page replaces the one in `pages`: returns False.

@@ -122,7 +122,7 @@ class Scheduler:
         them in the same step.
         """
         if self._caches_prefixes and sequence.epoch == self.cache.epoch and sequence.can_cache:
-            for index in range(sequence.published, min(end, len(sequence.tokens)) // PAGE_SIZE):
+            for index in range(sequence.published, min(end, sequence.tokens.count) // PAGE_SIZE):
                 if not self.cache.publish(sequence.tokens, sequence.salt, sequence.pages, index):
                     sequence.shared = (index + 1) * PAGE_SIZE
                     sequence.sent_pages = min(sequence.sent_pages, index)

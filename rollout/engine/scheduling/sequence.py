@@ -6,11 +6,18 @@ knows its features by the few methods below, so a plain request pays for none of
 
 import math
 
+from msgspec.structs import replace
+
 from rollout.engine.scheduling.plan import Chunk, ChunkResult, SamplingTask
+from rollout.engine.scheduling.tokens import Tokens
 from rollout.protocol.messages import Finish, Output, Request, Span, Token
 
 NOT_FINITE = Finish(
     "error", message="the logits are not finite: see the weights, or the request's processor"
+)
+# These can be large, and every step's plan would carry them to the other ranks for every row.
+_NOT_FOR_THE_SAMPLER = dict.fromkeys(
+    ("logit_bias", "stop", "stop_regex", "stop_token_ids", "json_schema", "regex", "ebnf")
 )
 
 
@@ -41,7 +48,7 @@ class Sequence:
     def __init__(self, request: Request, features: list[Feature]) -> None:
         self.request = request
         self.features = features
-        self.tokens = list(request.prompt)
+        self.tokens = Tokens(request.prompt)
         self.max_length = len(request.prompt) + request.max_new_tokens
         self.finish: Finish | None = None
         self.salt = tuple(part for feature in features for part in feature.salt)
@@ -59,8 +66,8 @@ class Sequence:
         self.preemptions = 0
         self.pending_row: int | None = None  # among the tokens of a step that is not yet collected
 
+        params = replace(request.params, **_NOT_FOR_THE_SAMPLER)
         # A resumed sample's output began before the end of this request's prompt.
-        params = request.params
         own_start = len(request.prompt) - request.resumed_tokens
         self._min_length = own_start + params.min_new_tokens
         self._sampling = SamplingTask(params, request.seed)
@@ -73,12 +80,12 @@ class Sequence:
 
     @property
     def new_tokens(self) -> int:
-        return len(self.tokens) - len(self.request.prompt)
+        return len(self.tokens.output)
 
     @property
     def length(self) -> int:
         """This counts a token that is still being sampled."""
-        return len(self.tokens) + (self.pending_row is not None)
+        return self.tokens.count + (self.pending_row is not None)
 
     @property
     def can_plan_ahead(self) -> bool:
@@ -90,7 +97,7 @@ class Sequence:
     def first_needed(self) -> int:
         """The first position that no cache hit may skip, since its result is needed."""
         needed = [each.first_needed for each in self.features if each.first_needed is not None]
-        return min([*needed, len(self.tokens) - 1])
+        return min([*needed, self.tokens.count - 1])
 
     def restart(self) -> None:
         """Drop what was reported of the prompt, so that new weights compute all of it again."""
@@ -103,8 +110,8 @@ class Sequence:
         request = self.request
         start = self.computed
         pending_row = self.pending_row
-        tokens = self.tokens[start:end] if pending_row is None else [0]
-        samples = end >= len(self.tokens) and request.max_new_tokens
+        tokens = self.tokens.between(start, end) if pending_row is None else [0]
+        samples = end >= self.tokens.count and request.max_new_tokens
         first_page = self.sent_pages
         chunk = Chunk(
             tokens,
@@ -128,7 +135,7 @@ class Sequence:
         self._version = self._adapter_version or version
         if result.sampled:
             self.append(result.sampled[0])
-        elif not self.request.max_new_tokens and self.computed == len(self.tokens):
+        elif not self.request.max_new_tokens and self.computed == self.tokens.count:
             self.finish = Finish("length")
         for feature in self.features:
             feature.absorb(self, result)
@@ -147,11 +154,11 @@ class Sequence:
         stop = None
         for feature in self.features:
             stop = feature.on_token(token.id) or stop
-        if stop and len(self.tokens) >= self._min_length:
+        if stop and self.tokens.count >= self._min_length:
             self.finish = stop
         elif token.id in self.request.stop_ids:
             self.finish = Finish("stop", matched=token.id)
-        elif len(self.tokens) == self.max_length:
+        elif self.tokens.count == self.max_length:
             self.finish = Finish("length")
 
     def report(self, current_version: str) -> Output:

@@ -19,6 +19,7 @@ from rollout.engine.scheduling.features.drafts import Drafts
 from rollout.engine.scheduling.plan import Chunk
 from rollout.engine.scheduling.scheduler import Scheduler
 from rollout.engine.scheduling.sequence import Sequence
+from rollout.engine.scheduling.tokens import Tokens
 
 MATCH_LENGTHS = (2, 3, 5, 8, 16)  # acceptance is tracked for each, since longer matches hold longer
 FIRST_RATES = (0.15, 0.3, 0.5, 0.6, 0.8)
@@ -43,13 +44,13 @@ COSTS = {"cpu": Costs(7, 14), "cuda": Costs(64, 32, surcharge=0.3)}  # a GPU los
 class _SearchableTokens:
     """Tokens as characters, so that `str.rfind` does the search and nothing needs an index."""
 
-    def __init__(self, tokens: list[int], start: int = 0) -> None:
+    def __init__(self, tokens: Tokens, start: int = 0) -> None:
         self._tokens = tokens
         self._start = start
         self._text = ""
 
     def read(self) -> str:
-        if new := self._tokens[self._start + len(self._text) :]:
+        if new := self._tokens.between(self._start + len(self._text), self._tokens.count):
             self._text += "".join([chr(min(token, sys.maxunicode)) for token in new])
         return self._text
 
@@ -69,7 +70,7 @@ def _length_class(matched: int) -> int:
 class _Guesser:
     """Guesses one sequence's next tokens."""
 
-    def __init__(self, tokens: list[int], prompt_length: int, group: _Siblings) -> None:
+    def __init__(self, tokens: Tokens, prompt_length: int, group: _Siblings) -> None:
         self._tokens = tokens
         self._context = _SearchableTokens(tokens)
         self._group = group
@@ -82,7 +83,7 @@ class _Guesser:
     def learn(self) -> None:
         """Update the acceptance rates from the last guess, even if it was never drafted."""
         rates = self._group.rates
-        drawn = self._tokens[self._position :]
+        drawn = self._tokens.between(self._position, self._position + len(self._guess))
         for index, (guessed, token) in enumerate(zip(self._guess, drawn, strict=False)):
             length_class = _length_class(self._matched + index)
             rates[length_class] += LEARNING_RATE * ((guessed == token) - rates[length_class])
@@ -105,7 +106,7 @@ class _Guesser:
                     following = (following * most)[:most]
                 self._matched = untried.popleft()
         self._guess = list(map(ord, following))
-        self._position = len(self._tokens)
+        self._position = self._tokens.count
         chance = 1.0
         chances = []
         for index, token in enumerate(self._guess):
@@ -122,15 +123,22 @@ class Speculation:
         self._costs = costs
         self._groups: WeakValueDictionary[int, _Siblings] = WeakValueDictionary()
         self._guessers: WeakKeyDictionary[Sequence, _Guesser] = WeakKeyDictionary()
+        self._last_prompt: tuple[list[int], int, int] = ([], 0, 0)  # with a length and its hash
 
     def join(self, sequence: Sequence) -> None:
         """Samples of one prompt form a group, whether they come with `n`, apart or resumed."""
         if all(feature.can_draft for feature in sequence.features):
             request = sequence.request
-            prompt = request.prompt[: len(request.prompt) - request.resumed_tokens]
-            group = self._groups.setdefault(hash(tuple(prompt)), _Siblings())
-            guesser = self._guessers[sequence] = _Guesser(sequence.tokens, len(prompt), group)
+            length = len(request.prompt) - request.resumed_tokens
+            group = self._groups.setdefault(self._hash(request.prompt, length), _Siblings())
+            guesser = self._guessers[sequence] = _Guesser(sequence.tokens, length, group)
             sequence.features.append(guesser.drafts)
+
+    def _hash(self, prompt: list[int], length: int) -> int:
+        """Of the prompt's start. A group's samples arrive in a row, and it is computed once."""
+        if self._last_prompt[0] is not prompt or self._last_prompt[1] != length:
+            self._last_prompt = prompt, length, hash(tuple(prompt[:length]))
+        return self._last_prompt[2]
 
     def extend(self, plan: dict[Sequence, Chunk]) -> None:
         is_large = len(plan) > self._costs.largest_batch
@@ -141,7 +149,7 @@ class Speculation:
             if (guesser := self._guessers.get(sequence)) and chunk.sampling:
                 guesser.learn()
                 most = min(self._most, sequence.max_length - sequence.length - 1)
-                pending = sequence.length - len(sequence.tokens)
+                pending = sequence.length - sequence.tokens.count
                 guess = guesser.guess(most + pending)[pending:]
                 offers += [(chance, token, sequence) for token, chance in guess]
         for sequence, draft in self._choose(offers, len(plan)).items():

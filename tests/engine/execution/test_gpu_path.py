@@ -9,7 +9,7 @@ from checks.driver import start_engine
 from checks.shapes import TOY
 from rollout.engine.execution.runner import Runner
 from rollout.engine.process.startup import largest_step
-from rollout.engine.scheduling.plan import Chunk, SamplingTask, ScoringTask
+from rollout.engine.scheduling.plan import Chunk, SamplingTask, ScoringTask, SlotBias
 from rollout.kernels import choose_kernels
 from rollout.kernels.cpu import CpuKernels
 from rollout.kernels.triton.launch import Chip, recording
@@ -179,8 +179,8 @@ def test_an_update_keeps_addresses_and_a_release_makes_new_graphs(a, b, like_a_g
 def test_a_step_reads_no_value_back(graph_rows):
     """Meta tensors have no values, so any read of one raises."""
     kernels = choose_kernels("triton", torch.device("meta"), torch.float16)
-    params = SamplingParams(top_p=0.5, top_k=5, presence_penalty=1, logit_bias={1: 1.0})
-    task = SamplingTask(params, 1, frozenset([2]), 9, {3: 1})
+    params = SamplingParams(top_p=0.5, top_k=5, presence_penalty=1)
+    task = SamplingTask(params, 1, frozenset([2]), 9, {3: 1}, bias=SlotBias(0, bytes(8)))
     wanted = Logprobs(top=2, ids=(1,), kept=True)
     with recording(Chip()) as launches:
         runner = Runner(Decoder(read_spec(TOY, {}, {}), kernels), None, 4, graph_rows)

@@ -174,7 +174,7 @@ TestTraffic.settings = settings(max_examples=290, stateful_step_count=40)
 def test_a_blocked_queue_does_not_match_its_head_at_every_step():
     scheduler, matched = Scheduler(pages=10, budget=200, max_running=8), []
     match = scheduler.cache.match
-    scheduler.cache.match = lambda tokens, salt: matched.append(tokens[0]) or match(tokens, salt)
+    scheduler.cache.match = lambda own, salt: matched.append(own.prompt[0]) or match(own, salt)
     core = EngineCore(FakeRunner(200), scheduler)
     core.submit([Request(key, [key] * 80, SamplingParams(), key, 60) for key in (5, 6)])
     while core.can_step:

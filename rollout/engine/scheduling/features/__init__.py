@@ -6,7 +6,7 @@ Only `Drafts` is attached elsewhere, by `Speculation.join`.
 from rollout.engine.scheduling.features.grammar import GrammarMask
 from rollout.engine.scheduling.features.hidden_states import HiddenStates
 from rollout.engine.scheduling.features.inputs import ImageInputs, LoraChoice, PromptEmbeddings
-from rollout.engine.scheduling.features.logits import LogitProcessor, Penalties
+from rollout.engine.scheduling.features.logits import LogitBias, LogitProcessor, Penalties
 from rollout.engine.scheduling.features.routes import RoutedExperts
 from rollout.engine.scheduling.features.scoring import PromptScores
 from rollout.engine.scheduling.features.stop_strings import StopStrings
@@ -38,6 +38,8 @@ def features_of(
         features.append(RoutedExperts())
     if params.penalises:
         features.append(Penalties(request.earlier))
+    if request.bias:
+        features.append(LogitBias(request.bias))
     if request.processor:
         features.append(LogitProcessor(request.processor, request.prompt))
     if vocabulary and (as_list(params.stop) or as_list(params.stop_regex)):

@@ -27,8 +27,9 @@ class Drafts(Feature):
             return
         self._verifications += 1
         self.can_plan_ahead = True
+        output = sequence.tokens.output
         for drafted, token in zip(self._draft, result.sampled[1:], strict=True):
-            if sequence.finish or drafted != sequence.tokens[-1] or math.isnan(token.logprob):
+            if sequence.finish or drafted != output[-1] or math.isnan(token.logprob):
                 return
             sequence.computed += 1
             sequence.append(token)

@@ -32,7 +32,7 @@ class GrammarMask(Feature):
         A run of such tokens is appended at once, and the next step computes it as one chunk.
         """
         while result.sampled and sequence.finish is None:
-            if problem := self._constraint.push(sequence.tokens[-1:]):
+            if problem := self._constraint.push(sequence.tokens.output[-1:]):
                 message = f"the grammar failed: {problem}"
                 sequence.finish = Finish("error", message=message, status=400)
             elif self._needs_every_step or (forced := forced_token(self._constraint.mask)) is None:

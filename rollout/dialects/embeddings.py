@@ -1,6 +1,7 @@
 """Embeddings and the scores of reward models: SGLang's `/encode`, and OpenAI's `/v1/embeddings`."""
 
 import base64
+from collections.abc import Iterator
 from typing import Any, Literal
 
 import numpy as np
@@ -8,7 +9,13 @@ from msgspec import Struct
 
 from rollout.dialects.common import Endpoint, RequestId, each_of, read_prompts, read_texts_or_ids
 from rollout.errors import InvalidInput, RolloutError, Unavailable
-from rollout.protocol.generation import GenerateCall, PromptCall, SampleResult
+from rollout.protocol.generation import (
+    FLOAT_BYTES,
+    GenerateCall,
+    PromptCall,
+    ReplyForm,
+    SampleResult,
+)
 from rollout.protocol.sampling import SamplingParams
 from rollout.protocol.settings import Count
 
@@ -25,16 +32,25 @@ def _check(endpoint: Endpoint, dimensions: int | None) -> None:
         )
 
 
-def _vector(result: SampleResult, endpoint: Endpoint, dimensions: int | None) -> np.ndarray:
-    """A prompt's last hidden state: through the score head if there is one, else normalised."""
-    vector = np.frombuffer(result.latest.hidden_states, "<f4")[:dimensions]
-    if not len(vector):
-        raise Unavailable("the request was interrupted before its end: send it again")
-    if not np.isfinite(vector).all():
-        raise RolloutError("the model's output is not finite")
-    if endpoint.spec.task == "embed":
-        return vector / max(np.linalg.norm(vector), np.float32(1e-12))
-    return vector
+def _form(endpoint: Endpoint, dimensions: int | None, number_bytes: int) -> ReplyForm:
+    spec = endpoint.spec
+    width = dimensions or (spec.hidden_size if spec.task == "embed" else spec.num_labels)
+    return ReplyForm(vector_bytes=width * number_bytes)
+
+
+def _vectors(
+    results: list[SampleResult], endpoint: Endpoint, dimensions: int | None
+) -> Iterator[np.ndarray]:
+    """Each prompt's last hidden state: through the score head if there is one, else normalised."""
+    vectors = [np.frombuffer(each.latest.hidden_states, "<f4")[:dimensions] for each in results]
+    for vector in vectors:  # all of them, before the reply begins
+        if not len(vector):
+            raise Unavailable("the request was interrupted before its end: send it again")
+        if not np.isfinite(vector).all():
+            raise RolloutError("the model's output is not finite")
+    if endpoint.spec.task != "embed":
+        return iter(vectors)
+    return (vector / max(np.linalg.norm(vector), np.float32(1e-12)) for vector in vectors)
 
 
 class EncodeBody(Struct):
@@ -48,19 +64,23 @@ class EncodeBody(Struct):
         _check(endpoint, self.dimensions)
         prompts, is_batch = read_prompts(self.text, self.input_ids)
         endpoint.check_batch(len(prompts))
+        form = _form(endpoint, self.dimensions, FLOAT_BYTES)
         calls = [
             PromptCall(prompt, _NO_OUTPUT, rid=rid, adapter=self.lora_path, hidden_states="pooled")
             for prompt, rid in zip(prompts, each_of("rid", self.rid, len(prompts)), strict=True)
         ]
-        return GenerateCall(calls, is_batch, has_one_rid=isinstance(self.rid, str))
+        return GenerateCall(calls, is_batch, has_one_rid=isinstance(self.rid, str), form=form)
 
-    def reply(self, result: SampleResult, endpoint: Endpoint) -> dict[str, Any]:
-        meta = {
-            "id": result.id,
-            "prompt_tokens": len(result.request.prompt),
-            "weight_version": result.latest.version,
-        }
-        return {"embedding": _vector(result, endpoint, self.dimensions).tolist(), "meta_info": meta}
+    def replies(self, results: list[SampleResult], endpoint: Endpoint) -> Iterator[dict[str, Any]]:
+        def reply(result: SampleResult, vector: np.ndarray) -> dict[str, Any]:
+            meta = {
+                "id": result.id,
+                "prompt_tokens": len(result.request.prompt),
+                "weight_version": result.latest.version,
+            }
+            return {"embedding": vector.tolist(), "meta_info": meta}
+
+        return map(reply, results, _vectors(results, endpoint, self.dimensions))
 
 
 class EmbeddingsBody(Struct):
@@ -74,7 +94,8 @@ class EmbeddingsBody(Struct):
         prompts, is_batch = read_texts_or_ids(self.input)
         endpoint.check_batch(len(prompts))
         calls = [PromptCall(prompt, _NO_OUTPUT, hidden_states="pooled") for prompt in prompts]
-        return GenerateCall(calls, is_batch)
+        number_bytes = FLOAT_BYTES if self.encoding_format == "float" else 6
+        return GenerateCall(calls, is_batch, form=_form(endpoint, self.dimensions, number_bytes))
 
     def reply(self, results: list[SampleResult], endpoint: Endpoint) -> dict[str, Any]:
         def spell(vector: np.ndarray) -> Any:
@@ -82,11 +103,11 @@ class EmbeddingsBody(Struct):
                 return vector.tolist()
             return base64.b64encode(vector.astype("<f4").tobytes()).decode()
 
-        vectors = (_vector(result, endpoint, self.dimensions) for result in results)
-        data = [
+        vectors = _vectors(results, endpoint, self.dimensions)
+        data = (
             {"object": "embedding", "index": index, "embedding": spell(vector)}
             for index, vector in enumerate(vectors)
-        ]
+        )
         tokens = sum(len(result.request.prompt) for result in results)
         usage = {"prompt_tokens": tokens, "total_tokens": tokens}
         return {"object": "list", "data": data, "model": self.model, "usage": usage}

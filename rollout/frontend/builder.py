@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator
 from rollout.data.prompts import Prompt
 from rollout.errors import InvalidInput, name_some
 from rollout.frontend.model import ServedModel
+from rollout.frontend.reply_size import ReplyMeter, sample_size
 from rollout.frontend.requests import LiveRequest
 from rollout.protocol.generation import Chat, Embeddings, GenerateCall, PromptCall
 from rollout.protocol.messages import AdapterRef, ExpandedPrompt, Grammar, Logprobs, Request
@@ -43,6 +44,7 @@ class RequestBuilder:
         self._tokenizer = model.tokenizer
         self._truncates = model.settings.allow_auto_truncate
         self._grammar_bytes = model.settings.max_grammar_bytes
+        self._reply_bytes = model.settings.max_reply_bytes
         self._processors = list(model.settings.processors())
         self._keys = itertools.count()
         self.limit, self._limit_name = min(
@@ -87,15 +89,20 @@ class RequestBuilder:
     ) -> list[LiveRequest]:
         """The call's samples, one prompt after another."""
         check_stop_patterns(as_list(each.params.stop_regex) for each in call.prompts)
-        lives: list[LiveRequest] = []
+        groups = []
         for index, (each, prompt) in enumerate(zip(call.prompts, prompts, strict=True)):
             with _naming_the_prompt(call, index):
                 requests = self.requests(each, prompt, adapters.get(each.adapter or ""))
+            groups.append((requests, sample_size(requests[0], call, self._spec)))
+        meter = ReplyMeter(self._reply_bytes, [(requests[0], size) for requests, size in groups])
+        lives: list[LiveRequest] = []
+        for each, (requests, size) in zip(call.prompts, groups, strict=True):
             is_numbered = each.params.n > 1 or (call.is_batch and call.has_one_rid)
             for sample, request in enumerate(requests):
                 number = len(lives) if call.has_one_rid else sample
                 name = f"{each.rid}_{number}" if each.rid and is_numbered else each.rid
-                lives.append(LiveRequest(request, name, caller_id=each.rid or None))
+                lives.append(live := LiveRequest(request, name, caller_id=each.rid or None))
+                live.limit_reply(meter, size)
         return lives
 
     def requests(

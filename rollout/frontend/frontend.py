@@ -32,6 +32,7 @@ from rollout.protocol.settings import Settings
 
 POLL_SECONDS = 0.02
 INLINE_CHARACTERS = 4096  # longer texts, batches of texts and chats are encoded off the event loop
+INLINE_PROMPTS = 64  # and so are larger batches of ids
 
 Result = TypeVar("Result")
 
@@ -39,7 +40,8 @@ Result = TypeVar("Result")
 async def _work_on(call: GenerateCall, work: Callable[[], Result]) -> Result:
     prompt = call.prompts[0].prompt
     is_long_text = isinstance(prompt, str) and (call.is_batch or len(prompt) > INLINE_CHARACTERS)
-    return await asyncio.to_thread(work) if is_long_text or isinstance(prompt, Chat) else work()
+    is_slow = is_long_text or isinstance(prompt, Chat) or len(call.prompts) > INLINE_PROMPTS
+    return await asyncio.to_thread(work) if is_slow else work()
 
 
 class Frontend:

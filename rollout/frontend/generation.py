@@ -1,5 +1,6 @@
 """A call that has started, and its samples as typed results."""
 
+import asyncio
 import time
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
@@ -8,6 +9,8 @@ from rollout.frontend.requests import LiveRequest, LiveRequests, Submission
 from rollout.protocol.generation import SampleResult
 from rollout.text.detokenizer import Vocabulary
 from rollout.text.output import GrowingText, final_text
+
+INLINE_TOKENS = 2**14  # more are detokenised off the event loop
 
 
 @dataclass
@@ -45,7 +48,9 @@ class Generation:
                 pass
         finally:
             self.abandon()
-        return list(map(self._result, self._shown))
+        results = map(self._result, self._shown)
+        is_long = sum(len(live.tokens) for live in self._shown) > INLINE_TOKENS
+        return await asyncio.to_thread(lambda: list(results)) if is_long else list(results)
 
     async def changes(self) -> AsyncIterator[SampleResult]:
         """Each sample that has news, until all have ended."""
@@ -69,6 +74,7 @@ class Generation:
             new_text=new_text,
             prompt_scores=live.prompt_scores,
             seconds=time.monotonic() - live.began,
+            size=live.size,
         )
 
     def _text(self, live: LiveRequest, shown: _Shown) -> str | None:

@@ -5,7 +5,10 @@ import time
 import uuid
 from collections.abc import AsyncIterator, Callable
 
+from msgspec.structs import replace
+
 from rollout.errors import InvalidInput, RolloutError, error_for
+from rollout.frontend.reply_size import ReplyMeter, SampleSize
 from rollout.protocol.commands import Abort, Submit
 from rollout.protocol.messages import Finish, Output, Request, Token
 
@@ -26,12 +29,35 @@ class LiveRequest:
         self.prompt_scores: list[Token] = []
         self.finish: Finish | None = None
         self.began = time.monotonic()
+        self.size = 0  # the estimated bytes of its reply, if there is a limit on them
+        self._metering: tuple[ReplyMeter, SampleSize] | None = None
+        self._stream_interval = request.stream_interval  # as the caller gave it
+        self._noted_tokens = 0
 
-    def absorb(self, output: Output) -> None:
+    def limit_reply(self, meter: ReplyMeter, size: SampleSize) -> None:
+        self._metering = meter, size
+        self.size = size.fixed
+        if meter.interval and not 0 < self._stream_interval <= meter.interval:
+            self.request = replace(self.request, stream_interval=meter.interval)
+
+    def take_news(self) -> bool:
+        """Whether the caller wants the latest output, which may have come only for the meter."""
+        if self.finish or 0 < self._stream_interval <= len(self.tokens) - self._noted_tokens:
+            self._noted_tokens = len(self.tokens)
+            return True
+        return False
+
+    def absorb(self, output: Output) -> InvalidInput | None:
+        """Returns an error if the call's reply is now too large."""
         self.tokens += output.tokens
         self.prompt_scores += output.prompt_scores
         self.latest = output
         self.finish = output.finish
+        if self._metering is None:
+            return None
+        meter, size = self._metering
+        self.size += (added := size.of(output))
+        return meter.add(added, size.growth_cause)
 
 
 class Submission:
@@ -116,11 +142,15 @@ class LiveRequests:
     def absorb(self, output: Output) -> None:
         if found := self._by_key.get(output.key):
             live, submission = found
-            live.absorb(output)
+            error = live.absorb(output)
             if output.finish:
                 self._forget(output.key)
                 self._on_finish(live)
-            submission.note(live)
+            if error or live.take_news():
+                submission.note(live)
+            if error:
+                submission.fail(error)
+                self.abandon(submission)  # at once, since a slow reader would let it grow on
 
     def fail_all(self, error: RolloutError) -> None:
         for key in list(self._by_key):

@@ -49,6 +49,20 @@ class PromptCall(Struct, frozen=True):
     max_decode_seconds: float | None = None
 
 
+class ReplyForm(Struct, frozen=True):
+    """How many bytes a dialect writes for each part of a reply, for the limit on their sum."""
+
+    logprob_bytes: int = 0  # a token's own log-probability, or 0 if those are not reported
+    entry_bytes: int = 0  # one of a position's top or chosen log-probabilities
+    prompt_token_bytes: int = 0  # where each sample repeats its prompt, as ids or text
+    vector_bytes: int = 0  # an embedding, or a reward model's scores
+
+
+ID_BYTES = 7  # with its comma
+TEXT_BYTES = 6  # of a usual token
+FLOAT_BYTES = 22
+
+
 class GenerateCall(Struct, frozen=True):
     """Prompts that start together or not at all."""
 
@@ -58,6 +72,7 @@ class GenerateCall(Struct, frozen=True):
     session: SessionParams | None = None
     server_id: str | None = None  # the call is refused if the server has restarted since
     includes_resumed_text: bool = False
+    form: ReplyForm = ReplyForm()
 
 
 class SampleResult(Struct, frozen=True):
@@ -73,6 +88,7 @@ class SampleResult(Struct, frozen=True):
     new_text: str
     prompt_scores: list[Token]
     seconds: float  # since it arrived
+    size: int  # the estimated bytes of its reply so far
 
     @property
     def scored_prompt(self) -> list[Token]:

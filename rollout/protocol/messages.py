@@ -1,5 +1,6 @@
 """The records that cross between processes: requests, their outputs, and an engine's state."""
 
+from array import array
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -107,12 +108,22 @@ class Request(Struct, frozen=True):
 
 
 class Token(Struct, array_like=True, gc=False):
+    """Its lists stay packed until a reply is written: as objects they take 15 times the memory."""
+
     id: int
     logprob: float
-    top: list[tuple[float, int]] | None = None
-    chosen: list[float] | None = None  # for `Logprobs.ids`
+    top: bytes | None = None  # float32 log-probabilities, the best first, and then their int32 ids
+    chosen: bytes | None = None  # float32 log-probabilities of `Logprobs.ids`
     kept: bytes | None = None  # int32 ids
     unmasked: float | None = None
+
+    def top_logprobs(self) -> list[tuple[float, int]]:
+        packed = self.top or b""
+        middle = len(packed) // 2
+        return list(zip(array("f", packed[:middle]), array("i", packed[middle:]), strict=True))
+
+    def chosen_logprobs(self) -> list[float]:
+        return array("f", self.chosen or b"").tolist()
 
 
 class Span(Struct):

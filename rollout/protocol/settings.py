@@ -16,7 +16,7 @@ SERVER_ONLY = (
     *("max_sessions", "log_interval", "log_requests", "log_requests_level", "profile_dir"),
     *("drain_timeout", "max_body_bytes", "max_batch_size", "max_n", "max_queued_requests"),
     *("max_stop_strings", "max_stop_length", "max_grammar_bytes", "max_top_logprobs"),
-    "max_update_bytes",
+    *("max_reply_bytes", "max_update_bytes"),
 )
 LARGEST = 2**31 - 1
 
@@ -160,6 +160,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     max_stop_length: Annotated[Count, described("the longest of them, in characters")] = 4096
     max_grammar_bytes: Annotated[Count, described("the largest schema or grammar")] = 2**20
     max_top_logprobs: Annotated[Count, described("the largest top_logprobs_num")] = 1024
+    max_reply_bytes: Annotated[
+        int, Meta(ge=1, le=2**60), described("the largest reply to one call, as estimated")
+    ] = 256 * 2**20
     max_update_bytes: Annotated[
         Annotated[int, Meta(ge=1, le=2**60)] | None,
         described("the largest upload or broadcast; default: 8 per parameter, at least 1 GiB"),

@@ -1,21 +1,24 @@
 """What all routes share: JSON through msgspec, errors, and clients that go away."""
 
 import asyncio
+import contextlib
 from collections.abc import AsyncIterator, Callable, Coroutine
 from typing import Annotated, Any, TypeVar
 
-import msgspec
 from fastapi import Depends, Request, Response
 from fastapi.responses import StreamingResponse
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
+from rollout.dialects import lazy_json
 from rollout.dialects.common import Endpoint
 from rollout.errors import InvalidInput, RolloutError, TooLarge
 from rollout.frontend.frontend import Frontend
 from rollout.frontend.generation import Generation
 from rollout.protocol.generation import SampleResult
 from rollout.protocol.validation import convert, parse_json, without_nulls
+
+INLINE_BYTES = 2**19  # a larger reply or event is written off the event loop, while it is sent
 
 Kind = TypeVar("Kind")
 
@@ -37,7 +40,7 @@ class Json(Response):
     media_type = "application/json"
 
     def render(self, content: Any) -> bytes:
-        return msgspec.json.encode(content)
+        return lazy_json.encode(content)
 
 
 def error_body(message: str, status: int) -> dict[str, Any]:
@@ -102,25 +105,53 @@ async def results_of(generation: Generation, request: Request) -> list[SampleRes
         generation.abandon()
 
 
-def _event(value: Any) -> bytes:
-    text = msgspec.json.encode(value)
+async def _in_pieces(value: Any) -> AsyncIterator[bytes]:
+    pieces = lazy_json.pieces(value)
+    while piece := await asyncio.to_thread(next, pieces, b""):
+        yield piece
+
+
+class _Stream(StreamingResponse):
+    """It notices a lost client also while there is nothing to send."""
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with contextlib.suppress(ClientDisconnect):
+            await while_connected(receive, self.stream_response(send))
+
+
+def reply_to(results: list[SampleResult], content: Any) -> Response:
+    """`content` is lazy JSON. Nothing in it may fail, since its status is sent first."""
+    if sum(result.size for result in results) <= INLINE_BYTES:
+        return Json(content)
+    return _Stream(_in_pieces(content), media_type=Json.media_type)
+
+
+def _on_one_line(text: bytes) -> bytes:
     # JSON may hold these as they are, but httpx and `str.splitlines` end a line at each.
     for character in "\x85\u2028\u2029":
         text = text.replace(character.encode(), b"\\u%04x" % ord(character))
-    return b"data: " + text + b"\n\n"
+    return text
 
 
-class EventStream(StreamingResponse):
-    """Server-sent JSON events, of which an error is the last.
+def _event(value: Any) -> bytes:
+    return b"data: " + _on_one_line(lazy_json.encode(value)) + b"\n\n"
 
-    It notices a lost client also while there is nothing to send.
-    """
 
-    def __init__(self, events: AsyncIterator[Any], on_end: Callable[[], None]) -> None:
+class EventStream(_Stream):
+    """Server-sent JSON events, of which an error is the last. Each comes with its largest size."""
+
+    def __init__(self, events: AsyncIterator[tuple[Any, int]], on_end: Callable[[], None]) -> None:
         async def encoded() -> AsyncIterator[bytes]:
             try:
-                async for event in events:
-                    yield _event(event)
+                async for event, size in events:
+                    if size <= INLINE_BYTES:
+                        yield _event(event)
+                        await asyncio.sleep(0)  # many samples may have news at once
+                        continue
+                    yield b"data: "
+                    async for piece in _in_pieces(event):
+                        yield _on_one_line(piece)
+                    yield b"\n\n"
             except RolloutError as error:
                 yield _event(error_body(str(error), error.status))
             yield b"data: [DONE]\n\n"
@@ -130,8 +161,6 @@ class EventStream(StreamingResponse):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            await while_connected(receive, self.stream_response(send))
-        except ClientDisconnect:
-            pass
+            await super().__call__(scope, receive, send)
         finally:
             self._on_end()

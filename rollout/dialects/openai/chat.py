@@ -21,7 +21,14 @@ from rollout.dialects.openai.common import (
     to_call,
 )
 from rollout.errors import InvalidInput
-from rollout.protocol.generation import Chat, GenerateCall, SampleResult
+from rollout.protocol.generation import (
+    FLOAT_BYTES,
+    TEXT_BYTES,
+    Chat,
+    GenerateCall,
+    ReplyForm,
+    SampleResult,
+)
 from rollout.protocol.messages import Logprobs, Token
 from rollout.protocol.sampling import Natural
 from rollout.protocol.settings import ReasoningParser, ToolParser
@@ -36,6 +43,8 @@ from rollout.text.parsers import (
     split_tool_calls,
 )
 
+# A token's text stands once as a string and once as a list of numbers.
+_ENTRY_BYTES = len('{"token":"","logprob":,"bytes":[]},') + FLOAT_BYTES + 5 * TEXT_BYTES
 _MISTRAL_ID = re.compile(r"[A-Za-z0-9]{9}")
 
 
@@ -191,10 +200,11 @@ class _ChatChoices:
             encoded = None if "\ufffd" in text else list(text.encode())  # None: half a character
             return {"token": text, "logprob": finite(logprob), "bytes": encoded}
 
-        content = [
-            entry(token.logprob, token.id) | {"top_logprobs": [entry(*x) for x in token.top or ()]}
+        content = (
+            entry(token.logprob, token.id)
+            | {"top_logprobs": [entry(*pair) for pair in token.top_logprobs()]}
             for token in tokens
-        ]
+        )
         return {"content": content}
 
 
@@ -228,5 +238,6 @@ def translate(fields: dict[str, Any], endpoint: Endpoint) -> tuple[GenerateCall,
     logprobs = Logprobs(top=body.top_logprobs if body.logprobs else 0)
     choices = _ChatChoices(body, vocabulary, tool_parser, settings.reasoning_parser, is_mistral)
     kind = "chat.completion.chunk" if body.stream else "chat.completion"
-    call = to_call(body, sampling, [chat], logprobs, endpoint)
+    form = ReplyForm((_ENTRY_BYTES + len('"top_logprobs":[],')) * body.logprobs, _ENTRY_BYTES)
+    call = to_call(body, sampling, [chat], logprobs, form, endpoint)
     return call, Completion(body, kind, choices.render, endpoint)

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from rollout.dialects.common import Endpoint, RequestId, read_sampling
 from rollout.errors import InvalidInput
-from rollout.protocol.generation import GenerateCall, PromptCall, SampleResult
+from rollout.protocol.generation import ID_BYTES, GenerateCall, PromptCall, ReplyForm, SampleResult
 from rollout.protocol.messages import Logprobs, Processor
 from rollout.protocol.sampling import Natural, SamplingParams
 
@@ -74,6 +74,7 @@ def to_call(
     sampling: dict[str, Any],
     prompts: list[Any],
     logprobs: Logprobs,
+    form: ReplyForm,
     endpoint: Endpoint,
     is_batch: bool = False,
 ) -> GenerateCall:
@@ -88,14 +89,17 @@ def to_call(
         stream_interval=extras.stream_interval if body.stream else 0,
         processor=Processor(processor, extras.custom_params) if processor else None,
     )
-    return GenerateCall([replace(options, prompt=prompt) for prompt in prompts], is_batch)
+    if body.return_token_ids:
+        form = replace(form, prompt_token_bytes=form.prompt_token_bytes + ID_BYTES)
+    calls = [replace(options, prompt=prompt) for prompt in prompts]
+    return GenerateCall(calls, is_batch, form=form)
 
 
 RenderChoice = Callable[[SampleResult], dict[str, Any]]  # a sample's new part as a choice
 
 
 class Completion:
-    """The reply to one call: whole, or as the chunks of a stream."""
+    """The reply to one call: whole, or as the chunks of a stream. Both are lazy JSON."""
 
     def __init__(
         self, body: CommonBody, kind: str, render: RenderChoice, endpoint: Endpoint
@@ -113,7 +117,6 @@ class Completion:
         }
 
     def _choice(self, result: SampleResult) -> dict[str, Any]:
-        self._latest[result.index] = result
         choice = self._render(result) | {"index": result.index}
         if self._body.return_token_ids:
             choice["token_ids"] = [token.id for token in result.new_tokens]
@@ -136,11 +139,13 @@ class Completion:
         }
 
     def whole(self, results: list[SampleResult]) -> dict[str, Any]:
-        choices = list(map(self._choice, results))
+        self._latest = dict(enumerate(results))
+        choices = map(self._choice, results)
         return self._envelope | {"choices": choices, "usage": self._usage()}
 
     def chunk(self, result: SampleResult) -> dict[str, Any]:
-        return self._envelope | {"choices": [self._choice(result)]}
+        self._latest[result.index] = result
+        return self._envelope | {"choices": iter([self._choice(result)])}
 
     def last_chunks(self) -> list[dict[str, Any]]:
         usage = self._envelope | {"choices": [], "usage": self._usage()}

@@ -13,7 +13,14 @@ from rollout.dialects.openai.common import (
     to_call,
 )
 from rollout.errors import InvalidInput
-from rollout.protocol.generation import GenerateCall, SampleResult
+from rollout.protocol.generation import (
+    FLOAT_BYTES,
+    ID_BYTES,
+    TEXT_BYTES,
+    GenerateCall,
+    ReplyForm,
+    SampleResult,
+)
 from rollout.protocol.messages import Logprobs, Token
 from rollout.protocol.sampling import Natural
 from rollout.protocol.validation import convert
@@ -55,7 +62,7 @@ class _TextChoices:
         """The best comes last, so that it wins where two tokens have one text."""
         return {
             self._text_of(other, begins_text) or f"token_id:{other}": finite(value)
-            for value, other in reversed(token.top or [])
+            for value, other in reversed(token.top_logprobs())
         } or None
 
     def _logprobs(self, prompt: list[Token], result: SampleResult) -> dict[str, Any]:
@@ -69,7 +76,7 @@ class _TextChoices:
         *offsets, self._offsets[result.index] = itertools.accumulate(
             lengths, initial=self._offsets[result.index]
         )
-        tops = [self._top(token, index == first) for index, token in enumerate(tokens)]
+        tops = (self._top(token, index == first) for index, token in enumerate(tokens))
         return {
             "tokens": texts,
             "token_logprobs": [finite(token.logprob) for token in tokens],
@@ -88,6 +95,12 @@ def translate(fields: dict[str, Any], endpoint: Endpoint) -> tuple[GenerateCall,
     logprobs = Logprobs()
     if body.logprobs is not None:
         logprobs = Logprobs(prompt_start=0 if body.echo else None, top=body.logprobs)
-    call = to_call(body, sampling, prompts, logprobs, endpoint, is_batch)
+    entry = len('"":,') + TEXT_BYTES + FLOAT_BYTES
+    form = ReplyForm(
+        logprob_bytes=0 if body.logprobs is None else entry + ID_BYTES,  # and its offset
+        entry_bytes=entry,
+        prompt_token_bytes=TEXT_BYTES * body.echo,
+    )
+    call = to_call(body, sampling, prompts, logprobs, form, endpoint, is_batch)
     render = _TextChoices(body, endpoint.vocabulary).render
     return call, Completion(body, "text_completion", render, endpoint)

@@ -16,7 +16,16 @@ from rollout.dialects.common import (
     read_sampling,
 )
 from rollout.errors import InvalidInput
-from rollout.protocol.generation import Embeddings, GenerateCall, PromptCall, SessionParams
+from rollout.protocol.generation import (
+    FLOAT_BYTES,
+    ID_BYTES,
+    TEXT_BYTES,
+    Embeddings,
+    GenerateCall,
+    PromptCall,
+    ReplyForm,
+    SessionParams,
+)
 from rollout.protocol.messages import Logprobs, Processor
 from rollout.protocol.sampling import Natural
 from rollout.protocol.validation import convert, without_nulls
@@ -117,6 +126,15 @@ def _logprobs(body: GenerateBody, count: int) -> list[Logprobs]:
     ]
 
 
+def _form(body: GenerateBody) -> ReplyForm:
+    entry = FLOAT_BYTES + ID_BYTES + len("[null],") + TEXT_BYTES * body.return_text_in_logprobs
+    return ReplyForm(
+        logprob_bytes=entry * any(one_or_many(body.return_logprob)),
+        entry_bytes=entry,
+        prompt_token_bytes=ID_BYTES * body.return_prompt_token_ids,
+    )
+
+
 def to_call(body: GenerateBody, endpoint: Endpoint) -> GenerateCall:
     if body.return_text_in_logprobs and endpoint.vocabulary is None:
         raise InvalidInput("return_text_in_logprobs: the server has no tokenizer")
@@ -170,4 +188,5 @@ def to_call(body: GenerateBody, endpoint: Endpoint) -> GenerateCall:
         session=body.session_params,
         server_id=body.server_id,
         includes_resumed_text=body.return_resumed_text,
+        form=_form(body),
     )

@@ -15,6 +15,10 @@ def has_details(wanted: Logprobs) -> bool:
     return bool(wanted.top or wanted.ids or wanted.kept)
 
 
+def _packed(values: Tensor, dtype: type) -> bytes:
+    return values.numpy().astype(dtype).tobytes()
+
+
 @dataclass(slots=True)
 class _Details:
     top: tuple[Tensor, ...] | None = None  # values and ids
@@ -24,9 +28,9 @@ class _Details:
 
     def add_to(self, token: Token) -> None:
         if self.top is not None:
-            token.top = list(zip(self.top[0].tolist(), self.top[1].tolist(), strict=True))
+            token.top = _packed(self.top[0], np.float32) + _packed(self.top[1], np.int32)
         if self.chosen is not None:
-            token.chosen = self.chosen.tolist()
+            token.chosen = _packed(self.chosen, np.float32)
         if self.unmasked is not None:
             token.unmasked = self.unmasked.item()
         if self.kept is not None:

@@ -3,7 +3,7 @@
 from fastapi import APIRouter, Request, Response
 
 from rollout.dialects.embeddings import EmbeddingsBody, EncodeBody
-from rollout.server.http import Json, Ready, endpoint_of, read_body, results_of
+from rollout.server.http import Ready, endpoint_of, read_body, reply_to, results_of
 from rollout.server.schemas import takes
 
 router = APIRouter(tags=["embeddings"])
@@ -17,8 +17,9 @@ async def encode(request: Request, frontend: Ready) -> Response:
     body = await read_body(request, EncodeBody)
     endpoint = endpoint_of(frontend)
     generation = await frontend.generate(call := body.to_call(endpoint))
-    replies = [body.reply(result, endpoint) for result in await results_of(generation, request)]
-    return Json(replies if call.is_batch else replies[0])
+    results = await results_of(generation, request)
+    replies = body.replies(results, endpoint)
+    return reply_to(results, replies if call.is_batch else next(replies))
 
 
 @router.post("/v1/embeddings", openapi_extra=takes(EmbeddingsBody))
@@ -26,4 +27,5 @@ async def embeddings(request: Request, frontend: Ready) -> Response:
     body = await read_body(request, EmbeddingsBody)
     endpoint = endpoint_of(frontend)
     generation = await frontend.generate(body.to_call(endpoint))
-    return Json(body.reply(await results_of(generation, request), endpoint))
+    results = await results_of(generation, request)
+    return reply_to(results, body.reply(results, endpoint))

@@ -10,7 +10,7 @@ from rollout.dialects.openai import completions as plain
 from rollout.dialects.openai.common import Completion
 from rollout.frontend.frontend import Frontend
 from rollout.protocol.generation import GenerateCall
-from rollout.server.http import EventStream, Json, Ready, endpoint_of, read_fields, results_of
+from rollout.server.http import EventStream, Ready, endpoint_of, read_fields, reply_to, results_of
 from rollout.server.schemas import takes
 
 router = APIRouter(tags=["OpenAI"])
@@ -21,15 +21,16 @@ async def _respond(
 ) -> Response:
     generation = await frontend.generate(call)
 
-    async def chunks() -> AsyncIterator[dict[str, Any]]:
+    async def chunks() -> AsyncIterator[tuple[Any, int]]:
         async for result in generation.changes():
-            yield completion.chunk(result)
+            yield completion.chunk(result), result.size
         for chunk in completion.last_chunks():
-            yield chunk
+            yield chunk, 0
 
     if completion.is_streamed:
         return EventStream(chunks(), generation.abandon)
-    return Json(completion.whole(await results_of(generation, request)))
+    results = await results_of(generation, request)
+    return reply_to(results, completion.whole(results))
 
 
 @router.post("/v1/chat/completions", openapi_extra=takes(chat.ChatBody))

@@ -26,6 +26,7 @@ from rollout.server.http import (
     error_body,
     read_body,
     read_fields,
+    reply_to,
     results_of,
 )
 from rollout.server.schemas import takes
@@ -44,14 +45,14 @@ async def _start(frontend: Frontend, body: GenerateBody) -> tuple[Generation, Re
     return await frontend.generate(call), Replies(body, call, endpoint)
 
 
-async def _events(generation: Generation, replies: Replies) -> AsyncIterator[dict[str, Any]]:
+async def _events(generation: Generation, replies: Replies) -> AsyncIterator[tuple[Any, int]]:
     async for result in generation.changes():
         event = replies.render(result)
-        yield event | {"index": result.index} if replies.is_list else event
+        yield (event | {"index": result.index} if replies.is_list else event), result.size
 
 
-async def _refusal(error: InvalidInput) -> AsyncIterator[dict[str, Any]]:
-    yield error_body(str(error), error.status)
+async def _refusal(error: InvalidInput) -> AsyncIterator[tuple[Any, int]]:
+    yield error_body(str(error), error.status), 0
 
 
 @router.post("/generate", openapi_extra=takes(GenerateBody))
@@ -66,8 +67,9 @@ async def generate(request: Request, frontend: Ready) -> Response:
         return EventStream(_refusal(error), lambda: None)
     if body.stream:
         return EventStream(_events(generation, replies), generation.abandon)
-    rendered = list(map(replies.render, await results_of(generation, request)))
-    return Json(rendered if replies.is_list else rendered[0])
+    results = await results_of(generation, request)
+    rendered = map(replies.render, results)
+    return reply_to(results, rendered if replies.is_list else next(rendered))
 
 
 @router.post(VERTEX_ROUTE, openapi_extra=takes(VertexBody))
@@ -76,4 +78,5 @@ async def vertex_generate(request: Request, frontend: Ready) -> Response:
     if not body.instances:
         return Json([])
     generation, replies = await _start(frontend, from_vertex(body))
-    return Json({"predictions": list(map(replies.render, await results_of(generation, request)))})
+    results = await results_of(generation, request)
+    return reply_to(results, {"predictions": map(replies.render, results)})

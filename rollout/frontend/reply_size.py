@@ -16,7 +16,10 @@ from rollout.protocol.model_spec import ModelSpec
 from rollout.protocol.sampling import GREEDY_BELOW
 
 SAMPLE_BYTES = 400  # a sample's counts, versions and keys
-REPORTS = 8  # the engine reports at least so often before a reply can reach the limit
+# The engine reports a reply in portions. Each is a small part of the limit, so that the limit is
+# noticed in time, and is small in itself, so that neither process stalls on it or holds it twice.
+PORTIONS = 8
+LARGEST_PORTION_BYTES = 2**23
 
 _TOKENS = "the tokens and their log-probabilities"
 _SETS = "return_top_p_token_ids"
@@ -110,10 +113,9 @@ class ReplyMeter:
             most_growth += samples * size.most_per_token * request.max_new_tokens
         if expected.total() > limit:
             raise self._refusal(f"would take {expected.total()}", expected.most_common(1)[0][0])
-        # After so many tokens a sample must report them. 0: the call cannot reach the limit.
-        self.interval = 0
-        if self._size + most_growth > limit:
-            self.interval = max(limit // (REPORTS * most_per_step), 1)
+        # After so many tokens a sample must report them. 0: only at its end.
+        portion = min(limit // PORTIONS, LARGEST_PORTION_BYTES)
+        self.interval = max(portion // most_per_step, 1) if most_growth > portion else 0
 
     def add(self, size: int, cause: str) -> InvalidInput | None:
         self._size += size

@@ -122,7 +122,7 @@ def test_a_reply_that_grows_too_large_ends_its_samples(small, cause, fields, par
 def test_counting_changes_neither_a_reply_nor_a_stream_s_interval(small):
     fields = {"logprob_start_len": 0, "return_routed_experts": True}
     params = {"sampling_seed": 0, "min_new_tokens": 600, "logit_bias": {EOS: 99}}
-    plain = small.generate([5, 6], fields, max_new_tokens=700, **params)
+    plain = small.stream([5, 6], fields, max_new_tokens=700, **params)[-1]
     counted = small.generate([5, 6], fields, max_new_tokens=None, **params)
     (event,) = small.stream([5, 6], fields, max_new_tokens=None, stream_interval=700, **params)
     for key in ("input_token_logprobs", "output_token_logprobs", "routed_experts"):

@@ -43,12 +43,12 @@ def lines_of(path):
 
 def without_new_options(old, new):
     """A signature may gain keyword-only arguments that have defaults."""
-    if not isinstance(old, str) or not isinstance(new, str) or ", *, " not in new:
+    if not isinstance(old, str) or not isinstance(new, str) or "*, " not in new:
         return new
-    head, _, options = new.removesuffix(")").partition(", *, ")
+    head, _, options = new.removesuffix(")").partition("*, ")
     known = re.findall(r"\w+(?==)", old)
     kept = [each for each in options.split(", ") if "=" not in each or each.split("=")[0] in known]
-    return f"{head}, *, {', '.join(kept)})"
+    return f"{head}*, {', '.join(kept)})"
 
 
 def assert_kept(old, new):

@@ -1,9 +1,7 @@
 """Servers on an existing Ray cluster: placed by Ray, and started again when they die."""
 
 import contextlib
-import ctypes
 import os
-import signal
 import socket
 import subprocess
 import sys
@@ -15,14 +13,9 @@ from typing import Any, Self
 from rollout.errors import InvalidInput, RolloutError, missing_extra
 from rollout.protocol.keys import VARIABLES
 from rollout.runtime.system import CPUS_VARIABLE
+from rollout.runtime.threads import end_with_parent
 
 RESTART_SECONDS = 1.0
-_PR_SET_PDEATHSIG = 1
-
-
-def _end_with_parent() -> None:
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 class _Keeper:
@@ -40,7 +33,7 @@ class _Keeper:
         while not self._failure:
             with subprocess.Popen(
                 self._command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True,
-                errors="replace", preexec_fn=_end_with_parent, env=self._environment,
+                errors="replace", preexec_fn=end_with_parent, env=self._environment,
             ) as server:  # fmt: skip
                 line = ""
                 for line in server.stdout or ():

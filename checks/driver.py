@@ -8,6 +8,7 @@ import tempfile
 import torch
 from safetensors.torch import save_file
 
+from rollout.checkpoint.tensors import read_files
 from rollout.engine.process.startup import build_core, build_runner
 from rollout.models.config import read_spec
 from rollout.protocol.commands import Start, Switch
@@ -83,5 +84,7 @@ class Driver:
         key = next(self._keys)
         with tempfile.NamedTemporaryFile(suffix=".safetensors") as file:
             save_file(tensors, file.name)
-            self.runner.load_adapter(LoadAdapter(key, Files([file.name]), rank, False, {}, None))
+            self.runner.load_adapter(
+                LoadAdapter(key, Files([file.name]), rank, False, {}, None), read_files([file.name])
+            )
         return AdapterRef(key)

@@ -3,7 +3,7 @@
 import os
 import re
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from msgspec import Struct
 from safetensors import SafetensorError, safe_open
@@ -129,9 +129,12 @@ def read_peft(location: str) -> tuple[Files, PeftConfig]:
         raise InvalidInput(
             f"lora_path: {location!r} needs adapter_config.json and adapter_model.safetensors"
         )
+    return Files([os.fspath(file.absolute())]), scaling_of(fields, _shapes(file))
+
+
+def scaling_of(fields: dict[str, Any], shapes: dict[str, list[int]]) -> PeftConfig:
+    """Check an adapter's config against the shapes of its tensors."""
     check_fields(fields, can_merge=False)
-    config = convert(without_nulls(fields), _SavedConfig, "adapter_config.json")
-    shapes = _shapes(file)
+    config = convert(without_nulls(fields), _SavedConfig, "the adapter's config")
     _check_base(config, shapes)
-    scaling = PeftConfig(config.lora_alpha, config.use_rslora, _alphas(config, shapes))
-    return Files([os.fspath(file.absolute())]), scaling
+    return PeftConfig(config.lora_alpha, config.use_rslora, _alphas(config, shapes))

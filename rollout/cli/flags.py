@@ -9,6 +9,13 @@ from msgspec import inspect
 
 from rollout.cli.config import read_config_file
 
+# SGLang's other spellings.
+_ALIASES = {
+    "model_path": ["--model"],
+    "tp_size": ["--tp", "--tensor-parallel-size"],
+    "dp_size": ["--dp", "--data-parallel-size"],
+}
+
 
 def add_flags(
     parser: argparse.ArgumentParser,
@@ -39,7 +46,13 @@ def add_flags(
         if field.default not in (None, msgspec.NODEFAULT) and field.default is not False:
             text = f"{text} (default: {field.default})"
         flag = "--" + field.name.replace("_", "-")
-        group.add_argument(flag, default=argparse.SUPPRESS, help=text.replace("%", "%%"), **options)
+        group.add_argument(
+            flag,
+            *_ALIASES.get(field.name, ()),
+            default=argparse.SUPPRESS,
+            help=text.replace("%", "%%"),
+            **options,
+        )
 
 
 def given_values(namespace: argparse.Namespace) -> dict[str, Any]:

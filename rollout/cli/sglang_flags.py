@@ -16,7 +16,7 @@ _HARMLESS = """
     enable-ep-moe enable-metrics enable-mixed-chunk enable-nan-detection enable-nccl-nvls
     enable-p2p-check enable-torch-compile enable-weights-cpu-backup file-storage-path
     load-balance-method log-level-http grammar-backend lora-backend
-    enable-multimodal max-lora-rank max-prefill-tokens model-loader-extra-config nccl-port
+    enable-multimodal max-prefill-tokens model-loader-extra-config nccl-port
     num-continuous-decode-steps page-size random-seed sampling-backend schedule-conservativeness
     schedule-policy show-time-cost skip-server-warmup torch-compile-max-bs
     triton-attention-num-kv-splits triton-attention-reduce-in-fp32 trust-remote-code

@@ -34,7 +34,7 @@ def as_prompt(value: Any, field: str) -> Prompt:
 
 
 def as_messages(value: Any, field: str, images: list[str] | None = None) -> Messages:
-    """Checked messages without nulls, and with text parts joined.
+    """Checked messages without nulls. Each one's content is a text, or a list of parts.
 
     They may hold images only if there is a list of `images` to collect their sources in.
     """
@@ -60,19 +60,17 @@ def _content(content: Any, field: str, images: list[str] | None) -> Any:
     if isinstance(content, str):
         return content
     parts = convert(content, list[dict[str, Any]], field)
-    if images is not None and any(part.get("type") == "image_url" for part in parts):
-        converted = []
-        for part in parts:
-            if part.get("type") == "image_url":
-                source = convert(part.get("image_url"), dict[str, Any], field).get("url")
-                images.append(convert(source, str, field))
-                converted.append({"type": "image"})
-            else:
-                converted.append({"type": "text", "text": _content([part], field, None)})
-        return converted
-    if not all(part.get("type") == "text" and isinstance(part.get("text"), str) for part in parts):
-        raise InvalidInput(f"{field}: only text parts are supported")
-    return "".join(part["text"] for part in parts)
+    checked = []
+    for part in parts:
+        if images is not None and part.get("type") == "image_url":
+            source = convert(part.get("image_url"), dict[str, Any], field).get("url")
+            images.append(convert(source, str, field))
+            checked.append({"type": "image"})
+        elif part.get("type") in ("text", "input_text") and isinstance(part.get("text"), str):
+            checked.append({"type": "text", "text": part["text"]})
+        else:
+            raise InvalidInput(f"{field}: only text parts are supported")
+    return checked or ""
 
 
 def as_prompts(value: Any) -> list[Prompt]:

@@ -7,11 +7,13 @@ from dataclasses import dataclass
 from typing import Annotated, Any
 
 from msgspec import Meta, Struct, json
+from msgspec.structs import replace
 
 from rollout.errors import InvalidInput
+from rollout.protocol.generation import PromptCall, SessionParams
 from rollout.protocol.model_spec import ModelSpec
-from rollout.protocol.sampling import SamplingParams
-from rollout.protocol.settings import Count, Settings
+from rollout.protocol.sampling import Natural, SamplingParams
+from rollout.protocol.settings import LARGEST, Count, Settings
 from rollout.protocol.validation import convert, without_nulls
 from rollout.text.detokenizer import Vocabulary
 
@@ -25,6 +27,18 @@ class Endpoint:
     settings: Settings
     spec: ModelSpec
     vocabulary: Vocabulary | None
+    adapters: list[str]
+    sampling_defaults: dict[str, Any]  # for chat
+
+    def adapter_named_by(self, model: str) -> str | None:
+        """OpenAI's `model` may be `base:adapter`, or an adapter's name as `/v1/models` lists it."""
+        served = self.settings.served_model_name or self.settings.model_path
+        if model == served:
+            return None
+        if model in self.adapters:
+            return model
+        start = len(served) if model.startswith(f"{served}:") else 0
+        return model[start:].partition(":")[2].strip() or None
 
     def check_limit(self, field: str, amount: int, limit: str) -> None:
         if amount > (most := getattr(self.settings, limit)):
@@ -37,6 +51,57 @@ class Endpoint:
         self.check_limit("top_logprobs_num", top_logprobs, "max_top_logprobs")
         field = "the bytes of what the prompts share, times their number"
         self.check_limit(field, prompts * len(json.encode(shared)), "max_body_bytes")
+
+
+# SGLang honours these fields of its sampling and embedding routes, and we do not.
+UNSUPPORTED = (
+    *("video_data", "audio_data", "video_config", "use_audio_in_video", "images_config"),
+    *("max_dynamic_patch", "min_dynamic_patch", "image_max_dynamic_patch"),
+    *("video_max_dynamic_patch", "mm_processor_kwargs", "doc_split_options", "encoder_urls"),
+    *("return_sampling_mask", "return_flat_raw_sampling_mask", "return_flat_raw_top_logprobs"),
+    *("return_flat_raw_output_top_logprobs", "token_ids_logprob_rows", "return_indexer_topk"),
+    *("return_entropy", "return_bytes", "return_cached_tokens_details"),
+    *("return_spec_tokens_details", "return_pooled_hidden_states", "watermark", "task"),
+    *("require_reasoning", "max_thinking_tokens", "positional_embed_overrides", "embed_overrides"),
+    *("decision_layout", "multi_item_delimiter_indices", "token_indices_to_pool"),
+    *("bidir_prefix_len", "is_cross_encoder_request", "embedding_truncate", "embedding_max_tokens"),
+    *("bootstrap_host", "bootstrap_port", "bootstrap_room", "background"),
+)
+
+Salt = Annotated[str, Meta(max_length=1024)]
+
+
+class RequestOptions(Struct, frozen=True, kw_only=True):
+    """The fields that `/generate` and OpenAI's routes spell alike."""
+
+    session_params: SessionParams | None = None
+    return_prompt_token_ids: bool = False
+    return_hidden_states: bool = False
+    return_routed_experts: bool = False
+    routed_experts_start_len: Annotated[int, Meta(ge=-1, le=LARGEST)] = 0
+    extra_key: Salt | list[Salt | None] | None = None
+    cache_salt: Salt | list[Salt | None] | None = None
+    routed_dp_rank: Natural | None = None
+    data_parallel_rank: Natural | None = None  # its older name
+    no_logs: bool = False
+
+    def apply_to(self, calls: list[PromptCall], endpoint: Endpoint) -> list[PromptCall]:
+        replica = self.data_parallel_rank if self.routed_dp_rank is None else self.routed_dp_rank
+        if (replica or 0) >= endpoint.settings.dp_size:
+            raise InvalidInput(f"routed_dp_rank: there are {endpoint.settings.dp_size} replicas")
+        keys = each_of("extra_key", self.extra_key, len(calls))
+        salts = each_of("cache_salt", self.cache_salt, len(calls))
+        return [
+            replace(
+                call,
+                hidden_states="all" if self.return_hidden_states else None,
+                routes_from=self.routed_experts_start_len if self.return_routed_experts else None,
+                cache_salt=(key or "", salt or "") if key or salt else (),
+                replica=replica,
+                is_logged=not self.no_logs,
+            )
+            for call, key, salt in zip(calls, keys, salts, strict=True)
+        ]
 
 
 class SamplingExtras(Struct, frozen=True):
@@ -79,8 +144,9 @@ def read_sampling(
         endpoint.check_limit(f"the length of {field}", longest, "max_stop_length")
 
     fields = without_nulls(fields, keep=("max_new_tokens",))
-    if fields.pop("structural_tag", None):
-        raise InvalidInput("sampling_params.structural_tag is not supported")
+    for name in ("structural_tag", "watermark"):
+        if fields.pop(name, None):
+            raise InvalidInput(f"sampling_params.{name} is not supported")
     if isinstance(fields.get("json_schema"), dict):
         fields["json_schema"] = json.encode(fields["json_schema"]).decode()
     own = {name: fields.pop(name) for name in SamplingExtras.__struct_fields__ if name in fields}

@@ -7,7 +7,14 @@ from typing import Any, Literal
 import numpy as np
 from msgspec import Struct
 
-from rollout.dialects.common import Endpoint, RequestId, each_of, read_prompts, read_texts_or_ids
+from rollout.dialects.common import (
+    UNSUPPORTED,
+    Endpoint,
+    RequestId,
+    each_of,
+    read_prompts,
+    read_texts_or_ids,
+)
 from rollout.errors import InvalidInput, RolloutError, Unavailable
 from rollout.protocol.generation import (
     FLOAT_BYTES,
@@ -19,6 +26,7 @@ from rollout.protocol.generation import (
 from rollout.protocol.sampling import SamplingParams
 from rollout.protocol.settings import Count
 
+NOT_FOR_EMBEDDINGS = (*UNSUPPORTED, "input_embeds", "image_data", "embedding_add_special_tokens")
 _NO_OUTPUT = SamplingParams(max_new_tokens=0)
 
 
@@ -36,6 +44,13 @@ def _form(endpoint: Endpoint, dimensions: int | None, number_bytes: int) -> Repl
     spec = endpoint.spec
     width = dimensions or (spec.hidden_size if spec.task == "embed" else spec.num_labels)
     return ReplyForm(vector_bytes=width * number_bytes)
+
+
+def _calls(prompts: list[Any], rids: Any, adapter: str | None) -> list[PromptCall]:
+    return [
+        PromptCall(prompt, _NO_OUTPUT, rid=rid, adapter=adapter, hidden_states="pooled")
+        for prompt, rid in zip(prompts, each_of("rid", rids, len(prompts)), strict=True)
+    ]
 
 
 def _vectors(
@@ -59,16 +74,15 @@ class EncodeBody(Struct):
     rid: RequestId | list[RequestId] | None = None
     lora_path: str | None = None
     dimensions: Count | None = None
+    return_prompt_token_ids: bool = False
+    encoding_format: Literal["float"] = "float"
 
     def to_call(self, endpoint: Endpoint) -> GenerateCall:
         _check(endpoint, self.dimensions)
         prompts, is_batch = read_prompts(self.text, self.input_ids)
         endpoint.check_batch(len(prompts))
         form = _form(endpoint, self.dimensions, FLOAT_BYTES)
-        calls = [
-            PromptCall(prompt, _NO_OUTPUT, rid=rid, adapter=self.lora_path, hidden_states="pooled")
-            for prompt, rid in zip(prompts, each_of("rid", self.rid, len(prompts)), strict=True)
-        ]
+        calls = _calls(prompts, self.rid, self.lora_path)
         return GenerateCall(calls, is_batch, has_one_rid=isinstance(self.rid, str), form=form)
 
     def replies(self, results: list[SampleResult], endpoint: Endpoint) -> Iterator[dict[str, Any]]:
@@ -78,7 +92,10 @@ class EncodeBody(Struct):
                 "prompt_tokens": len(result.request.prompt),
                 "weight_version": result.latest.version,
             }
-            return {"embedding": vector.tolist(), "meta_info": meta}
+            ids = (
+                {"prompt_token_ids": result.request.prompt} if self.return_prompt_token_ids else {}
+            )
+            return {"embedding": vector.tolist(), "meta_info": meta} | ids
 
         return map(reply, results, _vectors(results, endpoint, self.dimensions))
 
@@ -88,14 +105,17 @@ class EmbeddingsBody(Struct):
     model: str = ""
     dimensions: Count | None = None
     encoding_format: Literal["float", "base64"] = "float"
+    rid: RequestId | list[RequestId] | None = None
+    lora_path: str | None = None
 
     def to_call(self, endpoint: Endpoint) -> GenerateCall:
         _check(endpoint, self.dimensions)
         prompts, is_batch = read_texts_or_ids(self.input)
         endpoint.check_batch(len(prompts))
-        calls = [PromptCall(prompt, _NO_OUTPUT, hidden_states="pooled") for prompt in prompts]
+        calls = _calls(prompts, self.rid, endpoint.adapter_named_by(self.model) or self.lora_path)
         number_bytes = FLOAT_BYTES if self.encoding_format == "float" else 6
-        return GenerateCall(calls, is_batch, form=_form(endpoint, self.dimensions, number_bytes))
+        form = _form(endpoint, self.dimensions, number_bytes)
+        return GenerateCall(calls, is_batch, has_one_rid=isinstance(self.rid, str), form=form)
 
     def reply(self, results: list[SampleResult], endpoint: Endpoint) -> dict[str, Any]:
         def spell(vector: np.ndarray) -> Any:

@@ -38,7 +38,7 @@ class Activity:
 
     def note_finished(self, live: LiveRequest) -> None:
         self._latency.observe(seconds := time.monotonic() - live.began)
-        if not self.logs_requests or live.finish is None:
+        if not (self.logs_requests and live.request.is_logged) or live.finish is None:
             return
         prompt = live.request.prompt
         output = [token.id for token in live.tokens]

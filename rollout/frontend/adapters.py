@@ -12,14 +12,19 @@ from rollout.errors import InvalidInput, RolloutError
 from rollout.frontend.replicas.engine import Replicas
 from rollout.frontend.requests import LiveRequests
 from rollout.protocol import commands, weight_commands
+from rollout.protocol.commands import AdapterChanges
 from rollout.protocol.messages import AdapterRef
-from rollout.protocol.weight_commands import Files
+from rollout.protocol.weight_commands import Broadcast, Files
 
 
 @dataclass
-class _Loaded:
+class LoadedAdapter:
     ref: AdapterRef
     is_pinned: bool
+
+
+# What a transaction changes: each name's new adapter, or None to unload it.
+StagedAdapters = dict[str, LoadedAdapter | None]
 
 
 class AdapterRegistry:
@@ -29,7 +34,7 @@ class AdapterRegistry:
         self._requests = requests
         self._most = most
         self._keys = itertools.count(1)  # never reused, since they also key the prefix cache
-        self._named: dict[str, _Loaded] = {}  # the least recently used first
+        self._named: dict[str, LoadedAdapter] = {}  # the least recently used first
         self._unnamed: set[int] = set()  # unloaded or replaced, while requests may still use them
         self._reserved = Counter[int]()
         self._next_default: str | None = None
@@ -59,15 +64,38 @@ class AdapterRegistry:
             raise InvalidInput(f"default_lora: no adapter {name!r} is loaded")
 
     @contextlib.contextmanager
-    def making_default(self, name: str | None) -> Iterator[int]:
-        """Wraps a switch, and gives it the adapter's key, or 0 for none."""
-        self.require_loaded(name)
-        self._next_default = name
+    def switching(self, default: str | None, staged: StagedAdapters) -> Iterator[AdapterChanges]:
+        """Wraps a switch, and gives it the changes to make.
+
+        A name that is loaded again keeps its key, so that requests in flight go on with the new
+        weights, whose version they will carry. One with a version of its own is left to them.
+        """
+        self.require_loaded(default)
+        in_place = {
+            name: new
+            for name, new in staged.items()
+            if new
+            and name in self._named
+            and not (new.ref.version or self._named[name].ref.version)
+        }
+        replaced = {self._named[name].ref.key: new.ref.key for name, new in in_place.items()}
         try:
-            yield self._named[name].ref.key if name else 0
-            self.default = name
+            with self.reserve(set(in_place)):
+                self._next_default = default
+                yield AdapterChanges(self._named[default].ref.key if default else 0, replaced)
         finally:
             self._next_default = None
+        self.default = default
+        while staged:
+            name, new = staged.popitem()
+            if new and name in in_place and name in self._named:
+                self._named[name].is_pinned = new.is_pinned
+            elif name not in in_place:
+                self._set(name, new)
+
+    def discard(self, staged: StagedAdapters) -> None:
+        while staged:
+            self._retire(staged.popitem()[1])
 
     def _require_not_default(self, name: str) -> None:
         if name in (self.default, self._next_default):
@@ -84,30 +112,46 @@ class AdapterRegistry:
     async def load(
         self,
         name: str,
-        files: Files,
+        source: Files | Broadcast,
         config: PeftConfig,
         *,
         pinned: bool,
         weight_version: str | None,
         checksum: str | None,
-    ) -> None:
-        """A name that is loaded again is replaced. Requests in flight keep what they have."""
-        async with self._loading:
+    ) -> LoadedAdapter:
+        """Bring an adapter onto the engine. It is `put` under its name afterwards."""
+        ref = AdapterRef(next(self._keys), weight_version)
+        scaling = config.lora_alpha, config.use_rslora, config.alpha_pattern
+        try:
+            async with self._loading:
+                await self._engine.call(
+                    weight_commands.LoadAdapter(ref.key, source, *scaling, checksum)
+                )
             others = [other for other, a in self._named.items() if a.is_pinned and other != name]
             if len(others) >= self._most:
                 raise InvalidInput(f"{self._most} adapters are pinned (--max-loaded-loras)")
-            ref = AdapterRef(next(self._keys), weight_version)
-            scaling = config.lora_alpha, config.use_rslora, config.alpha_pattern
-            try:
-                await self._engine.call(
-                    weight_commands.LoadAdapter(ref.key, files, *scaling, checksum)
-                )
-                self._require_not_default(name)
-            except RolloutError:
-                self._unnamed.add(ref.key)  # some ranks may have it
-                raise
-            self.unload(name, must_exist=False)
-            self._named[name] = _Loaded(ref, pinned)
+            self._require_not_default(name)
+        except RolloutError:
+            self._unnamed.add(ref.key)  # some ranks may have it
+            raise
+        return LoadedAdapter(ref, pinned)
+
+    def put(self, name: str, new: LoadedAdapter | None, staged: StagedAdapters | None) -> None:
+        """Replace a name's adapter, or with None unload it: now, or with a transaction's switch."""
+        self._require_not_default(name)
+        if new is None and name not in self._named and not (staged or {}).get(name):
+            raise InvalidInput(f"lora_name: no adapter {name!r} is loaded")
+        if staged is None:
+            self._set(name, new)
+        else:
+            self._retire(staged.get(name))
+            staged[name] = new
+
+    def _set(self, name: str, new: LoadedAdapter | None) -> None:
+        """Requests in flight keep what they have."""
+        self._retire(self._named.pop(name, None))
+        if new:
+            self._named[name] = new
             self._evict()
 
     def _evict(self) -> None:
@@ -116,14 +160,11 @@ class AdapterRegistry:
         needed = self._in_use() | set(newest)
         for name, each in list(self._named.items()):
             if len(self._named) > self._most and not each.is_pinned and each.ref.key not in needed:
-                self.unload(name)
+                self._set(name, None)
 
-    def unload(self, name: str, must_exist: bool = True) -> None:
-        self._require_not_default(name)
-        if name in self._named:
-            self._unnamed.add(self._named.pop(name).ref.key)
-        elif must_exist:
-            raise InvalidInput(f"lora_name: no adapter {name!r} is loaded")
+    def _retire(self, adapter: LoadedAdapter | None) -> None:
+        """Drop it from the engine, now or once its requests have ended."""
+        self._unnamed |= {adapter.ref.key} if adapter else set()
         for key in self._unnamed - self._in_use():
             self._engine.send(commands.DropAdapter(key))
             self._unnamed.remove(key)

@@ -129,6 +129,8 @@ class RequestBuilder:
         max_new_tokens = self._check_prompt(prompt, params, call.resumed_tokens)
         grammar = self._grammar(params, prompt[: len(prompt) - call.resumed_tokens])
         self._check_logprobs(call.logprobs, len(prompt))
+        if (call.routes_from or 0) > len(prompt):
+            raise InvalidInput(f"routed_experts_start_len: the prompt has {len(prompt)} tokens")
         stop_ids = frozenset(
             [] if params.ignore_eos else self._spec.eos_token_id + (params.stop_token_ids or [])
         )
@@ -154,7 +156,10 @@ class RequestBuilder:
                 embeddings=call.prompt.rows if isinstance(call.prompt, Embeddings) else None,
                 hidden_states=call.hidden_states,
                 pad_token_id=self._spec.pad_token_id,
-                wants_routes=call.wants_routes,
+                routes_from=len(prompt) - 1 if call.routes_from == -1 else call.routes_from,
+                cache_salt=call.cache_salt,
+                replica=call.replica,
+                is_logged=call.is_logged,
                 max_decode_seconds=call.max_decode_seconds,
             )
             for seed in seeds_for(params)

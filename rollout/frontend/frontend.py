@@ -4,6 +4,8 @@ The HTTP server, `rollout run` and `rollout.Engine` each own one, and use it fro
 """
 
 import asyncio
+import functools
+import logging
 import operator
 import time
 import uuid
@@ -27,8 +29,10 @@ from rollout.protocol import commands, weight_commands
 from rollout.protocol.commands import Switched
 from rollout.protocol.constants import PAGE_SIZE
 from rollout.protocol.generation import Chat, Embeddings, GenerateCall
-from rollout.protocol.messages import DRAINING, ExpandedPrompt, MemoryTag
+from rollout.protocol.messages import DRAINING, ExpandedPrompt, MemoryTag, Status
 from rollout.protocol.settings import Settings
+
+log = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.02
 INLINE_CHARACTERS = 4096  # longer texts, batches of texts and chats are encoded off the event loop
@@ -44,6 +48,11 @@ async def _work_on(call: GenerateCall, work: Callable[[], Result]) -> Result:
     return await asyncio.to_thread(work) if is_slow else work()
 
 
+@functools.lru_cache(maxsize=1024)  # so that each is logged once
+def _warn_not_enforced(part: str) -> None:
+    log.warning("a JSON schema is served without enforcing this: %s", part)
+
+
 class Frontend:
     def __init__(self, settings: Settings) -> None:
         if settings.node_rank:
@@ -52,9 +61,9 @@ class Frontend:
         self.id = uuid.uuid4().hex  # lets clients tell a restarted server from the one they knew
         self.is_ready = self.is_draining = False
         self.activity = Activity(settings)
-        self.sessions = Sessions(settings.max_sessions)
         self.limits: dict[str, int] = {}  # the scheduler's settings, if changed since the launch
         self.requests = LiveRequests(lambda c: self.engine.send(c), self.activity.note_finished)
+        self.sessions = Sessions(settings.max_sessions, self.requests)
         self.engine = Replicas(settings, self.requests.absorb)
         self.adapters = AdapterRegistry(self.engine, self.requests, settings.max_loaded_loras)
         self.engine.stopped.add_done_callback(self._on_stop)
@@ -110,8 +119,9 @@ class Frontend:
 
     def load(self) -> dict[str, int | float]:
         """How busy the engine is, under SGLang's names."""
-        status = self.engine.status
-        accepted = len(self.requests)
+        return self.load_of(self.engine.status, len(self.requests))
+
+    def load_of(self, status: Status, accepted: int) -> dict[str, int | float]:
         running = min(status.running, accepted)  # the status may be a step old
         return {
             "num_reqs": accepted,
@@ -140,18 +150,17 @@ class Frontend:
             raise Conflict("server_id: this server has restarted, and may hold other weights")
         self.require_serving()
         self._require_room(sum(each.params.n for each in call.prompts))
-        with self.adapters.reserve({x.adapter for x in call.prompts if x.adapter}) as adapters:
-            prompts = await self._encode(call)
-            lives = await _work_on(
+        with (
+            self.adapters.reserve({x.adapter for x in call.prompts if x.adapter}) as adapters,
+            self.sessions.turn(call) as (history, lives),
+        ):
+            prompts = await self._encode(call, history)
+            lives += await _work_on(
                 call, lambda: self.builder.live_requests(call, prompts, adapters)
             )
-            generation = await self.submit(lives, True, call.includes_resumed_text)
-        if call.session:
-            self.sessions.record(call.session, lives)
-        return generation
+            return await self.submit(lives, True, call.includes_resumed_text)
 
-    async def _encode(self, call: GenerateCall) -> list[ExpandedPrompt]:
-        history = self.sessions.history(call.session) if call.session else []
+    async def _encode(self, call: GenerateCall, history: list[int]) -> list[ExpandedPrompt]:
         encoded = await _work_on(call, lambda: self.builder.encode_call(call, history))
         has_images = any(sources for _, sources in encoded)
         has_embeddings = isinstance(call.prompts[0].prompt, Embeddings)
@@ -179,13 +188,14 @@ class Frontend:
         constrained = [live.request for live in requests if live.request.grammar]
         for grammar, earlier in {(each.grammar, tuple(each.earlier)) for each in constrained}:
             assert grammar is not None
-            await self.engine.call(commands.CompileGrammar(grammar, list(earlier)))
+            for part in await self.engine.call(commands.CompileGrammar(grammar, list(earlier))):
+                _warn_not_enforced(part)
         self.require_serving()
         if is_bounded:
             self._require_room(len(requests))
         spec = self.model.spec
         for live in requests:
-            if live.request.wants_routes and not spec.experts:
+            if live.request.routes_from is not None and not spec.experts:
                 raise InvalidInput(f"return_routed_experts is not supported for {spec.model_type}")
             if spec.task != "generate" and live.request.hidden_states != "pooled":
                 raise InvalidInput("this model does not generate: use /encode or /classify")
@@ -195,9 +205,9 @@ class Frontend:
     async def interrupt(self, pause: bool = False) -> int:
         return await self.engine.call(commands.Pause("abort") if pause else commands.Interrupt())
 
-    async def abort(self, name: str | None) -> None:
+    async def abort(self, name: str | None, is_prefix: bool = False) -> None:
         """End the requests under an id, or all. Unlike an interrupt, this reaches held ones."""
-        await self.engine.call(commands.Abort(self.requests.keys(name)))
+        await self.engine.call(commands.Abort(self.requests.keys(name, is_prefix)))
 
     async def flush(self, timeout: float = 0) -> None:
         deadline = time.monotonic() + timeout

@@ -4,6 +4,7 @@ import hashlib
 import logging
 import os
 from dataclasses import dataclass
+from typing import Any
 
 from msgspec import json
 from msgspec.structs import replace
@@ -13,7 +14,9 @@ from rollout.errors import InvalidInput
 from rollout.frontend.replicas.placement import check_tp_size
 from rollout.protocol.commands import Start
 from rollout.protocol.model_spec import ModelSpec
+from rollout.protocol.sampling import SamplingParams
 from rollout.protocol.settings import Settings
+from rollout.protocol.validation import convert, without_nulls
 from rollout.protocol.weight_commands import Files
 from rollout.text.tokenizer import Tokenizer
 
@@ -28,6 +31,7 @@ class ServedModel:
     spec: ModelSpec
     files: list[str]
     tokenizer: Tokenizer | None
+    sampling_defaults: dict[str, Any]  # for chat
 
     @property
     def config_digest(self) -> str:
@@ -72,6 +76,16 @@ def _check_features(settings: Settings, spec: ModelSpec) -> None:
         raise InvalidInput(f"{flag} is not supported for {spec.model_type}")
 
 
+def _sampling_defaults(checkpoint: Checkpoint) -> dict[str, Any]:
+    config = without_nulls(checkpoint.read_json("generation_config.json") or {})
+    names = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+    defaults = {name: config[name] for name in names if name in config}
+    if defaults.get("top_k") == 0:  # transformers' way to switch it off
+        del defaults["top_k"]
+    convert(defaults, SamplingParams, "generation_config.json")
+    return defaults
+
+
 def resolve_model(settings: Settings) -> ServedModel:
     checkpoint = Checkpoint(settings.model_path)
     spec = checkpoint.spec(settings.model_overrides())
@@ -95,9 +109,12 @@ def resolve_model(settings: Settings) -> ServedModel:
             settings.max_prompt_characters,
             spec.has_vision,
         )
+        if settings.chat_template:
+            tokenizer.use_template(settings.chat_template)
         eos_ids |= set() if tokenizer.eos_id is None else {tokenizer.eos_id}
     spec = replace(spec, eos_token_id=sorted(i for i in eos_ids if 0 <= i < spec.vocab_size))
 
     is_dummy = settings.load_format == "dummy"
     files = [] if is_dummy else checkpoint.weight_files(allow_pickle=settings.load_format == "pt")
-    return ServedModel(settings, spec, files, tokenizer)
+    defaults = _sampling_defaults(checkpoint) if settings.sampling_defaults == "model" else {}
+    return ServedModel(settings, spec, files, tokenizer, defaults)

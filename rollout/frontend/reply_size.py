@@ -66,11 +66,12 @@ def sample_size(request: Request, call: GenerateCall, spec: ModelSpec) -> Sample
     states = Counter[str]()  # these come for the prompt's positions too
     if request.hidden_states == "all":
         states["return_hidden_states"] = spec.hidden_size * FLOAT_BYTES
-    if request.wants_routes and spec.experts:
+    if request.routes_from is not None and spec.experts:
         routes = len(spec.layers) * spec.experts.per_token
         states["return_routed_experts"] = _base64_bytes(4 * routes)
 
     fixed = Counter({cause: prompt * size for cause, size in states.items()})
+    fixed["return_routed_experts"] -= (request.routes_from or 0) * states["return_routed_experts"]
     fixed["the number of samples"] = SAMPLE_BYTES
     fixed["the embeddings"] = form.vector_bytes
     fixed["the prompt, which each sample repeats"] = prompt * form.prompt_token_bytes

@@ -3,7 +3,7 @@
 import asyncio
 import time
 import uuid
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterator
 
 from msgspec.structs import replace
 
@@ -108,6 +108,12 @@ class LiveRequests:
     def __len__(self) -> int:
         return len(self._by_key)
 
+    def __iter__(self) -> Iterator[Request]:
+        return (live.request for live, _ in self._by_key.values())
+
+    def __contains__(self, live: LiveRequest) -> bool:
+        return live.request.key in self._by_key
+
     def submit(self, requests: list[LiveRequest]) -> Submission:
         """Start all of the requests or none. The caller must `abandon` what it does not await."""
         names: set[str] = set()
@@ -121,11 +127,14 @@ class LiveRequests:
         self._by_key.update((live.request.key, (live, submission)) for live in requests)
         return submission
 
-    def keys(self, name: str | None = None) -> list[int]:
+    def keys(self, name: str | None = None, is_prefix: bool = False) -> list[int]:
         """The requests under an id, or all."""
-        found = self._by_key.items()
         return [
-            key for key, (live, _) in found if name is None or name in (live.name, live.caller_id)
+            key
+            for key, (live, _) in self._by_key.items()
+            if name is None
+            or name in (live.name, live.caller_id)
+            or (is_prefix and name and live.name.startswith(name))
         ]
 
     def adapters(self) -> set[int]:

@@ -18,12 +18,12 @@ from msgspec import Meta, Struct, convert
 from msgspec.structs import replace
 
 from rollout.errors import Conflict, InvalidInput, RolloutError, name_some
-from rollout.frontend.adapters import AdapterRegistry
+from rollout.frontend.adapters import AdapterRegistry, StagedAdapters
 from rollout.frontend.replicas.engine import Replicas
 from rollout.protocol import commands, messages, weight_commands
 from rollout.protocol.commands import Switched
 from rollout.protocol.messages import InFlight
-from rollout.protocol.weight_commands import Broadcast, Files
+from rollout.protocol.weight_commands import Broadcast, Files, Scramble
 
 log = logging.getLogger(__name__)
 
@@ -59,6 +59,8 @@ class _Transaction:
     )  # for an implicit one, from its buckets
     groups: set[str] = field(default_factory=set)
     has_buckets: bool = False
+    adapters: StagedAdapters = field(default_factory=dict)
+    is_relabelled: bool = False
     buckets_in_flight: int = 0
     is_ending: bool = False
     may_be_orphaned: bool = False
@@ -71,7 +73,7 @@ class Bucket:
     """One update call. The caller fills it in as it reads the call, the source first."""
 
     group: str | None = None
-    source: Files | Broadcast | None = None
+    source: Files | Broadcast | Scramble | None = None
     model_path: str | None = None
     policy: UpdatePolicy = field(default_factory=UpdatePolicy)
     switched: Switched | None = None  # afterwards, unless the bucket was only staged
@@ -129,7 +131,7 @@ class Updates:
             if transaction:
                 self._fail(transaction, str(error) or "a bucket was cut off")
             if bucket.group is not None and not is_sent:
-                await self._unblock_sender(bucket.group, bucket.source)
+                await self.unblock_sender(bucket.group, bucket.source)
             raise
         finally:
             if transaction:
@@ -137,10 +139,10 @@ class Updates:
                 self._watch_for_silence(transaction)
         if transaction.kind == "single":
             bucket.switched = await self._commit(transaction, bucket.policy)
-        elif transaction.kind == "implicit" and bucket.policy.in_flight == "abort":
+        elif bucket.policy.frozen and bucket.policy.in_flight == "abort":  # as SGLang's routes ask
             await self._engine.call(commands.Interrupt())
 
-    async def _unblock_sender(self, group: str, source: Files | Broadcast | None) -> None:
+    async def unblock_sender(self, group: str, source: Files | Broadcast | Scramble | None) -> None:
         """Receive and drop a refused bucket. Unread, it would be taken for the trainer's next."""
         with contextlib.suppress(RolloutError):
             await self._engine.call(
@@ -200,13 +202,32 @@ class Updates:
                 self._close(current)
             raise
 
-    async def end(self, policy: UpdatePolicy, check_only: bool) -> Switched | None:
+    async def end(
+        self, policy: UpdatePolicy, check_only: bool, names_in_flight: bool
+    ) -> Switched | None:
+        """Unless the caller names `in_flight`, requests that a pause has frozen go on."""
         current = self._current
         if current is None or current.kind != "explicit":
             raise InvalidInput("no update is open: call /begin_weight_update first")
         if current.is_ending:
             raise _under_way(current)
+        if self._engine.status.paused_since and not names_in_flight:
+            policy = replace(policy, in_flight="wait", frozen=current.policy.frozen or "recompute")
         return await self._commit(current, policy, check_only)
+
+    def staged_adapters(self) -> StagedAdapters | None:
+        """Between begin and end during a pause, adapters change with the switch."""
+        current = self._current
+        if current is None or current.kind != "explicit" or not self._engine.status.paused_since:
+            return None
+        self._require_changeable(current)
+        return current.adapters
+
+    def _require_changeable(self, transaction: _Transaction) -> None:
+        self._require_open(transaction)
+        if transaction.is_ending:
+            raise _under_way(transaction)
+        self._watch_for_silence(transaction)
 
     def abort(self, token: str | None = None) -> bool:
         """Drop the transaction, and say whether there was one."""
@@ -230,10 +251,14 @@ class Updates:
 
     async def relabel(self, version: str, interrupt: bool) -> None:
         async with self._continuing:
-            if (current := self._current) and current.kind == "implicit":
-                current.version = version  # it is meant for the weights that have yet to switch
-                version = self._engine.status.weight_version
-            await self._engine.call(commands.Relabel(version, interrupt))
+            if (current := self._current) is None or current.kind == "single":
+                return await self._engine.call(commands.Relabel(version, interrupt))
+            if current.kind == "explicit":
+                self._require_changeable(current)
+            current.version = version  # it is meant for the weights that have yet to switch
+            current.is_relabelled = True
+            if interrupt:
+                await self._engine.call(commands.Interrupt())
 
     async def join(self, command: weight_commands.JoinGroup) -> None:
         """A second join under one name is a restarted trainer, whose old transaction is void."""
@@ -259,23 +284,17 @@ class Updates:
             self._watch_for_silence(transaction)
             await transaction.opened
             async with self.live_weights:
-                changes_base = transaction.has_buckets or policy.default_lora is None
+                has_others = (
+                    policy.default_lora or transaction.adapters or transaction.is_relabelled
+                )
+                changes_base = transaction.has_buckets or not has_others
                 unsent = await self._check(policy) if changes_base else []
-                if not changes_base and (policy.checksum or not transaction.version):
-                    raise InvalidInput("default_lora alone needs a weight_version, and no checksum")
+                if not changes_base and policy.checksum:
+                    raise InvalidInput("checksum: the update holds no weights")
+                self._adapters.require_loaded(policy.default_lora)
                 if check_only:
-                    self._adapters.require_loaded(policy.default_lora)
                     return None
-                with self._adapters.making_default(policy.default_lora) as adapter:
-                    switch = commands.Switch(
-                        transaction.version,
-                        policy.in_flight,
-                        policy.frozen,
-                        policy.interrupted_as,
-                        adapter,
-                        changes_base,
-                    )
-                    switched = convert(await self._engine.call(switch), Switched)
+                switched = await self._switch(transaction, policy, changes_base)
         except RolloutError as error:
             self._fail(transaction, str(error))
             if transaction.kind == "explicit":
@@ -291,6 +310,15 @@ class Updates:
         self._on_stall(switched.stall_seconds)
         log.info("serving weight version %r", switched.weight_version)
         return switched
+
+    async def _switch(
+        self, transaction: _Transaction, policy: UpdatePolicy, changes_base: bool
+    ) -> Switched:
+        default = policy.default_lora or (None if changes_base else self._adapters.default)
+        with self._adapters.switching(default, transaction.adapters) as adapters:
+            in_flight = policy.in_flight, policy.frozen, policy.interrupted_as
+            switch = commands.Switch(transaction.version, *in_flight, adapters, changes_base)
+            return convert(await self._engine.call(switch), Switched)
 
     async def _check(self, policy: UpdatePolicy) -> list[str]:
         command = weight_commands.CheckStaged(
@@ -328,6 +356,7 @@ class Updates:
         self._watch_for_silence(transaction)
         if not self._engine.stopped.done():
             self._engine.send(weight_commands.OpenStaging(None))
+            self._adapters.discard(transaction.adapters)
 
     def _watch_for_silence(self, transaction: _Transaction) -> None:
         """Run the update timeout only while we wait for the trainer."""

@@ -111,7 +111,7 @@ class StopProfile(Command):
     pass
 
 
-class CompileGrammar(Command):
+class CompileGrammar(Command):  # what it cannot enforce, as a list of texts
     """Runs off the step loop."""
 
     grammar: Grammar
@@ -129,13 +129,18 @@ class DropAdapter(Command):
     key: int
 
 
+class AdapterChanges(Struct, frozen=True):
+    default: int = 0  # the key of the adapter for requests that name none, or 0
+    replaced: dict[int, int] = {}  # each key takes over the weights that were loaded under another
+
+
 class Switch(Command):  # Switched
     version: str | None
     in_flight: InFlight
     frozen: Literal["recompute", "keep"] | None = None  # what `wait` does with paused requests
     interrupted_as: Literal["abort", "length"] = "abort"
-    default_adapter: int = 0  # the key of the adapter for requests that name none, or 0
-    changes_base: bool = True  # otherwise nothing is staged, and only that adapter changes
+    adapters: AdapterChanges = AdapterChanges()
+    changes_base: bool = True  # otherwise nothing is staged
 
     @property
     def may_refuse(self) -> bool:

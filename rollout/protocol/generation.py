@@ -15,6 +15,8 @@ class Chat(Struct, frozen=True):
     tools: list[dict[str, Any]] = []
     variables: dict[str, Any] = {}  # the template's own, such as `enable_thinking`
     is_verbatim: bool = False  # roles and the arguments of calls reach the template as they are
+    # The prompt opens the model's turn, or goes on with the last message, or ends after it.
+    ending: Literal["new_turn", "continued", "closed"] = "new_turn"
 
 
 class Embeddings(Struct, frozen=True):
@@ -45,7 +47,10 @@ class PromptCall(Struct, frozen=True):
     stream_interval: int = 0
     processor: Processor | None = None
     hidden_states: Literal["all", "pooled"] | None = None
-    wants_routes: bool = False
+    routes_from: int | None = None  # -1 is the prompt's last position
+    cache_salt: tuple[str, ...] = ()
+    replica: int | None = None
+    is_logged: bool = True
     max_decode_seconds: float | None = None
 
 

@@ -97,7 +97,10 @@ class Request(Struct, frozen=True):
     embeddings: bytes | None = None  # float32 rows, in place of the prompt's tokens
     hidden_states: Literal["all", "pooled"] | None = None
     pad_token_id: int | None = None  # pooling takes the last token that is not this one
-    wants_routes: bool = False
+    routes_from: int | None = None  # report the routed experts from this position on
+    cache_salt: tuple[str, ...] = ()  # it shares cached pages only with requests that have the same
+    replica: int | None = None  # the caller's choice
+    is_logged: bool = True
     max_decode_seconds: float | None = None
     bias: bytes = b""  # `params.logit_bias`: int32 ids, and then their float32 values
 

@@ -1,6 +1,6 @@
 """Commands that only go from rank 0 to the other ranks of its replica."""
 
-from rollout.protocol.commands import Command
+from rollout.protocol.commands import AdapterChanges, Command
 from rollout.protocol.messages import MemoryTag
 
 
@@ -14,7 +14,7 @@ class FilePiece(Command):
 
 
 class SwitchWeights(Command):
-    default_adapter: int
+    adapters: AdapterChanges
 
 
 class SetReleased(Command):

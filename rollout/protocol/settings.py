@@ -17,6 +17,8 @@ SERVER_ONLY = (
     *("drain_timeout", "max_body_bytes", "max_batch_size", "max_n", "max_queued_requests"),
     *("max_stop_strings", "max_stop_length", "max_grammar_bytes", "max_top_logprobs"),
     *("max_reply_bytes", "max_update_bytes"),
+    *("sampling_defaults", "max_lora_rank", "max_loras_per_batch", "lora_target_modules"),
+    "engine_info_bootstrap_port",
 )
 LARGEST = 2**31 - 1
 
@@ -33,11 +35,15 @@ def described(text: str) -> Meta:
     return Meta(description=text)
 
 
+_ONLY_REPORTED = described("only reported, for trainers that check it")
+
+
 class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """How to load and serve a model. Each field is also a flag and a key of a config file."""
 
     model_path: Annotated[str, Meta(min_length=1), described("a model's folder or hub name")]
     tokenizer_path: Annotated[str | None, described("default: the model's own")] = None
+    chat_template: Annotated[str | None, described("a Jinja file; default: the tokenizer's")] = None
     skip_tokenizer_init: Annotated[bool, described("take and return token ids only")] = False
     load_format: Annotated[
         Literal["auto", "safetensors", "pt", "dummy"],
@@ -127,6 +133,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     allow_auto_truncate: Annotated[
         bool, described("cut a prompt's end, or max_new_tokens, instead of refusing")
     ] = False
+    sampling_defaults: Annotated[
+        Literal["openai", "model"], described("chat's: neutral, or those of generation_config.json")
+    ] = "openai"
     tool_call_parser: Annotated[ToolParser | None, described("how the model writes calls")] = None
     reasoning_parser: Annotated[ReasoningParser | None, described("how it marks reasoning")] = None
     logit_processors: Annotated[
@@ -136,6 +145,10 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     is_embedding: Annotated[bool, described("serve embeddings instead of generating")] = False
     enable_lora: Annotated[bool, described("refuse to start if LoRA would not work")] = False
     max_loaded_loras: Annotated[Count, described("beyond this, idle adapters are evicted")] = 8
+    max_lora_rank: Annotated[Count | None, _ONLY_REPORTED] = None
+    max_loras_per_batch: Annotated[Count | None, _ONLY_REPORTED] = None
+    lora_target_modules: Annotated[list[str] | None, _ONLY_REPORTED] = None
+    engine_info_bootstrap_port: Annotated[Count | None, _ONLY_REPORTED] = None
     enable_return_routed_experts: Annotated[bool, described("refuse a model without experts")] = (
         False
     )
@@ -188,6 +201,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
             raise InvalidInput(
                 "several nodes need dist_init_addr, and hold one replica (dp_size 1)"
             )
+        if self.chat_template and self.skip_tokenizer_init:
+            raise InvalidInput("chat_template needs a tokenizer: drop skip_tokenizer_init")
         self.model_overrides()
 
     def processors(self) -> dict[str, str]:

@@ -33,6 +33,14 @@ def parse_json(text: bytes | str, what: str) -> Any:
         raise InvalidInput(f"{what} is not valid JSON: {error}") from None
 
 
+def refuse_fields(fields: dict[str, Any], names: tuple[str, ...]) -> None:
+    """These would change the answer, so one that is set is refused and not ignored."""
+    for name in names:
+        value = fields.get(name)
+        if any(value) if isinstance(value, list) else value:
+            raise InvalidInput(f"{name} is not supported")
+
+
 def without_nulls(fields: dict[str, Any], keep: tuple[str, ...] = ()) -> dict[str, Any]:
     """Clients send null for a field's default."""
     return {name: value for name, value in fields.items() if value is not None or name in keep}

@@ -34,11 +34,16 @@ class OpenStaging(WeightCommand):
     transaction: int | None
 
 
+class Scramble(Struct, tag=True):
+    """A value that no trained model has, for all tensors but those whose names contain these."""
+
+    skipped: list[str]
+
+
 class Stage(WeightCommand):
-    transaction: (
-        int | None
-    )  # None: receive the bucket so that its sender does not hang, and drop it
-    source: Files | Uploaded | Broadcast
+    # None: receive the bucket so that its sender does not hang, and drop it.
+    transaction: int | None
+    source: Files | Uploaded | Broadcast | Scramble
 
 
 class Digest(Struct):
@@ -61,6 +66,10 @@ class Checksum(WeightCommand):  # Digest, of the live weights
     pass
 
 
+class TensorDigests(WeightCommand):  # each live tensor's part of the checksum, by name
+    pass
+
+
 class ReadWeight(WeightCommand):  # each rank's first column, and its block of the first rows
     name: str
     rows: int
@@ -68,7 +77,7 @@ class ReadWeight(WeightCommand):  # each rank's first column, and its block of t
 
 class LoadAdapter(WeightCommand):
     key: int
-    files: Files
+    source: Files | Broadcast
     alpha: float | None  # None: as the rank
     is_rank_stabilised: bool
     module_alphas: dict[str, float]  # in place of `alpha`

@@ -11,11 +11,11 @@ from rollout.server import schemas
 from rollout.server.access import Level, guard
 from rollout.server.generate import agents, embeddings, openai, sglang, tokens
 from rollout.server.http import Json, error_body
-from rollout.server.operations import control, info, probes, tuning, workers
-from rollout.server.weights import lora, sglang_weights, transactions
+from rollout.server.operations import control, info, load, probes, tuning, workers
+from rollout.server.weights import checker, lora, sglang_weights, transactions
 
-_GENERATION = (sglang, openai, tokens, agents, embeddings, info)
-_CONTROL = (control, lora, tuning, transactions, sglang_weights, workers)
+_GENERATION = (sglang, openai, tokens, agents, embeddings, info, load)
+_CONTROL = (control, lora, tuning, transactions, sglang_weights, checker, workers)
 _ROUTERS: dict[Level, list[APIRouter]] = {
     "open": [probes.router],
     "user": [topic.router for topic in _GENERATION],
@@ -27,6 +27,7 @@ def build_app(frontend: Frontend, keys: Keys) -> FastAPI:
     app = FastAPI(title="rollout", redoc_url=None)
     app.state.frontend = frontend
     app.state.worker_url = None
+    app.state.snapshot = None  # of /weights_checker
     for level, routers in _ROUTERS.items():
         for router in routers:
             app.include_router(router, dependencies=[Depends(guard(level, keys))])

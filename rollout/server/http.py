@@ -16,7 +16,7 @@ from rollout.errors import InvalidInput, RolloutError, TooLarge
 from rollout.frontend.frontend import Frontend
 from rollout.frontend.generation import Generation
 from rollout.protocol.generation import SampleResult
-from rollout.protocol.validation import convert, parse_json, without_nulls
+from rollout.protocol.validation import convert, parse_json, refuse_fields, without_nulls
 
 INLINE_BYTES = 2**19  # a larger reply or event is written off the event loop, while it is sent
 
@@ -33,7 +33,14 @@ Ready = Annotated[Frontend, Depends(_ready_frontend)]
 
 
 def endpoint_of(frontend: Frontend) -> Endpoint:
-    return Endpoint(frontend.settings, frontend.model.spec, frontend.vocabulary)
+    model = frontend.model
+    return Endpoint(
+        frontend.settings,
+        model.spec,
+        frontend.vocabulary,
+        frontend.adapters.names,
+        model.sampling_defaults,
+    )
 
 
 class Json(Response):
@@ -75,8 +82,9 @@ async def read_fields(request: Request) -> dict[str, Any]:
     return without_nulls(fields or {})
 
 
-async def read_body(request: Request, kind: type[Kind]) -> Kind:
-    return convert(await read_fields(request), kind)
+async def read_body(request: Request, kind: type[Kind], refused: tuple[str, ...] = ()) -> Kind:
+    refuse_fields(fields := await read_fields(request), refused)
+    return convert(fields, kind)
 
 
 async def while_connected(receive: Receive, work: Coroutine[Any, Any, Kind]) -> Kind:

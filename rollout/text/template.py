@@ -2,9 +2,11 @@
 
 import contextlib
 import copy
+import functools
 import inspect
 import json
 import logging
+import re
 from typing import Any
 
 from rollout.data.prompts import Messages, as_messages
@@ -45,7 +47,7 @@ class ChatTemplate:
     def __init__(self, tokenizer: Any, takes_parts: bool) -> None:
         """`tokenizer` is one of transformers'. Vision templates take content as a list of parts."""
         self._tokenizer = tokenizer
-        self._takes_parts = takes_parts
+        self.takes_parts = takes_parts
         self._must_warn_of_tools = "tool" not in str(tokenizer.chat_template)
 
     def render(self, chat: Chat, after_reply: bool = False, images: list[str] | None = None) -> str:
@@ -65,6 +67,7 @@ class ChatTemplate:
         if chat.tools and self._must_warn_of_tools:
             self._must_warn_of_tools = False
             log.warning("the chat template has no place for tools, so the model never sees them")
+        messages = [self._with_parts_joined(each, chat.is_verbatim) for each in messages]
         if chat.is_verbatim:
             text = self._apply(messages, chat)
         else:
@@ -72,6 +75,24 @@ class ChatTemplate:
         if after_reply and _REPLY not in text:
             raise InvalidInput("the chat template drops earlier replies: append text or ids")
         return text.partition(_REPLY)[2] if after_reply else text
+
+    def _with_parts_joined(self, message: dict[str, Any], is_verbatim: bool) -> dict[str, Any]:
+        """As SGLang does: with a space between them, unless the template reads parts itself."""
+        parts = message["content"]
+        if isinstance(parts, str) or any(part["type"] != "text" for part in parts):
+            return message
+        if len(parts) > 1 and not is_verbatim and message["role"] != "tool" and self._reads_parts:
+            return message
+        return message | {"content": ("" if is_verbatim else " ").join(x["text"] for x in parts)}
+
+    @functools.cached_property
+    def _reads_parts(self) -> bool:
+        parts = [{"type": "text", "text": _REPLY}] * 2
+        try:
+            text = self._apply([{"role": "user", "content": parts}], Chat([]))
+        except InvalidInput:
+            return False
+        return text.count(_REPLY) == 2 and not re.search(r"""["']type["']""", text)
 
     def _apply_to_all(self, messages: Messages, chat: Chat) -> str:
         """Many templates skip a role that they do not know. It is then mapped, or refused."""
@@ -104,7 +125,7 @@ class ChatTemplate:
         return next((index for index, mark in marks.items() if mark not in text), None)
 
     def _apply(self, messages: Messages, chat: Chat) -> str:
-        if self._takes_parts:
+        if self.takes_parts:
             messages = [
                 each | {"content": [{"type": "text", "text": each["content"]}]}
                 if isinstance(each["content"], str)
@@ -115,7 +136,7 @@ class ChatTemplate:
             return self._tokenizer.apply_chat_template(
                 messages,
                 chat.tools or None,
-                add_generation_prompt=True,
+                add_generation_prompt=chat.ending != "closed",
                 tokenize=False,
                 **chat.variables,
             )

@@ -2,12 +2,19 @@
 
 import functools
 import json
+import re
+from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
+
+from rollout.data.prompts import as_messages
 from rollout.errors import InvalidInput
 from rollout.protocol.generation import Chat
 from rollout.text.detokenizer import Vocabulary
 from rollout.text.template import ChatTemplate
+
+_EXAMPLE = Chat([{"role": "user", "content": "a"}])
 
 
 def without_prefix_space(tokenizer_json: str) -> str:
@@ -48,10 +55,23 @@ class Tokenizer:
         self._template = ChatTemplate(self._auto, takes_parts=has_vision)
         self._openers = self._find_openers()
 
+    def use_template(self, path: str) -> None:
+        """Replace the tokenizer's chat template by a Jinja file's."""
+        try:
+            source = Path(path).expanduser().read_text("utf-8-sig").strip("\n")
+            if not re.search(r"\{[%{]", source) or path.endswith(".json"):
+                raise ValueError("it is not a Jinja template")
+            self._auto.chat_template = source
+            self._template = ChatTemplate(self._auto, self._template.takes_parts)
+            self._template.render(_EXAMPLE)
+        except (OSError, ValueError) as error:
+            raise InvalidInput(f"--chat-template {path!r} must be a Jinja file: {error}") from None
+        self._openers = self._find_openers()
+
     def _find_openers(self) -> tuple[str, ...]:
         """How a text begins if it has been through the chat template, or has its BOS already."""
         try:
-            example = self._template.render(Chat([{"role": "user", "content": "a"}]))
+            example = self._template.render(_EXAMPLE)
         except InvalidInput:
             example = ""
         own = [text for text in self.vocabulary.special.values() if example.startswith(text)]
@@ -68,6 +88,8 @@ class Tokenizer:
 
         A chat may hold images only if there is a list of `images` to collect them in.
         """
+        if isinstance(prompt, Chat) and prompt.ending == "continued":
+            return self._continued(prompt, after_reply, images)
         is_chat = isinstance(prompt, Chat)
         text = (
             self._template.render(prompt, after_reply, images)
@@ -83,6 +105,13 @@ class Tokenizer:
         first = next((i for i, token in enumerate(encoding.ids) if token in added), len(encoding))
         head = text[: encoding.offsets[first][0]] if first < len(encoding) else text
         return self._mid_text.encode(head, add_special_tokens=False).ids + encoding.ids[first:]
+
+    def _continued(self, chat: Chat, after_reply: bool, images: list[str] | None) -> list[int]:
+        """The last message follows the template's opening of a turn, as a reply would."""
+        content = as_messages(chat.messages[-1:], "the last message")[0]["content"]
+        text = content if isinstance(content, str) else " ".join(part["text"] for part in content)
+        before = replace(chat, messages=chat.messages[:-1], ending="new_turn")
+        return self.encode(before, after_reply, images) + self._encode(text, False).ids
 
     @functools.cached_property
     def _mid_text(self) -> Any:

@@ -51,6 +51,15 @@ def without_new_options(old, new):
     return f"{head}*, {', '.join(kept)})"
 
 
+def without_new_keys(old, new):
+    """A reply may gain keys."""
+    if isinstance(old, dict) and isinstance(new, dict):
+        return {key: without_new_keys(old[key], each) for key, each in new.items() if key in old}
+    if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
+        return list(map(without_new_keys, old, new))
+    return new
+
+
 def assert_kept(old, new):
     """More may be added, but nothing may go or change."""
     kept = {
@@ -92,13 +101,13 @@ def test_routes_and_their_replies(tiny, folder):
     assert_kept(recorded("routes.json"), surface.routes(tiny))
     old, new = lines_of(RELEASE / "generation.jsonl"), replies.generation_replies(tiny, folder)
     for call, before, now in zip(replies.GENERATION, old, new, strict=True):
-        assert now == before, call
+        assert without_new_keys(before, now) == before, call
 
 
 def test_embedding_replies(tmp_path):
     old, new = lines_of(RELEASE / "embedding.jsonl"), replies.embedding_replies(tmp_path)
     for call, before, now in zip(replies.EMBEDDING, old, new, strict=True):
-        assert now == before, call
+        assert without_new_keys(before, now) == before, call
 
 
 def test_a_killed_run_goes_on_to_the_same_file(tiny, folder, tmp_path):

@@ -17,14 +17,14 @@ def test_a_reserved_adapter_is_neither_evicted_nor_dropped():
 
         async def load(name):
             options = {"pinned": False, "weight_version": None, "checksum": None}
-            await adapters.load(name, Files([]), PeftConfig(), **options)
+            adapters.put(name, await adapters.load(name, Files([]), PeftConfig(), **options), None)
 
         await load("chosen")
         with adapters.reserve({"chosen"}) as refs:
             for name in "abc":
                 await load(name)
             assert adapters.names == ["chosen", "b", "c"]
-            adapters.unload("chosen")
+            adapters.put("chosen", None, None)
             assert DropAdapter(refs["chosen"].key) not in sent
         await load("d")
         assert DropAdapter(refs["chosen"].key) in sent

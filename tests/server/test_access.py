@@ -18,7 +18,7 @@ FOR_USERS = """
     /generate /vertex_generate /v1/completions /v1/chat/completions /tokenize /encode /classify
     /v1/embeddings /open_session /close_session /parse_function_call /separate_reasoning
     /model_info /server_info /v1/models /v1/loads /get_memory_pool_size /weights_checksum
-    /get_weight_version
+    /get_weight_version /get_load /detokenize /v1/models/{name}
 """
 
 

@@ -8,10 +8,11 @@ import string
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from msgspec import Struct
+from msgspec.structs import replace
 
-from rollout.data.prompts import Messages
+from rollout.data.prompts import as_messages
 from rollout.dialects.common import Endpoint
+from rollout.dialects.meta_info import MetaInfos
 from rollout.dialects.openai.common import (
     CommonBody,
     Completion,
@@ -20,11 +21,12 @@ from rollout.dialects.openai.common import (
     sampling_fields,
     to_call,
 )
+from rollout.dialects.openai.prompt import ChatPrompt, forcing_schema
 from rollout.errors import InvalidInput
 from rollout.protocol.generation import (
     FLOAT_BYTES,
+    ID_BYTES,
     TEXT_BYTES,
-    Chat,
     GenerateCall,
     ReplyForm,
     SampleResult,
@@ -48,65 +50,16 @@ _ENTRY_BYTES = len('{"token":"","logprob":,"bytes":[]},') + FLOAT_BYTES + 5 * TE
 _MISTRAL_ID = re.compile(r"[A-Za-z0-9]{9}")
 
 
-class Function(Struct, omit_defaults=True):
-    name: str
-    description: str | None = None
-    parameters: dict[str, Any] | None = None
+class ChatBody(CommonBody, frozen=True, kw_only=True):
+    """Besides these, it has the fields of `ChatPrompt`."""
 
-
-class Tool(Struct):
-    function: Function
-
-
-class ChatBody(CommonBody, kw_only=True):
-    messages: Messages
+    input_ids: list[int] | None = None  # the prompt, in place of the rendered messages
     max_completion_tokens: Natural | None = None
     logprobs: bool = False
     top_logprobs: Natural = 0
-    tools: list[Tool] = []  # noqa: RUF012
-    tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
-    parallel_tool_calls: bool = True
-    chat_template_kwargs: dict[str, Any] = {}  # noqa: RUF012
     separate_reasoning: bool = True
-
-
-def _moved(schema: Any, home: str) -> Any:
-    """Rewrite a JSON schema's `$ref`s for its new place, `home`, inside a larger schema."""
-    if isinstance(schema, list):
-        return [_moved(each, home) for each in schema]
-    if not isinstance(schema, dict):
-        return schema
-    moved = {key: _moved(value, home) for key, value in schema.items()}
-    if isinstance(target := schema.get("$ref"), str) and target.startswith("#"):
-        moved["$ref"] = home + target[1:]
-    return moved
-
-
-def _forcing_schema(body: ChatBody) -> str | None:
-    """If `tool_choice` demands a call, the JSON schema that makes the model write one."""
-    if body.tool_choice in ("none", "auto"):
-        return None
-    named = body.tool_choice.function.name if isinstance(body.tool_choice, Tool) else None
-    if not (functions := [t.function for t in body.tools if named in (None, t.function.name)]):
-        raise InvalidInput("tool_choice: it demands a tool that is not among the tools")
-    calls = []
-    definitions = dict[str, Any]()
-    for index, function in enumerate(functions):
-        home = f"#/$defs/tool{index}"
-        definitions[f"tool{index}"] = {"type": "object"} | _moved(function.parameters or {}, home)
-        properties = {"name": {"const": function.name}, "arguments": {"$ref": home}}
-        calls.append(
-            {
-                "type": "object",
-                "properties": properties,
-                "required": list(properties),
-                "additionalProperties": False,
-            }
-        )
-    most = {} if body.parallel_tool_calls and not named else {"maxItems": 1}
-    return json.dumps(
-        {"type": "array", "items": {"anyOf": calls}, "minItems": 1, "$defs": definitions} | most
-    )
+    stream_reasoning: bool = True
+    return_meta_info: bool = False
 
 
 @dataclass
@@ -127,6 +80,8 @@ class _ChatChoices:
     tool_parser: ToolParser | Literal["json"] | None
     reasoning_parser: ReasoningParser | None
     has_mistral_ids: bool
+    tool_names: list[str]
+    meta_infos: MetaInfos | None
     sent: dict[int, _Sent] = field(default_factory=dict)  # by sample
 
     def _split_reasoning(self, result: SampleResult, names: list[str]) -> tuple[str, str]:
@@ -148,7 +103,7 @@ class _ChatChoices:
         """The sample's text so far as reasoning, content and calls."""
         text = result.text or ""
         is_final = result.latest.finish is not None
-        names = [tool.function.name for tool in self.body.tools]
+        names = self.tool_names
         reasoning, content = self._split_reasoning(result, names)
         calls = list[ToolCall]()
         if self.tool_parser == "json":
@@ -175,6 +130,8 @@ class _ChatChoices:
 
     def render(self, result: SampleResult) -> dict[str, Any]:
         reasoning, content, calls = self._split(result)
+        if not (self.body.stream_reasoning or content or calls or result.latest.finish):
+            reasoning = ""  # it comes whole, once it has ended
         message: dict[str, Any] = {} if result.index in self.sent else {"role": "assistant"}
         sent = self.sent.setdefault(result.index, _Sent())
         message["content"] = content[sent.content :] or (None if calls or reasoning else "")
@@ -188,11 +145,16 @@ class _ChatChoices:
         sent.reasoning = len(reasoning)
         sent.content = len(content)
         reason = finish_reason(result)
-        return {
+        choice: dict[str, Any] = {
             "delta" if self.body.stream else "message": message,
             "logprobs": self._logprobs(result.new_tokens) if self.body.logprobs else None,
             "finish_reason": "tool_calls" if calls and reason == "stop" else reason,
         }
+        if self.meta_infos:
+            choice["meta_info"] = self.meta_infos.render(result, self.body.logprobs)
+        if self.body.return_token_ids and not self.body.stream:
+            choice["response_token_ids"] = [token.id for token in result.tokens]
+        return choice
 
     def _logprobs(self, tokens: list[Token]) -> dict[str, Any]:
         def entry(logprob: float, token: int) -> dict[str, Any]:
@@ -214,14 +176,20 @@ def translate(fields: dict[str, Any], endpoint: Endpoint) -> tuple[GenerateCall,
     if (vocabulary := endpoint.vocabulary) is None:
         raise InvalidInput("messages: the server was started with --skip-tokenizer-init")
     most = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
-    sampling = sampling_fields(fields, body, most)
+    sampling = endpoint.sampling_defaults | sampling_fields(fields, body, most)
+    prompt = convert(fields, ChatPrompt)
+    names = [function.name for function in prompt.functions()]
+    if body.return_meta_info and body.stream:
+        raise InvalidInput("return_meta_info excludes stream")
     endpoint.check_batch(1, body.top_logprobs)
 
     tool_parser: ToolParser | Literal["json"] | None = None
-    if schema := _forcing_schema(body):
+    if schema := forcing_schema(prompt):
+        if sampling.get("json_schema"):
+            raise InvalidInput("tool_choice demands a call, so it excludes response_format")
         sampling["json_schema"] = schema
         tool_parser = "json"
-    elif body.tools and body.tool_choice == "auto":
+    elif names:
         if (tool_parser := settings.tool_call_parser) is None:
             raise InvalidInput(
                 "tools: start the server with --tool-call-parser, or set tool_choice"
@@ -233,11 +201,18 @@ def translate(fields: dict[str, Any], endpoint: Endpoint) -> tuple[GenerateCall,
     is_mistral = vocabulary.tokenizer.token_to_id("[TOOL_CALLS]") is not None
     is_mistral |= settings.tool_call_parser == "mistral"
 
-    # The template gets the tools as they were sent, with the keys that `Tool` leaves out.
-    chat = Chat(body.messages, fields.get("tools", []), body.chat_template_kwargs)
     logprobs = Logprobs(top=body.top_logprobs if body.logprobs else 0)
-    choices = _ChatChoices(body, vocabulary, tool_parser, settings.reasoning_parser, is_mistral)
+    meta_infos = MetaInfos(endpoint) if body.return_meta_info else None
+    choices = _ChatChoices(
+        body, vocabulary, tool_parser, settings.reasoning_parser, is_mistral, names, meta_infos
+    )
     kind = "chat.completion.chunk" if body.stream else "chat.completion"
-    form = ReplyForm((_ENTRY_BYTES + len('"top_logprobs":[],')) * body.logprobs, _ENTRY_BYTES)
-    call = to_call(body, sampling, [chat], logprobs, form, endpoint)
-    return call, Completion(body, kind, choices.render, endpoint)
+    entry = _ENTRY_BYTES + body.return_meta_info * (FLOAT_BYTES + ID_BYTES + len("[null],"))
+    form = ReplyForm((entry + len('"top_logprobs":[],')) * body.logprobs, entry)
+    given = prompt.to_chat() if body.input_ids is None else body.input_ids
+    call = to_call(body, sampling, [given], logprobs, form, endpoint)
+    if body.input_ids is not None and prompt.messages:  # they still say where the images are
+        images: list[str] = []
+        as_messages(prompt.messages, "messages", images)
+        call = replace(call, prompts=[replace(call.prompts[0], images=images)])
+    return call, Completion(body, kind, choices.render, endpoint, has_routes=meta_infos is None)

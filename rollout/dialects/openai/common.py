@@ -6,14 +6,17 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 import msgspec
+import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
-from rollout.dialects.common import Endpoint, RequestId, read_sampling
+from rollout.dialects.common import UNSUPPORTED, Endpoint, RequestId, RequestOptions, read_sampling
+from rollout.dialects.meta_info import routed_experts
 from rollout.errors import InvalidInput
 from rollout.protocol.generation import ID_BYTES, GenerateCall, PromptCall, ReplyForm, SampleResult
 from rollout.protocol.messages import Logprobs, Processor
 from rollout.protocol.sampling import Natural, SamplingParams
+from rollout.protocol.validation import refuse_fields
 
 NO_CHANCE = -9999.0  # how OpenAI writes a log-probability of minus infinity
 
@@ -25,17 +28,20 @@ class NamedSchema(Struct):
 class ResponseFormat(Struct):
     type: Literal["text", "json_object", "json_schema"] = "text"
     json_schema: NamedSchema | None = None
+    schema: dict[str, Any] | None = None  # in place of `json_schema`
 
 
 class StreamOptions(Struct):
     include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
 
 
-class CommonBody(Struct, kw_only=True):
+class CommonBody(RequestOptions, frozen=True, kw_only=True):
     """Besides these, every key of `/generate`'s `sampling_params` may stand at the top level."""
 
     model: str = ""
     max_tokens: Natural | None = None
+    min_tokens: Natural = 0
     seed: int | None = None
     n: int = 1
     temperature: float = 1.0
@@ -45,6 +51,8 @@ class CommonBody(Struct, kw_only=True):
     stream: bool = False
     stream_options: StreamOptions = msgspec.field(default_factory=StreamOptions)
     return_token_ids: bool = False
+    return_input_ids_in_sglext: bool = False
+    return_output_ids_in_sglext: bool = False
     rid: RequestId | None = None
     lora_path: str | None = None
     custom_logit_processor: str | None = None
@@ -54,18 +62,22 @@ def sampling_fields(
     fields: dict[str, Any], body: CommonBody, max_tokens: int | None
 ) -> dict[str, Any]:
     """The body's fields that say how to sample, under our names for them."""
+    refuse_fields(fields, (*UNSUPPORTED, "structural_tag"))
     names = (*SamplingParams.__struct_fields__, "custom_params", "stream_interval")
     params = {"max_new_tokens": max_tokens} | {
         name: fields[name] for name in names if name in fields
     }
+    if body.min_tokens:
+        params["min_new_tokens"] = body.min_tokens
     if body.seed is not None:
         params["sampling_seed"] = body.seed
     if (form := body.response_format).type == "json_object":
         params["json_schema"] = '{"type": "object"}'
     elif form.type == "json_schema":
-        if form.json_schema is None:
+        schema = form.json_schema.schema if form.json_schema else form.schema
+        if schema is None:
             raise InvalidInput("response_format.json_schema is missing")
-        params["json_schema"] = msgspec.json.encode(form.json_schema.schema).decode()
+        params["json_schema"] = msgspec.json.encode(schema).decode()
     return params
 
 
@@ -85,14 +97,16 @@ def to_call(
         params,
         replace(logprobs, kept=extras.wants_kept_ids),
         rid=body.rid,
-        adapter=body.lora_path,
+        adapter=endpoint.adapter_named_by(body.model) or body.lora_path,
         stream_interval=extras.stream_interval if body.stream else 0,
         processor=Processor(processor, extras.custom_params) if processor else None,
     )
-    if body.return_token_ids:
+    if body.return_token_ids or body.return_prompt_token_ids:
         form = replace(form, prompt_token_bytes=form.prompt_token_bytes + ID_BYTES)
     calls = [replace(options, prompt=prompt) for prompt in prompts]
-    return GenerateCall(calls, is_batch, form=form)
+    return GenerateCall(
+        body.apply_to(calls, endpoint), is_batch, session=body.session_params, form=form
+    )
 
 
 RenderChoice = Callable[[SampleResult], dict[str, Any]]  # a sample's new part as a choice
@@ -102,12 +116,20 @@ class Completion:
     """The reply to one call: whole, or as the chunks of a stream. Both are lazy JSON."""
 
     def __init__(
-        self, body: CommonBody, kind: str, render: RenderChoice, endpoint: Endpoint
+        self,
+        body: CommonBody,
+        kind: str,
+        render: RenderChoice,
+        endpoint: Endpoint,
+        has_routes: bool = True,
     ) -> None:
+        """Without `has_routes`, the choices carry the routed experts themselves."""
+        self._has_routes = has_routes
         self.is_streamed = body.stream
         self._body = body
         self._render = render
         self._latest: dict[int, SampleResult] = {}  # by sample
+        self._hidden_size = endpoint.spec.hidden_size
         settings = endpoint.settings
         self._envelope = {
             "id": body.rid or uuid.uuid4().hex,
@@ -117,14 +139,33 @@ class Completion:
         }
 
     def _choice(self, result: SampleResult) -> dict[str, Any]:
+        body = self._body
+        finish = result.latest.finish
         choice = self._render(result) | {"index": result.index}
-        if self._body.return_token_ids:
+        choice["matched_stop"] = finish.matched if finish else None
+        if body.return_token_ids:
             choice["token_ids"] = [token.id for token in result.new_tokens]
-            if result.latest.finish:
-                choice["prompt_token_ids"] = result.request.prompt
-                choice["weight_versions"] = result.latest.spans
-                choice["sampling_seed"] = result.request.seed
+        if finish and (body.return_token_ids or body.return_prompt_token_ids):
+            choice["prompt_token_ids"] = result.request.prompt
+        if finish and body.return_token_ids:
+            choice["weight_versions"] = result.latest.spans
+            choice["sampling_seed"] = result.request.seed
+        if finish and body.return_hidden_states:  # of the last step after the prompt's, if any
+            rows = np.frombuffer(result.latest.hidden_states, "<f4").reshape(-1, self._hidden_size)
+            choice["hidden_states"] = rows[len(result.request.prompt) :][-1:].flatten().tolist()
         return choice
+
+    def _extension(self) -> dict[str, Any]:
+        """SGLang's `sglext`, if any of it was asked for. Its routes are the first sample's."""
+        results = [self._latest[index] for index in sorted(self._latest)]
+        found: dict[str, Any] = {}
+        if self._has_routes and (routes := routed_experts(results[0])):
+            found["routed_experts"] = routes
+        if self._body.return_input_ids_in_sglext:
+            found["input_ids"] = results[0].request.prompt
+        if self._body.return_output_ids_in_sglext:
+            found["output_ids"] = ([token.id for token in each.tokens] for each in results)
+        return {"sglext": found} if found else {}
 
     def _usage(self) -> dict[str, Any]:
         results = self._latest.values()
@@ -141,15 +182,18 @@ class Completion:
     def whole(self, results: list[SampleResult]) -> dict[str, Any]:
         self._latest = dict(enumerate(results))
         choices = map(self._choice, results)
-        return self._envelope | {"choices": choices, "usage": self._usage()}
+        return self._envelope | {"choices": choices, "usage": self._usage()} | self._extension()
 
     def chunk(self, result: SampleResult) -> dict[str, Any]:
         self._latest[result.index] = result
-        return self._envelope | {"choices": iter([self._choice(result)])}
+        usage = {"usage": self._usage()} if self._body.stream_options.continuous_usage_stats else {}
+        return self._envelope | {"choices": iter([self._choice(result)])} | usage
 
     def last_chunks(self) -> list[dict[str, Any]]:
-        usage = self._envelope | {"choices": [], "usage": self._usage()}
-        return [usage] if self._body.stream_options.include_usage else []
+        usage = {"usage": self._usage()} if self._body.stream_options.include_usage else {}
+        return [
+            self._envelope | {"choices": []} | part for part in (self._extension(), usage) if part
+        ]
 
 
 def finish_reason(result: SampleResult) -> str | None:

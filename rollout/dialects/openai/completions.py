@@ -27,7 +27,7 @@ from rollout.protocol.validation import convert
 from rollout.text.detokenizer import Vocabulary
 
 
-class CompletionBody(CommonBody, kw_only=True):
+class CompletionBody(CommonBody, frozen=True, kw_only=True):
     prompt: str | list[str | int | list[int]]
     max_tokens: Natural | None = 16
     logprobs: Natural | None = None

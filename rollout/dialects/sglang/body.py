@@ -7,8 +7,10 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from rollout.dialects.common import (
+    UNSUPPORTED,
     Endpoint,
     RequestId,
+    RequestOptions,
     each_of,
     is_nested,
     one_or_many,
@@ -24,41 +26,33 @@ from rollout.protocol.generation import (
     GenerateCall,
     PromptCall,
     ReplyForm,
-    SessionParams,
 )
 from rollout.protocol.messages import Logprobs, Processor
 from rollout.protocol.sampling import Natural
-from rollout.protocol.validation import convert, without_nulls
-
-# Other unknown keys are ignored, as SGLang does. Ignoring these would give a wrong answer.
-_UNSUPPORTED = ("video_data", "audio_data", "return_sampling_mask")
+from rollout.protocol.validation import convert, refuse_fields, without_nulls
 
 
-class GenerateBody(Struct, frozen=True):
+class GenerateBody(RequestOptions, frozen=True, kw_only=True):
     """A field that may be a list has one value for all prompts, or one for each."""
 
     text: str | list[str] | None = None
     input_ids: list[int | list[int]] | None = None
     sampling_params: Annotated[
         dict[str, Any] | list[dict[str, Any]], Meta(description="see SamplingParams")
-    ] = {}
+    ] = {}  # noqa: RUF012
     rid: RequestId | list[RequestId] | None = None
     resumed_tokens: Natural | list[Natural] = 0
     return_logprob: bool | list[bool] = False
     logprob_start_len: int | list[int] = -1
     top_logprobs_num: Natural | list[Natural] = 0
-    token_ids_logprob: list[int | list[int] | None] = []
+    token_ids_logprob: list[int | list[int] | None] = []  # noqa: RUF012
     return_text_in_logprobs: bool = False
-    return_prompt_token_ids: bool = False
     return_resumed_text: bool = False
     return_unmasked_logprob: bool = False
-    session_params: SessionParams | None = None
     custom_logit_processor: str | list[str | None] | None = None
     input_embeds: list[list[Any]] | None = None
     image_data: str | list[Any] | None = None
     lora_path: str | list[str | None] | None = None
-    return_hidden_states: bool = False
-    return_routed_experts: bool = False
     stream: bool = False
     server_id: str | None = None
     max_decode_seconds: Annotated[float, Meta(ge=0)] | None = None
@@ -70,15 +64,23 @@ class VertexBody(Struct):
 
 
 def read_generate_body(fields: dict[str, Any]) -> GenerateBody:
-    for name in _UNSUPPORTED:
-        if any(one_or_many(fields.get(name))):
-            raise InvalidInput(f"{name} is not supported")
+    refuse_fields(fields, UNSUPPORTED)  # other unknown keys are ignored, as SGLang does
     return convert(fields, GenerateBody)
 
 
 def from_vertex(vertex: VertexBody) -> GenerateBody:
     """Vertex lists the prompts apart from the other fields, and never streams."""
     body = replace(read_generate_body(without_nulls(vertex.parameters)), stream=False)
+    if vertex.instances[0].get("input_embeds") is not None:
+        return replace(
+            body,
+            input_embeds=convert(
+                [each.get("input_embeds") for each in vertex.instances],
+                list[list[Any]],
+                "input_embeds",
+            ),
+        )
+    refuse_fields(vertex.instances[0], ("image_data",))
     if vertex.instances[0].get("text") is None:
         ids: list[Any] = [instance.get("input_ids") for instance in vertex.instances]
         return replace(body, input_ids=convert(ids, list[int | list[int]], "input_ids"))
@@ -175,14 +177,12 @@ def to_call(body: GenerateBody, endpoint: Endpoint) -> GenerateCall:
             processor=Processor(name, extras.custom_params)
             if (name := processors[index])
             else None,
-            hidden_states="all" if body.return_hidden_states else None,
-            wants_routes=body.return_routed_experts,
             max_decode_seconds=body.max_decode_seconds,
         )
         for index, (params, extras) in enumerate(samplings)
     ]
     return GenerateCall(
-        calls,
+        body.apply_to(calls, endpoint),
         is_batch,
         has_one_rid=isinstance(body.rid, str),
         session=body.session_params,

@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from rollout.checkpoint.checksum import format_checksum, tensor_digest
-from rollout.checkpoint.tensors import read_files
+from rollout.checkpoint.tensors import NamedTensors
 from rollout.engine.scheduling.plan import Chunk
 from rollout.errors import InvalidInput
 from rollout.kernels.interface import LORA_RANK_UNIT, Kernels, Lora, LoraBatch, Matrix
 from rollout.models.weights import Block, LiveWeights
+from rollout.protocol.commands import AdapterChanges
 from rollout.protocol.weight_commands import LoadAdapter
 from rollout.runtime import cuda
 
@@ -36,10 +37,10 @@ def _scale(module: str, rank: int, command: LoadAdapter) -> float:
     return alpha / (rank**0.5 if command.is_rank_stabilised else rank)
 
 
-def _read(command: LoadAdapter) -> dict[str, dict[str, Tensor]]:
+def _read(command: LoadAdapter, tensors: NamedTensors) -> dict[str, dict[str, Tensor]]:
     modules = defaultdict[str, dict[str, Tensor]](dict)
     digests = []
-    for name, stored in read_files(command.files.paths):
+    for name, stored in tensors:
         if not (found := _NAME.fullmatch(name)) or len(stored.shape) != 2 or 0 in stored.shape:
             raise InvalidInput(f"{name!r} is not a LoRA matrix of an attention or MLP projection")
         tensor = modules[found[1]][found[2]] = stored[
@@ -55,9 +56,11 @@ def _read(command: LoadAdapter) -> dict[str, dict[str, Tensor]]:
     return modules
 
 
-def _checked_pairs(command: LoadAdapter, weights: LiveWeights, dtype: torch.dtype) -> list[_Pair]:
+def _checked_pairs(
+    command: LoadAdapter, tensors: NamedTensors, weights: LiveWeights, dtype: torch.dtype
+) -> list[_Pair]:
     pairs = []
-    for module, halves in _read(command).items():
+    for module, halves in _read(command, tensors).items():
         if (block := weights.blocks.get(f"{module}.weight")) is None or len(halves) < 2:
             raise InvalidInput(f"{module!r} is not in the model, or lacks one of its two matrices")
         down, up = halves["A"], halves["B"]
@@ -97,17 +100,17 @@ class LoraPool:
     """The loaded adapters, by their keys."""
 
     def __init__(self, weights: LiveWeights, kernels: Kernels) -> None:
-        self.default = 0  # the key for chunks that name no adapter
+        self._default = 0  # the key for chunks that name no adapter
         self._weights = weights
         self._kernels = kernels
         self._unpacked: dict[int, list[tuple[Tensor, Tensor] | None]] = {}  # by projection
         self._packed: dict[int, Lora] = {}
         self._by_handle: dict[int, Lora] = {}
 
-    def load(self, command: LoadAdapter) -> None:
+    def load(self, command: LoadAdapter, tensors: NamedTensors) -> None:
         """Read and check an adapter. This may run off the step loop."""
         by_matrix = defaultdict(list)
-        for pair in _checked_pairs(command, self._weights, self._kernels.activation_dtype):
+        for pair in _checked_pairs(command, tensors, self._weights, self._kernels.activation_dtype):
             by_matrix[id(pair.block.storage)].append(pair)
         self._unpacked[command.key] = [
             _stack(pairs, projection.matrix)
@@ -115,6 +118,12 @@ class LoraPool:
             else None
             for projection in self._weights.projections
         ]
+
+    def apply(self, changes: AdapterChanges) -> None:
+        self._default = changes.default
+        for key, successor in changes.replaced.items():
+            self.drop(key)
+            self._unpacked[key] = self._unpacked.pop(successor)  # no request has used it yet
 
     def drop(self, key: int) -> None:
         self._unpacked.pop(key, None)
@@ -139,7 +148,7 @@ class LoraPool:
 
     def for_step(self, plan: list[Chunk], size: int) -> LoraBatch | None:
         """Which adapter each of the step's tokens has, padded to `size` tokens."""
-        keys = [chunk.adapter or self.default for chunk in plan]
+        keys = [chunk.adapter or self._default for chunk in plan]
         if not (used := {key: self._on_device(key) for key in set(keys) - {0}}):
             return None
         by_chunk = [used[key].handle if key else 0 for key in keys]

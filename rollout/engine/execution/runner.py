@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rollout.checkpoint.tensors import NamedTensors
 from rollout.engine.execution import sampler
 from rollout.engine.execution.batch import BatchBuilder
 from rollout.engine.execution.graphs import Graphs
@@ -21,6 +22,7 @@ from rollout.engine.scheduling.plan import Chunk, ChunkResult, SamplingTask
 from rollout.engine.weights.staging import Staging
 from rollout.errors import Conflict
 from rollout.models.interface import Model
+from rollout.protocol.commands import AdapterChanges
 from rollout.protocol.constants import PAGE_SIZE
 from rollout.protocol.messages import Logprobs, MemoryTag
 from rollout.protocol.weight_commands import LoadAdapter
@@ -170,15 +172,15 @@ class Runner:
             results[index].routes = routes.numpy().tobytes()
         return results
 
-    def switch_weights(self, default_adapter: int) -> None:
+    def switch_weights(self, adapters: AdapterChanges) -> None:
         self.staging.apply()
-        self._adapters.default = default_adapter
+        self._adapters.apply(adapters)
         if self.vision:
             self.vision.features.cache_clear()
 
-    def load_adapter(self, command: LoadAdapter) -> None:
+    def load_adapter(self, command: LoadAdapter, tensors: NamedTensors) -> None:
         """Unlike the other methods, this runs off the step loop."""
-        self._adapters.load(command)
+        self._adapters.load(command, tensors)
 
     def drop_adapter(self, key: int) -> None:
         self._adapters.drop(key)

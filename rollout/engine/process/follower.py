@@ -72,8 +72,8 @@ def follow(placement: Placement) -> None:
                 runner.launch(plans.decode(plan))  # it samples the same tokens as rank 0
             case commands.DropAdapter(key):
                 runner.drop_adapter(key)
-            case rank_commands.SwitchWeights(default_adapter):
-                runner.switch_weights(default_adapter)
+            case rank_commands.SwitchWeights(adapters):
+                runner.switch_weights(adapters)
             case rank_commands.SetReleased(tags):
                 runner.set_released(tags)
         channel.acknowledge(call)

@@ -23,11 +23,11 @@ from rollout.engine.scheduling.core import EngineCore
 from rollout.engine.scheduling.grammars import STACK_BYTES
 from rollout.engine.weights.receiver import Receiver
 from rollout.errors import RolloutError
-from rollout.protocol import commands, weight_commands
+from rollout.protocol import commands
 from rollout.protocol.calls import Answer, Call, Report
 from rollout.protocol.commands import Command
 from rollout.protocol.messages import Placement, addresses
-from rollout.protocol.weight_commands import WeightCommand
+from rollout.protocol.weight_commands import Broadcast, LoadAdapter, Stage, WeightCommand
 from rollout.runtime.system import freeze_startup_objects, lower_thread_priority
 
 STATUS_SECONDS = 0.05  # between reports while steps have nothing else to say
@@ -213,14 +213,15 @@ def lead(placement: Placement) -> None:
         threading.stack_size(usual)
         done.add_done_callback(partial(channel.answer, call))
 
-    def compile_grammar(command: commands.CompileGrammar) -> None:
+    def compile_grammar(command: commands.CompileGrammar) -> list[str]:
         assert core.grammars is not None
         core.grammars.start(command.grammar, command.earlier)
+        return core.grammars.not_enforced(command.grammar)
 
     def receive() -> None:
         while call := channel.receive():
             match call.command:
-                case weight_commands.Stage(_, weight_commands.Broadcast()) if (
+                case Stage(source=Broadcast()) | LoadAdapter(source=Broadcast()) if (
                     followers and started.is_asynchronous
                 ):
                     # Two NCCL communicators at work at once can deadlock, so the ranks take a

@@ -16,7 +16,7 @@ from rollout.engine.scheduling.core import StepRunner
 from rollout.engine.scheduling.plan import Chunk, ChunkResult
 from rollout.protocol import commands, rank_commands, weight_commands
 from rollout.protocol.calls import Report, UnansweredCalls
-from rollout.protocol.commands import Command
+from rollout.protocol.commands import AdapterChanges, Command
 from rollout.protocol.messages import MemoryTag, Placement
 from rollout.protocol.weight_commands import Digest, WeightCommand
 
@@ -111,6 +111,8 @@ def _combine(command: WeightCommand, answers: list[Any]) -> Any:
     if isinstance(command, weight_commands.CheckStaged | weight_commands.Checksum):
         digests = [msgspec.convert(answer, Digest) for answer in answers]
         return Digest(sum(each.digest for each in digests) % 2**64, digests[0].unsent)
+    if isinstance(command, weight_commands.TensorDigests):
+        return {name: sum(each[name] for each in answers) % 2**64 for name in answers[0]}
     if isinstance(command, weight_commands.ReadWeight):
         return [block for blocks in answers for block in blocks]
     return None
@@ -130,9 +132,9 @@ class TensorParallelRunner:
     def collect(self, launched: Any) -> list[ChunkResult]:
         return self._own.collect(launched)
 
-    def switch_weights(self, default_adapter: int) -> None:
-        others = self._followers.call(rank_commands.SwitchWeights(default_adapter))
-        self._own.switch_weights(default_adapter)
+    def switch_weights(self, adapters: AdapterChanges) -> None:
+        others = self._followers.call(rank_commands.SwitchWeights(adapters))
+        self._own.switch_weights(adapters)
         for other in others:
             other.result()
 

@@ -17,7 +17,7 @@ from rollout.engine.scheduling.scheduler import Scheduler
 from rollout.engine.scheduling.sequence import Sequence
 from rollout.engine.scheduling.speculation import Speculation
 from rollout.errors import Conflict, InvalidInput
-from rollout.protocol.commands import Switch, Switched
+from rollout.protocol.commands import AdapterChanges, Switch, Switched
 from rollout.protocol.messages import (
     DRAINING,
     FROZEN,
@@ -36,7 +36,7 @@ class StepRunner(Protocol):
 
     def launch(self, plan: list[Chunk]) -> Any: ...
     def collect(self, launched: Any) -> list[ChunkResult]: ...
-    def switch_weights(self, default_adapter: int) -> None: ...
+    def switch_weights(self, adapters: AdapterChanges) -> None: ...
     def drop_adapter(self, key: int) -> None: ...
     def set_released(self, tags: set[MemoryTag]) -> None: ...
 
@@ -240,13 +240,15 @@ class EngineCore:
         policy = command.frozen if command.in_flight == "wait" else command.in_flight
         interrupted = self._end_all(command.interrupted_as) if policy == "abort" else 0
         if policy == "recompute":
-            self.scheduler.preempt_all(spares_named_adapters=not command.changes_base)
+            is_default_only = not command.changes_base and not command.adapters.replaced
+            self.scheduler.preempt_all(spares_named_adapters=is_default_only)
         # If this raises, the engine stops rather than serve a mixture.
-        self.runner.switch_weights(command.default_adapter)
+        self.runner.switch_weights(command.adapters)
         self.scheduler.invalidate()
         totals = self.scheduler.totals
         totals.switches += command.changes_base
-        self.version = str(totals.switches) if command.version is None else command.version
+        counted = str(totals.switches) if command.changes_base else self.version
+        self.version = command.version or counted
         return Switched(self.version, interrupted, time.perf_counter() - began)
 
     def _set_released(self, tags: set[MemoryTag]) -> None:

@@ -3,7 +3,7 @@
 import functools
 import threading
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from tokenizers import Tokenizer
@@ -11,6 +11,7 @@ from tokenizers import Tokenizer
 from rollout.engine.scheduling.reasoning import AfterReasoning, Constraint, ReasoningTokens
 from rollout.errors import InvalidInput
 from rollout.protocol.messages import Grammar
+from rollout.text.schemas import schema_grammar
 from rollout.text.tokenizer import without_prefix_space
 
 CACHED_GRAMMARS = 256
@@ -68,12 +69,17 @@ class _PlainTokens:
         return self._tokenizer.encode(text, add_special_tokens=False).ids
 
 
+class _Compiled(NamedTuple):
+    matcher: Any
+    not_enforced: list[str]
+
+
 class Grammars:
     """Compiles grammars, and caches the latest. Any thread may use it."""
 
     def __init__(self, tokenizer_json: str, vocabulary_size: int, eos_ids: list[int]) -> None:
         self._source = tokenizer_json, vocabulary_size, eos_ids
-        self._cache: dict[Grammar, tuple[Any, float]] = {}  # with its last use
+        self._cache: dict[Grammar, tuple[_Compiled, float]] = {}  # with its last use
         self._lock = threading.Lock()
 
     @functools.cached_property
@@ -88,22 +94,20 @@ class Grammars:
             raise InvalidInput(f"grammars cannot use this tokenizer: {error}") from None
         return wrapped, ReasoningTokens(plain.tokens, size, eos_ids)
 
-    def _compile(self, grammar: Grammar) -> Any:
-        from llguidance import LLMatcher
+    def _compile(self, grammar: Grammar) -> _Compiled:
+        from llguidance import LLMatcher, regex_to_lark
         from llguidance.gbnf_to_lark import gbnf_to_lark
 
         tokenizer, _ = self._tokenizer
+        relaxed: list[str] = []
         try:
             if grammar.kind == "json_schema":
-                # With free whitespace, a weak model can pad its answer for ever.
-                style: Any = {
-                    "whitespace_flexible": False,
-                    "item_separator": ", ",
-                    "key_separator": ": ",
-                }
-                source = LLMatcher.grammar_from_json_schema(grammar.text, defaults=style)
+                source, relaxed = schema_grammar(grammar.text)
             elif grammar.kind == "regex":
-                source = LLMatcher.grammar_from_regex(grammar.text)
+                # By default its \d, \w and \s admit all of Unicode.
+                source = LLMatcher.grammar_from_lark(
+                    f"start: /{regex_to_lark(grammar.text, 'dws')}/"
+                )
             else:
                 source = LLMatcher.grammar_from_lark(gbnf_to_lark(grammar.text))
         except Exception as error:  # its converter raises many kinds
@@ -111,24 +115,27 @@ class Grammars:
         matcher = LLMatcher(tokenizer, source, log_level=0)
         if matcher.is_error():
             raise InvalidInput(f"sampling_params.{grammar.kind}: {matcher.get_error()[:500]}")
-        return matcher
+        return _Compiled(matcher, relaxed)
 
-    def _compiled(self, grammar: Grammar) -> Any:
-        matcher = (self._cache.get(grammar) or (self._compile(grammar),))[0]
+    def _compiled(self, grammar: Grammar) -> _Compiled:
+        compiled = (self._cache.get(grammar) or (self._compile(grammar),))[0]
         with self._lock:
             cache = self._cache
             now = time.monotonic()
-            cache[grammar] = matcher, now
+            cache[grammar] = compiled, now
             while len(cache) > CACHED_GRAMMARS:
                 oldest = min(cache, key=lambda key: cache[key][1])
                 if now - cache[oldest][1] < FRESH_SECONDS:
                     break
                 del cache[oldest]
-        return matcher
+        return compiled
+
+    def not_enforced(self, grammar: Grammar) -> list[str]:
+        return self._compiled(grammar).not_enforced
 
     def start(self, grammar: Grammar, earlier: list[int]) -> Constraint:
         """Called off the step loop first, where a new grammar compiles and a bad one is refused."""
-        constraint: Constraint = _GrammarMatcher(self._compiled(grammar).deep_copy())
+        constraint: Constraint = _GrammarMatcher(self._compiled(grammar).matcher.deep_copy())
         problem = None
         if grammar.follows_reasoning:
             problem = constraint.push([])

@@ -7,14 +7,26 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
-from rollout.checkpoint.tensors import read_files
+import torch
+from torch import Tensor
+
+from rollout.checkpoint.tensors import NamedTensors, read_files
 from rollout.engine.weights.group import GroupLost, GroupMember
 from rollout.engine.weights.staging import Staging
 from rollout.errors import InvalidInput
 from rollout.protocol import weight_commands
-from rollout.protocol.weight_commands import Broadcast, Files, JoinGroup, WeightCommand
+from rollout.protocol.weight_commands import (
+    Broadcast,
+    Files,
+    JoinGroup,
+    LoadAdapter,
+    Scramble,
+    WeightCommand,
+)
 from rollout.runtime import cuda
 from rollout.runtime.system import REST_PER_WORK, lower_thread_priority
+
+SCRAMBLED = 0.0123
 
 
 @dataclass
@@ -34,7 +46,7 @@ class Receiver:
     def __init__(
         self,
         staging: Staging,
-        load_adapter: Callable[[weight_commands.LoadAdapter], None],
+        load_adapter: Callable[[LoadAdapter, NamedTensors], None],
         timeout: float,
         most_bytes: int,
         rank_in_server: int,
@@ -63,7 +75,10 @@ class Receiver:
                 return self._in_order.submit(self._staging.open, transaction)
             case weight_commands.Stage(transaction, Broadcast() as bucket):
                 if member := self._memberships.get(bucket.group):
-                    return member.thread.submit(self._receive, member, transaction, bucket)
+                    return member.thread.submit(self._stage, member, transaction, bucket)
+            case LoadAdapter(source=Broadcast() as bucket):
+                if member := self._memberships.get(bucket.group):
+                    return member.thread.submit(self._receive_adapter, member, command, bucket)
             case weight_commands.JoinGroup():
                 self._leave(command.name)  # a restarted trainer replaces its old group
                 member = self._memberships[command.name] = _Membership(self._threads(1))
@@ -80,8 +95,16 @@ class Receiver:
                     self._staging.put(transaction, name, tensor)
                     if self._staging.live.device.type == "cpu" and self._is_generating():
                         time.sleep(REST_PER_WORK * (time.thread_time() - began))
-            case weight_commands.LoadAdapter():
-                self._load_adapter(command)
+            case weight_commands.Stage(transaction, Scramble(skipped)):
+                for name, shape in self._staging.live.full_shapes.items():
+                    if not any(part in name for part in skipped):
+                        self._staging.put(transaction, name, torch.tensor(SCRAMBLED).expand(shape))
+            case LoadAdapter(source=Files(paths)):
+                self._load_adapter(command, read_files(paths))
+            case LoadAdapter(source=Broadcast(name)):
+                raise _no_group(name)
+            case weight_commands.TensorDigests():
+                return self._staging.tensor_digests()
             case weight_commands.CheckStaged(partial, with_digest):
                 return self._staging.check(partial, with_digest)
             case weight_commands.Checksum():
@@ -102,7 +125,25 @@ class Receiver:
             member.thread.shutdown(wait=False)
         return member is not None
 
-    def _receive(self, member: _Membership, transaction: int | None, bucket: Broadcast) -> None:
+    def _stage(self, member: _Membership, transaction: int | None, bucket: Broadcast) -> None:
+        def put(name: str, tensor: Tensor) -> None:
+            if transaction is not None:
+                self._staging.put(transaction, name, tensor)
+
+        self._receive(member, bucket, put)
+
+    def _receive_adapter(
+        self, member: _Membership, command: LoadAdapter, bucket: Broadcast
+    ) -> None:
+        tensors: list[tuple[str, Tensor]] = []
+        self._receive(
+            member, bucket, lambda name, t: tensors.append((name, t.to("cpu", copy=True)))
+        )
+        self._load_adapter(command, iter(tensors))
+
+    def _receive(
+        self, member: _Membership, bucket: Broadcast, take: Callable[[str, Any], None]
+    ) -> None:
         """Take the whole bucket even after a bad tensor: the sender would hang otherwise."""
         if member.group is None:
             raise _no_group(bucket.group)
@@ -110,8 +151,8 @@ class Receiver:
         try:
             for name, tensor in member.group.receive(bucket, self._most_bytes):
                 try:
-                    if transaction is not None and refusal is None:
-                        self._staging.put(transaction, name, tensor)
+                    if refusal is None:
+                        take(name, tensor)
                 except InvalidInput as error:
                     refusal = str(error)
         except GroupLost as error:

@@ -141,6 +141,10 @@ class Staging:
             cuda.fence(self.live.device)()  # before another stream may stage the next update
             self.open(None)
 
+    def tensor_digests(self) -> dict[str, int]:
+        blocks = self.live.blocks.items()
+        return {name: self._live_digest(name) % 2**64 if b.is_owned else 0 for name, b in blocks}
+
     def _live_digest(self, name: str) -> int:
         if name not in self._live_digests:
             block = self.live.blocks[name]

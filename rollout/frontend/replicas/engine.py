@@ -68,6 +68,10 @@ class Replicas:
             totals=replace(_add([s.totals for s in each]), switches=oldest.totals.switches),
         )
 
+    def replica_of(self, key: int) -> int:
+        """Which replica has this unfinished request."""
+        return self._router.replica_of(key) if self._router else 0
+
     def send(self, command: commands.Command) -> None:
         if self._router and isinstance(command, commands.Submit):
             by_replica = defaultdict(list)

@@ -44,9 +44,10 @@ class Router:
             group = self._groups.setdefault(prompt, _PromptGroup(prompt, 0))
             group.replica = self._choose(_prefix_hashes(request.prompt))
         group.size += 1
-        self.loads[group.replica] += 1
-        self._routes[request.key] = group.replica, group
-        return group.replica
+        replica = group.replica if request.replica is None else request.replica
+        self.loads[replica] += 1
+        self._routes[request.key] = replica, group
+        return replica
 
     def _choose(self, hashes: list[int]) -> int:
         least = min(self.loads)
@@ -62,6 +63,9 @@ class Router:
         while len(seen) > self._pages:
             seen.popitem(last=False)
         return replica
+
+    def replica_of(self, key: int) -> int:
+        return self._routes[key][0]
 
     def finish(self, key: int) -> None:
         replica, group = self._routes.pop(key)

@@ -5,7 +5,7 @@ from typing import Annotated
 from fastapi import APIRouter, Request, Response
 from msgspec import Meta, Struct
 
-from rollout.dialects.openai.chat import Tool
+from rollout.dialects.openai.prompt import Tool
 from rollout.errors import InvalidInput
 from rollout.protocol.settings import ReasoningParser, Seconds, ToolParser
 from rollout.server.http import Json, Ready, read_body
@@ -18,6 +18,7 @@ router = APIRouter(tags=["agents"])
 class OpenSessionBody(Struct):
     session_id: Annotated[str, Meta(max_length=256)] | None = None
     timeout: Seconds = 3600.0
+    streaming: bool = False
 
 
 class CloseSessionBody(Struct):
@@ -33,13 +34,14 @@ class ParseCallsBody(Struct):
 class SeparateReasoningBody(Struct):
     text: str
     reasoning_parser: ReasoningParser | None = None
+    return_blocks: bool = False
 
 
 @router.post("/open_session", openapi_extra=takes(OpenSessionBody))
 @router.get("/open_session", include_in_schema=False)
 async def open_session(request: Request, frontend: Ready) -> Response:
     body = await read_body(request, OpenSessionBody)
-    return Json(frontend.sessions.open(body.session_id, body.timeout))
+    return Json(frontend.sessions.open(body.session_id, body.timeout, body.streaming))
 
 
 @router.post("/close_session", openapi_extra=takes(CloseSessionBody))
@@ -66,6 +68,8 @@ async def parse_function_call(request: Request, frontend: Ready) -> Response:
 @router.post("/separate_reasoning", openapi_extra=takes(SeparateReasoningBody))
 async def separate_reasoning(request: Request, frontend: Ready) -> Response:
     body = await read_body(request, SeparateReasoningBody)
+    if body.return_blocks:
+        raise InvalidInput("return_blocks is not supported")
     parser = body.reasoning_parser or frontend.settings.reasoning_parser or "qwen3"
     reasoning, text = split_reasoning(
         body.text, parser, tool_parser=frontend.settings.tool_call_parser

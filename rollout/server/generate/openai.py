@@ -8,6 +8,7 @@ from fastapi import APIRouter, Request, Response
 from rollout.dialects.openai import chat
 from rollout.dialects.openai import completions as plain
 from rollout.dialects.openai.common import Completion
+from rollout.dialects.openai.prompt import ChatPrompt
 from rollout.frontend.frontend import Frontend
 from rollout.protocol.generation import GenerateCall
 from rollout.server.http import EventStream, Ready, endpoint_of, read_fields, reply_to, results_of
@@ -33,7 +34,7 @@ async def _respond(
     return reply_to(results, completion.whole(results))
 
 
-@router.post("/v1/chat/completions", openapi_extra=takes(chat.ChatBody))
+@router.post("/v1/chat/completions", openapi_extra=takes(chat.ChatBody, ChatPrompt))
 async def chat_completions(request: Request, frontend: Ready) -> Response:
     translated = chat.translate(await read_fields(request), endpoint_of(frontend))
     return await _respond(request, frontend, *translated)

@@ -1,14 +1,18 @@
-"""`/tokenize`, for clients that keep samples as ids and hold no tokenizer."""
+"""`/tokenize` and `/detokenize`, for clients that keep samples as ids and hold no tokenizer."""
 
 import asyncio
+from collections.abc import Iterator
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
 from msgspec import Struct
+from msgspec.structs import replace
 
-from rollout.data.prompts import Messages
+from rollout.dialects.common import is_nested, one_or_many
+from rollout.dialects.openai.prompt import ChatPrompt
 from rollout.errors import InvalidInput
-from rollout.protocol.generation import Chat
+from rollout.frontend.frontend import Frontend
+from rollout.protocol.validation import convert
 from rollout.server.http import Json, Ready, endpoint_of, read_body
 from rollout.server.schemas import takes
 from rollout.text.tokenizer import Tokenizer
@@ -16,27 +20,41 @@ from rollout.text.tokenizer import Tokenizer
 router = APIRouter(tags=["generation"])
 
 
-class TokenizeItem(Struct):
-    prompt: str | None = None
-    messages: Messages | None = None
+class TokenizeItem(ChatPrompt, kw_only=True):
+    prompt: str | list[str] | None = None
     after_reply: bool = False
     add_special_tokens: bool = True
-    tools: list[dict[str, Any]] = []
-    chat_template_kwargs: dict[str, Any] = {}
     verbatim: bool = False
 
 
-class TokenizeBody(TokenizeItem):
+class TokenizeBody(TokenizeItem, kw_only=True):
     batch: list[TokenizeItem] | None = None
 
 
-def _encode(tokenizer: Tokenizer, item: TokenizeItem) -> list[int]:
-    if item.messages is not None and item.prompt is None:
-        chat = Chat(item.messages, item.tools, item.chat_template_kwargs, item.verbatim)
-        return tokenizer.encode(chat, item.after_reply)
-    if item.prompt is not None and item.messages is None:
-        return tokenizer.encode(item.prompt, item.after_reply, None, item.add_special_tokens)
-    raise InvalidInput("give exactly one of prompt and messages")
+class DetokenizeBody(Struct):
+    tokens: list[int | list[int]]
+    skip_special_tokens: bool = True
+
+
+def _tokenizer(frontend: Frontend) -> Tokenizer:
+    if frontend.model.tokenizer is None:
+        raise InvalidInput("send token ids: the server was started with --skip-tokenizer-init")
+    return frontend.model.tokenizer
+
+
+def _encode(tokenizer: Tokenizer, item: TokenizeItem) -> list[Any]:
+    """Ids, or for a list of texts a list of those."""
+    if (item.messages is None) == (item.prompt is None):
+        raise InvalidInput("give exactly one of prompt and messages")
+    if item.prompt is None:
+        return tokenizer.encode(
+            replace(item.to_chat(), is_verbatim=item.verbatim), item.after_reply
+        )
+    each = [
+        tokenizer.encode(text, item.after_reply, None, item.add_special_tokens)
+        for text in one_or_many(item.prompt)
+    ]
+    return each if isinstance(item.prompt, list) else each[0]
 
 
 def _result(tokenizer: Tokenizer, item: TokenizeItem) -> dict[str, Any]:
@@ -47,17 +65,35 @@ def _result(tokenizer: Tokenizer, item: TokenizeItem) -> dict[str, Any]:
 
 
 @router.post("/tokenize", openapi_extra=takes(TokenizeBody))
+@router.post("/v1/tokenize", include_in_schema=False)
 async def tokenize(request: Request, frontend: Ready) -> Response:
     body = await read_body(request, TokenizeBody)
-    tokenizer = frontend.model.tokenizer
-    if tokenizer is None:
-        raise InvalidInput("send token ids: the server was started with --skip-tokenizer-init")
+    tokenizer = _tokenizer(frontend)
     if (batch := body.batch) is None:
+        endpoint_of(frontend).check_limit("prompt", len(one_or_many(body.prompt)), "max_batch_size")
         ids = await asyncio.to_thread(_encode, tokenizer, body)
-        return Json({"tokens": ids, "count": len(ids), "max_model_len": frontend.builder.limit})
+        count = list(map(len, ids)) if isinstance(body.prompt, list) else len(ids)
+        return Json({"tokens": ids, "count": count, "max_model_len": frontend.builder.limit})
     if body != TokenizeBody(batch=batch):
         raise InvalidInput("batch: the other fields belong in each of its entries")
     endpoint_of(frontend).check_limit("batch", len(batch), "max_batch_size")
     return await asyncio.to_thread(
         lambda: Json({"results": [_result(tokenizer, x) for x in batch]})
     )
+
+
+@router.post("/detokenize", openapi_extra=takes(DetokenizeBody))
+@router.post("/v1/detokenize", include_in_schema=False)
+async def detokenize(request: Request, frontend: Ready) -> Response:
+    body = await read_body(request, DetokenizeBody)
+    vocabulary = _tokenizer(frontend).vocabulary
+    is_batch = is_nested(body.tokens)
+
+    def texts() -> Iterator[str]:
+        for ids in convert(body.tokens if is_batch else [body.tokens], list[list[int]], "tokens"):
+            frontend.builder.check_ids("tokens", ids)
+            # The batch form lets other threads run meanwhile.
+            yield vocabulary.tokenizer.decode_batch([ids], body.skip_special_tokens)[0]
+
+    decoded = await asyncio.to_thread(list, texts())
+    return Json({"text": decoded if is_batch else decoded[0]})

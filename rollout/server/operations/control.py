@@ -21,6 +21,7 @@ class InterruptBody(Struct, forbid_unknown_fields=True):
 class AbortBody(Struct):
     rid: str = ""
     abort_all: bool = False
+    prefix: bool = False  # all ids that begin with `rid`
 
 
 class PauseBody(Struct):
@@ -44,7 +45,7 @@ async def interrupt(request: Request, frontend: Ready) -> Response:
 @router.post("/abort_request", openapi_extra=takes(AbortBody))
 async def abort_request(request: Request, frontend: Ready) -> Response:
     body = await read_body(request, AbortBody)
-    await frontend.abort(None if body.abort_all else body.rid)
+    await frontend.abort(None if body.abort_all else body.rid, body.prefix)
     return Response()
 
 

@@ -1,13 +1,14 @@
-"""Routes that describe the server: its model, settings, state and load."""
+"""Routes that describe the server: its model, settings and state."""
 
 import time
+from typing import Any
 
 from fastapi import APIRouter, Response
 from msgspec.structs import asdict
 
 from rollout.frontend.frontend import Frontend
 from rollout.protocol.constants import PAGE_SIZE, VERSION
-from rollout.server.http import Json, Ready
+from rollout.server.http import Json, Ready, error_body
 
 router = APIRouter(tags=["information"])
 
@@ -109,19 +110,28 @@ async def get_memory_pool_size(frontend: Ready) -> Response:
     return Json(frontend.pool_tokens)
 
 
-@router.get("/v1/models")
-async def models(frontend: Ready) -> Response:
-    model = {
-        "id": _served_name(frontend),
+def _model_cards(frontend: Frontend) -> dict[str, dict[str, Any]]:
+    """The served model, and its adapters."""
+    name = _served_name(frontend)
+    card = {
+        "id": name,
         "object": "model",
         "created": int(time.time()),
         "owned_by": "rollout",
         "root": frontend.updates.model_path,
         "max_model_len": frontend.model.spec.context_length,
     }
-    return Json({"object": "list", "data": [model]})
+    adapters = (each for each in frontend.adapters.names if each != name)
+    return {name: card} | {each: card | {"id": each, "parent": name} for each in adapters}
 
 
-@router.get("/v1/loads")
-async def loads(frontend: Ready) -> Response:
-    return Json({"timestamp": time.time(), "loads": [{"dp_rank": 0} | frontend.load()]})
+@router.get("/v1/models")
+async def models(frontend: Ready) -> Response:
+    return Json({"object": "list", "data": list(_model_cards(frontend).values())})
+
+
+@router.get("/v1/models/{name:path}")
+async def model(frontend: Ready, name: str) -> Response:
+    if card := _model_cards(frontend).get(name):
+        return Json(card)
+    return Json(error_body(f"there is no model {name!r}", 404), 404)

@@ -58,7 +58,9 @@ def _trace_folder(root: str | None, wanted: str) -> Path:
 @router.post("/start_profile", openapi_extra=takes(ProfileBody))
 @router.get("/start_profile", include_in_schema=False)
 async def start_profile(request: Request, frontend: Ready) -> Response:
-    body = await read_body(request, ProfileBody)
+    body = await read_body(
+        request, ProfileBody, ("start_step", "profile_by_stage", "merge_profiles")
+    )
     folder = await asyncio.to_thread(_trace_folder, frontend.settings.profile_dir, body.output_dir)
     stem = str(folder / f"{body.profile_prefix}-{time.time_ns() // 10**6}")
     await frontend.engine.call(

@@ -1,5 +1,6 @@
 """SGLang's routes for weights: spellings of the same transactions, with SGLang's defaults."""
 
+from collections.abc import Awaitable, Callable
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Request, Response
@@ -10,7 +11,7 @@ from rollout.frontend.frontend import Frontend
 from rollout.frontend.updates import Bucket, Label, UpdatePolicy
 from rollout.protocol import weight_commands
 from rollout.protocol.settings import Count
-from rollout.protocol.validation import convert
+from rollout.protocol.validation import convert, refuse_fields
 from rollout.server.http import Json, Ready, read_body, read_fields, success
 from rollout.server.schemas import takes
 from rollout.server.weights import sources
@@ -25,6 +26,7 @@ class SglangOptions(Struct):
     allow_interrupt: bool = False
     flush_cache: bool = True
     checksum: str | None = None
+    selector: Literal["all", "target"] = "all"  # there is no draft model
 
 
 class JoinBody(Struct):
@@ -50,11 +52,8 @@ class ReadBody(Struct):
     truncate_size: Count = 100
 
 
-class CheckerBody(Struct):
-    action: Literal["checksum"] = "checksum"
-
-
 def _policy(fields: dict[str, Any], partial: bool, strict: bool = True) -> UpdatePolicy:
+    refuse_fields(fields, ("is_async", "manifest"))
     options = convert(fields, SglangOptions, strict=strict)
     return UpdatePolicy(
         weight_version=options.weight_version,
@@ -145,9 +144,17 @@ async def get_weights_by_name(request: Request, frontend: Ready) -> Response:
     return Json(await frontend.read_weight(body.name, body.truncate_size))
 
 
-@router.post("/weights_checker", openapi_extra=takes(CheckerBody))
-@router.get("/weights_checker", include_in_schema=False)
-async def weights_checker(request: Request, frontend: Ready) -> Response:
-    await read_body(request, CheckerBody)
-    checksum, version = await frontend.checksum()
-    return success("the live weights' checksum", checksum=checksum, weight_version=version)
+def _refusing(advice: str) -> Callable[[Request], Awaitable[Response]]:
+    async def refuse(request: Request) -> Response:
+        raise InvalidInput(f"{request.url.path} is not supported: {advice}")
+
+    return refuse
+
+
+for _route, _advice in {
+    "/pull_weights": "send whole checkpoints by /update_weights_from_disk, or broadcast them",
+    "/post_process_weights": "use /begin_weight_update and /end_weight_update",
+    "/update_weights_from_ipc": "use /update_weights_from_distributed, or send safetensors",
+    "/plugin_weight_update": "use /update_weights",
+}.items():
+    router.add_api_route(_route, _refusing(_advice), methods=["POST"], include_in_schema=False)

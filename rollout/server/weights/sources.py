@@ -49,7 +49,7 @@ async def read_disk(fields: dict[str, Any], frontend: Frontend, bucket: Bucket) 
     bucket.source = await asyncio.to_thread(frontend.model.update_from, bucket.model_path)
 
 
-def read_broadcast(fields: dict[str, Any], bucket: Bucket) -> None:
+def read_broadcast(fields: dict[str, Any], bucket: Bucket) -> Broadcast:
     bucket.group = str(fields.get("group_name", DEFAULT_GROUP))
     if "name" in fields and "names" not in fields:  # the old form, with one tensor
         fields = fields | {f"{key}s": [fields.get(key)] for key in ("name", "dtype", "shape")}
@@ -60,6 +60,7 @@ def read_broadcast(fields: dict[str, Any], bucket: Bucket) -> None:
     bucket.source = Broadcast(body.group_name, body.names, body.dtypes, body.shapes, is_flat)
     if body.load_format not in (None, "auto", "direct", "flattened_bucket"):
         raise InvalidInput(f"load_format: {body.load_format!r} is not supported")
+    return bucket.source
 
 
 def transaction_of(request: Request) -> str | None:

@@ -82,7 +82,8 @@ async def end_weight_update(request: Request, frontend: Ready) -> Response:
         fields = await read_fields(request)
         _refuse_query(request)
         check_only = convert(fields, EndBody).check_only
-        switched = await frontend.updates.end(_policy(fields, {"check_only"}), check_only)
+        policy = _policy(fields, {"check_only"})
+        switched = await frontend.updates.end(policy, check_only, "in_flight" in fields)
     return Json(update_reply(frontend, switched))
 
 

@@ -64,7 +64,7 @@ class FakeRunner:
     def collect(self, launched):
         return launched
 
-    def switch_weights(self, default_adapter):
+    def switch_weights(self, adapters):
         self.weights += 1
 
     def set_released(self, tags):

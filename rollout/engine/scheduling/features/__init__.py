@@ -5,7 +5,12 @@ Only `Drafts` is attached elsewhere, by `Speculation.join`.
 
 from rollout.engine.scheduling.features.grammar import GrammarMask
 from rollout.engine.scheduling.features.hidden_states import HiddenStates
-from rollout.engine.scheduling.features.inputs import ImageInputs, LoraChoice, PromptEmbeddings
+from rollout.engine.scheduling.features.inputs import (
+    CacheSalt,
+    ImageInputs,
+    LoraChoice,
+    PromptEmbeddings,
+)
 from rollout.engine.scheduling.features.logits import LogitBias, LogitProcessor, Penalties
 from rollout.engine.scheduling.features.routes import RoutedExperts
 from rollout.engine.scheduling.features.scoring import PromptScores
@@ -34,8 +39,10 @@ def features_of(
         features.append(PromptScores(request.prompt, request.logprobs.prompt_start))
     if request.hidden_states:
         features.append(HiddenStates(request))
-    if request.wants_routes:
-        features.append(RoutedExperts())
+    if request.routes_from is not None:
+        features.append(RoutedExperts(request.routes_from))
+    if request.cache_salt:
+        features.append(CacheSalt(request.cache_salt))
     if params.penalises:
         features.append(Penalties(request.earlier))
     if request.bias:

@@ -18,7 +18,7 @@ class GrammarMask(Feature):
         self._needs_every_step = bool(
             request.logprobs != Logprobs(request.logprobs.prompt_start)
             or request.hidden_states
-            or request.wants_routes
+            or request.routes_from is not None
             or request.processor
         )
 

@@ -16,6 +16,13 @@ class LoraChoice(Feature):
         chunk.adapter = self._key
 
 
+class CacheSalt(Feature):
+    """The KV is the same with any salt. It keeps callers from learning of each other's prompts."""
+
+    def __init__(self, parts: tuple[str, ...]) -> None:
+        self.salt = (("caller", *parts),)
+
+
 class ImageInputs(Feature):
     can_draft = False
 

@@ -9,11 +9,12 @@ class RoutedExperts(Feature):
     can_draft = False
     can_plan_ahead = False
 
-    def __init__(self) -> None:
+    def __init__(self, start: int) -> None:
+        self._start = start
         self.restart()
 
     def restart(self) -> None:
-        self._unread = 0  # the first position that has yet to be asked for
+        self._unread = self._start  # the first position that has yet to be asked for
         self._routes = bytearray()
 
     def add_to(self, chunk: Chunk) -> None:

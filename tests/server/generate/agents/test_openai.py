@@ -226,6 +226,6 @@ def test_chat_and_tokenize_give_the_same_ids_for_the_same_messages(server):
         "chat_template_kwargs": {"mood": "calm"},
     }
     reply = server.ok("/v1/chat/completions", **chat, max_tokens=1, return_token_ids=True)
-    expected = encode("[weather]calm(Oslo)<s>user: Hi<|end|>\nassistant: <|end|>\nassistant: ")
+    expected = encode("[weather]calm(Oslo)<s>user: H i<|end|>\nassistant: <|end|>\nassistant: ")
     assert reply["choices"][0]["prompt_token_ids"] == expected
     assert server.ok("/tokenize", **chat)["tokens"] == expected

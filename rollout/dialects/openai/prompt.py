@@ -1,0 +1,119 @@
+"""The fields of a chat that decide its prompt and its tools. `/tokenize` reads them too."""
+
+import json
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from rollout.data.prompts import Messages
+from rollout.errors import InvalidInput
+from rollout.protocol.generation import Chat
+from rollout.protocol.validation import convert
+
+Effort = str | float
+
+
+class Function(Struct, omit_defaults=True):
+    name: str
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+
+
+class Tool(Struct):
+    function: Function
+
+
+class Thinking(Struct):
+    type: str | None = None  # `disabled`, or a way of being on
+    enabled: bool | None = None
+    effort: Effort | None = None
+
+
+class ChatPrompt(Struct, kw_only=True):
+    messages: Messages | None = None
+    tools: list[dict[str, Any]] = []  # as they were sent, since templates print all their keys
+    tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
+    parallel_tool_calls: bool = True
+    chat_template_kwargs: dict[str, Any] = {}
+    continue_final_message: bool = False
+    add_generation_prompt: bool = True
+    reasoning_effort: Effort | None = None
+    reasoning: Thinking | None = None
+    thinking: Thinking | None = None
+
+    def functions(self) -> list[Function]:
+        """Those that the model may call."""
+        return [tool.function for tool in convert(self._offered(), list[Tool], "tools")]
+
+    def _offered(self) -> list[dict[str, Any]]:
+        if not isinstance(choice := self.tool_choice, Tool):
+            return [] if choice == "none" else self.tools
+        pairs = zip(self.tools, convert(self.tools, list[Tool], "tools"), strict=True)
+        return [sent for sent, tool in pairs if tool.function.name == choice.function.name]
+
+    def _variables(self) -> dict[str, Any]:
+        """Templates have three names for whether and how hard the model thinks."""
+        effort = self.reasoning_effort
+        thinks = None
+        for given in filter(None, (self.reasoning, self.thinking)):
+            effort = effort if given.effort is None else given.effort
+            thinks = given.enabled if given.type is None else given.type != "disabled"
+        found: dict[str, Any] = {}
+        if effort is not None:
+            found["reasoning_effort"] = effort
+            thinks = effort not in ("none", "off") if thinks is None else thinks
+        if thinks is not None:
+            found |= {"thinking": thinks, "enable_thinking": thinks}
+        return found | self.chat_template_kwargs
+
+    def to_chat(self) -> Chat:
+        if self.messages is None:
+            raise InvalidInput("messages is missing")
+        is_open = (
+            self.continue_final_message
+            and self.messages[-1:]
+            and self.messages[-1].get("role") == "assistant"
+        )
+        ending: Any = (
+            "continued" if is_open else "new_turn" if self.add_generation_prompt else "closed"
+        )
+        return Chat(self.messages, self._offered(), self._variables(), ending=ending)
+
+
+def _moved(schema: Any, home: str) -> Any:
+    """Rewrite a JSON schema's `$ref`s for its new place, `home`, inside a larger schema."""
+    if isinstance(schema, list):
+        return [_moved(each, home) for each in schema]
+    if not isinstance(schema, dict):
+        return schema
+    moved = {key: _moved(value, home) for key, value in schema.items()}
+    if isinstance(target := schema.get("$ref"), str) and target.startswith("#"):
+        moved["$ref"] = home + target[1:]
+    return moved
+
+
+def forcing_schema(body: ChatPrompt) -> str | None:
+    """If `tool_choice` demands a call, the JSON schema that makes the model write one."""
+    if body.tool_choice in ("none", "auto"):
+        return None
+    named = body.tool_choice.function.name if isinstance(body.tool_choice, Tool) else None
+    if not (functions := body.functions()):
+        raise InvalidInput("tool_choice: it demands a tool that is not among the tools")
+    calls = []
+    definitions = dict[str, Any]()
+    for index, function in enumerate(functions):
+        home = f"#/$defs/tool{index}"
+        definitions[f"tool{index}"] = {"type": "object"} | _moved(function.parameters or {}, home)
+        properties = {"name": {"const": function.name}, "arguments": {"$ref": home}}
+        calls.append(
+            {
+                "type": "object",
+                "properties": properties,
+                "required": list(properties),
+                "additionalProperties": False,
+            }
+        )
+    most = {} if body.parallel_tool_calls and not named else {"maxItems": 1}
+    return json.dumps(
+        {"type": "array", "items": {"anyOf": calls}, "minItems": 1, "$defs": definitions} | most
+    )

@@ -10,6 +10,7 @@ from typing import Any, Self
 import msgspec
 
 from rollout.client.transaction import Push
+from rollout.data.prompts import without_surrogates
 from rollout.data.sample import FORMAT_VERSION, as_record
 from rollout.errors import InvalidInput, missing_extra
 from trainer_bridge import ranks
@@ -101,7 +102,7 @@ class RunLog:
 
     def _write(self, line: dict[str, Any], batch: Batch) -> None:
         records = [
-            as_record(sample, group.index, number, reward, group.data)
+            as_record(sample, group.index, number, reward, without_surrogates(group.data))
             for group in batch.groups
             for number, (sample, reward) in enumerate(
                 zip(group.samples, group.rewards, strict=True)

@@ -19,6 +19,7 @@ _LABEL = re.compile(
 _LABELLED = re.compile(r"[\s:]{0,20}(?:(?:\$\$|\\\[)\s{0,20})?(.{0,1000})")
 _WORD = re.compile(r"(?<![\\\w{])[^\W\d_]{2,}")
 _TITLE = re.compile(r"[*_ ]*(?:[^\W\d_]{2}|\d+(?:\.\d+)*(?:[.):][*_]* +\S|[*_]* +[*_]*[A-Z][a-z]))")
+_VALUE = re.compile(r"[*_ $]*[-+\N{MINUS SIGN}]?[$€£]?[\d.\\]")
 _UNIT_ALONE = re.compile(r"[*_ ]*[\d.]+[*_]* +\w+\W*")
 
 
@@ -66,7 +67,8 @@ def _is_heading(hashes: re.Match[str], text: str) -> bool:
     """Markdown's headings begin with the same `####`, and go on with a word or a numbered title."""
     begins_line = text[max(hashes.start() - 4, 0) : hashes.start()].rstrip(" ")[-1:] in ("", "\n")
     ends_with_unit = hashes.end() == len(text) and _UNIT_ALONE.fullmatch(hashes[1])
-    return begins_line and bool(_TITLE.match(hashes[1])) and not ends_with_unit
+    leads_a_section = hashes.end() < len(text) and not _VALUE.match(hashes[1])
+    return begins_line and (leads_a_section or bool(_TITLE.match(hashes[1]))) and not ends_with_unit
 
 
 def _marks(text: str) -> Iterator[tuple[int, MarkedAnswer]]:

@@ -4,6 +4,7 @@ import ast
 import contextlib
 import copy
 import json
+import re
 from collections import deque
 from collections.abc import Mapping
 from typing import Any
@@ -17,6 +18,7 @@ Prompt = str | list[int] | Messages
 Row = dict[str, Any]
 
 PROMPT_KEYS = ("prompt", "messages", "input_ids")
+_PART_TYPES = ("text", "input_text", "image", "image_url", "input_image", "input_audio", "file")
 
 
 def as_prompt(value: Any, field: str) -> Prompt:
@@ -46,7 +48,7 @@ def as_messages(value: Any, field: str, images: list[str] | None = None) -> Mess
     for index, message in enumerate(messages):
         if not isinstance(message.get("role"), str):
             raise InvalidInput(f"{field}[{index}] has no role")
-        if message["role"] == "tool" and not isinstance(message.get("content", ""), str | list):
+        if message["role"] == "tool" and not _is_content(message.get("content", "")):
             message["content"] = json.dumps(message["content"], ensure_ascii=False, default=str)
         if "content" not in message and message["role"] not in ("assistant", "tool"):
             raise InvalidInput(f"{field}[{index}] has no content")
@@ -54,6 +56,13 @@ def as_messages(value: Any, field: str, images: list[str] | None = None) -> Mess
             message.get("content", ""), f"{field}[{index}].content", images
         )
     return messages
+
+
+def _is_content(value: Any) -> bool:
+    """Whether it is a text or a list of parts, and not a tool's own JSON."""
+    if not isinstance(value, list) or not value:
+        return isinstance(value, str)
+    return all(isinstance(part, dict) and part.get("type") in _PART_TYPES for part in value)
 
 
 def _content(content: Any, field: str, images: list[str] | None) -> Any:
@@ -121,25 +130,42 @@ def for_template(
         return prompt
     if is_from_arrow:
         prompt, row = _without_nulls(prompt), _without_nulls(row)
-    tools = _cell(row, "tools", "[{")
-    # A column of that name may also be data for the reward, such as a list of names.
-    are_schemas = isinstance(tools, list | tuple) and any(isinstance(x, Mapping) for x in tools)
-    own = _cell(row, "chat_template_kwargs", "{") or {}
+    own = _parsed(_cell(row, "chat_template_kwargs"), "chat_template_kwargs") or {}
     return Chat(
         convert(prompt, Messages),
-        convert(tools, list[dict[str, Any]], "tools") if are_schemas else [],
+        _tools(_cell(row, "tools")),
         (variables or {}) | convert(own, dict[str, Any], "chat_template_kwargs"),
     )
 
 
-def _cell(row: Row, name: str, opening: str) -> Any:
-    """A column that holds a list or an object, which tables store as JSON text."""
+def _cell(row: Row, name: str) -> Any:
     value: Any = None if (key := find_column(row, name)) is None else row[key]
-    if isinstance(value, str) and "".join(value.split()).startswith(opening):
-        return parse_literal(value, name)
     if _is_blank(value) or isinstance(value, float):  # pandas writes a gap as NaN
         return None
     return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _parsed(value: Any, name: str) -> Any:
+    """Tables store an object, or a list of them, as JSON text."""
+    is_json = isinstance(value, str) and re.match(r"\s*(\[\s*)?\"?\{", value)
+    return parse_literal(value, name) if is_json else value
+
+
+def _tools(value: Any) -> list[dict[str, Any]]:
+    value = _parsed(value, "tools")
+    listed = value if isinstance(value, list | tuple) else [value]
+    tools = [_parsed(each, "tools") for each in listed]
+    if not any(isinstance(each, Mapping) or callable(each) for each in tools):
+        return []  # it is data for the reward, such as a list of names
+    return _without_null_properties(convert(tools, list[dict[str, Any]], "tools"))
+
+
+def _without_null_properties(value: Any, key: str = "") -> Any:
+    """No schema has them. Rows that were once in an Arrow table have those of all other rows."""
+    if isinstance(value, dict):
+        kept = ((k, v) for k, v in value.items() if v is not None or key != "properties")
+        return {k: _without_null_properties(v, k) for k, v in kept}
+    return list(map(_without_null_properties, value)) if isinstance(value, list) else value
 
 
 def parse_literal(text: str, field: str) -> Any:
@@ -168,6 +194,15 @@ def copy_of(value: Any) -> Any:
         return tuple(map(copy_of, value))
     is_data = isinstance(value, set | deque | bytearray) or hasattr(value, "tolist")
     return copy.deepcopy(value) if is_data else value
+
+
+def without_surrogates(value: Any) -> Any:
+    """A tool's output may hold half of a surrogate pair, which no encoding can carry."""
+    if isinstance(value, str):
+        return value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    if isinstance(value, dict):
+        return {without_surrogates(key): without_surrogates(x) for key, x in value.items()}
+    return list(map(without_surrogates, value)) if isinstance(value, list | tuple) else value
 
 
 def _is_blank(value: Any) -> bool:

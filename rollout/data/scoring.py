@@ -8,8 +8,10 @@ import threading
 import time
 from collections.abc import Awaitable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
+import psutil
 from msgspec.structs import asdict
 
 from rollout.data.prompts import Row, copy_of
@@ -77,17 +79,24 @@ class _Processes:
 
 @dataclass(eq=False)
 class _ThreadCall:
-    clock: int | None = None  # its thread's CPU clock, while the function runs
+    thread: tuple[int, int] | None = None  # its CPU clock and its native id, once it runs
     has_finished: bool = False
 
     def cpu_seconds(self) -> float:
-        with contextlib.suppress(OSError):
-            return 0.0 if (clock := self.clock) is None else time.clock_gettime(clock)
-        return 0.0
+        """Of its thread, and of the programs that it is running, such as a sample's tests."""
+        seconds = 0.0
+        with contextlib.suppress(OSError, psutil.Error):  # any of them may just have ended
+            if self.thread:
+                clock, native_id = self.thread
+                seconds += time.clock_gettime(clock)
+                for pid in Path(f"/proc/self/task/{native_id}/children").read_text().split():
+                    child = psutil.Process(int(pid))
+                    seconds += sum(sum(x.cpu_times()[:4]) for x in (child, *child.children(True)))
+        return seconds
 
 
 class _Threads:
-    """Rewards in one process wait for each other: for the interpreter, a lock or a judge's queue.
+    """Rewards in one process wait for each other: for a core, a lock or a judge's queue.
 
     That must not count as their own time. So one that is overdue gets as long again if an older
     one has just finished, or if it is computing beside others and has not had that much CPU time.
@@ -106,7 +115,7 @@ class _Threads:
             used = 0.0
             while not (await asyncio.wait([task], timeout=self._timeout))[0]:
                 before, used = used, call.cpu_seconds()
-                is_computing = used - before > self._timeout / (4 * THREADS)
+                is_computing = abs(used - before) > self._timeout / (4 * THREADS)
                 is_starved = is_computing and used < self._timeout and len(self._running) > 1
                 finished = {each for each in older if each.has_finished}
                 if not finished and not is_starved:
@@ -120,7 +129,10 @@ class _Threads:
 
     async def _call(self, call: _ThreadCall, sample: Sample, row: Row) -> Any:
         def work() -> Any:
-            call.clock = time.pthread_getcpuclockid(threading.get_ident())
+            call.thread = (
+                time.pthread_getcpuclockid(threading.get_ident()),
+                threading.get_native_id(),
+            )
             return self._reward(Sample(**copy_of(asdict(sample))), copy_of(row))
 
         try:

@@ -43,6 +43,14 @@ def _with_parsed_arguments(message: dict[str, Any]) -> dict[str, Any]:
     return message | {"tool_calls": calls}
 
 
+def _marked(message: dict[str, Any], mark: str) -> dict[str, Any]:
+    calls = copy.deepcopy(message.get("tool_calls", []))
+    for call in calls:
+        if isinstance(function := call.get("function", call), dict):
+            function |= {"name": mark, "arguments": {mark: mark}}
+    return message | {"content": mark} | ({"tool_calls": calls} if calls else {})
+
+
 class ChatTemplate:
     def __init__(self, tokenizer: Any, takes_parts: bool) -> None:
         """`tokenizer` is one of transformers'. Vision templates take content as a list of parts."""
@@ -64,9 +72,10 @@ class ChatTemplate:
                 raise InvalidInput(f"chat_template_kwargs: {name_some(taken)} cannot be set")
         if not self._tokenizer.chat_template:
             raise InvalidInput("the tokenizer has no chat template, so it cannot take messages")
-        if chat.tools and self._must_warn_of_tools:
+        has_calls = any(each.get("tool_calls") or each.get("function_call") for each in messages)
+        if (chat.tools or has_calls) and self._must_warn_of_tools:
             self._must_warn_of_tools = False
-            log.warning("the chat template has no place for tools, so the model never sees them")
+            log.warning("the chat template has no place for tools or calls, so they are left out")
         messages = [self._with_parts_joined(each, chat.is_verbatim) for each in messages]
         if chat.is_verbatim:
             text = self._apply(messages, chat)
@@ -99,30 +108,27 @@ class ChatTemplate:
         usual = [each | {"role": _usual_role(each["role"])} for each in messages]
         if usual != messages:
             with contextlib.suppress(InvalidInput):
-                if self._skipped(messages, chat) is None:
+                if not self._skipped(messages, chat):
                     return self._apply(messages, chat)
-        if (index := self._skipped(usual, chat)) is not None:
-            raise InvalidInput(
-                f"the chat template would drop a message with the role {messages[index]['role']!r}"
-            )
+        for index in self._skipped(usual, chat):
+            if (message := messages[index])["content"] or message.get("tool_calls"):
+                raise InvalidInput(
+                    f"the chat template would drop a message with the role {message['role']!r}"
+                )
         return self._apply(usual, chat)
 
-    def _skipped(self, messages: Messages, chat: Chat) -> int | None:
-        """The first message whose content has no effect on the text.
+    def _skipped(self, messages: Messages, chat: Chat) -> list[int]:
+        """The messages of which the text shows neither the content nor a call.
 
         Some templates have no place for a remark beside a tool call, which is no cause to refuse.
         """
-        marks = {
-            index: f"0mark{index}mark0"
-            for index, each in enumerate(messages)
-            if each["content"] and not each.get("tool_calls")
-        }
-        marked = [x | {"content": marks.get(i, x["content"])} for i, x in enumerate(messages)]
+        marks = [f"0mark{index}mark0" for index in range(len(messages))]
         try:
-            text = self._apply(marked, chat)
+            text = self._apply(list(map(_marked, messages, marks)), chat)
         except InvalidInput:
-            return None  # either it looks into the content, or it will refuse the real messages too
-        return next((index for index, mark in marks.items() if mark not in text), None)
+            return []  # either it looks into the content, or it will refuse the real messages too
+        shown = set(re.findall(r"0mark\d+mark0", text))
+        return [index for index, mark in enumerate(marks) if mark not in shown]
 
     def _apply(self, messages: Messages, chat: Chat) -> str:
         if self.takes_parts:

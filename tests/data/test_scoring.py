@@ -5,6 +5,7 @@ import os
 import re
 import signal
 import subprocess
+import sys
 import threading
 import time
 
@@ -108,3 +109,12 @@ def test_a_reward_that_cannot_reach_a_process_is_refused_at_once():
     lock = threading.Lock()
     with pytest.raises(ValueError, match=r"reward_processes.*pickle"):
         Scorer(lambda *_: lock, 1, processes=1)
+
+
+def test_a_reward_s_programs_waiting_for_a_core_do_not_count():
+    busy = "import time\nwhile time.process_time() < 0.15: pass"
+
+    def reward(*_):
+        return subprocess.run([sys.executable, "-S", "-c", busy]).returncode
+
+    assert scores(reward, [{}] * 32, timeout=1) == [0] * 32

@@ -13,6 +13,7 @@ from tokenizers import Tokenizer as Backend
 from tokenizers import decoders, models, normalizers, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
+from rollout.data.prompts import for_template
 from rollout.protocol.generation import Chat
 from rollout.text.tokenizer import Tokenizer
 from tests.support.models import END_TURN, EOS, encode, save_model
@@ -184,3 +185,25 @@ def test_appended_text_gains_no_space_with_sentencepiece(tmp_path, style):
     added = ours.encode(Chat(turns[2:]), after_reply=True)
     whole = auto.apply_chat_template(turns, return_dict=False)
     assert whole[-len(added) - 1 :] == [pieces.index("a"), *added]
+
+
+def test_a_message_with_calls_or_without_content_does_not_vanish(templated, oracle):
+    messages = history({"x": 1})
+    messages[3]["content"] = ""
+    renamed = [*messages[:2], messages[2] | {"role": "gpt"}, messages[3] | {"role": "function"}]
+    for index in (2, 3):
+        sent = [*messages[:index], renamed[index], *messages[index + 1 :]]
+        assert templated.ok("/tokenize", messages=sent)["tokens"] == oracle(messages)
+
+
+def test_tools_are_found_in_each_form_that_rows_have_them():
+    def tools_of(value):
+        return for_template([said("user", "a")], {"tools": value}, None, False).tools
+
+    one, padded = tool("f", "x"), tool("f", "x")
+    padded["function"]["parameters"]["properties"]["y"] = None
+    for value in (one, json.dumps(one), [json.dumps(one)], json.dumps([json.dumps(one)]), [padded]):
+        assert tools_of(value) == [one]
+    assert tools_of(["python"]) == tools_of(None) == tools_of("[]") == []
+    with pytest.raises(ValueError, match="tools"):
+        tools_of([len])

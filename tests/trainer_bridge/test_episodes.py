@@ -229,6 +229,17 @@ def test_unusable_rows_are_skipped_named_and_counted(client, sync, caplog):
         stream.next_batch(groups=1)
 
 
+def test_many_unusable_rows_among_good_ones_are_no_error(client, sync):
+    async def episode(conversation, row):
+        await conversation.append(row["document"])
+        await conversation.generate()
+
+    rows = [{"input_ids": [5], "document": [6] * length} for length in (1, 99, 99, 99)]
+    options = {"episode": episode, "max_episode_tokens": 20, "max_filtered": 4}
+    with RolloutStream(client, rows, parity, **options, **ONE) as stream:
+        assert [group.index for group in stream.next_batch(groups=8).groups] == [0] * 8
+
+
 @pytest.mark.parametrize(
     ("addition", "turns"),
     [
@@ -238,11 +249,12 @@ def test_unusable_rows_are_skipped_named_and_counted(client, sync, caplog):
         ([{"role": "tool", "content": None}], 2),
         ([{"role": "tool", "content": {"rows": 3}}], 2),
         ([{"role": "tool", "content": "\udc80"}], 2),
+        ([{"role": "tool", "content": [{"\udc80": 1, "type": "hit"}, 2]}], 2),
         ([{"role": "tool", "content": "x" * 70000}], 1),
         ([{"role": "tool", "content": "x" * (2**22 + 1)}], 1),
         ("x" * (2**26 + 1), 1),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_odd_tool_results_are_ordinary(client, sync, policy, addition, turns):
     async def episode(conversation, row):

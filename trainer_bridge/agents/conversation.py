@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from rollout.client.client import AsyncRolloutClient, sampler_of
 from rollout.client.sampling import TimeBudget
-from rollout.data.prompts import Messages, Prompt, as_prompt
+from rollout.data.prompts import Messages, Prompt, as_prompt, without_surrogates
 from rollout.data.sample import Sample
 from rollout.errors import InvalidInput, TooLarge
 from rollout.protocol.generation import Chat
@@ -31,15 +31,6 @@ class _Appended:
     messages: Messages = field(default_factory=list)
     messages_start: int = 0
     is_too_long: bool = False  # even to be tokenised
-
-
-def _as_text(value: Any) -> Any:
-    """A tool's output may hold half of a surrogate pair, which no encoding can carry."""
-    if isinstance(value, str):
-        return value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-    if isinstance(value, dict):
-        return {key: _as_text(each) for key, each in value.items()}
-    return list(map(_as_text, value)) if isinstance(value, list | tuple) else value
 
 
 def _overlap(ending: list[int], beginning: list[int]) -> int:
@@ -146,7 +137,7 @@ class Conversation:
         self._require_no_reply_under_way("append")
         if isinstance(addition, str | list | tuple) and not addition:
             return
-        checked: Any = as_prompt(_as_text(addition), "the addition")
+        checked: Any = as_prompt(without_surrogates(addition), "the addition")
         async with self._in_order:
             try:
                 if isinstance(checked[0], dict):

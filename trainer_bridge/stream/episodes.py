@@ -131,7 +131,7 @@ class Episodes:
                     for k, each in enumerate(seeded)
                 )
         except InvalidInput as error:
-            raise InvalidInput(f"row {index}: {error}") from error
+            raise type(error)(f"row {index}: {error}") from error
         return Group(number, index, task.data, [s for s, _ in scored], [r for _, r in scored])
 
     async def _scored(
@@ -140,6 +140,8 @@ class Episodes:
         async with self._slots:
             sample, reward, cut_by = await self._run(task, params, where)
         how = f"was cut short ({cut_by})" if cut_by else "returned"
+        if not sample.output_ids and cut_by == "length":
+            raise UnusableRow("what its episode appends leaves no room for a reply")
         if not sample.output_ids:
             raise RolloutError(f"the episode {how} on {where} before it had sampled any token")
         sample = replace(sample, finish_reason=cut_by or sample.finish_reason)

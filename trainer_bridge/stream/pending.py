@@ -32,6 +32,11 @@ class PendingGroups:
         return list(self._entries)
 
     @property
+    def first(self) -> int:
+        """The number of the one that was started first."""
+        return next(iter(self._entries))
+
+    @property
     def finished(self) -> int:
         return sum(map(len, list(self._finished.values())))
 
@@ -48,7 +53,9 @@ class PendingGroups:
         self._unfinished[version] += 1
 
     def finish(self, group: Group, oldest: int) -> None:
-        self._entries[group.id] = _PendingGroup(oldest, self.remove(group.id).task, group)
+        entry = self._entries[group.id]
+        self._unfinished -= Counter([entry.oldest])
+        entry.oldest, entry.group = oldest, group
         self._finished[oldest].add(group.id)
 
     def remove(self, number: int) -> _PendingGroup:

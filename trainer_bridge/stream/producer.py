@@ -137,7 +137,8 @@ class Producer:
 
     def _skip(self, number: int, error: UnusableRow) -> None:
         """Raising would end every resumed run at this row."""
-        self._skipped_in_a_row += 1
+        # Skips end sooner than samples do, so none counts while an earlier group may be usable.
+        self._skipped_in_a_row += number == self.pending.first
         if self._skipped_in_a_row >= self._rules.max_filtered:
             self._skipped_in_a_row = 0
             raise InvalidInput(

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
 from rollout.engine.scheduling.features import features_of
+from rollout.engine.scheduling.features.time_limit import Pace
 from rollout.engine.scheduling.grammars import Grammars
 from rollout.engine.scheduling.plan import Chunk, ChunkResult
 from rollout.engine.scheduling.scheduler import Scheduler
@@ -64,6 +65,7 @@ class EngineCore:
         self.grammars = grammars
         self._speculation = speculation
         self._overlaps = overlaps
+        self._pace = Pace()
         self._launched: _Step | None = None
         self._outputs: list[Output] = []
         self._held: list[Sequence] = []  # arrived during a pause or a switch; not yet scheduled
@@ -145,7 +147,7 @@ class EngineCore:
     def submit(self, requests: list[Request]) -> None:
         for request in requests:
             try:
-                features = features_of(request, self._vocabulary, self.grammars)
+                features = features_of(request, self._vocabulary, self.grammars, self._pace)
             except InvalidInput as error:
                 refusal = Finish("error", message=str(error), status=error.status)
                 self._end([Sequence(request, [])], refusal)

@@ -15,7 +15,7 @@ from rollout.engine.scheduling.features.logits import LogitBias, LogitProcessor,
 from rollout.engine.scheduling.features.routes import RoutedExperts
 from rollout.engine.scheduling.features.scoring import PromptScores
 from rollout.engine.scheduling.features.stop_strings import StopStrings
-from rollout.engine.scheduling.features.time_limit import TimeLimit
+from rollout.engine.scheduling.features.time_limit import Pace, TimeLimit
 from rollout.engine.scheduling.grammars import Grammars
 from rollout.engine.scheduling.sequence import Feature
 from rollout.protocol.messages import Request
@@ -24,7 +24,7 @@ from rollout.text.detokenizer import Vocabulary
 
 
 def features_of(
-    request: Request, vocabulary: Vocabulary | None, grammars: Grammars | None
+    request: Request, vocabulary: Vocabulary | None, grammars: Grammars | None, pace: Pace
 ) -> list[Feature]:
     """Raises `InvalidInput` if the request's earlier tokens do not follow its grammar."""
     params = request.params
@@ -54,5 +54,5 @@ def features_of(
     if grammars and request.grammar:
         features.append(GrammarMask(grammars.start(request.grammar, request.earlier), request))
     if request.max_decode_seconds is not None:
-        features.append(TimeLimit(request.max_decode_seconds))
+        features.append(TimeLimit(request.max_decode_seconds, pace))
     return features

@@ -7,7 +7,7 @@ import math
 import threading
 import time
 from collections.abc import Awaitable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -81,6 +81,7 @@ class _Processes:
 class _ThreadCall:
     thread: tuple[int, int] | None = None  # its CPU clock and its native id, once it runs
     has_finished: bool = False
+    rivals: set["_ThreadCall"] = field(default_factory=set)  # the first to run beside it
 
     def cpu_seconds(self) -> float:
         """Of its thread, and of the programs that it is running, such as a sample's tests."""
@@ -98,8 +99,8 @@ class _ThreadCall:
 class _Threads:
     """Rewards in one process wait for each other: for a core, a lock or a judge's queue.
 
-    That must not count as their own time. So one that is overdue gets as long again if an older
-    one has just finished, or if it is computing beside others and has not had that much CPU time.
+    That must not count as their own time. So one that is overdue gets as long again if a rival has
+    just finished, or if it is computing beside rivals and has not had that much CPU time.
     """
 
     def __init__(self, reward: Reward, timeout: float) -> None:
@@ -108,23 +109,27 @@ class _Threads:
         self._running: set[_ThreadCall] = set()
 
     async def run(self, sample: Sample, row: Row) -> Any:
-        older = set(self._running)
-        self._running.add(call := _ThreadCall())
+        call = _ThreadCall(rivals=set(self._running))
+        for other in self._running:
+            if len(other.rivals) < THREADS:
+                other.rivals.add(call)
+        self._running.add(call)
         task = asyncio.create_task(self._call(call, sample, row))
         try:
             used = 0.0
+            finished = 0
             while not (await asyncio.wait([task], timeout=self._timeout))[0]:
                 before, used = used, call.cpu_seconds()
                 is_computing = abs(used - before) > self._timeout / (4 * THREADS)
-                is_starved = is_computing and used < self._timeout and len(self._running) > 1
-                finished = {each for each in older if each.has_finished}
-                if not finished and not is_starved:
+                is_starved = is_computing and used < self._timeout and bool(call.rivals)
+                earlier, finished = finished, sum(each.has_finished for each in call.rivals)
+                if finished == earlier and not is_starved:
                     raise TimeoutError
-                older -= finished
             return task.result()
         finally:
             task.cancel()
             call.has_finished = task.done()
+            call.rivals.clear()  # or each call would keep all earlier ones alive
             self._running.discard(call)
 
     async def _call(self, call: _ThreadCall, sample: Sample, row: Row) -> Any:

@@ -41,12 +41,22 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# AReaL's own client, in an environment of its own.
-conformance: install .venv-areal/.installed
-	GLOO_SOCKET_IFNAME=lo RAY_USAGE_STATS_ENABLED=0 WANDB_MODE=disabled \
-		.venv-areal/bin/python checks/areal_client.py $(BIN)/rollout
+# The trainers' own clients, in environments of their own.
+CLIENTS := checks/conformance
+conformance: export GLOO_SOCKET_IFNAME := lo
+conformance: export RAY_USAGE_STATS_ENABLED := 0
+conformance: export WANDB_MODE := disabled
+conformance: install .venv-areal/.installed .venv-trainers/.installed
+	.venv-areal/bin/python $(CLIENTS)/areal_client.py $(BIN)/rollout
+	.venv-trainers/bin/python $(CLIENTS)/slime_and_miles.py $(BIN)/rollout
 
-.venv-areal/.installed: checks/areal_requirements.txt
+.venv-trainers/.installed: $(CLIENTS)/trainers_requirements.txt $(CLIENTS)/trainers_packages.txt
+	$(BIN)/python -m venv .venv-trainers
+	.venv-trainers/bin/pip install --quiet --no-compile --requirement $<
+	.venv-trainers/bin/pip install --quiet --no-compile --no-deps --requirement $(word 2,$^)
+	touch $@
+
+.venv-areal/.installed: $(CLIENTS)/areal_requirements.txt
 	$(BIN)/python -m venv .venv-areal
 	.venv-areal/bin/pip install --quiet $$(grep '^torch==' constraints.txt)
 	.venv-areal/bin/pip install --quiet --requirement $<

@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: install demo test test-all lint soak package-check conformance kernel-report gpu-check gpu-tune nccl-check gpu-test
+.PHONY: install demo test test-all lint soak package-check conformance families-check kernel-report gpu-check gpu-tune nccl-check gpu-test
 
 install: $(INSTALLED)
 
@@ -62,6 +62,9 @@ conformance: install .venv-areal/.installed .venv-trainers/.installed
 	.venv-areal/bin/pip install --quiet --requirement $<
 	.venv-areal/bin/pip install --quiet --no-deps --ignore-requires-python areal==1.0.4 torchdata==0.11.0
 	touch $@
+
+families-check: install
+	HF_HUB_OFFLINE=1 CUDA_VISIBLE_DEVICES= $(BIN)/python -m checks.families
 
 kernel-report: install
 	$(BIN)/python -m checks.kernel_report

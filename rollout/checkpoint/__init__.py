@@ -7,6 +7,7 @@ from typing import Any
 from rollout.errors import InvalidInput
 from rollout.models.config import read_spec
 from rollout.protocol.model_spec import ModelSpec
+from rollout.protocol.settings import Settings
 from rollout.protocol.validation import convert, parse_json
 
 _SAFE, _PICKLED = "model.safetensors", "pytorch_model.bin"
@@ -15,9 +16,10 @@ _SAFE, _PICKLED = "model.safetensors", "pytorch_model.bin"
 class Checkpoint:
     """A model's files in a local folder, or under a name on the Hugging Face hub."""
 
-    def __init__(self, location: str, download: bool = True) -> None:
+    def __init__(self, location: str, download: bool = True, revision: str | None = None) -> None:
         self.location = location
         self._download = download
+        self._revision = revision
         folder = os.path.expanduser(location)
         self._folder = Path(folder) if os.path.isdir(folder) else None
 
@@ -27,7 +29,14 @@ class Checkpoint:
         from huggingface_hub import errors, hf_hub_download
 
         try:
-            return Path(hf_hub_download(self.location, name, local_files_only=not self._download))
+            return Path(
+                hf_hub_download(
+                    self.location,
+                    name,
+                    revision=self._revision,
+                    local_files_only=not self._download,
+                )
+            )
         except (errors.EntryNotFoundError, errors.RepositoryNotFoundError, ValueError):
             return None
         except OSError as error:
@@ -37,7 +46,8 @@ class Checkpoint:
         if self._folder is not None:
             return InvalidInput(f"the folder {self.location!r} has no {what}")
         hub = "a hub model that can be fetched" if self._download else "a downloaded hub model"
-        return InvalidInput(f"{self.location!r} is neither a folder nor {hub} with {what}")
+        at = f" at --revision {self._revision!r}" if self._revision else ""
+        return InvalidInput(f"{self.location!r} is neither a folder nor {hub} with {what}{at}")
 
     def read_json(self, name: str) -> dict[str, Any] | None:
         if (path := self.find(name)) is None:
@@ -83,3 +93,13 @@ class Checkpoint:
                 "or start with --load-format pt"
             )
         return [str(path.absolute()) for path in files]
+
+
+def served_checkpoint(settings: Settings) -> Checkpoint:
+    """The model to start with. A revision needs a hub name, for the model or for its tokenizer."""
+    locations = [settings.model_path]
+    if settings.tokenizer_path and not settings.skip_tokenizer_init:
+        locations.append(settings.tokenizer_path)
+    if settings.revision and all(os.path.isdir(os.path.expanduser(each)) for each in locations):
+        raise InvalidInput(f"--revision needs a hub name, but {settings.model_path!r} is a folder")
+    return Checkpoint(settings.model_path, revision=settings.revision)

@@ -9,7 +9,7 @@ from typing import Any
 from msgspec import json
 from msgspec.structs import replace
 
-from rollout.checkpoint import Checkpoint
+from rollout.checkpoint import Checkpoint, served_checkpoint
 from rollout.errors import InvalidInput
 from rollout.frontend.replicas.placement import check_tp_size
 from rollout.protocol.commands import Start
@@ -47,7 +47,8 @@ class ServedModel:
 
     def update_from(self, location: str) -> Files:
         """The weights of another checkpoint of this model. Nothing is downloaded for an update."""
-        checkpoint = Checkpoint(location, download=False)
+        revision = self.settings.revision if location == self.settings.model_path else None
+        checkpoint = Checkpoint(location, download=False, revision=revision)
         files = checkpoint.weight_files(allow_pickle=self.settings.load_format == "pt")
         if checkpoint.find("config.json"):
             theirs = checkpoint.spec(self.settings.model_overrides()).fingerprint()
@@ -87,7 +88,7 @@ def _sampling_defaults(checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 def resolve_model(settings: Settings) -> ServedModel:
-    checkpoint = Checkpoint(settings.model_path)
+    checkpoint = served_checkpoint(settings)
     spec = checkpoint.spec(settings.model_overrides())
     if settings.dtype != "auto":
         spec = replace(spec, dtype=_DTYPE_ALIASES.get(settings.dtype, settings.dtype))
@@ -108,6 +109,7 @@ def resolve_model(settings: Settings) -> ServedModel:
             os.path.expanduser(settings.tokenizer_path or settings.model_path),
             settings.max_prompt_characters,
             spec.has_vision,
+            settings.revision,
         )
         if settings.chat_template:
             tokenizer.use_template(settings.chat_template)

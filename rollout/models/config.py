@@ -1,39 +1,45 @@
 """Read a model's config into a spec, and refuse by name whatever we would not compute rightly."""
 
+import logging
 from typing import Any
 
 import msgspec
 
 from rollout.errors import InvalidInput
 from rollout.models.families import FAMILIES, other
-from rollout.models.families.common import parse_config, rotary, unsupported
-from rollout.protocol.model_spec import DecoderSpec, ModelSpec, TransformersSpec
+from rollout.models.families.common import parse_config, unsupported
+from rollout.protocol.model_spec import DecoderSpec, ModelSpec, Rotary, TransformersSpec
 from rollout.protocol.validation import convert, without_nulls
+
+log = logging.getLogger(__name__)
 
 DTYPES = ("bfloat16", "float16", "float32")
 
 # Keys that change what a model computes, each with the values under which it does not.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
-    "hidden_act": ("silu", "swish"),
     "is_causal": (True,),
     "is_encoder_decoder": (False,),
-    "add_cross_attention": (False,),
-    "use_bidirectional_attention": (False,),
-    "rope_interleaved": (False,),
-    "use_mrope": (False,),
-    "partial_rotary_factor": (1,),
     "quantization_config": (),
     "compression_config": (),
-    "attn_logit_softcapping": (),
-    "final_logit_softcapping": (),
-    "attention_chunk_size": (),
-    "dual_chunk_attention_config": (),
     "per_layer_config": ({},),
-    "clip_qkv": (),
 }
+# Keys that matter in some families. In one of ours whose config class lacks them, transformers
+# does not read them, so a trainer's model is the same without them.
+_STRAY = (
+    *("sliding_window", "layer_types", "attention_chunk_size", "dual_chunk_attention_config"),
+    *("attention_bias", "mlp_bias", "num_experts", "num_local_experts", "clip_qkv"),
+    *("add_cross_attention", "use_bidirectional_attention", "rope_interleaved", "use_mrope"),
+    *("attn_logit_softcapping", "final_logit_softcapping", "partial_rotary_factor"),
+)
 _CLASSIFIER = "ForSequenceClassification"
 # transformers derives `layer_types` from these.
 _SHAPE_LAYER_TYPES = {"num_hidden_layers", "use_sliding_window", "max_window_layers"}
+
+
+def _rotary_of(config: dict[str, Any]) -> dict[str, Any]:
+    found = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    theta = without_nulls({"rope_theta": config.get("rope_theta")})
+    return theta | convert(found, dict[str, Any], "rope_parameters")
 
 
 def _override(raw: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
@@ -43,18 +49,12 @@ def _override(raw: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
         merged.pop("layer_types", None)
     if "torch_dtype" in overrides:
         merged["dtype"] = overrides["torch_dtype"]
-
-    def rotary_of(config: dict[str, Any]) -> dict[str, Any]:
-        found = config.get("rope_scaling") or config.get("rope_parameters") or {}
-        theta = without_nulls({"rope_theta": config.get("rope_theta")})
-        return theta | convert(found, dict[str, Any], "rope_parameters")
-
-    rotary = rotary_of(raw)
+    rotary = _rotary_of(raw)
     if overrides.keys() & {"rope_scaling", "rope_parameters"}:
         rotary = without_nulls({"rope_theta": rotary.get("rope_theta")})
     merged.pop("rope_scaling", None)
     merged.pop("rope_theta", None)
-    return merged | {"rope_parameters": rotary | rotary_of(overrides)}
+    return merged | {"rope_parameters": rotary | _rotary_of(overrides)}
 
 
 def _refuse_unimplemented(raw: dict[str, Any]) -> None:
@@ -66,24 +66,52 @@ def _refuse_unimplemented(raw: dict[str, Any]) -> None:
         for name in raw.get("architectures") or []
     ):
         raise unsupported("architectures", raw["architectures"], "; it needs a causal model")
-    if "AutoModelForCausalLM" in (raw.get("auto_map") or {}):
-        raise unsupported("auto_map", raw["auto_map"], "; a checkpoint's code is never run")
-    for key in FAMILIES[raw["model_type"]].UNSUPPORTED:
-        if raw.get(key):
-            raise unsupported(key, raw[key], f" for {raw['model_type']}")
 
 
-def _refuse_unknown(overrides: dict[str, Any], raw: dict[str, Any], family: str) -> None:
-    known = {*raw, *_NEUTRAL, *parse_config({"model_type": family}).to_dict()}
-    for key in overrides.keys() - known - {"head_dim", "rope_scaling", "rope_theta", "torch_dtype"}:
+def _check_unread(merged: dict[str, Any], raw: dict[str, Any], overrides: dict[str, Any]) -> None:
+    """A key without effect is an error in an override, and earns a warning in the file."""
+    family = merged["model_type"]
+    defaults = parse_config({"model_type": family})
+    known = {*raw, *_NEUTRAL, *_STRAY, *defaults.to_dict(), "hidden_act", "head_dim", "torch_dtype"}
+    for key in overrides.keys() - known - {"rope_scaling", "rope_theta"}:
         raise InvalidInput(f"json_model_override_args: {family} has no config key {key!r}")
+    unread = [key for key in _STRAY if merged.get(key) and not hasattr(defaults, key)]
+    if merged.get("partial_rotary_factor") == 1:
+        unread.remove("partial_rotary_factor")
+    if "long_factor" not in merged["rope_parameters"]:  # longrope has keys of its own
+        unread += merged["rope_parameters"].keys() - {"type", *Rotary.__struct_fields__}
+    for key in unread:
+        if key in overrides or key in _rotary_of(overrides):
+            raise InvalidInput(f"json_model_override_args: {key!r} has no effect on {family}")
+        log.warning("the config's %s has no effect on %s, as in transformers", key, family)
+
+
+def _fits_our_decoder(config: Any) -> bool:
+    rope_type = config.rope_parameters["rope_type"]
+    if config.hidden_act in ("silu", "swish") and rope_type not in ("dynamic", "longrope"):
+        return True
+    log.warning(
+        "our decoder lacks hidden_act %s with rope_type %s, so transformers runs this model",
+        config.hidden_act,
+        rope_type,
+    )
+    return False
 
 
 def _context_length(config: Any) -> int:
-    scaling = rotary(config)
-    context = config.max_position_embeddings
-    if scaling.rope_type == "yarn":
-        return max(context, int(scaling.original_max_position_embeddings * scaling.factor))
+    context: Any = getattr(config, "max_position_embeddings", None)
+    if context in (None, -1):  # it has no limit of its own
+        context = 2048
+    rotary = without_nulls(getattr(config, "rope_parameters", None) or {})
+    original = rotary.get("original_max_position_embeddings", context)
+    match rotary.get("rope_type"):
+        case "longrope":  # past this, a position's angles depend on the batch
+            return original
+        # A config that states its original length has lengthened the other already.
+        case "linear" if "original_max_position_embeddings" in rotary:
+            return context
+        case "linear" | "yarn":
+            return max(context, int(original * rotary.get("factor", 1)))
     return context
 
 
@@ -98,18 +126,27 @@ def read_spec(
     family: Any = (raw | overrides).get("model_type")
     is_ours = family in list(FAMILIES)  # it may be of any type
     merged = _override(raw, overrides) if is_ours else raw | overrides
+    if family == "mistral" and merged.get("layer_types"):
+        # transformers loads this as Ministral, and so a trainer's checkpoints bear that name.
+        family = merged["model_type"] = "ministral"
+        is_ours = False
     dtype = merged.pop("dtype", None) or merged.get("torch_dtype")
     merged.pop("torch_dtype", None)
-    network: DecoderSpec | TransformersSpec
     if is_ours:
         _refuse_unimplemented(merged)
-        _refuse_unknown(overrides, raw, family)
+        _check_unread(merged, raw, overrides)
         text = config = parse_config(merged)
+        is_ours = _fits_our_decoder(config)
+    network: DecoderSpec | TransformersSpec
+    if is_ours:
         layers = [FAMILIES[family].layer(config, i) for i in range(config.num_hidden_layers)]
         network = DecoderSpec(layers, config.rms_norm_eps, bool(config.tie_word_embeddings))
     else:
         config, network = other.read_network(merged)
         text = config.get_text_config()
+
+    if "AutoModelForCausalLM" in (merged.get("auto_map") or {}):
+        log.warning("the code in the config's auto_map is never run: this is a plain %s", family)
 
     architectures = config.architectures or []
     is_classifier = any(name.endswith(_CLASSIFIER) for name in architectures)
@@ -121,7 +158,7 @@ def read_spec(
         dtype=dtype if dtype in DTYPES else "float32",
         vocab_size=text.vocab_size,
         hidden_size=text.hidden_size,
-        context_length=_context_length(config) if is_ours else other.context_length(text),
+        context_length=_context_length(text),
         eos_token_id=_ids(getattr(text, "eos_token_id", None))
         + _ids(generation.get("eos_token_id")),
         network=network,

@@ -84,15 +84,19 @@ class Decoder:
         weights.renames.append(HEADLESS)
         self._head = self._embedding
         if spec.task != "generate":
-            weights.ignored.add(HEAD)
-        elif spec.network.tie_word_embeddings:
-            weights.tied[HEAD] = EMBEDDING
+            weights.ignored.append(f"^{HEAD}$")
         else:
-            self._head = weights.matrix({HEAD: self._vocabulary}, hidden)
+            weights.tied[HEAD] = EMBEDDING
+            if not spec.network.tie_word_embeddings:
+                self.untie(HEAD)
 
         dense = [found for layer in self._layers if (found := layer.as_dense())]
         can_fuse = parallel.size == 1 and len(dense) == len(self._layers)
         self._fused = kernels.fuse(dense) if can_fuse else None
+
+    def untie(self, name: str) -> None:
+        del self.weights.tied[name]  # only the head is ever tied
+        self._head = self.weights.matrix({name: self._vocabulary}, whole(self.spec.hidden_size))
 
     @property
     def cache_bytes_per_token(self) -> int:

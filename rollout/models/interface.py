@@ -31,6 +31,9 @@ class Model(Protocol):
     weights: LiveWeights
     routes: Tensor | None  # [KV indices, layers, experts per token]: they are cached with the KV
 
+    def untie(self, name: str) -> None:
+        """Give a name in `weights.tied` a parameter of its own, before any weights are loaded."""
+
     @property
     def cache_bytes_per_token(self) -> int: ...
 

@@ -1,4 +1,8 @@
-"""One name for each weight, however a checkpoint or a live model spells it."""
+"""One name for each weight, however a checkpoint or a live model spells it.
+
+Checksums are over these names, and trainers of every release compute them without knowing the
+model. They therefore never change, and do not follow transformers' table (`conversions.py`).
+"""
 
 import re
 from collections.abc import Iterator
@@ -11,19 +15,26 @@ HEADLESS = r"^(?=embed_tokens|layers|norm)", "model."
 _MIXTRAL = {"block_sparse_moe": "mlp", "w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 
 
+def expert_names(fused_name: str, expert: int) -> list[str]:
+    """One expert's matrices in a live model's fused tensor, in order. Other tensors have none."""
+    if not (fused := _FUSED.fullmatch(fused_name)):
+        return []
+    parts = ("down_proj",) if fused[2] == "down_proj" else ("gate_proj", "up_proj")
+    return [f"{fused[1]}.{expert}.{part}.weight" for part in parts]
+
+
 def canonical(name: str, tensor: Any) -> Iterator[tuple[str, Any]]:
     """The tensor under its usual name. A live model's fused experts come apart, as views."""
     if ".block_sparse_moe." in name:
         name = ".".join(_MIXTRAL.get(part, part) for part in name.split("."))
-    if not (fused := _FUSED.fullmatch(name)) or len(tensor.shape) != 3 or 0 in tensor.shape:
+    if not _FUSED.fullmatch(name) or len(tensor.shape) != 3 or 0 in tensor.shape:
         yield name, tensor
         return
     experts, rows, columns = tensor.shape
-    parts = ("down_proj",) if fused[2] == "down_proj" else ("gate_proj", "up_proj")
     for expert in range(experts):
         own = tensor[slice(expert, expert + 1), slice(0, rows), slice(0, columns)][0]
-        for part, half in zip(parts, own.chunk(len(parts)), strict=False):
-            yield f"{fused[1]}.{expert}.{part}.weight", half
+        names = expert_names(name, expert)
+        yield from zip(names, own.chunk(len(names)), strict=False)
 
 
 def without_head(name: str) -> str | None:

@@ -4,7 +4,10 @@ A batch goes through it as one long row. Nothing is assumed about the model: at 
 are counted as they call us, and our result is compared with that of its own attention.
 """
 
+import contextlib
 import json
+from collections.abc import Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,7 +15,6 @@ import torch
 from torch import Tensor
 from transformers import (
     AttentionInterface,
-    AutoConfig,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
 )
@@ -20,6 +22,8 @@ from transformers.initialization import no_init_weights
 
 from rollout.errors import InvalidInput
 from rollout.kernels.interface import ForwardBatch, Kernels, LayerCache, LoraBatch
+from rollout.models.conversions import Conversions
+from rollout.models.families.common import parse_config
 from rollout.models.interface import InputEmbeddings
 from rollout.models.shards import TensorParallel
 from rollout.models.weights import LiveWeights
@@ -27,18 +31,19 @@ from rollout.protocol.constants import PAGE_SIZE
 from rollout.protocol.model_spec import ModelSpec, TransformersSpec
 
 _NAME = "rollout"
-_LACKING = (
-    "s_aux",
-    "position_bias",
-    "alibi",
-    "head_mask",
-)  # attention options that our kernels lack
+# Options of attention that our kernels lack.
+_LACKING = {
+    "s_aux": "attention sinks",
+    "position_bias": "a position bias",
+    "alibi": "ALiBi",
+    "head_mask": "a mask of heads",
+}
 _PROBE_TOKENS = 12
 
 
 @dataclass
 class _PagedState:
-    """Travels through the model as a keyword argument."""
+    """What attention needs of a forward pass. Not every model hands keyword arguments down."""
 
     model: "TransformersModel"
     batch: ForwardBatch
@@ -46,22 +51,23 @@ class _PagedState:
     layer: int = 0
 
 
+_STATE: ContextVar[_PagedState] = ContextVar("paged_state")
+
+
 def _attention(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, **options: Any
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
 ) -> tuple[Tensor, None]:
     """query: [1, heads, tokens, size], already rotated. Returns [1, tokens, heads, size]."""
-    if (state := options.get("paged")) is None:
-        raise InvalidInput("its layers do not pass keyword arguments on to their attention")
-    lacking = [name for name in _LACKING if options.get(name) is not None]
-    if (
-        lacking
-        or mask is not None
-        or not getattr(module, "is_causal", True)
-        or key.shape != value.shape
-    ):
-        raise InvalidInput(
-            f"its attention needs {', '.join(lacking) or 'a mask or layout of its own'}"
-        )
+    for name, meaning in _LACKING.items():
+        if options.get(name) is not None:
+            raise InvalidInput(f"its attention needs {meaning} ({name})")
+    if not getattr(module, "is_causal", True):
+        raise InvalidInput("its attention is not causal")
+    if attention_mask is not None:
+        raise InvalidInput("its attention needs a mask of its own")
+    if key.shape != value.shape:
+        raise InvalidInput("its keys and values differ in size, as in latent attention")
+    state = _STATE.get()
     kernels = state.model.kernels
     size = query.shape[3]
     batch = state.batch
@@ -89,6 +95,18 @@ def _attention(
 AttentionInterface.register(_NAME, _attention)
 
 
+@contextlib.contextmanager
+def _refusing(family: str, failure: str) -> Iterator[None]:
+    """A family's own code raises many kinds of error where it does not fit."""
+    try:
+        yield
+    except (MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        reason = error if isinstance(error, InvalidInput) else f"{failure} ({error!r})"
+        raise InvalidInput(f"{family} is not supported: {reason}") from None
+
+
 def _probe_batch(tokens: Tensor, start: int) -> ForwardBatch:
     """Two sequences of equal length from position `start` on. Sequence i has slot i and page i."""
     count = tokens.shape[1]
@@ -112,53 +130,71 @@ class TransformersModel:
         self.kernels = kernels
         self.layouts: list[tuple[int, int]] = []  # each layer's KV heads and head size
         self.windows: set[int | None] = set()
-        config = AutoConfig.for_model(**json.loads(spec.network.config))
+        config = parse_config(json.loads(spec.network.config))
         kind: Any = AutoModelForImageTextToText if spec.has_vision else AutoModelForCausalLM
-        with no_init_weights(), kernels.device:
-            self.network = kind.from_config(
-                config,
-                dtype=kernels.activation_dtype,
-                attn_implementation="eager",
-                trust_remote_code=False,
-            )
-        self.network.eval().requires_grad_(False).tie_weights()
+        with _refusing(spec.model_type, "transformers cannot build it from this config"):
+            with no_init_weights(), kernels.device:
+                self.network = kind.from_config(
+                    config,
+                    dtype=kernels.activation_dtype,
+                    attn_implementation="eager",
+                    trust_remote_code=False,
+                )
+            self.network.eval().requires_grad_(False).tie_weights()
+            self.weights = self._adopt()
         self._body = (
             self.network.model.get_decoder() if spec.has_vision else self.network.base_model
         )
         self._config = self._body.config
-        self.weights = LiveWeights(kernels, getattr(torch, spec.dtype))
-        self.weights.adopt(self.network)
+
+    def _adopt(self) -> LiveWeights:
+        weights = LiveWeights(self.kernels, getattr(torch, self.spec.dtype))
+        weights.adopt(self.network, Conversions(self.network))
+        return weights
+
+    def untie(self, name: str) -> None:
+        path, _, key = name.rpartition(".")
+        own = torch.nn.Parameter(self.network.get_parameter(name).clone(), requires_grad=False)
+        setattr(self.network.get_submodule(path), key, own)
+        self.weights = self._adopt()
+
+    def _is_close(self, found: Tensor, expected: Tensor) -> bool:
+        tolerance = 1e-3 if self.kernels.activation_dtype == torch.float32 else 5e-2
+        return bool((found - expected).abs().max() <= tolerance * expected.abs().max())
 
     def verify(self) -> None:
         """Two sequences, computed together and in two steps, must give what transformers gives."""
         family = self.spec.model_type
-        device = self.kernels.device
         half = _PROBE_TOKENS // 2
         rows = torch.arange(2 * _PROBE_TOKENS).view(2, -1) * 7 % min(self.spec.vocab_size, 100)
-        expected = (
-            self.network(input_ids=rows.to(device), use_cache=False)
-            .logits[:, half:]
-            .flatten(0, 1)
-            .float()
-        )
+        rows = rows.to(self.kernels.device)
+        with _refusing(family, "transformers cannot run it"):
+            logits = self.network(input_ids=rows, use_cache=False).logits
+            expected = logits[:, half:].flatten(0, 1).float()
+        with _refusing(family, "its head is more than one linear layer on its hidden states"):
+            hidden = self._body(input_ids=rows, use_cache=False).last_hidden_state
+            if not self._is_close(self.logits(hidden[:, half:].flatten(0, 1)), expected):
+                raise InvalidInput("its head is more than one linear layer on its hidden states")
         self._config._attn_implementation = _NAME
         caches = list[LayerCache]()
-        try:
+        with _refusing(family, "its code does not run with another attention than its own"):
             for start in (0, half):
-                batch = _probe_batch(rows[:, start : start + half].to(device), start)
-                found = self.logits(self.forward(batch, caches))
-        except (InvalidInput, TypeError, KeyError) as error:
-            raise InvalidInput(f"{family} is not supported: {error}") from None
-        tolerance = 1e-3 if self.kernels.activation_dtype == torch.float32 else 5e-2
-        if not caches or not (found - expected).abs().max() <= tolerance * expected.abs().max():
-            raise InvalidInput(
-                f"{family} is not supported: with paged attention, it does not compute what "
-                "transformers does (it may have recurrent layers, or attention of its own)"
-            )
-        kinds = getattr(self._config, "layer_types", None)
-        window = getattr(self._config, "sliding_window", None)
-        if window and (not kinds or "sliding_attention" in kinds) and window not in self.windows:
-            raise InvalidInput(f"{family} is not supported: its sliding_window is only in a mask")
+                hidden = self.forward(_probe_batch(rows[:, start : start + half], start), caches)
+            if not caches:
+                raise InvalidInput("its attention bypasses transformers' attention interface")
+            if not self._is_close(self.logits(hidden), expected):
+                raise InvalidInput(
+                    "besides attention it needs more than embeddings and position_ids: a "
+                    "recurrent state, positions of its own, or the token ids in each layer"
+                )
+            kinds = getattr(self._config, "layer_types", None)
+            window = getattr(self._config, "sliding_window", None)
+            if (
+                window
+                and (not kinds or "sliding_attention" in kinds)
+                and window not in self.windows
+            ):
+                raise InvalidInput("its sliding_window is only in a mask")
 
     @property
     def cache_bytes_per_token(self) -> int:
@@ -183,10 +219,11 @@ class TransformersModel:
         if inputs:
             x = inputs.replace_rows(x)
             positions = positions if inputs.positions is None else inputs.positions[:, None]
-        state = _PagedState(self, batch, caches)
-        output = self._body(
-            inputs_embeds=x[None], position_ids=positions, use_cache=False, paged=state
-        )
+        token = _STATE.set(_PagedState(self, batch, caches))
+        try:
+            output = self._body(inputs_embeds=x[None], position_ids=positions, use_cache=False)
+        finally:
+            _STATE.reset(token)  # or it would keep the KV pool alive
         return output.last_hidden_state[0]
 
     def logits(self, hidden: Tensor) -> Tensor:

@@ -14,6 +14,7 @@ from transformers import AutoProcessor
 from rollout.errors import InvalidInput
 from rollout.models.transformers_backend import TransformersModel
 from rollout.protocol.messages import ExpandedPrompt, Image
+from rollout.protocol.settings import Settings
 
 PREPARED_BYTES = 2 * 2**30
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
@@ -31,16 +32,19 @@ class _Prepared:
 
 
 class Vision:
-    def __init__(self, model: TransformersModel, location: str, most_pixels: int) -> None:
+    def __init__(self, model: TransformersModel, settings: Settings) -> None:
+        location = settings.tokenizer_path or settings.model_path
         self._network = model.network
-        self._most_pixels = most_pixels
+        self._most_pixels = settings.max_image_pixels
         self._device, self._placeholder = model.kernels.device, model.network.config.image_token_id
         self._has_grid = model.spec.model_type == "qwen2_5_vl"
         loader: Any = AutoProcessor
         if self._has_grid:  # its whole processor would also need one for videos
             from transformers.models.auto.image_processing_auto import AutoImageProcessor as loader
         try:
-            self._processor = loader.from_pretrained(location, trust_remote_code=False)
+            self._processor = loader.from_pretrained(
+                location, revision=settings.revision, trust_remote_code=False
+            )
         except Exception as error:  # it raises many kinds
             raise InvalidInput(f"no image processor in {location!r}: {error}") from None
         self._cache: dict[bytes, _Prepared] = {}  # the least recently used first

@@ -6,8 +6,9 @@ each checkpoint tensor is a range of rows in one of them, and is overwritten in 
 
 import math
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -16,6 +17,12 @@ from rollout.errors import InvalidInput
 from rollout.kernels.interface import GROUP_ROWS, Kernels, Matrix, Projection
 from rollout.models.names import canonical
 from rollout.models.shards import Shard, whole
+
+if TYPE_CHECKING:  # importing it takes seconds
+    from rollout.models.conversions import Conversions
+
+# Old checkpoints of GPT-2 and GPT-NeoX hold their causal masks.
+_MASKS = r"\.(attn|attention)\.(masked_)?bias$"
 
 
 @dataclass(frozen=True)
@@ -50,7 +57,8 @@ class LiveWeights:
         self.tied: dict[str, str] = {}  # from a parameter's second name to the one in `blocks`
         # (regex, replacement) pairs that map a checkpoint's names to ours.
         self.renames: list[tuple[str, str]] = []
-        self.ignored: set[str] = set()  # what checkpoints hold besides parameters
+        self.ignored: list[str] = []  # regexes for what checkpoints hold besides parameters
+        self._conversions: Conversions | None = None
         self._kernels = kernels
         self._rank = rank
         self._can_move = True  # not while blocks are views into larger parameters
@@ -64,18 +72,29 @@ class LiveWeights:
     def own_bytes(self) -> int:
         return sum(math.prod(block.shape) for block in self.blocks.values()) * self.dtype.itemsize
 
+    def _has(self, name: str) -> bool:
+        return name in self.blocks or name in self.tied
+
+    def _respell(self, name: str) -> str:
+        spellings = [name, *(re.sub(*rename, name, count=1) for rename in self.renames)]
+        return next(filter(self._has, spellings), name)
+
     def resolve(self, name: str) -> str:
         """Our name for a checkpoint's tensor. An unknown name is returned as it is."""
-        spellings = [
-            name,
-            *(re.sub(*rename, name, count=1) for rename in self.renames),
-        ]
-        return next(
-            (s for s in spellings if s in self.blocks or s in self.tied or s in self.ignored), name
-        )
+        return self._respell(self._conversions.rename(name) if self._conversions else name)
 
-    def adopt(self, network: Any) -> None:
+    def translate(self, name: str, tensor: Any) -> Iterator[tuple[str, Any]]:
+        """A tensor of a checkpoint or a live model as the tensors that we hold, by our names."""
+        converted = self._conversions.convert(name, tensor) if self._conversions else {name: tensor}
+        for item in converted.items():
+            for spelled, piece in canonical(*item):
+                ours = self._respell(spelled)
+                if self._has(ours) or not any(re.search(each, name) for each in self.ignored):
+                    yield ours, piece
+
+    def adopt(self, network: Any, conversions: "Conversions") -> None:
         """Take a transformers model's parameters as they are."""
+        self._conversions = conversions
         firsts: dict[int, str] = {}
         for name, parameter in network.named_parameters(remove_duplicate=False):
             if (first := firsts.setdefault(id(parameter), name)) != name:
@@ -88,20 +107,13 @@ class LiveWeights:
             self._can_move &= pieces[0][1] is parameter
         buffers = {name for name, _ in network.named_buffers()}
         saved = network.state_dict().keys()
-        self.ignored |= buffers - saved
         if learned := sorted(buffers & saved):
-            raise InvalidInput(f"it is not supported: {learned[0]!r} is a weight but no parameter")
-        # Old checkpoints: GPT-2's lack the prefix and hold masks, and Qwen2.5-VL's are nested less.
-        self.ignored |= {
-            n.replace("c_attn.weight", old)
-            for n in self.blocks
-            if ".attn.c_attn.w" in n
-            for old in ("bias", "masked_bias")
-        }
-        self.renames += [
-            ("^", f"{network.base_model_prefix}."),
-            (r"^model\.", "model.language_model."),
-        ]
+            raise InvalidInput(
+                f"{learned[0]!r} is a stored buffer, and updates hold only parameters"
+            )
+        self.ignored += [f"^{re.escape(name)}$" for name in buffers]
+        self.ignored += [_MASKS, *(network._keys_to_ignore_on_load_unexpected or ())]
+        self.renames.append(("^", f"{network.base_model_prefix}."))
 
     def _declare(
         self, storage: Matrix | Tensor, stack: dict[str, Shard], *columns: Shard, start: int = 0

@@ -39,6 +39,7 @@ class Started(Struct):
     pages: int
     update_bytes: int  # the most in one upload or broadcast
     gpus: list[str]  # this node's, as NCCL tells them apart
+    ties_head: bool = False  # not if the checkpoint has its own head, whatever its config says
 
 
 class Submit(Command):

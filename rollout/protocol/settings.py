@@ -44,6 +44,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     model_path: Annotated[str, Meta(min_length=1), described("a model's folder or hub name")]
     tokenizer_path: Annotated[str | None, described("default: the model's own")] = None
     chat_template: Annotated[str | None, described("a Jinja file; default: the tokenizer's")] = None
+    revision: Annotated[str | None, described("of the hub's model and tokenizer")] = None
     skip_tokenizer_init: Annotated[bool, described("take and return token ids only")] = False
     load_format: Annotated[
         Literal["auto", "safetensors", "pt", "dummy"],

@@ -34,13 +34,21 @@ def without_prefix_space(tokenizer_json: str) -> str:
 
 
 class Tokenizer:
-    def __init__(self, location: str, longest_text: int, has_vision: bool = False) -> None:
+    def __init__(
+        self,
+        location: str,
+        longest_text: int,
+        has_vision: bool = False,
+        revision: str | None = None,
+    ) -> None:
         from transformers import AutoTokenizer
 
         self._longest_text = longest_text
         advice = "name one with --tokenizer-path, or start with --skip-tokenizer-init"
         try:
-            self._auto: Any = AutoTokenizer.from_pretrained(location, trust_remote_code=False)
+            self._auto: Any = AutoTokenizer.from_pretrained(
+                location, revision=revision, trust_remote_code=False
+            )
             backend = self._auto.backend_tokenizer
         except Exception as error:  # it raises many kinds
             reason = " ".join(str(error).split())[:300]

@@ -88,12 +88,11 @@ def test_dummy_weights_need_only_a_config(tmp_path):
 @pytest.mark.parametrize(
     ("overrides", "named"),
     [
-        ({"hidden_act": "gelu"}, "hidden_act"),
+        ({"is_causal": False}, "is_causal"),
         ({"model_type": "t5"}, "t5"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
-        ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "dynamic"),
+        ({"rope_scaling": {"type": "yarn", "factor": 2.0, "beta": 3}}, "beta"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        ({"auto_map": {"AutoModelForCausalLM": "mine.Model"}}, "auto_map"),
         ({"num_key_value_heads": 3}, "num_key_value_heads"),
         ({"hiden_size": 8}, "hiden_size"),
         ({"num_hidden_layers": 3}, "model.layers.2"),

@@ -6,6 +6,7 @@ import torch
 from tokenizers import Tokenizer
 
 from rollout.checkpoint.tensors import dummy_tensors, read_files
+from rollout.checkpoint.ties import stored_apart
 from rollout.engine.execution.processors import Processors
 from rollout.engine.execution.runner import SCORING_ROWS, Runner
 from rollout.engine.process.rendezvous import Rendezvous
@@ -112,6 +113,8 @@ def _token_budget(settings: Settings, model: Model) -> int:
 def _load(start: Start, model: Model) -> Staging:
     device = model.kernels.device
     is_dummy = start.settings.load_format == "dummy"
+    for name in stored_apart(start.files, model.weights):
+        model.untie(name)  # as transformers does
     on_host = start.settings.weight_staging == "host"
     copies = 2 if device.type == "cpu" else int(on_host)
     purpose = "the weights and their staging copy"
@@ -157,9 +160,7 @@ def build_runner(
         staging = _load(start, model := TransformersModel(start.spec, kernels))
         model.verify()
         if start.spec.has_vision:
-            vision = Vision(
-                model, settings.tokenizer_path or settings.model_path, settings.max_image_pixels
-            )
+            vision = Vision(model, settings)
     budget = _token_budget(settings, model)
     for tokens in (1, 2):  # a decode and a prefill
         _warm_up(model, staging, largest_step(tokens, 1, start.spec.context_length))
@@ -176,8 +177,16 @@ def build_runner(
     parameters = sum(map(math.prod, model.weights.full_shapes.values()))
     update_bytes = settings.max_update_bytes or max(8 * parameters, 2**30)
     gpus = list(map(gpu_identity, placement.node_gpus)) if device.type == "cuda" else []
+    ties_head = bool(model.weights.tied) and start.spec.network.tie_word_embeddings
     started = Started(
-        device.type, kernels.name, kernels.is_asynchronous, budget, pages, update_bytes, gpus
+        device.type,
+        kernels.name,
+        kernels.is_asynchronous,
+        budget,
+        pages,
+        update_bytes,
+        gpus,
+        ties_head,
     )
     runner = Runner(model, staging, pages, graph_rows, Processors(settings))
     runner.vision = vision

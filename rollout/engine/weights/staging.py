@@ -11,7 +11,6 @@ from rollout.checkpoint.checksum import tensor_digest
 from rollout.checkpoint.tensors import StoredTensor
 from rollout.errors import InvalidInput, name_some
 from rollout.kernels.memory import mapped_zeros
-from rollout.models.names import canonical
 from rollout.models.weights import LiveWeights
 from rollout.protocol.weight_commands import Digest
 from rollout.runtime import cuda
@@ -66,9 +65,8 @@ class Staging:
 
     def put(self, transaction: int | None, name: str, sent: Tensor | StoredTensor) -> None:
         """Cast this rank's block of a tensor into the staging copy, or say what is wrong."""
-        for spelled, piece in canonical(name, sent):
-            if (resolved := self.live.resolve(spelled)) not in self.live.ignored:
-                self._put(transaction, resolved, piece)
+        for ours, piece in self.live.translate(name, sent):
+            self._put(transaction, ours, piece)
 
     def _put(self, transaction: int | None, name: str, sent: Tensor | StoredTensor) -> None:
         parameter = self._parameter_for(name, sent)

@@ -7,7 +7,7 @@ import time
 
 from msgspec.structs import replace
 
-from rollout.checkpoint import Checkpoint
+from rollout.checkpoint import served_checkpoint
 from rollout.errors import Unavailable
 from rollout.frontend.replicas.placement import placements
 from rollout.frontend.replicas.process import TICK_SECONDS, RankProcesses, private_folder
@@ -19,7 +19,7 @@ SPARE_SECONDS = 5.0  # node 0 also waits for a last step
 def run_node(settings: Settings) -> None:
     """This node finds the model's files and chooses its GPUs. All other settings are node 0's."""
     is_dummy, is_pickled = (settings.load_format == name for name in ("dummy", "pt"))
-    files = None if is_dummy else Checkpoint(settings.model_path).weight_files(is_pickled)
+    files = None if is_dummy else served_checkpoint(settings).weight_files(is_pickled)
     folder = private_folder()
     ranks = RankProcesses(
         [replace(placement, files=files) for placement in placements(settings, 0, folder)]

@@ -1,16 +1,20 @@
 """The parts of a config that the families spell alike."""
 
+import json
 from typing import Any
 
 from rollout.errors import InvalidInput
 from rollout.protocol.model_spec import AttentionSpec, ExpertsSpec, Rotary
 from rollout.protocol.validation import convert, without_nulls
 
-EXPERT_KEYS = ("num_experts", "num_local_experts")
-
 
 def unsupported(key: str, value: Any, hint: str = "") -> InvalidInput:
     return InvalidInput(f"the model's config sets {key} = {value!r}, which is not supported{hint}")
+
+
+def _untag_float(found: dict[str, Any]) -> Any:
+    """JSON has no infinity, so transformers writes {"__float__": "Infinity"}."""
+    return float(found["__float__"]) if found.keys() == {"__float__"} else found
 
 
 def parse_config(raw: dict[str, Any]) -> Any:
@@ -18,7 +22,7 @@ def parse_config(raw: dict[str, Any]) -> Any:
     from transformers import AutoConfig
 
     try:
-        return AutoConfig.for_model(**raw)
+        return AutoConfig.for_model(**json.loads(json.dumps(raw), object_hook=_untag_float))
     except Exception as error:  # its checks raise many kinds
         raise InvalidInput(f"the model's config is invalid: {error}") from None
 
@@ -26,10 +30,14 @@ def parse_config(raw: dict[str, Any]) -> Any:
 def rotary(config: Any) -> Rotary:
     parameters = without_nulls(config.rope_parameters)
     parameters.pop("type", None)  # the old spelling, which transformers has copied to `rope_type`
+    if parameters["rope_type"] == "default":
+        parameters.pop("partial_rotary_factor", None)  # these families then rotate whole heads
     if parameters["rope_type"] == "yarn":
         stretch = config.max_position_embeddings / parameters["original_max_position_embeddings"]
         parameters.setdefault("factor", stretch)
-    return convert(parameters, Rotary, "the model's rope_parameters (rope_scaling)")
+    # transformers reads no other keys either.
+    known = {key: value for key, value in parameters.items() if key in Rotary.__struct_fields__}
+    return convert(known, Rotary, "the model's rope_parameters (rope_scaling)")
 
 
 def attention(config: Any, window: int | None = None, **options: bool) -> AttentionSpec:

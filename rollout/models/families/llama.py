@@ -2,10 +2,8 @@
 
 from typing import Any
 
-from rollout.models.families.common import EXPERT_KEYS, attention
+from rollout.models.families.common import attention
 from rollout.protocol.model_spec import DenseSpec, LayerSpec
-
-UNSUPPORTED = (*EXPERT_KEYS, "sliding_window", "layer_types")
 
 
 def layer(config: Any, index: int) -> LayerSpec:

@@ -2,10 +2,8 @@
 
 from typing import Any
 
-from rollout.models.families.common import EXPERT_KEYS, attention
+from rollout.models.families.common import attention
 from rollout.protocol.model_spec import DenseSpec, LayerSpec
-
-UNSUPPORTED = (*EXPERT_KEYS, "layer_types", "attention_bias", "mlp_bias")
 
 
 def layer(config: Any, index: int) -> LayerSpec:

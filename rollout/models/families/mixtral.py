@@ -5,8 +5,6 @@ from typing import Any
 from rollout.models.families.common import attention, experts
 from rollout.protocol.model_spec import LayerSpec
 
-UNSUPPORTED = ("mlp_bias",)
-
 
 def layer(config: Any, index: int) -> LayerSpec:
     block = experts(config, config.num_local_experts, config.intermediate_size, normalises=True)

@@ -9,7 +9,6 @@ from typing import Any
 
 from rollout.models.families.common import parse_config, unsupported
 from rollout.protocol.model_spec import TransformersSpec
-from rollout.protocol.validation import without_nulls
 
 VISION_FAMILIES = ("idefics3", "qwen2_5_vl")
 _UNSUPPORTED = ("quantization_config", "is_encoder_decoder", "alibi", "use_bidirectional_attention")
@@ -29,8 +28,12 @@ def read_network(raw: dict[str, Any]) -> tuple[Any, TransformersSpec]:
             raise unsupported(key, raw[key], ": only plain causal attention is")
     config = parse_config(raw)
     text = config.get_text_config()
-    if not (heads := getattr(text, "num_attention_heads", None)):
-        raise unsupported("model_type", family, ": it has recurrent layers")
+    try:
+        heads = getattr(text, "num_attention_heads", None)
+    except Exception:  # transformers raises if layers differ in it
+        raise unsupported("per_layer_config", "num_attention_heads") from None
+    if not heads:
+        raise unsupported("model_type", family, ": it is not one stack of attention layers")
     for kind in getattr(text, "layer_types", None) or ():
         if kind not in ("full_attention", "sliding_attention"):
             raise unsupported("layer_types", kind, ": only full and sliding attention are")
@@ -38,11 +41,3 @@ def read_network(raw: dict[str, Any]) -> tuple[Any, TransformersSpec]:
     has_vision = family in VISION_FAMILIES
     is_tied = bool(getattr(config, "tie_word_embeddings", False))
     return config, TransformersSpec(json.dumps(raw), heads, shaping, has_vision, is_tied)
-
-
-def context_length(text_config: Any) -> int:
-    context = getattr(text_config, "max_position_embeddings", None) or 2048
-    rotary = without_nulls(getattr(text_config, "rope_parameters", None) or {})
-    if rotary.get("rope_type") == "longrope":  # past this, a position's angles depend on the batch
-        return rotary.get("original_max_position_embeddings", context)
-    return context

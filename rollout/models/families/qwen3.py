@@ -2,10 +2,8 @@
 
 from typing import Any
 
-from rollout.models.families.common import EXPERT_KEYS, attention, window_by_layer_type
+from rollout.models.families.common import attention, window_by_layer_type
 from rollout.protocol.model_spec import DenseSpec, LayerSpec
-
-UNSUPPORTED = (*EXPERT_KEYS, "mlp_bias")
 
 
 def layer(config: Any, index: int) -> LayerSpec:

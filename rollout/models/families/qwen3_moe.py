@@ -5,8 +5,6 @@ from typing import Any
 from rollout.models.families.common import attention, experts
 from rollout.protocol.model_spec import DenseSpec, LayerSpec
 
-UNSUPPORTED = ("mlp_bias",)
-
 
 def layer(config: Any, index: int) -> LayerSpec:
     window, bias = config.sliding_window, config.attention_bias

@@ -61,7 +61,7 @@ async def server_info(frontend: Ready) -> Response:
         "served_model_name": _served_name(frontend),
         "num_gpus": frontend.settings.tp_size * frontend.settings.dp_size,
         "task": spec.task,
-        "tie_word_embeddings": spec.task == "generate" and spec.network.tie_word_embeddings,
+        "tie_word_embeddings": frontend.started.ties_head,
         "dtype": spec.dtype,
         "context_length": spec.context_length,
         "device": frontend.started.device,

@@ -113,6 +113,13 @@ def tiny_config(family: str) -> Any:
     return AutoConfig.for_model(**_shrunk(defaults) | _CHANGES.get(family, {}))
 
 
+def _config_to_try(family: str) -> Any:
+    try:
+        return tiny_config(family)
+    except Exception:  # the default may still be enough for a refusal
+        return AutoConfig.for_model(family)
+
+
 @torch.no_grad()
 def _randomise(model: Any, seed: int) -> Any:
     """The weights are large enough that a wrong position, window or expert shows."""
@@ -174,9 +181,9 @@ def _refusal(error: InvalidInput) -> Verdict:
 
 def _examine(family: str, folder: str) -> Verdict:
     try:
-        config = tiny_config(family)
-    except Exception:  # the default may still be enough for a refusal
-        config = AutoConfig.for_model(family)
+        config = _config_to_try(family)
+    except Exception as error:
+        return Verdict("unbuilt", repr(error))
     config.to_json_file(f"{folder}/config.json")
     try:
         Checkpoint(folder).spec({})

@@ -16,10 +16,10 @@ _SAFE, _PICKLED = "model.safetensors", "pytorch_model.bin"
 class Checkpoint:
     """A model's files in a local folder, or under a name on the Hugging Face hub."""
 
-    def __init__(self, location: str, download: bool = True, revision: str | None = None) -> None:
+    def __init__(self, location: str, download: bool = True) -> None:
         self.location = location
         self._download = download
-        self._revision = revision
+        self._revision: str | None = None
         folder = os.path.expanduser(location)
         self._folder = Path(folder) if os.path.isdir(folder) else None
 
@@ -95,11 +95,13 @@ class Checkpoint:
         return [str(path.absolute()) for path in files]
 
 
-def served_checkpoint(settings: Settings) -> Checkpoint:
+def served_checkpoint(settings: Settings, download: bool = True) -> Checkpoint:
     """The model to start with. A revision needs a hub name, for the model or for its tokenizer."""
     locations = [settings.model_path]
     if settings.tokenizer_path and not settings.skip_tokenizer_init:
         locations.append(settings.tokenizer_path)
     if settings.revision and all(os.path.isdir(os.path.expanduser(each)) for each in locations):
         raise InvalidInput(f"--revision needs a hub name, but {settings.model_path!r} is a folder")
-    return Checkpoint(settings.model_path, revision=settings.revision)
+    checkpoint = Checkpoint(settings.model_path, download)
+    checkpoint._revision = settings.revision
+    return checkpoint

@@ -47,8 +47,9 @@ class ServedModel:
 
     def update_from(self, location: str) -> Files:
         """The weights of another checkpoint of this model. Nothing is downloaded for an update."""
-        revision = self.settings.revision if location == self.settings.model_path else None
-        checkpoint = Checkpoint(location, download=False, revision=revision)
+        checkpoint = Checkpoint(location, download=False)
+        if location == self.settings.model_path:
+            checkpoint = served_checkpoint(self.settings, download=False)
         files = checkpoint.weight_files(allow_pickle=self.settings.load_format == "pt")
         if checkpoint.find("config.json"):
             theirs = checkpoint.spec(self.settings.model_overrides()).fingerprint()

@@ -73,7 +73,7 @@ def save(model, folder):
 
 
 async def until(condition):
-    async with asyncio.timeout(120):
+    async with asyncio.timeout(30):
         while True:
             with contextlib.suppress(httpx.TransportError):
                 if condition():
@@ -104,6 +104,8 @@ class Trainer:
         self.rollouts = self._module("rollout.sglang_rollout")
         self._module("utils.http_utils").init_http_client(self.args)
         engines = self._module("backends.sglang_utils.sglang_engine")
+        if name == "slime":  # it knows no CPU, and would ask a GPU's driver for the device's number
+            engines.accelerator = Namespace(resolve_visible_device_id=int)
         self.engine = engines.SGLangEngine(self.args, rank=0, base_gpu_id=0)
 
     def _module(self, name):

@@ -1,9 +1,11 @@
 """The fastest that this machine could run a workload without speculation.
 
-A step costs its products at the peak rate of `fma`, or one read of the 16-bit weights if that is
-longer. Every shared prefix is computed once. Attention, sampling and HTTP cost nothing.
+A step costs its arithmetic at the peak rate of `fma`, or its memory traffic if that takes longer:
+one read of the weights and of the KV, both of 16 bits. Every shared prefix is computed once, and read
+once in a step. Sampling and HTTP cost nothing.
 """
 
+import os
 import time
 
 import numba
@@ -56,6 +58,9 @@ class Limit:
         head_size = getattr(config, "head_dim", config.hidden_size // config.num_attention_heads)
         per_layer = config.hidden_size * (heads * head_size + 3 * config.intermediate_size)
         self._body = config.num_hidden_layers * per_layer
+        # For one query and one key: the multiplications, and the numbers that are read.
+        self._pair = config.num_hidden_layers * 2 * config.num_attention_heads * head_size
+        self._kv = config.num_hidden_layers * 2 * config.num_key_value_heads * head_size
         self._head = config.hidden_size * config.vocab_size
 
         out = np.empty((workers, TILE_ROWS * PANEL), np.float32)
@@ -65,11 +70,29 @@ class Limit:
         parts = mapped_zeros((workers, floats), torch.float32).fill_(1).numpy()
         self.bandwidth = parts.nbytes / _best_seconds(_read, parts, out)
 
+    def _step(self, products, numbers):
+        read = 2 * (self._body + self._head + numbers) / self.bandwidth
+        return max(2 * products / self.flops, read)
+
     def seconds(self, requests):
-        prefixes = {tuple(r.prompt[: end + 1]) for r in requests for end in range(len(r.prompt))}
+        prefixes = _prefix_lengths(r.prompt for r in requests)
         prompts = len({tuple(r.prompt) for r in requests})
-        products = [len(prefixes) * self._body + prompts * self._head]
+        prefill = len(prefixes) * self._body + sum(prefixes) * self._pair + prompts * self._head
+        seconds, running = self._step(prefill, 0), []
         for made in range(1, max(r.new_tokens for r in requests)):
-            products.append(sum(r.new_tokens > made for r in requests) * (self._body + self._head))
-        read = 2 * (self._body + self._head) / self.bandwidth
-        return sum(max(2 * count / self.flops, read) for count in products)
+            before, running = len(running), [r.prompt for r in requests if r.new_tokens > made]
+            if len(running) != before:
+                shared = len(_prefix_lengths(running))
+            keys = sum(map(len, running)) + len(running) * made
+            products = len(running) * (self._body + self._head) + keys * self._pair
+            seconds += self._step(products, (shared + len(running) * made) * self._kv)
+        return seconds
+
+
+def _prefix_lengths(prompts):
+    """The length of each distinct prefix."""
+    lengths, before = [], ()
+    for prompt in sorted(set(map(tuple, prompts))):
+        lengths += range(len(os.path.commonprefix([before, prompt])) + 1, len(prompt) + 1)
+        before = prompt
+    return lengths

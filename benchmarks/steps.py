@@ -45,8 +45,14 @@ def main():
     parser.add_argument("--batches", nargs="+", type=int, default=[2, 8, 32, 64])
     parser.add_argument("--context", type=int, default=128)
     parser.add_argument("--group", type=int, default=1, help="samples of each prompt")
+    parser.add_argument("--kv-cache-dtype", default="auto")
     args = parser.parse_args()
-    settings = Settings(model_path=args.model_path, device="cpu", speculative_algorithm="NONE")
+    settings = Settings(
+        model_path=args.model_path,
+        device="cpu",
+        speculative_algorithm="NONE",
+        kv_cache_dtype=args.kv_cache_dtype,
+    )
     start = resolve_model(settings).start_command()
     runner, started = build_runner(start, Placement())
     core, model, spent = build_core(start, runner, started), runner.model, collections.Counter()

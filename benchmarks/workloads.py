@@ -3,7 +3,7 @@
 import random
 from dataclasses import dataclass
 
-NAMES = ("grpo", "distinct", "tail")
+NAMES = ("grpo", "distinct", "tail", "long")
 THINGS = ("apples", "tickets", "marbles", "books", "coins", "stamps", "bricks", "seeds")
 PLACES = ("shop", "school", "farm", "library", "warehouse", "museum", "harbour")
 VERBS = ("receives", "sells", "loses", "orders", "gives away", "finds")
@@ -24,7 +24,7 @@ def story(rng: random.Random, tokenizer, length: int) -> list[int]:
 
 
 def build(name: str, tokenizer, seed: int = 0) -> list[Request]:
-    """grpo: 8 prompts x 8 samples, long-tailed. distinct: nothing shared. tail: two stragglers."""
+    """docs/performance.md describes each workload."""
     rng = random.Random(f"{name}/{seed}")
     if name == "grpo":
         system = story(rng, tokenizer, 64)
@@ -41,4 +41,8 @@ def build(name: str, tokenizer, seed: int = 0) -> list[Request]:
         ]
     if name == "tail":
         return [Request(story(rng, tokenizer, 128), 256) for _ in range(2)]
+    if name == "long":
+        prompts = [story(rng, tokenizer, 1536) for _ in range(2)]
+        lengths = (round(rng.lognormvariate(5.5, 0.6)) for _ in range(16))
+        return [Request(prompts[i // 8], min(max(n, 32), 768)) for i, n in enumerate(lengths)]
     return [Request(story(rng, tokenizer, 24), 6) for _ in range(8)]  # a warm-up

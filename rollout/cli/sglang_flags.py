@@ -26,7 +26,6 @@ _ONLY: dict[str, str | None] = {
     "pp-size": "1",
     "ep-size": "1",
     "cpu-offload-gb": "0",
-    "kv-cache-dtype": "auto",
     "tokenizer-mode": "auto",
     "lora-paths": None,
     "quantization": None,

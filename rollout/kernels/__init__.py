@@ -14,10 +14,13 @@ def choose_kernels(
     dtype: torch.dtype = torch.float32,
     is_exact: bool = False,
     threads: int | None = None,
+    cache_dtype: torch.dtype | None = None,
 ) -> Kernels:
     """With `is_exact`, a row's result has the same bits in any batch."""
     if name == "auto":
         name = "cpu" if device.type == "cpu" else "triton"
+    if name != "cpu" and cache_dtype not in (None, dtype if name == "triton" else torch.float32):
+        raise InvalidInput(f"--kv-cache-dtype: the {name} kernels keep KV as they keep activations")
     if name == "reference":
         if is_exact:
             raise InvalidInput("--enable-deterministic-inference: reference kernels are not exact")
@@ -34,4 +37,4 @@ def choose_kernels(
         raise InvalidInput(f"--kernels cpu cannot run on --device {device.type}")
     from rollout.kernels.cpu import CpuKernels
 
-    return CpuKernels(threads)
+    return CpuKernels(threads, cache_dtype or torch.float32)

@@ -27,7 +27,7 @@ class Matrix:
 
 @dataclass(slots=True)
 class LayerCache:
-    """One layer's pages of keys and values, in the layout of the kernels that made them."""
+    """One layer's pages of keys and values, in their kernels' layout. Each page is contiguous."""
 
     keys: Tensor
     values: Tensor
@@ -146,7 +146,8 @@ class Kernels(Protocol):
     name: str
     is_asynchronous: bool  # calls only queue work, so graphs and planning ahead pay
     device: torch.device
-    activation_dtype: torch.dtype  # also that of biases, norm weights and the cache
+    activation_dtype: torch.dtype  # also that of biases and norm weights
+    cache_dtype: torch.dtype
 
     def new_matrix(self, rows: int, columns: int, dtype: torch.dtype) -> Matrix: ...
 

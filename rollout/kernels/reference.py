@@ -34,7 +34,7 @@ def _rotate(x: Tensor, angles: Tensor) -> Tensor:
 class ReferenceKernels:
     name = "reference"
     is_asynchronous = False
-    activation_dtype = torch.float32
+    activation_dtype = cache_dtype = torch.float32
 
     gated_linear = composed.gated_linear
     add_lora = composed.add_lora

@@ -102,7 +102,7 @@ class Decoder:
     def cache_bytes_per_token(self) -> int:
         values = sum(layer.mixer.cached_values_per_token for layer in self._layers)
         routes = len(self._layers) * self.spec.experts.per_token if self.spec.experts else 0
-        return values * self.kernels.activation_dtype.itemsize + 4 * routes
+        return values * self.kernels.cache_dtype.itemsize + 4 * routes
 
     def new_caches(self, pages: int) -> list[LayerCache]:
         if experts := self.spec.experts:

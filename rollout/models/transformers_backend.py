@@ -200,7 +200,7 @@ class TransformersModel:
     def cache_bytes_per_token(self) -> int:
         return (
             sum(2 * heads * size for heads, size in self.layouts)
-            * self.kernels.activation_dtype.itemsize
+            * self.kernels.cache_dtype.itemsize
         )
 
     def new_caches(self, pages: int) -> list[LayerCache]:

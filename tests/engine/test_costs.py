@@ -47,7 +47,9 @@ def test_a_bias_follows_its_sequence_to_another_slot(a):
     local.run(steps=6)
     before = [sequence.slot for sequence in local.core.scheduler.running]
     local.core.pause("retract")
-    local.core.scheduler.waiting.reverse()
+    waiting = local.core.scheduler.waiting
+    for sequence in list(waiting):
+        waiting.put_first(sequence)
     local.core.unpause()
     local.run(steps=6)
     assert [sequence.slot for sequence in local.core.scheduler.running] == before == [0, 1]

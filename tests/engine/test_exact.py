@@ -76,6 +76,7 @@ def test_chunked(path, alone, budget):
 @pytest.mark.parametrize("without_cache", [False, True])
 def test_preempted(path, alone, without_cache):
     local = Local(path, max_total_tokens=400, disable_radix_cache=without_cache)
+    local.core.scheduler.forecast = None
     assert together(local) == alone
     assert local.core.scheduler.totals.preemptions > 0
 
@@ -109,9 +110,9 @@ def test_a_group_that_arrives_at_once_computes_its_prompt_once(path):
     local, prompt = Local(path), random_ids(16 * 6 + 3)
     for seed in range(8):
         local.submit(prompt, max_new_tokens=1, sampling_seed=seed)
-    local.run(steps=1 + ON_GPU)  # with overlap, the next call collects it
+    local.run(steps=2)  # the second collects the first on a GPU, and copies its last page on a CPU
     assert len(local.last) == 8
-    assert local.core.scheduler.totals.computed_tokens == 16 * 6 + 8 * 3
+    assert local.core.scheduler.totals.computed_tokens == 16 * 6 + 3 + 7 * (3 if ON_GPU else 1)
 
 
 def test_scoring_never_holds_logits_for_a_whole_prompt(path):

@@ -7,9 +7,19 @@ import sys
 import pytest
 import torch
 
+from rollout.engine.execution.batch import BatchBuilder
+from rollout.engine.scheduling.plan import Chunk
 from rollout.kernels import choose_kernels
+from rollout.kernels.cpu.sharing import STRETCH, find_reads
 from rollout.kernels.cpu.vector import PANEL
-from tests.kernels.cases import CUTS, attention_case, filters, run_attention
+from tests.kernels.cases import (
+    CUTS,
+    attend_in_every_way,
+    attention_case,
+    family_of_sequences,
+    filters,
+    run_attention,
+)
 
 CPU = torch.device("cpu")
 fast, reference = choose_kernels("cpu", CPU), choose_kernels("reference", CPU)
@@ -59,6 +69,44 @@ def test_rotary_and_attention(heads, kv_heads, size, window):
     torch.testing.assert_close(run_attention(fast, case, window), expected, atol=2e-5, rtol=1e-4)
 
 
+@pytest.mark.parametrize("window", [37, 10**6])
+@pytest.mark.parametrize(("count", "heads", "size"), [(2, 9, 64), (9, 3, 24), (64, 21, 16)])
+@pytest.mark.parametrize("seed", range(3))
+def test_sharing_pages_changes_no_bit(count, heads, size, window, seed):
+    family, pages = family_of_sequences(count, 700, seed)
+    ways = attend_in_every_way(fast, heads, 3, size, family, pages, window)
+    assert [name for name, each in ways.items() if not torch.equal(each, ways["alone"])] == []
+
+
+def test_pages_that_several_sequences_hold_are_read_once_at_every_depth():
+    system, questions = list(range(4)), [list(range(4, 10)), list(range(10, 16))]
+    plan = [
+        Chunk([0], 12 * 16 - 1, slot, [*system, *questions[slot % 2], 16 + 2 * slot, 17 + 2 * slot])
+        for slot in range(8)
+    ]
+    reads = find_reads(BatchBuilder(CPU, 0).build(plan), 10**6, 3, kv_heads=2, workers=2).reads
+    assert len(reads) * STRETCH == (4 + 2 * 6 + 8 * 2) * 16
+    assert set(reads[:, :2].flatten()) == set(range(32))
+
+
+@pytest.mark.parametrize(
+    "dtype", [torch.bfloat16, pytest.param(torch.float16, marks=pytest.mark.slow)]
+)
+def test_16_bit_kv_is_float32_kv_rounded(dtype):
+    narrow = choose_kernels("cpu", CPU, cache_dtype=dtype)
+    batch = BatchBuilder(CPU, 0).build([Chunk([0] * 40, 0, 0, [2, 0, 1])])
+    qkv, angles = torch.randn(40, 8, 24), torch.randn(40, 24)
+    ours, wide = narrow.new_cache(3, 2, 24), fast.new_cache(3, 2, 24)
+    queries = narrow.rotate_and_cache(qkv.clone(), angles, None, ours, batch)
+    fast.rotate_and_cache(qkv, angles, None, wide, batch)
+    for short, long in ((ours.keys, wide.keys), (ours.values, wide.values)):
+        assert torch.equal(short, long.to(dtype)) and short.any()
+        long.copy_(short)
+    assert torch.equal(
+        narrow.attend(queries, ours, batch, 99), fast.attend(queries, wide, batch, 99)
+    )
+
+
 @pytest.mark.parametrize("vocabulary", [5, 300, 49157])
 def test_log_softmax(vocabulary):
     logits, temperatures = torch.randn(4, vocabulary) * 5, torch.tensor([1, 0.6, 1.5, 0.05])
@@ -86,8 +134,9 @@ def test_draws_follow_the_distribution():
 
 @pytest.mark.skipif(PANEL == 16, reason="this machine has that width, so the other tests use it")
 @pytest.mark.slow
-def test_linear_at_the_narrower_vector_width():
+def test_the_narrower_vector_width():
     narrow = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c"}
-    command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", "test_linear and dtype0"]
+    chosen = "test_linear and dtype0 or rotary_and_attention or sharing_pages or read_once"
+    command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", chosen]
     result = subprocess.run(command, env=os.environ | narrow, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout

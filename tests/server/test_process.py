@@ -68,7 +68,7 @@ def test_incremental_streams_and_ctrl_c(a, tmp_path):
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
-        (["--kv-cache-dtype", "fp8_e5m2"], "--kv-cache-dtype fp8_e5m2 is not supported"),
+        (["--kv-cache-dtype", "fp8_e5m2"], "--kv-cache-dtype: invalid choice: 'fp8_e5m2'"),
         (["--quantization", "awq"], "--quantization"),
         (["--max-running-requests", "0"], "max_running_requests"),
         (["--config", "absent.yaml"], "absent.yaml"),

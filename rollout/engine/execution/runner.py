@@ -96,8 +96,18 @@ class Runner:
             return self._graphs.forward(batch, lora)[:tokens]
         return self.model.forward(batch, self._caches, inputs, lora)
 
+    def _copy_pages(self, plan: list[Chunk]) -> None:
+        if not (pairs := [(x.copy_of, x.pages[-1]) for x in plan if x.copy_of is not None]):
+            return
+        sources, targets = cuda.upload(np.array(pairs).T.copy(), np.int64, self._device)
+        stores = [each for cache in self._caches for each in (cache.keys, cache.values)]
+        for store in stores if self.model.routes is None else (*stores, self.model.routes):
+            pages = store.view(self.pages + 1, -1)
+            pages.index_copy_(0, targets, pages.index_select(0, sources))
+
     def launch(self, plan: list[Chunk]) -> LaunchedStep:
         """Queue a step. Nothing here waits for the device or reads a value from it."""
+        self._copy_pages(plan)
         hidden = self._forward(plan)
         step = LaunchedStep(plan)
         ends = list(itertools.accumulate([len(chunk.tokens) for chunk in plan]))

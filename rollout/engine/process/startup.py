@@ -46,6 +46,11 @@ def _device(settings: Settings, placement: Placement) -> torch.device:
     return torch.device("cuda", placement.gpu)
 
 
+def _cache_dtype(settings: Settings) -> torch.dtype | None:
+    name = settings.kv_cache_dtype.replace("bf16", "bfloat16")
+    return None if name == "auto" else getattr(torch, name)
+
+
 def _require_host_memory(needed: int, purpose: str, advice: str) -> None:
     """Linux overcommits: without this check, the allocation succeeds and we are killed later."""
     if needed > (free := free_memory()):
@@ -139,7 +144,9 @@ def build_runner(
     device = _device(start.settings, placement)
     is_exact = settings.enable_deterministic_inference
     dtype = getattr(torch, start.spec.dtype)
-    kernels = choose_kernels(settings.kernels, device, dtype, is_exact, placement.threads)
+    kernels = choose_kernels(
+        settings.kernels, device, dtype, is_exact, placement.threads, _cache_dtype(settings)
+    )
     model: Model
     vision = None
     if not start.spec.uses_transformers:
@@ -213,7 +220,10 @@ def build_core(start: Start, runner: StepRunner, started: Started) -> EngineCore
         started.token_budget,
         settings.max_running_requests,
         caches_prefixes=not settings.disable_radix_cache,
+        copies_pages=not started.is_asynchronous,  # a few more tokens hardly slow a GPU's step
     )
+    if started.is_asynchronous:  # a GPU recomputes cheaply, and loses more to a smaller batch
+        scheduler.forecast = None
     overlaps = started.is_asynchronous and not settings.disable_overlap_schedule
     speculation = None
     if _speculates(start, started):

@@ -66,6 +66,7 @@ class EngineCore:
         self._speculation = speculation
         self._overlaps = overlaps
         self._pace = Pace()
+        self._last_group: tuple[list[int], int, int] = ([], 0, 0)  # a prompt, a length and its hash
         self._launched: _Step | None = None
         self._outputs: list[Output] = []
         self._held: list[Sequence] = []  # arrived during a pause or a switch; not yet scheduled
@@ -152,10 +153,17 @@ class EngineCore:
                 refusal = Finish("error", message=str(error), status=error.status)
                 self._end([Sequence(request, [])], refusal)
                 continue
-            self._held.append(sequence := Sequence(request, features))
+            self._held.append(sequence := Sequence(request, features, self._group_of(request)))
             if self._speculation:
                 self._speculation.join(sequence)
         self._resume_waiting_work()
+
+    def _group_of(self, request: Request) -> int:
+        """Samples of one prompt form a group, whether they come with `n`, apart or resumed."""
+        length = len(request.prompt) - request.resumed_tokens
+        if self._last_group[0] is not request.prompt or self._last_group[1] != length:
+            self._last_group = request.prompt, length, hash(tuple(request.prompt[:length]))
+        return self._last_group[2]
 
     def abort(self, keys: list[int]) -> None:
         self._collect()

@@ -66,6 +66,7 @@ class Chunk(Struct, array_like=True, gc=False):
     # With overlap, the first token may still be on the device, as this row of what the last step
     # sampled. `tokens` then begins with a placeholder.
     pending_row: int | None = None
+    copy_of: int | None = None  # before the step, this page is copied to the last of `pages`
 
     # Optional inputs and outputs, which the features in `features/` set.
     drafts: int = 0  # `tokens` ends with so many, and a token is sampled after each of them too

@@ -5,31 +5,55 @@ gaps within one token budget: a decode is a gap of one, a prefill chunk a clippe
 a head start, and a preemption a count set back.
 """
 
-from collections import deque
+import itertools
 from collections.abc import Iterable
 
+import numpy as np
+
+from rollout.engine.scheduling.forecast import HORIZON, Forecast
+from rollout.engine.scheduling.partial_pages import PartialPages
 from rollout.engine.scheduling.plan import Chunk
 from rollout.engine.scheduling.prefix_cache import PrefixCache
 from rollout.engine.scheduling.sequence import Sequence
+from rollout.engine.scheduling.waiting import WaitingQueue
 from rollout.protocol.constants import PAGE_SIZE
 from rollout.protocol.messages import Totals
+
+FORECAST_STEPS = 16  # a forecast is renewed after so many steps, or when a sequence ends
+FILL = 0.9  # of the pool, which the expected use may reach: it is as likely to be more as less
+PROTECTED = 8  # preempted sequences whose cached pages are kept from eviction
 
 
 def _pages_for(sequence: Sequence) -> int:
     return -(-sequence.length // PAGE_SIZE)
 
 
+def _most_growth(sequence: Sequence) -> int:
+    return min(sequence.request.max_new_tokens, HORIZON) // PAGE_SIZE + 1
+
+
 class Scheduler:
     def __init__(
-        self, pages: int, budget: int, max_running: int, caches_prefixes: bool = True
+        self,
+        pages: int,
+        budget: int,
+        max_running: int,
+        caches_prefixes: bool = True,
+        copies_pages: bool = False,
     ) -> None:
         self.cache = PrefixCache(pages)
         self.totals = Totals()
         self.running: list[Sequence] = []  # oldest first
-        self.waiting: deque[Sequence] = deque()
+        self.waiting = WaitingQueue()
+        self.forecast: Forecast | None = Forecast()  # without one, it admits until the pool is full
         self.budget = budget
         self.max_running = max_running
         self._caches_prefixes = caches_prefixes
+        self._copies_pages = copies_pages and caches_prefixes
+        self._partial_pages = PartialPages()
+        self._most_growth = 0  # in pages, of all running sequences
+        self._steps = self._learned_at = self._refused_until = 0
+        self._expected: np.ndarray | None = None  # the running sequences' pages, within this plan
         # The queue's head if it did not fit, and how many pages it could share with running
         # sequences. This saves matching its prefix again at every step.
         self._blocked: tuple[Sequence, int] | None = None
@@ -50,9 +74,15 @@ class Scheduler:
         budget = self.budget
         may_admit = True
         index = 0
+        self._steps += 1
+        self._expected = None
         while budget:
-            if index == len(self.running) and not (may_admit and self._admit_next()):
-                break
+            if index == len(self.running):
+                if not (may_admit and self._admit_next()):
+                    break
+                if self.running[index].to_copy is not None:
+                    index += 1
+                    continue
             sequence = self.running[index]
             length = sequence.length
             if length == sequence.max_length and sequence.pending_row is not None:
@@ -63,7 +93,9 @@ class Scheduler:
                 index += 1
                 if end >= (sequence.published + 1) * PAGE_SIZE:
                     self.publish(sequence, end)
-                chunks[sequence] = sequence.plan_chunk(end)
+                chunks[sequence] = chunk = sequence.plan_chunk(end)
+                if self._copies_pages and end == len(sequence.request.prompt):
+                    self._end_prompt(sequence, chunk)
             else:
                 # The youngest gives way. It is not in this plan yet, so nobody counts on its work.
                 self._preempt_youngest()
@@ -71,12 +103,49 @@ class Scheduler:
         self.totals.computed_tokens += self.budget - budget
         return chunks
 
+    def _end_prompt(self, sequence: Sequence, chunk: Chunk) -> None:
+        chunk.copy_of = sequence.to_copy
+        self._let_go_of_original(sequence)
+        if sequence.epoch == self.cache.epoch:
+            self._partial_pages.offer(sequence)
+
+    def _let_go_of_original(self, sequence: Sequence) -> None:
+        if sequence.to_copy is not None:
+            self.cache.release([sequence.to_copy])
+            sequence.to_copy = None
+
+    def _is_expected_to_fit(self, newcomers: list[Sequence], pages_in_use: int) -> bool:
+        """`pages_in_use` of the first one's are held by running sequences already."""
+        total = self.cache.pool.total
+        most = sum(_pages_for(each) + _most_growth(each) for each in newcomers)
+        if (
+            self.forecast is None
+            or not self.running
+            or most + self._most_growth <= self.cache.available
+        ):
+            return True
+        if self._steps >= self._learned_at + FORECAST_STEPS:
+            self._learned_at = self._steps
+            self.forecast.learn(self.running)
+        if self._expected is None:
+            self._expected = self.forecast.pages(self.running, self._caches_prefixes)
+            # Prompts that only begin alike share pages too, which the forecast counts twice.
+            held = total - self.cache.available + len(self.running)
+            self._expected *= min(held / self._expected[0], 1)
+        own = self.forecast.pages(newcomers, self._caches_prefixes)
+        expected = self._expected + np.maximum(own - pages_in_use, 0)
+        if expected.max() > FILL * total:
+            return False
+        self._expected = expected
+        return True
+
     def _admit_next(self) -> bool:
         if not self.waiting or len(self.running) >= self.max_running:
             return False
-        sequence = self.waiting[0]
-        # Nothing is reserved for `max_new_tokens`, which is long and rarely reached. One spare
-        # page for each running sequence keeps a newcomer from being preempted straight away.
+        if self._steps < self._refused_until:
+            return False
+        sequence = self.waiting.head
+        # One spare page for each running sequence keeps a newcomer from being preempted at once.
         shortfall = _pages_for(sequence) + len(self.running) - self.cache.available
         if self._blocked and self._blocked[0] is sequence and shortfall > self._blocked[1]:
             return False
@@ -85,8 +154,19 @@ class Scheduler:
         self._blocked = (sequence, in_use) if shortfall > in_use else None
         if self._blocked:
             return False
+        if not sequence.is_gathered:
+            self.waiting.gather()
+        if not self._is_expected_to_fit([sequence], in_use):
+            self._refused_until = self._steps + FORECAST_STEPS
+            return False
+        self._start(sequence, hits)
+        return True
+
+    def _start(self, sequence: Sequence, hits: list[int]) -> None:
         sequence.slot = self._free_slots.pop() if self._free_slots else len(self.running)
-        self.running.append(self.waiting.popleft())
+        self.waiting.discard(sequence)
+        self.running.append(sequence)
+        self._most_growth += _most_growth(sequence)
         self.cache.hold(hits)
         sequence.pages = hits
         sequence.published = len(hits)
@@ -96,7 +176,10 @@ class Scheduler:
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.computed
             self.totals.cached_tokens += sequence.computed
-        return True
+        if self._copies_pages and (page := self._partial_pages.find(sequence)) is not None:
+            self.cache.hold([page])
+            sequence.to_copy = page
+            sequence.computed = sequence.tokens.count - 1
 
     def _grow(self, sequence: Sequence) -> bool:
         if (missing := _pages_for(sequence) - len(sequence.pages)) > self.cache.available:
@@ -131,8 +214,12 @@ class Scheduler:
                     self._blocked = None  # the queue's head may share this page
 
     def _release(self, sequence: Sequence) -> None:
+        self._let_go_of_original(sequence)
+        self._partial_pages.withdraw(sequence)
         self.cache.release(sequence.pages)
+        self._refused_until = 0
         if sequence.slot >= 0:
+            self._most_growth -= _most_growth(sequence)
             self._free_slots.append(sequence.slot)
         sequence.slot = -1
         sequence.pages = []
@@ -143,7 +230,7 @@ class Scheduler:
         self._release(sequence)
         sequence.preemptions += 1
         self.totals.preemptions += 1
-        self.waiting.appendleft(sequence)
+        self.waiting.put_first(sequence)
 
     def preempt_all(self, spares_named_adapters: bool = False) -> None:
         """The default adapter has no part in the KV of a sequence that names another."""
@@ -157,15 +244,21 @@ class Scheduler:
         leaving = dict.fromkeys(sequences)
         if not leaving:
             return
-        staying = [sequence for sequence in self.running if sequence not in leaving]
-        if len(self.running) - len(staying) < len(leaving):  # only then is the long queue walked
-            self.waiting = deque(sequence for sequence in self.waiting if sequence not in leaving)
-        self.running = staying
+        self.running = [sequence for sequence in self.running if sequence not in leaving]
         for sequence in leaving:
+            self.waiting.discard(sequence)
             self._release(sequence)
+            if self.forecast:
+                self.forecast.note_ended(sequence)
+        # What has just been released is evicted before the pages that a preempted sequence left.
+        for sequence in reversed(list(itertools.islice(self.waiting, PROTECTED))):
+            if sequence.preemptions and sequence.can_cache:
+                self.cache.hold(pages := self.cache.match(sequence.tokens, sequence.salt))
+                self.cache.release(pages)
 
     def invalidate(self) -> None:
         """The weights have changed: nothing computed so far may serve another sequence."""
         self.cache.clear()
+        self._partial_pages.clear()
         for sequence in self.waiting:
             sequence.restart()

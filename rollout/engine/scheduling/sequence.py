@@ -45,7 +45,8 @@ class Feature:
 
 
 class Sequence:
-    def __init__(self, request: Request, features: list[Feature]) -> None:
+    def __init__(self, request: Request, features: list[Feature], group: int = 0) -> None:
+        self.group = group  # the same for all samples of a prompt
         self.request = request
         self.features = features
         self.tokens = Tokens(request.prompt)
@@ -61,6 +62,8 @@ class Sequence:
         self.sent_pages = 0  # leading pages already sent to the runner's page table
         self.published = 0  # leading pages that are in the prefix cache
         self.shared = 0  # leading tokens whose pages another sequence wrote
+        self.to_copy: int | None = None  # a page that it holds, until its own last page is a copy
+        self.is_gathered = False  # its group has been brought together in the queue
         self.epoch = -1  # the prefix cache's, at admission
         self.cached_tokens: int | None = None  # the first admission's head start
         self.preemptions = 0

@@ -24,6 +24,7 @@ from rollout.engine.scheduling.tokens import Tokens
 MATCH_LENGTHS = (2, 3, 5, 8, 16)  # acceptance is tracked for each, since longer matches hold longer
 FIRST_RATES = (0.15, 0.3, 0.5, 0.6, 0.8)
 LEARNING_RATE = 0.1
+PATIENCE = 8  # after so many misses in a row, a sample guesses only once in so many tokens
 SIBLINGS = 16  # the latest samples of a prompt are searched
 
 
@@ -79,11 +80,14 @@ class _Guesser:
         self.drafts = Drafts()
         self._guess: list[int] = []
         self._position = self._matched = 0
+        self._misses = 0  # guesses in a row whose first token was wrong
 
     def learn(self) -> None:
         """Update the acceptance rates from the last guess, even if it was never drafted."""
         rates = self._group.rates
         drawn = self._tokens.between(self._position, self._position + len(self._guess))
+        if drawn:
+            self._misses = 0 if drawn[0] == self._guess[0] else self._misses + 1
         for index, (guessed, token) in enumerate(zip(self._guess, drawn, strict=False)):
             length_class = _length_class(self._matched + index)
             rates[length_class] += LEARNING_RATE * ((guessed == token) - rates[length_class])
@@ -93,6 +97,8 @@ class _Guesser:
 
     def guess(self, most: int) -> list[tuple[int, float]]:
         """Each token, and the chance that it and all before it are right."""
+        if self._misses >= PATIENCE and self._tokens.count < self._position + PATIENCE:
+            return []
         own = self._context.read()
         following = ""
         untried = deque(MATCH_LENGTHS)
@@ -123,22 +129,14 @@ class Speculation:
         self._costs = costs
         self._groups: WeakValueDictionary[int, _Siblings] = WeakValueDictionary()
         self._guessers: WeakKeyDictionary[Sequence, _Guesser] = WeakKeyDictionary()
-        self._last_prompt: tuple[list[int], int, int] = ([], 0, 0)  # with a length and its hash
 
     def join(self, sequence: Sequence) -> None:
-        """Samples of one prompt form a group, whether they come with `n`, apart or resumed."""
         if all(feature.can_draft for feature in sequence.features):
             request = sequence.request
             length = len(request.prompt) - request.resumed_tokens
-            group = self._groups.setdefault(self._hash(request.prompt, length), _Siblings())
+            group = self._groups.setdefault(sequence.group, _Siblings())
             guesser = self._guessers[sequence] = _Guesser(sequence.tokens, length, group)
             sequence.features.append(guesser.drafts)
-
-    def _hash(self, prompt: list[int], length: int) -> int:
-        """Of the prompt's start. A group's samples arrive in a row, and it is computed once."""
-        if self._last_prompt[0] is not prompt or self._last_prompt[1] != length:
-            self._last_prompt = prompt, length, hash(tuple(prompt[:length]))
-        return self._last_prompt[2]
 
     def extend(self, plan: dict[Sequence, Chunk]) -> None:
         is_large = len(plan) > self._costs.largest_batch

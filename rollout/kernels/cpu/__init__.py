@@ -11,8 +11,8 @@ from torch import Tensor
 
 from rollout.errors import InvalidInput
 from rollout.kernels import composed
-from rollout.kernels.cpu import attention, layer, linear, rowwise, sampling
-from rollout.kernels.cpu.vector import LANES, PANEL
+from rollout.kernels.cpu import attention, layer, linear, rowwise, sampling, sharing
+from rollout.kernels.cpu.vector import PANEL
 from rollout.kernels.interface import (
     DenseLayer,
     Filters,
@@ -32,7 +32,7 @@ _NO_NORM = HeadNorm(torch.empty(0), torch.empty(0), 0.0)
 
 
 def _bits(weight: Tensor) -> np.ndarray:
-    """Weights as `load_panel` takes them."""
+    """Weights or KV, as the kernels take them."""
     return weight.view(_BIT_VIEWS.get(weight.dtype, weight.dtype)).numpy()
 
 
@@ -59,12 +59,6 @@ def _layer_weights(source: DenseLayer) -> tuple[Any, ...]:
     )
 
 
-def _layout(batch: ForwardBatch) -> tuple[np.ndarray, ...]:
-    """As `attend` takes it."""
-    tensors = (batch.positions, batch.slots, batch.starts, batch.page_table)
-    return tuple(tensor.numpy() for tensor in tensors)
-
-
 class CpuKernels:
     name = "cpu"
     is_asynchronous = False
@@ -77,7 +71,10 @@ class CpuKernels:
     mix_experts = composed.mix_experts
     sample = composed.sample
 
-    def __init__(self, threads: int | None = None) -> None:
+    def __init__(
+        self, threads: int | None = None, cache_dtype: torch.dtype = torch.float32
+    ) -> None:
+        self.cache_dtype = cache_dtype
         most = numba.config.NUMBA_NUM_THREADS
         self.threads = threads or min(most, usable_cores())
         if self.threads > most:
@@ -105,10 +102,10 @@ class CpuKernels:
         return out.float()
 
     def new_cache(self, pages: int, kv_heads: int, head_size: int) -> LayerCache:
-        padded = head_size + -head_size % LANES
+        padded = head_size + -head_size % PANEL
         return LayerCache(
-            mapped_zeros((pages, kv_heads, head_size, PAGE_SIZE), torch.float32, is_sparse=True),
-            mapped_zeros((pages, kv_heads, PAGE_SIZE, padded), torch.float32, is_sparse=True),
+            mapped_zeros((pages, kv_heads, head_size, PAGE_SIZE), self.cache_dtype),
+            mapped_zeros((pages, kv_heads, PAGE_SIZE, padded), self.cache_dtype),
         )
 
     def linear(
@@ -152,11 +149,18 @@ class CpuKernels:
             norm.eps,
             batch.positions.numpy(),
             batch.kv_indices.numpy(),
-            cache.keys.numpy(),
-            cache.values.numpy(),
+            _bits(cache.keys),
+            _bits(cache.values),
             queries,
         )
         return torch.from_numpy(queries)
+
+    def _reads(self, batch: ForwardBatch, window: int, heads: int, cache: LayerCache) -> Any:
+        if window not in batch.attention_tiles:
+            kv_heads = cache.keys.shape[1]
+            reads = sharing.find_reads(batch, window, heads // kv_heads, kv_heads, self.threads)
+            batch.attention_tiles[window] = tuple(reads)
+        return batch.attention_tiles[window]
 
     def attend(
         self,
@@ -169,9 +173,9 @@ class CpuKernels:
         out = np.empty(queries.shape, np.float32)
         attention.attend(
             queries.numpy(),
-            cache.keys.numpy(),
-            cache.values.numpy(),
-            _layout(batch),
+            _bits(cache.keys),
+            _bits(cache.values),
+            self._reads(batch, window, queries.shape[1], cache),
             window,
             float(softcap),
             self.threads,
@@ -188,10 +192,13 @@ class CpuKernels:
         weights = list(map(_layer_weights, layers))
 
         def run(x: Tensor, residual: Tensor, caches: list[LayerCache], batch: ForwardBatch) -> None:
-            arrays = (x.numpy(), residual.numpy(), batch.kv_indices.numpy())
-            step = (*arrays, _layout(batch), self.threads)
-            for own, cache in zip(weights, caches, strict=True):
-                layer.dense_layer(*own, cache.keys.numpy(), cache.values.numpy(), *step)
+            step = [each.numpy() for each in (x, residual, batch.kv_indices, batch.positions)]
+            for source, own, cache in zip(layers, weights, caches, strict=True):
+                heads = source.output.matrix.columns // cache.keys.shape[2]
+                reads = self._reads(batch, source.window, heads, cache)
+                layer.dense_layer(
+                    *own, _bits(cache.keys), _bits(cache.values), *step, self.threads, reads
+                )
 
         return run
 

@@ -2,8 +2,11 @@
 
 Keys are [pages, kv_heads, head_size, PAGE_SIZE], so a vector holds one feature of a page's tokens.
 Values are [pages, kv_heads, PAGE_SIZE, padded head_size], so a vector holds features of one token.
-A tile is up to TILE_ROWS (token, head) pairs that read the same keys. A row gives the tokens it may
-not see a weight of exactly zero, so its result does not depend on the rows beside it.
+
+A thread takes one KV head of one bundle of tokens (see `sharing.py`). It fetches each page once,
+and runs all the (token, head) rows that read it while it lies in the core's cache. A row's sums go
+page by page in the order of positions, and it gives the tokens that it may not see a weight of
+exactly zero. So its result does not depend on the rows beside it.
 """
 
 from typing import Any
@@ -12,9 +15,11 @@ import numpy as np
 from numba import prange
 from numpy import ndarray
 
-from rollout.kernels.cpu.jit import helper, inlined, kernel
+from rollout.kernels.cpu.jit import allocating_helper, helper, inlined, kernel
+from rollout.kernels.cpu.sharing import STRETCH
 from rollout.kernels.cpu.vector import (
     LANES,
+    PANEL,
     TILE_ROWS,
     Tile,
     add_outer,
@@ -22,8 +27,12 @@ from rollout.kernels.cpu.vector import (
     exp,
     largest,
     load,
+    load_panel,
+    load_parts,
+    per_cache_line,
     prefetch,
     splat,
+    splat_panel,
     store,
     tiled,
     total,
@@ -32,43 +41,99 @@ from rollout.protocol.constants import PAGE_SIZE
 
 
 @inlined
-def _score_tile(zeros: Tile, args: Any) -> None:
-    queries, keys, pages, kv_head, first, end, scores = args
-    _, kv_heads, head_size, _ = keys.shape
-    last_page = (end - 1) // PAGE_SIZE
-    for page in range(first // PAGE_SIZE, last_page + 1):
-        offset = (pages[page] * kv_heads + kv_head) * head_size * PAGE_SIZE
-        following = (pages[min(page + 1, last_page)] * kv_heads + kv_head) * head_size * PAGE_SIZE
-        tile = zeros
-        for feature in range(head_size):
-            prefetch(keys, following + feature * PAGE_SIZE)
-            features = load(keys, offset + feature * PAGE_SIZE)
-            tile = add_outer(tile, queries, feature, head_size, features)
-        for row in range(len(tile)):
-            store(scores, row * scores.shape[1] + page * PAGE_SIZE, tile[row])
+def _score_tile(tile: Tile, args: Any) -> None:
+    queries, row, keys, pages, ahead, pace, scores, column = args
+    head_size = queries.shape[1]
+    for feature in range(head_size):
+        prefetch(keys, ahead[0] + feature * pace)
+        if PANEL > PAGE_SIZE:
+            prefetch(keys, ahead[1] + feature * pace)
+        features = load_parts(keys, pages[0] + feature * PAGE_SIZE, pages[1] + feature * PAGE_SIZE)
+        tile = add_outer(tile, queries, row * head_size + feature, head_size, features)
+    for index in range(len(tile)):
+        store(scores, (row + index) * scores.shape[1] + column, tile[index])
 
 
 @inlined
 def _mix_tile(zeros: Tile, args: Any) -> None:
-    weights, values, pages, kv_head, first, end, sums = args
-    _, kv_heads, _, width = values.shape
-    last_page = (end - 1) // PAGE_SIZE
-    for page in range(first // PAGE_SIZE, last_page + 1):
-        start = page * PAGE_SIZE
-        offset = (pages[page] * kv_heads + kv_head) * PAGE_SIZE * width
-        following = (pages[min(page + 1, last_page)] * kv_heads + kv_head) * PAGE_SIZE * width
-        for feature in range(0, width, LANES):
-            tile = zeros
-            for slot in range(max(first - start, 0), min(end - start, PAGE_SIZE)):
-                prefetch(values, following + feature * PAGE_SIZE + slot * LANES)
-                features = load(values, offset + slot * width + feature)
-                tile = add_outer(tile, weights, start + slot, weights.shape[1], features)
-            for row in range(len(tile)):
-                place = row * width + feature
-                store(sums, place, load(sums, place) + tile[row])
+    weights, row, column, values, page, slots, ahead, pace, sums = args
+    width = values.shape[3]
+    for feature in range(0, width, PANEL):
+        tile = zeros
+        for slot in range(slots[0], slots[1]):
+            for line in range(0, PANEL, per_cache_line(values)):
+                prefetch(values, ahead + line)
+            ahead += pace
+            place = page + slot * width + feature
+            features = load_parts(values, place, place + LANES)
+            weight = row * weights.shape[1] + column + slot
+            tile = add_outer(tile, weights, weight, weights.shape[1], features)
+        for index in range(len(tile)):
+            place = (row + index) * width + feature
+            store(sums, place, load_panel(sums, place) + tile[index])
 
 
 _score, _mix = tiled(_score_tile), tiled(_mix_tile)
+
+
+@inlined
+def _offsets(cache: ndarray, read: ndarray, kv_head: int) -> tuple[int, int]:
+    kv_heads, size = cache.shape[1], cache.shape[2] * cache.shape[3]
+    return (read[0] * kv_heads + kv_head) * size, (read[1] * kv_heads + kv_head) * size
+
+
+@helper
+def _prefetch_first(reads: ndarray, kv_head: int, cache: ndarray) -> None:
+    """No tile comes early enough to prefetch the first read."""
+    pages = _offsets(cache, reads[0], kv_head)
+    for line in range(0, cache.shape[2] * cache.shape[3], per_cache_line(cache)):
+        prefetch(cache, pages[0] + line)
+        prefetch(cache, pages[1] + line)
+
+
+@helper
+def _score_reads(
+    reads: ndarray, origin: Any, queries: ndarray, keys: ndarray, scores: ndarray
+) -> None:
+    """Each tile prefetches a part of the next read, so that memory and arithmetic overlap."""
+    kv_head, group, first_token, first_position = origin
+    size = keys.shape[2] * PAGE_SIZE
+    for index in range(len(reads)):
+        read = reads[index]
+        pages = _offsets(keys, read, kv_head)
+        ahead = _offsets(keys, reads[min(index + 1, len(reads) - 1)], kv_head)
+        row, end = (read[2] - first_token) * group, (read[3] - first_token) * group
+        tiles = (end - row + TILE_ROWS - 1) // TILE_ROWS
+        pace, part = (PAGE_SIZE + tiles - 1) // tiles, size // tiles
+        for tiles_left in range(tiles, 0, -1):
+            count = (end - row) // tiles_left
+            args = (queries, row, keys, pages, ahead, pace, scores, read[4] - first_position)
+            _score(count, splat_panel(0.0), args)
+            row, ahead = row + count, (ahead[0] + part, ahead[1] + part)
+
+
+@helper
+def _mix_reads(
+    reads: ndarray, origin: Any, weights: ndarray, values: ndarray, sums: ndarray
+) -> None:
+    kv_head, group, first_token, first_position = origin
+    size = values.shape[3] * PAGE_SIZE
+    for index in range(len(reads)):
+        read = reads[index]
+        pages = _offsets(values, read, kv_head)
+        following = _offsets(values, reads[min(index + 1, len(reads) - 1)], kv_head)
+        first, end = (read[2] - first_token) * group, (read[3] - first_token) * group
+        tiles = (end - first + TILE_ROWS - 1) // TILE_ROWS
+        pace, part = (PANEL + tiles - 1) // tiles, size // tiles
+        for half in range(STRETCH // PAGE_SIZE):
+            start = read[4] + half * PAGE_SIZE
+            slots = max(read[5] - start, 0), min(read[6] - start, PAGE_SIZE)
+            row, ahead, column = first, following[half], start - first_position
+            for tiles_left in range(tiles if slots[0] < slots[1] else 0, 0, -1):
+                count = (end - row) // tiles_left
+                args = (weights, row, column, values, pages[half], slots, ahead, pace, sums)
+                _mix(count, splat_panel(0.0), args)
+                row, ahead = row + count, ahead + part
 
 
 @helper
@@ -81,8 +146,10 @@ def _cap(scores: ndarray, cap: float) -> None:
 @helper
 def _exponentiate(scores: ndarray, first: int, end: int) -> float:
     """Turn whole pages of scores into weights, zero outside [first, end), and return their sum."""
-    scores[:first] = -np.inf
-    scores[end:] = -np.inf
+    for place in range(first):
+        scores[place] = -np.inf
+    for place in range(end, len(scores)):
+        scores[place] = -np.inf
     peak, sums = splat(largest(scores)), splat(0.0)
     for offset in range(0, len(scores), LANES):
         weights = exp(load(scores, offset) - peak)
@@ -91,52 +158,65 @@ def _exponentiate(scores: ndarray, first: int, end: int) -> float:
     return total(sums)
 
 
+@allocating_helper
+def _aligned(rows: int, columns: int) -> ndarray:
+    """A vector that lies across two cache lines takes twice as long to load or store."""
+    memory = np.empty(rows * columns + LANES, np.float32)
+    start = -(np.int64(memory.ctypes.data) // 4) % LANES
+    return memory[start : start + rows * columns].reshape(rows, columns)
+
+
 @helper
-def _attend_tiles(taken: ndarray, args: Any) -> None:
-    """One thread's work. It claims tile after tile, so long and short sequences spread evenly."""
-    queries, keys, values, positions, slots, starts, page_table, window, softcap, out = args
-    kv_heads, head_size = keys.shape[1], keys.shape[2]
-    group = queries.shape[1] // kv_heads
+def _attend_bundle(bundle: int, kv_head: int, args: Any, scratch: Any) -> None:
+    queries, keys, values, (tokens, positions, bundles, reads), window, softcap, out = args
+    scaled, scores, sums, normalisers = scratch
+    group, head_size = queries.shape[1] // keys.shape[1], keys.shape[2]
     scale = np.float32(head_size**-0.5)
-    scaled = np.empty((TILE_ROWS, head_size), np.float32)
-    scores = np.empty((TILE_ROWS, (positions.max() // PAGE_SIZE + 1) * PAGE_SIZE), np.float32)
-    sums = np.empty((TILE_ROWS, values.shape[3]), np.float32)
-    normalisers = np.empty(TILE_ROWS, np.float32)
+    start, end = bundles[bundle, 0], bundles[bundle + 1, 0]
+    own = reads[bundles[bundle, 1] : bundles[bundle + 1, 1]]
+    origin = (kv_head, group, start, own[0, 4])
+    rows = (end - start) * group
+    _prefetch_first(own, kv_head, keys)
+    for row in range(rows):
+        query = queries[tokens[start + row // group], kv_head * group + row % group]
+        for feature in range(head_size):
+            scaled[row, feature] = query[feature] * scale
+    _score_reads(own, origin, scaled, keys, scores)
+    _prefetch_first(own, kv_head, values)
+    for row in range(rows):
+        seen = positions[start + row // group] + 1
+        first = max(seen - window, 0)
+        low, high = first - first % STRETCH, seen + -seen % STRETCH
+        weights = scores[row, low - own[0, 4] : high - own[0, 4]]
+        if softcap:
+            _cap(weights, softcap)
+        normalisers[row] = 1 / _exponentiate(weights, first - low, seen - low)
+    for place in range(0, rows * sums.shape[1], LANES):
+        store(sums, place, splat(0.0))
+    _mix_reads(own, origin, scores, values, sums)
+    for row in range(rows):
+        result = out[tokens[start + row // group], kv_head * group + row % group]
+        for feature in range(head_size):
+            result[feature] = sums[row, feature] * normalisers[row]
 
-    turn, own = -1, claim(taken, 0)
-    for sequence in range(len(starts) - 1):
-        pages = page_table[slots[starts[sequence]]]
-        stop = starts[sequence + 1] * group
-        for kv_head in range(kv_heads):
-            for pair in range(starts[sequence] * group, stop, TILE_ROWS):  # token * group + head
-                turn += 1
-                if turn != own:
-                    continue
-                rows = min(TILE_ROWS, stop - pair)
-                first = max(positions[pair // group] + 1 - window, 0)
-                end = positions[(pair + rows - 1) // group] + 1
-                low, high = first - first % PAGE_SIZE, end + -end % PAGE_SIZE
 
-                for row in range(rows):
-                    token, head = divmod(pair + row, group)
-                    query = queries[token, kv_head * group + head]
-                    for feature in range(head_size):
-                        scaled[row, feature] = query[feature] * scale
-                _score(rows, splat(0.0), (scaled, keys, pages, kv_head, first, end, scores))
-                for row in range(rows):
-                    seen = positions[(pair + row) // group] + 1 - low
-                    if softcap:
-                        _cap(scores[row, low:high], softcap)
-                    weight = _exponentiate(scores[row, low:high], max(seen - window, 0), seen)
-                    normalisers[row] = 1 / weight
-                sums[:] = 0
-                _mix(rows, splat(0.0), (scores, values, pages, kv_head, first, end, sums))
-                for row in range(rows):
-                    token, head = divmod(pair + row, group)
-                    result = out[token, kv_head * group + head]
-                    for feature in range(head_size):
-                        result[feature] = sums[row, feature] * normalisers[row]
-                own = claim(taken, 0)
+@allocating_helper
+def _attend_bundles(taken: ndarray, args: Any) -> None:
+    """One thread's work. It claims task after task, so long and short sequences spread evenly."""
+    queries, keys, values, (_, _, bundles, reads) = args[:4]
+    kv_heads = keys.shape[1]
+    tokens = width = 0
+    for bundle in range(len(bundles) - 1):
+        tokens = max(tokens, bundles[bundle + 1, 0] - bundles[bundle, 0])
+        width = max(width, reads[bundles[bundle + 1, 1] - 1, 4] - reads[bundles[bundle, 1], 4])
+    rows = tokens * queries.shape[1] // kv_heads
+    scaled = np.empty((rows, keys.shape[2]), np.float32)
+    scores = _aligned(rows, (width + STRETCH) | LANES)  # an odd count of cache lines
+    scratch = (scaled, scores, _aligned(rows, values.shape[3]), np.empty(rows, np.float32))
+    task = claim(taken, 0)
+    while task < (len(bundles) - 1) * kv_heads:
+        _attend_bundle(task // kv_heads, task % kv_heads, args, scratch)
+        task = claim(taken, 0)
 
 
 @kernel
@@ -144,15 +224,15 @@ def attend(
     queries: ndarray,
     keys: ndarray,
     values: ndarray,
-    layout: Any,  # the batch's positions, slots, starts and page table
+    reads: Any,  # the fields of `Reads`
     window: int,
     softcap: float,
     workers: int,
     out: ndarray,
 ) -> None:
-    positions, slots, starts, page_table = layout
+    tokens, positions, bundles, ranges = reads
     taken = np.empty(1, np.int64)
     taken[0] = 0  # `np.zeros` would be a parallel loop of its own
     for _ in prange(workers):
-        args = (queries, keys, values, positions, slots, starts, page_table, window, softcap, out)
-        _attend_tiles(taken, args)
+        own = (tokens, positions, bundles, ranges)
+        _attend_bundles(taken, (queries, keys, values, own, window, softcap, out))

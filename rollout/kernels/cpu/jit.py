@@ -25,5 +25,8 @@ Decorator = Callable[[Callable[..., Any]], Any]
 _OPTIONS = {"nogil": True, "error_model": "numpy"}
 kernel: Decorator = numba.njit(parallel=True, cache=True, **_OPTIONS)
 serial_kernel: Decorator = numba.njit(cache=True, **_OPTIONS)
-helper: Decorator = numba.njit(**_OPTIONS)
-inlined: Decorator = numba.njit(forceinline=True, **_OPTIONS)
+allocating_helper: Decorator = numba.njit(**_OPTIONS)
+# These count no references. Otherwise each view of an array would be an atomic write to a
+# cache line that all threads share. So they may neither allocate an array nor return one.
+helper: Decorator = numba.njit(_nrt=False, **_OPTIONS)
+inlined: Decorator = numba.njit(_nrt=False, forceinline=True, **_OPTIONS)

@@ -10,12 +10,12 @@ import numpy as np
 from numpy import ndarray
 
 from rollout.kernels.cpu.attention import attend
-from rollout.kernels.cpu.jit import helper, serial_kernel
+from rollout.kernels.cpu.jit import allocating_helper, serial_kernel
 from rollout.kernels.cpu.linear import linear
 from rollout.kernels.cpu.rowwise import add_norm, gated_silu, rotate_and_cache
 
 
-@helper
+@allocating_helper
 def _project(x: ndarray, projection: Any, workers: int, out: ndarray) -> ndarray:
     packed, _, bias = projection
     linear(x, packed, workers, out)
@@ -37,8 +37,9 @@ def dense_layer(
     x: ndarray,
     residual: ndarray,
     kv_indices: ndarray,
-    layout: Any,  # the batch's positions, slots, starts and page table
+    positions: ndarray,
     workers: int,
+    reads: Any,  # the fields of `Reads`
 ) -> None:
     attention_norm, query_norm, key_norm, mlp_norm = norms
     to_qkv, output, gate_up, down = projections
@@ -49,10 +50,10 @@ def dense_layer(
     heads = qkv.reshape(tokens, -1, head_size)
     queries = np.empty((tokens, heads.shape[1] - 2 * kv_heads, head_size), np.float32)
     rotate_and_cache(
-        heads, angles, query_norm, key_norm, eps, layout[0], kv_indices, keys, values, queries
+        heads, angles, query_norm, key_norm, eps, positions, kv_indices, keys, values, queries
     )
     mixed = np.empty_like(queries)
-    attend(queries, keys, values, layout, window, 0.0, workers, mixed)
+    attend(queries, keys, values, reads, window, 0.0, workers, mixed)
     _project(mixed.reshape(tokens, -1), output, workers, x)
 
     add_norm(x, residual, mlp_norm, eps, x)

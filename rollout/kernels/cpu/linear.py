@@ -117,25 +117,31 @@ def _multiply_panel(x: ndarray, block: Any, packed: ndarray, panel: int, out: nd
         token, ahead = token + count, ahead + size // tiles
 
 
+@helper
+def _multiply_tasks(worker: int, following: ndarray, blocks: int, arrays: Any) -> None:
+    """Each worker starts on its own range of panels, then steals from slower workers' ranges."""
+    x, packed, out = arrays
+    tokens, panels, workers = len(x), len(packed), len(following) // COUNTER_GAP
+    for turn in range(workers):
+        owner = (worker + turn) % workers
+        task = claim(following, owner * COUNTER_GAP)
+        while task < blocks * panels * (owner + 1) // workers:
+            block, panel = divmod(task, panels)
+            bounds = (tokens * block // blocks, tokens * (block + 1) // blocks)
+            _multiply_panel(x, bounds, packed, panel, out)
+            task = claim(following, owner * COUNTER_GAP)
+
+
 @kernel
 def linear(x: ndarray, packed: ndarray, workers: int, out: ndarray) -> None:
-    """Each worker starts on its own range of panels, then steals from slower workers' ranges."""
     tokens, columns = x.shape
-    panels = len(packed)
     most = max(BLOCK_FLOATS // columns // TILE_ROWS, 4) * TILE_ROWS
     blocks = (tokens + most - 1) // most
-    tasks, following = blocks * panels, np.empty(workers * COUNTER_GAP, np.int64)
+    following = np.empty(workers * COUNTER_GAP, np.int64)
     for worker in range(workers):
-        following[worker * COUNTER_GAP] = tasks * worker // workers
+        following[worker * COUNTER_GAP] = blocks * len(packed) * worker // workers
     for worker in prange(workers):
-        for turn in range(workers):
-            owner = (np.int64(worker) + turn) % workers
-            task = claim(following, owner * COUNTER_GAP)
-            while task < tasks * (owner + 1) // workers:
-                block, panel = divmod(task, panels)
-                bounds = (tokens * block // blocks, tokens * (block + 1) // blocks)
-                _multiply_panel(x, bounds, packed, panel, out)
-                task = claim(following, owner * COUNTER_GAP)
+        _multiply_tasks(np.int64(worker), following, blocks, (x, packed, out))
 
 
 @kernel

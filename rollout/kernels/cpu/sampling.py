@@ -4,7 +4,7 @@ import numpy as np
 from numba import prange
 from numpy import ndarray
 
-from rollout.kernels.cpu.jit import helper, inlined, kernel
+from rollout.kernels.cpu.jit import allocating_helper, helper, inlined, kernel
 from rollout.kernels.cpu.vector import (
     LANES,
     Vector,
@@ -77,7 +77,7 @@ def log_softmax(logits: ndarray, temperatures: ndarray) -> None:
         _normalise(logits[row], temperatures[row])
 
 
-@helper
+@allocating_helper
 def _filter_threshold(logprobs: ndarray, top_k: int, top_p: float, min_p: float) -> float:
     threshold = np.float32(-np.inf)
     if top_k < len(logprobs):
@@ -113,7 +113,7 @@ def _find(masses: ndarray, target: float) -> tuple[int, float]:
     return found, left
 
 
-@helper
+@allocating_helper
 def _draw(logprobs: ndarray, threshold: float, uniform: float) -> int:
     """One pass over the vocabulary finds the block, and a short one the token."""
     masses, weights = np.empty((len(logprobs) + BLOCK - 1) // BLOCK), np.empty(BLOCK, np.float32)

@@ -114,6 +114,50 @@ def load_panel(_: Any, array: Any, offset: Any) -> Any:
     return _PANEL(array, types.intp), emit
 
 
+def _widened(builder: Any, address: Any, dtype: Any, lanes: int) -> Any:
+    """Numbers in their order, as float32. The 16-bit kinds are those of `load_panel`."""
+    result = ir.VectorType(_FLOAT, lanes)
+    if dtype == types.float32:
+        return _read(builder, address, _FLOAT, lanes)
+    if dtype == types.uint16:
+        return builder.fpext(_read(builder, address, ir.HalfType(), lanes), result)
+    bits = builder.zext(_read(builder, address, ir.IntType(16), lanes), ir.VectorType(_INT, lanes))
+    return builder.bitcast(builder.shl(bits, _ints([16] * lanes)), result)
+
+
+@intrinsic
+def load_parts(_: Any, array: Any, first: Any, second: Any) -> Any:
+    """A panel of cached numbers: LANES from `first`, and from `second` if a panel has room."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        parts = [
+            _widened(builder, _address(context, builder, array, args[0], at), array.dtype, LANES)
+            for at in args[1 : 1 + PANEL // LANES]
+        ]
+        return builder.shuffle_vector(parts[0], parts[-1], _ints(range(PANEL)))
+
+    return _PANEL(array, types.intp, types.intp), emit
+
+
+@intrinsic
+def narrowed(_: Any, array: Any, value: Any) -> Any:
+    """A float32 as an element of that array, rounded to the nearest and in a tie to even."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        short = ir.IntType(16)
+        if array.dtype == types.float32:
+            return args[1]
+        if array.dtype == types.uint16:
+            return builder.bitcast(builder.fptrunc(args[1], ir.HalfType()), short)
+        bits = builder.bitcast(args[1], _INT)
+        is_odd = builder.and_(builder.lshr(bits, _INT(16)), _INT(1))
+        rounded = builder.lshr(builder.add(builder.add(bits, _INT(0x7FFF)), is_odd), _INT(16))
+        is_nan = builder.fcmp_unordered("uno", args[1], args[1])
+        return builder.select(is_nan, short(0x7FC0), builder.trunc(rounded, short))
+
+    return array.dtype(array, types.float32), emit
+
+
 @intrinsic
 def store(_: Any, array: Any, offset: Any, vector: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
@@ -125,11 +169,14 @@ def store(_: Any, array: Any, offset: Any, vector: Any) -> Any:
 
 @intrinsic
 def prefetch(_: Any, array: Any, offset: Any) -> Any:
-    """Start to fetch a cache line. An offset past the array's end is harmless."""
+    """Start to fetch a cache line. An offset past the array's end is harmless.
+
+    It goes to the L2 cache, which can await more lines at once than the L1 can.
+    """
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         address = builder.bitcast(_address(context, builder, array, *args), cgutils.voidptr_t)
-        _call(builder, "llvm.prefetch.p0", ir.VoidType(), [address, _INT(0), _INT(3), _INT(1)])
+        _call(builder, "llvm.prefetch.p0", ir.VoidType(), [address, _INT(0), _INT(2), _INT(1)])
 
     return types.none(array, types.intp), emit
 

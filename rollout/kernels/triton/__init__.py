@@ -50,6 +50,7 @@ class TritonKernels:
         if device.type != "meta" and is_interpreted and dtype == torch.bfloat16:
             raise InvalidInput("Triton's interpreter gets bfloat16 wrong: use --dtype float16")
         self.device, self.activation_dtype, self.is_exact = device, dtype, is_exact
+        self.cache_dtype = dtype
 
     def new_matrix(self, rows: int, columns: int, dtype: torch.dtype) -> Matrix:
         return Matrix(torch.zeros(rows, columns, dtype=dtype, device=self.device), rows, columns)

@@ -38,6 +38,12 @@ class FakeRunner:
     def launch(self, plan):
         assert 0 < sum(len(chunk.tokens) for chunk in plan) <= self.budget
         assert len({chunk.slot for chunk in plan}) == len(plan)
+        copies = {
+            (chunk.pages[-1], place): self.kv.get((chunk.copy_of, place))
+            for chunk in plan
+            for place in range(PAGE_SIZE if chunk.copy_of is not None else 0)
+        }
+        self.kv |= copies
         for chunk in plan:
             for index, page in enumerate(chunk.pages, chunk.first_page):
                 self.page_table[chunk.slot, index] = page
@@ -80,9 +86,11 @@ class Traffic(RuleBasedStateMachine):
         overlaps=st.booleans(),
         speculates=st.booleans(),
         share=st.sampled_from([True, True, False]),
+        forecasts=st.booleans(),
     )
-    def start(self, pages, budget, running, overlaps, speculates, share):
-        scheduler = Scheduler(pages, budget, running, share)
+    def start(self, pages, budget, running, overlaps, speculates, share, forecasts):
+        scheduler = Scheduler(pages, budget, running, share, copies_pages=budget != 20)
+        scheduler.forecast = scheduler.forecast if forecasts else None
         speculation = Speculation(scheduler, 8, Costs(500, 1000)) if speculates else None
         self.core = EngineCore(FakeRunner(budget), scheduler, None, overlaps, None, speculation)
         self.open, self.made, self.kept, self.keys = {}, {}, set(), 0
@@ -140,6 +148,7 @@ class Traffic(RuleBasedStateMachine):
     def pages_add_up(self):
         scheduler, counts = self.core.scheduler, self.core.status().pages
         held = Counter(page for sequence in scheduler.sequences for page in sequence.pages)
+        held.update(each.to_copy for each in scheduler.sequences if each.to_copy is not None)
         pool = scheduler.cache.pool
         assert held == Counter(dict(enumerate(pool.holders)))
         assert counts.free + counts.cached + len(held) == counts.total

@@ -5,6 +5,8 @@ import gc
 import pytest
 
 from rollout.engine.scheduling import speculation
+from rollout.engine.scheduling.speculation import PATIENCE, _Guesser, _Siblings
+from rollout.engine.scheduling.tokens import Tokens
 from rollout.protocol.commands import Switch
 from rollout.protocol.messages import Logprobs
 from tests.support.device import DEVICE, ON_GPU, cpu_only
@@ -139,3 +141,15 @@ def test_the_reply_counts_verifications(server):
     reply = server.generate(PROMPT, max_new_tokens=100, logit_bias={7: 30.0})
     assert reply["output_ids"] == [7] * 100
     assert 10 <= reply["meta_info"]["spec_verify_ct"] <= 25
+
+
+def test_a_sample_whose_guesses_keep_failing_guesses_seldom():
+    tokens = Tokens([1, 2, 0])
+    guesser, guesses = _Guesser(tokens, 3, _Siblings()), []
+    for novel in range(3, 43):  # what follows 1, 2 is always new
+        tokens.append(1)
+        tokens.append(2)
+        guesses.append(bool(guesser.guess(4)))
+        tokens.append(novel)
+        guesser.learn()
+    assert all(guesses[:PATIENCE]) and 0 < sum(guesses[PATIENCE:]) < 12

@@ -1,0 +1,69 @@
+"""What a short pool wastes, the order of admission, and the copy of a prompt's partial page."""
+
+import importlib.util
+from pathlib import Path
+
+import pytest
+
+from rollout.engine.scheduling.core import EngineCore
+from rollout.engine.scheduling.scheduler import Scheduler
+from rollout.protocol.messages import Request
+from rollout.protocol.sampling import SamplingParams
+from tests.engine.scheduling.test_scheduler import FakeRunner
+from tests.models.test_experts import FAMILIES
+from tests.support.local import Local, ids, values
+from tests.support.models import gap, logprobs_of, make_model, random_ids, save_model
+
+
+@pytest.fixture(scope="module")
+def short_pool():
+    path = Path(__file__).parents[3] / "benchmarks/short_pool.py"
+    spec = importlib.util.spec_from_file_location("short_pool", path)
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    return module
+
+
+@pytest.mark.parametrize("share", [2, 4])
+def test_a_short_pool_wastes_little_without_reserving_the_longest_output(short_pool, share):
+    lengths = short_pool.output_lengths(32, 400, seed=2)
+    pages = short_pool.run(lengths, 10**5, False)[2] // share
+    waste, steps, _ = short_pool.run(lengths, pages, True)
+    assert waste < 1.1 < short_pool.run(lengths, pages, False)[0]
+    groups_if_reserved = pages * 16 // (1024 + 8 * 2048)
+    assert steps < sum(lengths) / (8 * groups_if_reserved) / 2
+
+
+def test_a_group_starts_together_but_a_stream_of_one_prompt_starves_no_other():
+    core = EngineCore(FakeRunner(200), Scheduler(100, 200, max_running=1))
+    prompts = [[5], [6]] * 2 + [[5]] * 30
+    core.submit([Request(key, own, SamplingParams(), key, 1) for key, own in enumerate(prompts)])
+    while core.can_step:
+        core.step()
+    order = [prompts[output.key][0] for output in core.take_outputs()]
+    assert order == [5] * 16 + [6] * 2 + [5] * 16
+
+
+@pytest.mark.parametrize("family", ["qwen2", "qwen3_moe"])
+def test_a_group_computes_its_prompt_s_partial_page_once(family, tmp_path):
+    path = save_model(make_model(family, **FAMILIES.get(family, {})), tmp_path)
+    prompt, local = random_ids(45), Local(path, speculative_algorithm="NONE")
+    keys = [local.submit(prompt, sampling_seed=seed, max_new_tokens=5) for seed in range(4)]
+    local.run()
+    assert local.core.scheduler.totals.computed_tokens == 44 + 4 * 5
+    alone = Local(path, disable_radix_cache=True)
+    for seed, key in enumerate(keys):
+        assert local.tokens[key] == alone.generate(prompt, sampling_seed=seed, max_new_tokens=5)
+
+
+@pytest.mark.slow
+def test_bfloat16_kv_is_exact_across_batching_caching_and_resuming(a):
+    prompt, local = random_ids(77), Local(a.path, kv_cache_dtype="bfloat16", chunked_prefill_size=9)
+    keys = [local.submit(prompt, sampling_seed=seed) for seed in range(5)]
+    local.run()
+    alone = Local(a.path, kv_cache_dtype="bfloat16", disable_radix_cache=True)
+    for seed, key in enumerate(keys):
+        tokens = local.tokens[key]
+        assert tokens == alone.generate(prompt, sampling_seed=seed)
+        options = {"resumed": 10, "sampling_seed": seed, "max_new_tokens": 14}
+        assert tokens[10:] == alone.generate(prompt + ids(tokens[:10]), **options)
+        assert 1e-5 < gap(values(tokens), logprobs_of(a.model, prompt, ids(tokens))) < 0.1

@@ -1,8 +1,8 @@
 """The fastest that this machine could run a workload without speculation.
 
 A step costs its arithmetic at the peak rate of `fma`, or its memory traffic if that takes longer:
-one read of the weights and of the KV, both of 16 bits. Every shared prefix is computed once, and read
-once in a step. Sampling and HTTP cost nothing.
+one read of the weights and of the KV, both of 16 bits. Every shared prefix is computed once, and
+read once in a step. Sampling and HTTP cost nothing.
 """
 
 import os

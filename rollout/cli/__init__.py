@@ -6,7 +6,7 @@ import logging
 import os
 import sys
 import textwrap
-from typing import Any
+from typing import Any, NoReturn
 
 from rollout.cli.config import take, take_keys
 from rollout.cli.flags import add_flags, given_values
@@ -17,8 +17,14 @@ from rollout.protocol.keys import Keys
 from rollout.protocol.settings import SERVER_ONLY, Settings
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        """Without the usage, whose hundred flags would bury the message."""
+        self.exit(2, f"{self.prog}: {printable(message)} (see --help)\n")
+
+
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         prog="rollout", description="Generate rollouts for reinforcement learning."
     )
     commands = parser.add_subparsers(dest="command", required=True)
@@ -104,7 +110,7 @@ def main(arguments: list[str] | None = None) -> int:
         if unknown := screen_sglang_flags(unknown) if command == "serve" else unknown:
             # Flags only, where there are any: the value of a misspelt one may be a key.
             flags = [each.partition("=")[0] for each in unknown if each.startswith("-")]
-            parser.error(f"unrecognized arguments: {printable(' '.join(flags or unknown))}")
+            parser.error(f"unrecognized arguments: {' '.join(flags or unknown)}")
         (_serve if command == "serve" else _run)(given_values(namespace))
     except RolloutError as error:
         print(f"rollout: {printable(str(error))}", file=sys.stderr)

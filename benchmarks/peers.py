@@ -10,8 +10,8 @@ import time
 import httpx
 from serving import generate_body, generate_together, post_together, serving
 
-LLAMA_FLAGS = "-np 64 -c 16384 -fa on -kvu --cache-ram 0 --threads-http 80"
-VLLM_FLAGS = "--dtype float32 --max-model-len 1024"
+LLAMA_FLAGS = "-np 64 -c 40960 -fa on -kvu --cache-ram 0 --threads-http 80"
+VLLM_FLAGS = "--dtype float32 --max-model-len 2560"
 VLLM_ENVIRONMENT = {
     "VLLM_CPU_KVCACHE_SPACE": "3",
     "VLLM_CPU_NUM_OF_RESERVED_CPU": "0",

@@ -18,7 +18,7 @@ _HARMLESS = """
     load-balance-method log-level-http grammar-backend lora-backend
     enable-multimodal max-prefill-tokens model-loader-extra-config nccl-port
     num-continuous-decode-steps page-size random-seed sampling-backend schedule-conservativeness
-    schedule-policy show-time-cost skip-server-warmup torch-compile-max-bs
+    show-time-cost skip-server-warmup torch-compile-max-bs
     triton-attention-num-kv-splits triton-attention-reduce-in-fp32 trust-remote-code
 """
 # They would change results or the layout: each is taken only with the value that changes nothing.

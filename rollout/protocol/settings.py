@@ -98,6 +98,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
         float, Meta(gt=0, le=1), described("the fraction of a GPU's memory to fill")
     ] = 0.9
     max_running_requests: Annotated[Count, described("the most sequences in a batch")] = 256
+    schedule_policy: Annotated[
+        str, described("fcfs keeps the order of arrival; any other starts long groups first")
+    ] = "lof"
     chunked_prefill_size: Annotated[
         Annotated[int, Meta(ge=-1, le=LARGEST)] | None,
         described("tokens per step; -1 is the context length; default: 512 on a CPU, else 8192"),

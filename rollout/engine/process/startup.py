@@ -224,6 +224,8 @@ def build_core(start: Start, runner: StepRunner, started: Started) -> EngineCore
     )
     if started.is_asynchronous:  # a GPU recomputes cheaply, and loses more to a smaller batch
         scheduler.forecast = None
+    if settings.schedule_policy == "fcfs":
+        scheduler.longest_first = None
     overlaps = started.is_asynchronous and not settings.disable_overlap_schedule
     speculation = None
     if _speculates(start, started):

@@ -11,6 +11,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from rollout.engine.scheduling.forecast import HORIZON, Forecast
+from rollout.engine.scheduling.longest_first import LongestFirst
 from rollout.engine.scheduling.partial_pages import PartialPages
 from rollout.engine.scheduling.plan import Chunk
 from rollout.engine.scheduling.prefix_cache import PrefixCache
@@ -46,6 +47,7 @@ class Scheduler:
         self.running: list[Sequence] = []  # oldest first
         self.waiting = WaitingQueue()
         self.forecast: Forecast | None = Forecast()  # without one, it admits until the pool is full
+        self.longest_first: LongestFirst | None = LongestFirst(self.waiting)
         self.budget = budget
         self.max_running = max_running
         self._caches_prefixes = caches_prefixes
@@ -114,10 +116,10 @@ class Scheduler:
             self.cache.release([sequence.to_copy])
             sequence.to_copy = None
 
-    def _is_expected_to_fit(self, newcomers: list[Sequence], pages_in_use: int) -> bool:
-        """`pages_in_use` of the first one's are held by running sequences already."""
+    def _is_expected_to_fit(self, newcomer: Sequence, pages_in_use: int) -> bool:
+        """`pages_in_use` of the newcomer's are held by running sequences already."""
         total = self.cache.pool.total
-        most = sum(_pages_for(each) + _most_growth(each) for each in newcomers)
+        most = _pages_for(newcomer) + _most_growth(newcomer)
         if (
             self.forecast is None
             or not self.running
@@ -132,19 +134,28 @@ class Scheduler:
             # Prompts that only begin alike share pages too, which the forecast counts twice.
             held = total - self.cache.available + len(self.running)
             self._expected *= min(held / self._expected[0], 1)
-        own = self.forecast.pages(newcomers, self._caches_prefixes)
+        own = self.forecast.pages([newcomer], self._caches_prefixes)
         expected = self._expected + np.maximum(own - pages_in_use, 0)
         if expected.max() > FILL * total:
             return False
         self._expected = expected
         return True
 
+    def _next_to_start(self) -> Sequence:
+        head = self.waiting.head
+        if self.longest_first and not head.preemptions and (chosen := self.longest_first.choose()):
+            return chosen
+        self.waiting.gather()
+        return head
+
     def _admit_next(self) -> bool:
-        if not self.waiting or len(self.running) >= self.max_running:
+        if not self.waiting or self._steps < self._refused_until:
             return False
-        if self._steps < self._refused_until:
+        if len(self.running) >= self.max_running:
+            if self.longest_first:
+                self.longest_first.begin_round(self.max_running, self.cache.available // 2)
             return False
-        sequence = self.waiting.head
+        sequence = self._next_to_start()
         # One spare page for each running sequence keeps a newcomer from being preempted at once.
         shortfall = _pages_for(sequence) + len(self.running) - self.cache.available
         if self._blocked and self._blocked[0] is sequence and shortfall > self._blocked[1]:
@@ -154,9 +165,7 @@ class Scheduler:
         self._blocked = (sequence, in_use) if shortfall > in_use else None
         if self._blocked:
             return False
-        if not sequence.is_gathered:
-            self.waiting.gather()
-        if not self._is_expected_to_fit([sequence], in_use):
+        if not self._is_expected_to_fit(sequence, in_use):
             self._refused_until = self._steps + FORECAST_STEPS
             return False
         self._start(sequence, hits)

@@ -20,6 +20,9 @@ class WaitingQueue:
     def __iter__(self) -> Iterator[Sequence]:
         return iter(self._order)
 
+    def __contains__(self, sequence: Sequence) -> bool:
+        return sequence in self._order
+
     @property
     def head(self) -> Sequence:
         return next(iter(self._order))
@@ -38,12 +41,13 @@ class WaitingQueue:
             if not self._by_group[sequence.group]:
                 del self._by_group[sequence.group]
 
-    def gather(self) -> list[Sequence]:
-        """Move the head's siblings up behind it, and return them all. Each does this only once."""
+    def gather(self) -> None:
+        """Move the head's siblings up behind it. Each does this only once."""
         head = self.head
+        if head.is_gathered:
+            return
         others = (each for each in self._by_group[head.group] if each is not head)
         members = [head, *itertools.islice(others, LARGEST_GATHERING - 1)]
         for sequence in reversed(members):
             sequence.is_gathered = True
             self._order.move_to_end(sequence, last=False)
-        return members

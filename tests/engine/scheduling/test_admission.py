@@ -1,10 +1,8 @@
 """What a short pool wastes, the order of admission, and the copy of a prompt's partial page."""
 
-import importlib.util
-from pathlib import Path
-
 import pytest
 
+from benchmarks import scheduling
 from rollout.engine.scheduling.core import EngineCore
 from rollout.engine.scheduling.scheduler import Scheduler
 from rollout.protocol.messages import Request
@@ -15,26 +13,46 @@ from tests.support.local import Local, ids, values
 from tests.support.models import gap, logprobs_of, make_model, random_ids, save_model
 
 
-@pytest.fixture(scope="module")
-def short_pool():
-    path = Path(__file__).parents[3] / "benchmarks/short_pool.py"
-    spec = importlib.util.spec_from_file_location("short_pool", path)
-    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
-    return module
-
-
 @pytest.mark.parametrize("share", [2, 4])
-def test_a_short_pool_wastes_little_without_reserving_the_longest_output(short_pool, share):
-    lengths = short_pool.output_lengths(32, 400, seed=2)
-    pages = short_pool.run(lengths, 10**5, False)[2] // share
-    waste, steps, _ = short_pool.run(lengths, pages, True)
-    assert waste < 1.1 < short_pool.run(lengths, pages, False)[0]
+def test_a_short_pool_wastes_little_without_reserving_the_longest_output(share):
+    lengths = scheduling.output_lengths(32, 400, seed=2)
+    pages = scheduling.run(lengths).pages // share
+    waste, steps, _ = scheduling.run(lengths, pages)
+    assert waste < 1.1 < scheduling.run(lengths, pages, forecasts=False).waste
     groups_if_reserved = pages * 16 // (1024 + 8 * 2048)
     assert steps < sum(lengths) / (8 * groups_if_reserved) / 2
 
 
+def test_a_long_group_at_the_queue_s_end_does_not_become_the_tail():
+    lengths = [20] * 8 * 23 + [200] * 8
+    in_order, longest_first = (scheduling.run(lengths, slots=16, reorders=x) for x in (0, 1))
+    assert in_order.steps >= 11 * 20 + 200
+    assert longest_first.steps <= sum(lengths) / 16 + 2 * 20
+    assert longest_first.waste < 1.02  # each prompt was still cached when its siblings came
+
+
+def test_a_short_group_is_not_starved_by_long_ones_that_keep_coming():
+    core = EngineCore(FakeRunner(2000), Scheduler(2000, 200, max_running=2))
+    ended, keys = set(), iter(range(10**6))
+
+    def submit(prompt, length):
+        own = [next(keys) for _ in range(4)]
+        core.submit([Request(key, [prompt], SamplingParams(), key, length) for key in own])
+        return own
+
+    submit(1, 9)
+    short = submit(2, 1)
+    core.abort([short.pop()])
+    for step in range(200):
+        submit(3 + step % 50, 9)
+        core.step()
+        ended |= {output.key for output in core.take_outputs()}
+    assert ended >= set(short)
+
+
 def test_a_group_starts_together_but_a_stream_of_one_prompt_starves_no_other():
     core = EngineCore(FakeRunner(200), Scheduler(100, 200, max_running=1))
+    core.scheduler.longest_first = None
     prompts = [[5], [6]] * 2 + [[5]] * 30
     core.submit([Request(key, own, SamplingParams(), key, 1) for key, own in enumerate(prompts)])
     while core.can_step:

@@ -24,9 +24,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(
-        prog="rollout", description="Generate rollouts for reinforcement learning."
-    )
+    parser = _Parser(prog="rollout", description="Generate rollouts for reinforcement learning.")
     commands = parser.add_subparsers(dest="command", required=True)
 
     def command(name: str, summary: str) -> argparse.ArgumentParser:

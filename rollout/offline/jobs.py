@@ -9,11 +9,11 @@ from typing import IO, Any
 import msgspec
 from tqdm import tqdm
 
+from rollout.data.files.reader import Entry, read_entries
 from rollout.data.prompts import Row, as_messages, for_template, split_row
 from rollout.data.rewards import AnswerReward, Reward
 from rollout.errors import InvalidInput, printable
 from rollout.offline.options import RunOptions
-from rollout.offline.reader import Entry, read_entries
 from rollout.offline.samplers import Sampler
 from rollout.protocol.generation import Chat
 

@@ -12,6 +12,7 @@ from typing import Any
 from msgspec.structs import asdict, replace
 from tqdm import tqdm
 
+from rollout.data.files.reader import read_entries
 from rollout.data.rewards import Reward, find_reward
 from rollout.data.sample import as_record
 from rollout.data.scoring import Scorer
@@ -19,7 +20,6 @@ from rollout.errors import InvalidInput, RolloutError, missing_extra
 from rollout.offline.jobs import Job, Jobs
 from rollout.offline.options import RunOptions
 from rollout.offline.output import OutputFile
-from rollout.offline.reader import read_entries
 from rollout.offline.samplers import Sampler, local_sampler, remote_sampler
 from rollout.offline.summary import summarise
 from rollout.protocol.keys import Keys

@@ -8,9 +8,9 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
+from rollout.data.files.reader import read_entries
 from rollout.data.prompts import split_row
 from rollout.errors import InvalidInput
-from rollout.offline.reader import read_entries
 
 ROWS = [
     {"prompt": 'Say "hi"; then, 世界\u2028', "answer": "1"},

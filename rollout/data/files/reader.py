@@ -14,9 +14,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import IO, Any
 
+from rollout.data.files.table import table_rows
 from rollout.data.prompts import PROMPT_KEYS, find_column
 from rollout.errors import InvalidInput, name_some
-from rollout.offline.table import table_rows
 
 BLOCK = 2**16
 _SEPARATORS = re.compile(r"[\s,\ufeff]*")

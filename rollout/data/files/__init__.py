@@ -1,0 +1,1 @@
+"""Prompt files, as people and tools save them."""

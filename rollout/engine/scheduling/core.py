@@ -241,7 +241,7 @@ class EngineCore:
             else:
                 done.set_result(self._switch_now(command))
         if not self._is_frozen:
-            self.scheduler.waiting.extend(self._held)
+            self.scheduler.enqueue(self._held)
             self._held.clear()
 
     def _switch_now(self, command: Switch) -> Switched:

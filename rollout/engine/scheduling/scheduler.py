@@ -10,13 +10,13 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from rollout.engine.scheduling.forecast import HORIZON, Forecast
-from rollout.engine.scheduling.longest_first import LongestFirst
-from rollout.engine.scheduling.partial_pages import PartialPages
+from rollout.engine.scheduling.admission.forecast import HORIZON, Forecast
+from rollout.engine.scheduling.admission.longest_first import LongestFirst
+from rollout.engine.scheduling.admission.waiting import WaitingQueue
+from rollout.engine.scheduling.kv.partial_pages import PartialPages
+from rollout.engine.scheduling.kv.prefix_cache import PrefixCache
 from rollout.engine.scheduling.plan import Chunk
-from rollout.engine.scheduling.prefix_cache import PrefixCache
 from rollout.engine.scheduling.sequence import Sequence
-from rollout.engine.scheduling.waiting import WaitingQueue
 from rollout.protocol.constants import PAGE_SIZE
 from rollout.protocol.messages import Totals
 
@@ -69,6 +69,14 @@ class Scheduler:
     @property
     def is_idle(self) -> bool:
         return not self.running and not self.waiting
+
+    def enqueue(self, sequences: list[Sequence]) -> None:
+        self.waiting.extend(sequences)
+        for sequence in sequences:
+            if sequence.request.skips_queue:
+                sequence.is_gathered = True
+                self.waiting.put_first(sequence)
+                self._refused_until = 0
 
     def plan(self) -> dict[Sequence, Chunk]:
         """Plan a step, and count its tokens as computed."""
@@ -143,7 +151,8 @@ class Scheduler:
 
     def _next_to_start(self) -> Sequence:
         head = self.waiting.head
-        if self.longest_first and not head.preemptions and (chosen := self.longest_first.choose()):
+        is_urgent = head.preemptions or head.request.skips_queue
+        if self.longest_first and not is_urgent and (chosen := self.longest_first.choose()):
             return chosen
         self.waiting.gather()
         return head

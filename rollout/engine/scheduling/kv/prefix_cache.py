@@ -8,7 +8,7 @@ page that has been unheld for longest is always a leaf.
 from collections import OrderedDict
 from dataclasses import dataclass, field
 
-from rollout.engine.scheduling.pages import PagePool
+from rollout.engine.scheduling.kv.pages import PagePool
 from rollout.engine.scheduling.tokens import Tokens
 from rollout.protocol.constants import PAGE_SIZE
 from rollout.protocol.messages import PageCounts

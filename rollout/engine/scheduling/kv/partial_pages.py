@@ -4,7 +4,7 @@ A later sample of that prompt gets a copy, and computes only the last token, for
 waits one step for that, since the page may be written in the very step that admits it.
 """
 
-from rollout.engine.scheduling.prefix_cache import Key
+from rollout.engine.scheduling.kv.prefix_cache import Key
 from rollout.engine.scheduling.sequence import Sequence
 from rollout.protocol.constants import PAGE_SIZE
 

@@ -12,15 +12,15 @@ import itertools
 from collections import deque
 from dataclasses import dataclass, field
 
+from rollout.engine.scheduling.admission.waiting import WaitingQueue
 from rollout.engine.scheduling.sequence import Sequence
-from rollout.engine.scheduling.waiting import WaitingQueue
 from rollout.protocol.constants import PAGE_SIZE
 
 BATCHES_PER_ROUND = 12
 
 
 @dataclass(slots=True)
-class _Group:
+class _ProbedGroup:
     waiting: deque[Sequence] = field(default_factory=deque)
     started: list[Sequence] = field(default_factory=list)
 
@@ -34,7 +34,7 @@ class LongestFirst:
     def __init__(self, waiting: WaitingQueue) -> None:
         self._waiting = waiting
         self._probes = deque[Sequence]()
-        self._groups: dict[int, _Group] = {}  # those with samples besides the probe
+        self._groups: dict[int, _ProbedGroup] = {}  # those with samples besides the probe
 
     def begin_round(self, slots: int, spare_pages: int) -> None:
         """A probe's prompt must stay cached for its siblings, so a round has only what fits."""
@@ -43,7 +43,7 @@ class LongestFirst:
         probes: dict[int, Sequence] = {}
         for sequence in itertools.islice(self._waiting, BATCHES_PER_ROUND * slots):
             if probe := probes.get(sequence.group):
-                own = self._groups.setdefault(sequence.group, _Group(started=[probe]))
+                own = self._groups.setdefault(sequence.group, _ProbedGroup(started=[probe]))
                 own.waiting.append(sequence)
             elif (spare_pages := spare_pages - sequence.length // PAGE_SIZE) >= 0:
                 probes[sequence.group] = sequence
@@ -62,4 +62,8 @@ class LongestFirst:
                 group.started.append(group.waiting.popleft())
             if not group.waiting:
                 del self._groups[key]
-        return max(self._groups.values(), key=_Group.promise).waiting[0] if self._groups else None
+        return (
+            max(self._groups.values(), key=_ProbedGroup.promise).waiting[0]
+            if self._groups
+            else None
+        )

@@ -1,0 +1,1 @@
+"""Which pages hold whose KV, and what of it later sequences can reuse."""

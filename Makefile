@@ -10,7 +10,7 @@ install: $(INSTALLED)
 $(INSTALLED): pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet $$(grep '^torch==' constraints.txt)
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[train,math,ray,dev]'
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[train,math,ray,trl,dev]'
 	touch $@
 
 # These are sized for a CPU, where trainer and server can share the machine.

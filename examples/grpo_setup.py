@@ -2,11 +2,8 @@
 
 import argparse
 import contextlib
-import ctypes
 import json
-import signal
-import subprocess
-import sys
+import os
 import warnings
 from pathlib import Path
 from typing import Any, Literal
@@ -14,11 +11,10 @@ from typing import Any, Literal
 import deepspeed
 import msgspec
 import torch
-import torch.distributed as dist
 import yaml
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-PR_SET_PDEATHSIG = 1
+from trainer_bridge import LocalFleet
 
 # DeepSpeed would repeat these at every collective.
 warnings.filterwarnings("ignore", "`torch.distributed.* is deprecated", FutureWarning)
@@ -89,49 +85,23 @@ def load_policy(config):
         policy = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config.model), dtype=dtype)
     else:
         policy = AutoModelForCausalLM.from_pretrained(config.model, dtype=dtype)
-    if dist.get_rank() == 0:
+    if os.environ.get("LOCAL_RANK", "0") == "0":
         tokenizer = [] if is_random else [AutoTokenizer.from_pretrained(config.model)]
         for part in (policy.config, policy.generation_config, *tokenizer):
             part.save_pretrained(config.output / "policy")
     return policy.train()
 
 
-def _end_with_the_trainer():
-    if sys.platform == "linux":  # even if the trainer is killed
-        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGTERM)
-
-
 @contextlib.contextmanager
 def servers(config):
     """The servers' URLs. Our own starts on dummy weights, which the first push replaces."""
-    urls, process = [config.servers], None
-    try:
-        if not config.servers and dist.get_rank() == 0:
-            command = [
-                sys.executable,
-                "-m",
-                "rollout",
-                "serve",
-                "--port",
-                "0",
-                "--dtype",
-                config.dtype,
-            ]
-            command += ["--model-path", config.output / "policy", "--load-format", "dummy"]
-            command += ["--log-level", "warning", *config.server_flags]
-            command += ["--skip-tokenizer-init"] if isinstance(config.model, dict) else []
-            process = subprocess.Popen(
-                command, stdout=subprocess.PIPE, text=True, preexec_fn=_end_with_the_trainer
-            )
-            urls = [process.stdout.readline().split()[-1:]]
-        dist.broadcast_object_list(urls)
-        if not urls[0]:
-            raise SystemExit("the server did not start")
-        yield urls[0]
-    finally:
-        if process:
-            process.terminate()
-            process.wait()
+    if config.servers:
+        yield config.servers
+        return
+    flags = ["--dtype", config.dtype, "--load-format", "dummy", "--log-level", "warning"]
+    flags += ["--skip-tokenizer-init"] if isinstance(config.model, dict) else []
+    with LocalFleet(1, config.output / "policy", flags + config.server_flags) as fleet:
+        yield fleet.urls
 
 
 def plot_rewards(folder):

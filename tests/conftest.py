@@ -10,6 +10,7 @@ from rollout.runtime.system import collect_rarely
 collect_rarely()
 os.environ |= {
     "GLOO_SOCKET_IFNAME": "lo",
+    "HF_DATASETS_DISABLE_PROGRESS_BARS": "1",
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     # Many processes share the cores, so spare threads, and threads that spin, only slow them.

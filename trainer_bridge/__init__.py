@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from rollout.client.blocking import RolloutClient
     from rollout.client.client import AsyncRolloutClient
     from trainer_bridge.agents.conversation import Conversation
+    from trainer_bridge.fleets.local_fleet import LocalFleet
     from trainer_bridge.fleets.ray_fleet import RayFleet
     from trainer_bridge.log import RunLog
     from trainer_bridge.stream.batch import Batch
@@ -18,6 +19,7 @@ __all__ = [
     "AsyncRolloutClient",
     "Batch",
     "Conversation",
+    "LocalFleet",
     "RayFleet",
     "RolloutClient",
     "RolloutStream",
@@ -29,6 +31,7 @@ _MODULES = {
     "AsyncRolloutClient": "rollout.client.client",
     "Batch": "trainer_bridge.stream.batch",
     "Conversation": "trainer_bridge.agents.conversation",
+    "LocalFleet": "trainer_bridge.fleets.local_fleet",
     "RayFleet": "trainer_bridge.fleets.ray_fleet",
     "RolloutClient": "rollout.client.blocking",
     "RolloutStream": "trainer_bridge.stream.stream",

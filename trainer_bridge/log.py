@@ -4,6 +4,8 @@ import json
 import math
 import os
 import uuid
+from collections.abc import Iterator
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any, Self
 
@@ -11,12 +13,21 @@ import msgspec
 
 from rollout.client.transaction import Push
 from rollout.data.prompts import without_surrogates
-from rollout.data.sample import FORMAT_VERSION, as_record
+from rollout.data.sample import FORMAT_VERSION, StoredSample
 from rollout.errors import InvalidInput, missing_extra
 from trainer_bridge import ranks
 from trainer_bridge.stream.batch import Batch
+from trainer_bridge.stream.episodes import Group
 
 SAMPLES_IN_WANDB = 16  # per step; the files have all
+
+
+def _records(group: Group) -> Iterator[dict[str, Any]]:
+    data = without_surrogates(group.data)
+    scored = zip_longest(group.samples, group.rewards, group.reward_parts, group.reward_figures)
+    for number, (sample, reward, parts, figures) in enumerate(scored):
+        score = {"reward": reward, "reward_parts": parts, "reward_figures": figures}
+        yield StoredSample.of(sample, group.index, number, data, **score).record()
 
 
 class RunLog:
@@ -101,13 +112,7 @@ class RunLog:
         return line
 
     def _write(self, line: dict[str, Any], batch: Batch) -> None:
-        records = [
-            as_record(sample, group.index, number, reward, without_surrogates(group.data))
-            for group in batch.groups
-            for number, (sample, reward) in enumerate(
-                zip(group.samples, group.rewards, strict=True)
-            )
-        ]
+        records = [record for group in batch.groups for record in _records(group)]
         encoder = msgspec.json.Encoder(
             enc_hook=lambda v: v.tolist() if hasattr(v, "tolist") else repr(v)
         )

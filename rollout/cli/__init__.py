@@ -12,7 +12,7 @@ from rollout.cli.config import take, take_keys
 from rollout.cli.flags import add_flags, given_values
 from rollout.cli.sglang_flags import screen_sglang_flags
 from rollout.errors import InvalidInput, RolloutError, name_some, printable
-from rollout.offline.options import RunOptions
+from rollout.offline.options import RESCORE_OPTIONS, RunOptions
 from rollout.protocol.keys import Keys
 from rollout.protocol.settings import SERVER_ONLY, Settings
 
@@ -73,13 +73,16 @@ def _serve(values: dict[str, Any]) -> None:
 
 
 def _run(values: dict[str, Any]) -> None:
+    given = set(values)
     options = take(values, RunOptions)
     keys = take_keys(values)
+    if options.rescore and (needless := sorted(given - RESCORE_OPTIONS)):
+        raise InvalidInput(f"--rescore samples nothing: drop {name_some(needless)}")
     if options.server and values.keys() & set(Settings.__struct_fields__):
         raise InvalidInput(
             f"with --server, the server's settings apply: drop {name_some(list(values))}"
         )
-    settings = None if options.server else _take_settings(values)
+    settings = None if options.server or options.rescore else _take_settings(values)
     _refuse_leftovers(values)
     from rollout.offline.run import run
 

@@ -12,6 +12,8 @@ from rollout.protocol.validation import convert
 
 CONFIG_FORMAT_VERSION = 1
 
+_JSON_FLAGS = ("json_model_override_args", "chat_template_kwargs", "logit_bias", "json_schema")
+
 Kind = TypeVar("Kind", bound=msgspec.Struct)
 
 
@@ -32,7 +34,12 @@ def read_config_file(path: Path) -> dict[str, Any]:
         raise InvalidInput(
             f"{path} has format_version {version!r}; this release reads {CONFIG_FORMAT_VERSION}"
         )
-    for name in ("json_model_override_args", "chat_template_kwargs"):  # as flags, they are JSON
+    for name in ("reward", "reward_weights"):  # as flags, they are lists of NAME=VALUE
+        if isinstance(given := values.get(name), dict):
+            values[name] = [f"{key}={value}" for key, value in given.items()]
+        elif isinstance(given, str):
+            values[name] = [given]
+    for name in _JSON_FLAGS:
         if isinstance(values.get(name), dict):
             values[name] = msgspec.json.encode(values[name]).decode()
     return values

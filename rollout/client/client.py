@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from msgspec.structs import replace
 
-from rollout.client.fleet import Fleet, gather_or_cancel
+from rollout.client.fleet import Fleet
 from rollout.client.sampling import FleetSampler
 from rollout.client.transaction import FleetTransaction, Push
 from rollout.data.prompts import Prompt, as_prompt, as_prompts
@@ -18,6 +18,7 @@ from rollout.protocol.keys import Keys
 from rollout.protocol.messages import InFlight, PauseMode
 from rollout.protocol.sampling import SamplingParams, checked_params, seeds_for
 from rollout.runtime.system import allow_many_connections
+from rollout.runtime.tasks import gather_or_cancel
 
 
 class AsyncRolloutClient:

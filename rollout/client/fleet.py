@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 from rollout.client.server import SLOW_SECONDS, HeldWeights, RemoteServer, ServerLost
 from rollout.errors import InvalidInput, RolloutError, Unavailable
 from rollout.protocol.messages import DRAINING
+from rollout.runtime.tasks import gather_or_cancel
 
 PROBE_SECONDS = 0.5  # between probes of the servers that are set aside
 
@@ -22,16 +23,6 @@ Result = TypeVar("Result")
 
 class NoCurrentServer(Unavailable):
     """Every server is down, or holds other weights than those last pushed."""
-
-
-async def gather_or_cancel(jobs: Iterable[Awaitable[Result]]) -> list[Result]:
-    """Like `asyncio.gather`, but the first failure ends the rest."""
-    tasks = list(map(asyncio.ensure_future, jobs))
-    try:
-        return await asyncio.gather(*tasks)
-    finally:
-        for task in tasks:
-            task.cancel()
 
 
 async def on_each(

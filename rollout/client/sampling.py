@@ -1,12 +1,15 @@
 """Tokenise and sample on a fleet, in spite of interrupts and lost servers."""
 
 import asyncio
+import base64
+import itertools
 import random
 from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
-from msgspec.structs import replace
+import numpy as np
+from msgspec.structs import asdict
 
 from rollout.client.fleet import Fleet
 from rollout.client.server import ServerLost
@@ -32,6 +35,14 @@ def _tokenize_body(prompt: str | Chat) -> dict[str, Any]:
         "chat_template_kwargs": prompt.variables,
         "verbatim": prompt.is_verbatim,
     }
+
+
+def _kept_sets(meta: dict[str, Any]) -> list[list[int]]:
+    ids, offsets = (
+        np.frombuffer(base64.b64decode(meta[key]), "<i4").tolist()
+        for key in ("top_p_token_ids", "top_p_token_offsets")
+    )
+    return [ids[start:end] for start, end in itertools.pairwise(offsets)]
 
 
 class FleetSampler:
@@ -85,6 +96,26 @@ class FleetSampler:
             x["tokens"] if "tokens" in x else InvalidInput(x["error"]) for x in reply["results"]
         ]
 
+    async def score(
+        self, prompt: list[int], output: list[int], temperature: float, version: str
+    ) -> list[float] | None:
+        """The output's log-probabilities under that version, if a server can give them now."""
+        server = await self.fleet.choose()
+        if (await server.call("GET", "/server_info"))["state"] in ("paused", "released"):
+            return None
+        body = {
+            # One more token would not fit a full context, though none is sampled.
+            "input_ids": (prompt + output)[: (await self.fleet.model_info())["token_limit"] - 1],
+            "sampling_params": {"max_new_tokens": 0},
+            "return_logprob": True,
+            "logprob_start_len": len(prompt) - 1,
+            "input_logprob_temperature": temperature,
+            "skip_queue": True,
+        }
+        meta = (await self._post("/generate", body))["meta_info"]
+        scores = [entry[0] for entry in meta["input_token_logprobs"][1:]]
+        return scores if meta["weight_version"] == version else None
+
     async def sample(
         self,
         prompt: list[int],
@@ -93,20 +124,26 @@ class FleetSampler:
         resume: bool = True,
         unmasked: bool = False,
         budget: TimeBudget | None = None,
+        kept: list[list[int]] | None = None,
     ) -> Sample:
-        """After an interrupt, ask for the rest with the same seed, until the sample has ended."""
+        """After an interrupt, ask for the rest with the same seed, until the sample has ended.
+
+        `kept` receives the ids that each token was drawn from, and the log-probabilities are then
+        normalised over those.
+        """
         ids: list[int] = []
         logprobs: list[float] = []
         versions: list[str | None] = []
         key = "output_token_unmasked_logprobs" if unmasked else "output_token_logprobs"
         most = params.max_new_tokens
         cached = None
+        extras = {} if kept is None else {"custom_params": {"return_top_p_token_ids": True}}
         async with self._slots:
             while True:
                 left = None if most is None else most - len(ids)
                 body = {
                     "input_ids": prompt + ids,
-                    "sampling_params": replace(params, max_new_tokens=left),
+                    "sampling_params": asdict(params) | extras | {"max_new_tokens": left},
                     "resumed_tokens": len(ids),
                     "return_logprob": True,
                     "return_resumed_text": True,
@@ -118,6 +155,8 @@ class FleetSampler:
                 prompt = prompt[: meta["prompt_tokens"] - len(ids)]  # see --allow-auto-truncate
                 ids += reply["output_ids"]
                 logprobs += [entry[0] for entry in meta[key]]
+                if kept is not None:
+                    kept += _kept_sets(meta)
                 for span in meta["weight_versions"]:
                     versions += [span["version"]] * (span["end"] - span["start"])
                 cached = meta["cached_tokens"] if cached is None else cached

@@ -10,9 +10,10 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
-from rollout.client.fleet import Fleet, gather_or_cancel, on_each
+from rollout.client.fleet import Fleet, on_each
 from rollout.client.server import HeldWeights, RemoteServer, ServerLost
 from rollout.errors import InvalidInput
+from rollout.runtime.tasks import gather_or_cancel
 
 log = logging.getLogger(__name__)
 

@@ -15,7 +15,6 @@ from typing import Any
 import cloudpickle
 
 from rollout.data.prompts import Row
-from rollout.data.sample import Sample
 from rollout.errors import InvalidInput
 from rollout.runtime.threads import end_with_parent
 
@@ -37,8 +36,8 @@ def pickled(value: Any) -> bytes:
 
 
 class RewardWorker:
-    def __init__(self, reward: bytes) -> None:
-        self._reward: bytes | None = reward  # until it has been sent
+    def __init__(self, functions: bytes) -> None:
+        self._functions: bytes | None = functions  # until it has been sent
         self._pipe, theirs = Pipe()
         with theirs:
             self._process = subprocess.Popen(
@@ -49,12 +48,12 @@ class RewardWorker:
                 start_new_session=True,  # so that a kill also ends the programs that it started
             )
 
-    def run(self, sample: Sample, row: Row, timeout: float) -> Any:
+    def run(self, name: str, subject: Any, row: Row, timeout: float) -> Any:
         """Blocks. The timeout leaves out the process's start."""
-        if self._reward:
-            self._exchange(self._reward, START_SECONDS)
-            self._reward = None
-        return self._exchange(pickled((sample, row)), timeout)
+        if self._functions:
+            self._exchange(self._functions, START_SECONDS)
+            self._functions = None
+        return self._exchange(pickled((name, subject, row)), timeout)
 
     def _exchange(self, message: bytes, timeout: float) -> Any:
         try:
@@ -78,14 +77,16 @@ class RewardWorker:
 def _serve(pipe: Connection) -> None:
     end_with_parent()
     loop = asyncio.new_event_loop()
-    reward = None
+    functions = None
     while True:
         message = pipe.recv_bytes()
         try:
-            if reward is None:
-                reward, value = pickle.loads(message), None
-            elif inspect.isawaitable(value := reward(*pickle.loads(message))):
-                value = loop.run_until_complete(value)
+            if functions is None:
+                functions, value = pickle.loads(message), None
+            else:
+                name, subject, row = pickle.loads(message)
+                if inspect.isawaitable(value := functions[name](subject, row)):
+                    value = loop.run_until_complete(value)
             pipe.send((value, None))
         except (Exception, SystemExit) as error:
             traceback.print_exc()

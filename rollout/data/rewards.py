@@ -3,7 +3,7 @@
 import importlib.util
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any, Generic, TypeVar
@@ -16,10 +16,24 @@ from rollout.data.sample import Sample
 from rollout.errors import InvalidInput, missing_extra
 from rollout.runtime.plugins import load_function
 
-Reward = Callable[[Sample, Row], float | Awaitable[float]]
+Reward = Callable[[Any, Row], Any]  # docs/rewards.md says what it takes and may return
+Rewards = Reward | str | Mapping[str, Reward | str]
 Expected = TypeVar("Expected")
 
 ANSWER_KEYS = ("answer", "reward_model.ground_truth")  # the second is verl's
+
+
+@dataclass(frozen=True)
+class GroupReward:
+    function: Callable[[list[Sample], Row], Any]
+
+    def __call__(self, samples: list[Sample], row: Row) -> Any:
+        return self.function(samples, row)
+
+
+def group_reward(function: Callable[[list[Sample], Row], Any]) -> Reward:
+    """Mark a reward that takes all samples of a prompt, and returns a value for each."""
+    return GroupReward(function)
 
 
 @dataclass(frozen=True)

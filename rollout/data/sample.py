@@ -1,10 +1,21 @@
 """A finished sample, as the Python API returns it and as rollout files store it."""
 
-from typing import Any, Literal
+import codecs
+from typing import Any, Literal, Self
 
-from msgspec import Struct
+from msgspec import DecodeError, Struct, json
+from msgspec.structs import asdict
+
+from rollout.errors import InvalidInput
+from rollout.protocol.sampling import Natural
 
 FORMAT_VERSION = 1
+_SHARED = (
+    *("prompt_ids", "output_ids", "logprobs", "text", "finish_reason"),
+    *("sampling_seed", "weight_version", "loss_mask"),
+)
+
+FinishReason = Literal["stop", "length", "abort", "timeout"]
 
 
 class Sample(Struct, frozen=True, kw_only=True):
@@ -15,7 +26,7 @@ class Sample(Struct, frozen=True, kw_only=True):
     logprobs: list[float]
     versions: list[str | None]
     text: str | None  # None without a tokenizer
-    finish_reason: Literal["stop", "length", "abort", "timeout"]
+    finish_reason: FinishReason
     sampling_seed: int
     weight_version: str  # the last token's, or the current one if there is no token
     cached_tokens: int = 0
@@ -25,17 +36,59 @@ class Sample(Struct, frozen=True, kw_only=True):
     loss_mask: list[int] | None = None
 
 
-def as_record(
-    sample: Sample, index: int, number: int, reward: float | None, data: dict[str, Any]
-) -> dict[str, Any]:
-    """One line of a rollout file."""
-    record = {"format_version": FORMAT_VERSION, "index": index, "sample": number}
-    stored = ("prompt_ids", "output_ids", "logprobs", "text", "finish_reason", "sampling_seed")
-    fields = {name: getattr(sample, name) for name in (*stored, "weight_version")}
-    optional = {
-        "versions": sample.versions if len(set(sample.versions)) > 1 else None,
-        "loss_mask": sample.loss_mask,
-        "reward": reward,
-    }
-    present = {name: value for name, value in optional.items() if value is not None}
-    return record | fields | present | {"data": data}
+class StoredSample(Struct, frozen=True, kw_only=True):
+    """One line of a sample file."""
+
+    format_version: int
+    index: Natural  # the row
+    sample: Natural
+    prompt_ids: list[int]
+    output_ids: list[int]
+    logprobs: list[float]
+    text: str | None
+    finish_reason: FinishReason
+    sampling_seed: int
+    weight_version: str
+    versions: list[str | None] | None = None  # if the tokens have several
+    loss_mask: list[int] | None = None
+    reward: float | None = None
+    reward_parts: dict[str, float | None] = {}
+    reward_figures: dict[str, float | str | None] = {}
+    data: dict[str, Any]
+    run: dict[str, Any] = {}  # all that decided the lines of `rollout run`
+
+    @classmethod
+    def of(cls, sample: Sample, index: int, number: int, data: dict[str, Any], **more: Any) -> Self:
+        shared = {name: getattr(sample, name) for name in _SHARED}
+        versions = sample.versions if len(set(sample.versions)) > 1 else None
+        place: dict[str, Any] = {"format_version": FORMAT_VERSION, "index": index, "sample": number}
+        return cls(**place | shared | more, versions=versions, data=data)
+
+    @property
+    def where(self) -> str:
+        return f"row {self.index}, sample {self.sample}"
+
+    def as_sample(self) -> Sample:
+        versions = self.versions or [self.weight_version] * len(self.output_ids)
+        return Sample(**{name: getattr(self, name) for name in _SHARED}, versions=list(versions))
+
+    def record(self) -> dict[str, Any]:
+        """Without the optional fields that are empty."""
+        fields = asdict(self).items()
+        return {k: v for k, v in fields if k in ("text", "data") or (v is not None and v != {})}
+
+
+class _Versioned(Struct):
+    format_version: int
+
+
+def read_record(line: bytes) -> StoredSample | None:
+    """None for a line that is damaged, or is no sample."""
+    line = line.removeprefix(codecs.BOM_UTF8)
+    try:
+        if (version := json.decode(line, type=_Versioned).format_version) > FORMAT_VERSION:
+            raise InvalidInput(f"the samples are from a newer release (format {version})")
+        stored = json.decode(line, type=StoredSample)
+    except (DecodeError, UnicodeError, RecursionError):
+        return None
+    return stored if len(stored.logprobs) == len(stored.output_ids) else None

@@ -1,165 +1,202 @@
-"""Run a user's reward function, so that one which hangs or crashes is never a score."""
+"""From a group's samples to their rewards: the parts, their weights, and the figures to log."""
 
-import asyncio
 import contextlib
-import inspect
 import math
-import threading
-import time
-from collections.abc import Awaitable
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
-import psutil
-from msgspec.structs import asdict
-
-from rollout.data.prompts import Row, copy_of
-from rollout.data.reward_worker import RewardFailed, RewardWorker, pickled
-from rollout.data.rewards import Reward
+from rollout.data.failures import Failures, GroupFailed
+from rollout.data.prompts import Row, without_surrogates
+from rollout.data.reward_runners import Runners
+from rollout.data.reward_worker import RewardFailed
+from rollout.data.rewards import AnswerReward, GroupReward, Rewards, find_reward
 from rollout.data.sample import Sample
-from rollout.errors import InvalidInput, RolloutError
-from rollout.runtime.system import usable_cores
-from rollout.runtime.threads import on_daemon_thread
+from rollout.errors import InvalidInput, name_some
+from rollout.runtime.tasks import gather_or_cancel
 
-THREADS = 32
-DEFAULT_PROCESSES = 8  # at most, for a built-in reward that needs processes
+ONLY = ""  # the name of a reward that is not one of several
+VALUE_KEYS = ("reward", "score")  # the second is verl's
 
-
-class Scorer:
-    """Runs a reward off the event loop: on threads, or else in so many `processes`."""
-
-    def __init__(self, reward: Reward, timeout: float, processes: int = 0) -> None:
-        if timeout <= 0 or processes < 0:
-            raise InvalidInput("reward_timeout must be positive, and reward_processes not negative")
-        if getattr(reward, "needs_process", False):
-            processes = processes or min(usable_cores(), DEFAULT_PROCESSES)
-        self._runner = (_Processes if processes else _Threads)(reward, timeout)
-        self._slots = asyncio.Semaphore(processes or THREADS)
-        self._timeout = timeout
-
-    async def score(self, sample: Sample, row: Row, where: str) -> float:
-        async with self._slots:
-            try:
-                value = await self._runner.run(sample, row)
-            except RewardFailed as failure:
-                raise RolloutError(f"the reward {failure} on {where}") from failure.__cause__
-            except TimeoutError:
-                raise RolloutError(
-                    f"the reward took over {self._timeout:g} seconds on {where}"
-                ) from None
-        return checked_reward(value, where)
-
-    def close(self) -> None:
-        if isinstance(self._runner, _Processes):
-            self._runner.close()
+Figures = dict[str, float | str | None]
 
 
-class _Processes:
-    def __init__(self, reward: Reward, timeout: float) -> None:
-        self._reward = pickled(reward)
-        self._timeout = timeout
-        self._idle: list[RewardWorker] = []
-
-    async def run(self, sample: Sample, row: Row) -> Any:
-        worker = self._idle.pop() if self._idle else RewardWorker(self._reward)
-        try:
-            running = on_daemon_thread(lambda: worker.run(sample, row, self._timeout))
-            value = await asyncio.wrap_future(running)
-        except BaseException:
-            worker.kill()
-            raise
-        self._idle.append(worker)
-        return value
-
-    def close(self) -> None:
-        while self._idle:
-            self._idle.pop().kill()
+@dataclass(frozen=True)
+class PartScore:
+    value: float | None  # None: it does not apply
+    figures: Figures = field(default_factory=dict)
 
 
-@dataclass(eq=False)
-class _ThreadCall:
-    thread: tuple[int, int] | None = None  # its CPU clock and its native id, once it runs
-    has_finished: bool = False
-    rivals: set["_ThreadCall"] = field(default_factory=set)  # the first to run beside it
-
-    def cpu_seconds(self) -> float:
-        """Of its thread, and of the programs that it is running, such as a sample's tests."""
-        seconds = 0.0
-        with contextlib.suppress(OSError, psutil.Error):  # any of them may just have ended
-            if self.thread:
-                clock, native_id = self.thread
-                seconds += time.clock_gettime(clock)
-                for pid in Path(f"/proc/self/task/{native_id}/children").read_text().split():
-                    child = psutil.Process(int(pid))
-                    seconds += sum(sum(x.cpu_times()[:4]) for x in (child, *child.children(True)))
-        return seconds
+PartScores = dict[str, PartScore]
 
 
-class _Threads:
-    """Rewards in one process wait for each other: for a core, a lock or a judge's queue.
-
-    That must not count as their own time. So one that is overdue gets as long again if a rival has
-    just finished, or if it is computing beside rivals and has not had that much CPU time.
-    """
-
-    def __init__(self, reward: Reward, timeout: float) -> None:
-        self._reward = reward
-        self._timeout = timeout
-        self._running: set[_ThreadCall] = set()
-
-    async def run(self, sample: Sample, row: Row) -> Any:
-        call = _ThreadCall(rivals=set(self._running))
-        for other in self._running:
-            if len(other.rivals) < THREADS:
-                other.rivals.add(call)
-        self._running.add(call)
-        task = asyncio.create_task(self._call(call, sample, row))
-        try:
-            used = 0.0
-            finished = 0
-            while not (await asyncio.wait([task], timeout=self._timeout))[0]:
-                before, used = used, call.cpu_seconds()
-                is_computing = abs(used - before) > self._timeout / (4 * THREADS)
-                is_starved = is_computing and used < self._timeout and bool(call.rivals)
-                earlier, finished = finished, sum(each.has_finished for each in call.rivals)
-                if finished == earlier and not is_starved:
-                    raise TimeoutError
-            return task.result()
-        finally:
-            task.cancel()
-            call.has_finished = task.done()
-            call.rivals.clear()  # or each call would keep all earlier ones alive
-            self._running.discard(call)
-
-    async def _call(self, call: _ThreadCall, sample: Sample, row: Row) -> Any:
-        def work() -> Any:
-            call.thread = (
-                time.pthread_getcpuclockid(threading.get_ident()),
-                threading.get_native_id(),
-            )
-            return self._reward(Sample(**copy_of(asdict(sample))), copy_of(row))
-
-        try:
-            value = await asyncio.wrap_future(on_daemon_thread(work))
-            return await contained(value) if inspect.isawaitable(value) else value
-        except Exception as error:
-            hint = " (use reward_processes)" if "main thread" in str(error) else ""
-            raise RewardFailed(f"raised {error!r}{hint}") from error
+@dataclass(frozen=True)
+class Score:
+    reward: float
+    parts: dict[str, float | None]  # before their weights; empty for a single function
+    figures: Figures  # as `part/figure`, or as `figure` for a single function
 
 
-async def contained(work: Awaitable[Any]) -> Any:
-    """Await a user's code, whose `sys.exit` or stray cancellation must not end our event loop."""
-    try:
-        return await work
-    except (SystemExit, asyncio.CancelledError) as error:
-        if (task := asyncio.current_task()) and task.cancelling():
-            raise
-        raise RuntimeError(repr(error)) from error
-
-
-def checked_reward(value: Any, where: str) -> float:
+def _number(value: Any) -> float | None:
     with contextlib.suppress(TypeError, ValueError, RuntimeError, OverflowError):
         if not isinstance(value, str) and math.isfinite(float(value)):
             return float(value)
-    raise RolloutError(f"the reward returned {value!r:.60} on {where}, not a finite number")
+    return None
+
+
+def _called(name: str) -> str:
+    return "the reward" if name == ONLY else f"the reward {name!r}"
+
+
+def read_score(returned: Any, name: str, where: str) -> PartScore:
+    """A number, or a dict with one under `reward` and figures beside it. A part may give None."""
+    value, others = returned, {}
+    if isinstance(returned, Mapping) and (keys := [k for k in VALUE_KEYS if k in returned]):
+        value = returned[keys[0]]
+        others = {str(key): each for key, each in returned.items() if key != keys[0]}
+    number = _number(value)
+    if number is None and (value is not None or name == ONLY):
+        hint = ": give it as the dict's `reward`" if isinstance(value, Mapping) else ""
+        raise GroupFailed(
+            f"{_called(name)} returned {value!r:.60} on {where}, not a finite number{hint}"
+        )
+    # What is no finite number is stored as text, so a figure never fails a sample.
+    figures: Figures = {
+        key: each if each is None else str(each) if _number(each) is None else _number(each)
+        for key, each in others.items()
+    }
+    return PartScore(number, without_surrogates(figures))
+
+
+class RunningMeans:
+    """Of parts and figures, each over the samples that have a number for it."""
+
+    def __init__(self) -> None:
+        self._sums = defaultdict[str, float](float)
+        self._counts = Counter[str]()
+
+    def add(self, named: Mapping[str, Any]) -> None:
+        for name, value in named.items():
+            if isinstance(value, float):
+                self._sums[name] += value
+                self._counts[name] += 1
+
+    def values(self) -> dict[str, float]:
+        return {f"reward/{name}": each / self._counts[name] for name, each in self._sums.items()}
+
+
+def _functions(reward: Rewards, answer_key: str | None) -> dict[str, Any]:
+    if isinstance(reward, Mapping):
+        if not reward or not all(isinstance(name, str) and name for name in reward):
+            raise InvalidInput("a dict of rewards needs at least one, and a name for each")
+        if slashed := [name for name in reward if "/" in name]:
+            raise InvalidInput(f"a reward's name may have no slash: {name_some(slashed)}")
+    named = dict(reward) if isinstance(reward, Mapping) else {ONLY: reward}
+    for name, each in named.items():
+        if not isinstance(each, str) and not callable(each):
+            raise InvalidInput(
+                f"{_called(name)} must be a function or a built-in one's name, not {each!r:.60}; "
+                "several go into a dict"
+            )
+    return {n: find_reward(f, answer_key) if isinstance(f, str) else f for n, f in named.items()}
+
+
+def _weights(given: Mapping[str, float], names: list[str]) -> dict[str, float]:
+    if not isinstance(given, Mapping):
+        raise InvalidInput("reward_weights must map the rewards' names to numbers")
+    if unknown := [name for name in given if name not in names]:
+        raise InvalidInput(f"reward_weights: no reward is named {name_some(unknown)}")
+    if bad := [name for name, weight in given.items() if _number(weight) is None]:
+        raise InvalidInput(f"reward_weights: {name_some(bad)} must be a finite number")
+    return {name: float(given.get(name, 1.0)) for name in names}
+
+
+class Scorer:
+    """Each sample is scored as it ends. Functions of a whole group run once all have."""
+
+    def __init__(
+        self,
+        reward: Rewards,
+        timeout: float,
+        processes: int = 0,
+        weights: Mapping[str, float] | None = None,
+        failures: Failures | None = None,
+        answer_key: str | None = None,
+    ) -> None:
+        self._functions = _functions(reward, answer_key)
+        self._weights = _weights(weights or {}, list(self._functions))
+        self._failures = failures or Failures()
+        self._runners = Runners(self._functions, timeout, processes)
+        self._timeout = timeout
+        self._of_groups = [n for n, f in self._functions.items() if isinstance(f, GroupReward)]
+
+    @property
+    def needs_whole_groups(self) -> bool:
+        return bool(self._of_groups)
+
+    def check_row(self, row: Row) -> None:
+        """Raises `InvalidInput` for a row on which a built-in reward could not score."""
+        for function in self._functions.values():
+            if isinstance(function, AnswerReward):
+                function.expected(row)
+
+    async def _call(self, name: str, subject: Any, row: Row, where: str) -> Any:
+        try:
+            return await self._runners.run(name, subject, row)
+        except RewardFailed as failure:
+            raise GroupFailed(f"{_called(name)} {failure} on {where}") from failure.__cause__
+        except TimeoutError:
+            raise GroupFailed(
+                f"{_called(name)} took over {self._timeout:g} seconds on {where}"
+            ) from None
+
+    async def score_sample(self, sample: Sample, row: Row, where: str) -> PartScores:
+        async def part(name: str) -> PartScore:
+            async def attempt() -> PartScore:
+                return read_score(await self._call(name, sample, row, where), name, where)
+
+            return await self._failures.retrying(attempt)
+
+        names = [name for name in self._functions if name not in self._of_groups]
+        return dict(zip(names, await gather_or_cancel(map(part, names)), strict=True))
+
+    async def score_group(
+        self, samples: Sequence[Sample], row: Row, where: str
+    ) -> list[PartScores]:
+        async def part(name: str) -> list[PartScore]:
+            async def attempt() -> list[PartScore]:
+                returned = await self._call(name, list(samples), row, where)
+                values = returned.tolist() if hasattr(returned, "tolist") else returned
+                if not isinstance(values, list | tuple) or len(values) != len(samples):
+                    raise GroupFailed(
+                        f"{_called(name)} returned {returned!r:.60} on {where}, "
+                        f"not a list with a value for each of its {len(samples)} samples"
+                    )
+                return [read_score(value, name, where) for value in values]
+
+            return await self._failures.retrying(attempt)
+
+        found = await gather_or_cancel(map(part, self._of_groups))
+        named = list(zip(self._of_groups, found, strict=True))
+        return [{name: own[k] for name, own in named} for k in range(len(samples))]
+
+    def total(self, parts: PartScores, where: str) -> Score:
+        if ONLY in parts:
+            return single_score(parts[ONLY])
+        values = {name: parts[name].value for name in self._functions}
+        terms = [self._weights[name] * value for name, value in values.items() if value is not None]
+        if not terms:
+            raise GroupFailed(f"every reward returned None on {where}: none of them applies")
+        if not math.isfinite(sum(terms)):
+            raise GroupFailed(f"the rewards' weighted sum is not finite on {where}")
+        figures = {f"{name}/{key}": x for name in values for key, x in parts[name].figures.items()}
+        return Score(sum(terms), values, figures)
+
+    def close(self) -> None:
+        self._runners.close()
+
+
+def single_score(part: PartScore) -> Score:
+    assert part.value is not None
+    return Score(part.value, {}, part.figures)

@@ -127,6 +127,8 @@ class RequestBuilder:
         if self._truncates and not call.resumed_tokens:
             prompt = prompt[: self.limit - 1]
         max_new_tokens = self._check_prompt(prompt, params, call.resumed_tokens)
+        if call.skips_queue and max_new_tokens:
+            raise InvalidInput("skip_queue is only for scoring, with max_new_tokens 0")
         grammar = self._grammar(params, prompt[: len(prompt) - call.resumed_tokens])
         self._check_logprobs(call.logprobs, len(prompt))
         if (call.routes_from or 0) > len(prompt):
@@ -160,6 +162,7 @@ class RequestBuilder:
                 cache_salt=call.cache_salt,
                 replica=call.replica,
                 is_logged=call.is_logged,
+                skips_queue=call.skips_queue,
                 max_decode_seconds=call.max_decode_seconds,
             )
             for seed in seeds_for(params)

@@ -9,9 +9,10 @@ from typing import IO, Any
 import msgspec
 from tqdm import tqdm
 
+from rollout.data.failures import FEWEST_GROUPS
 from rollout.data.files.reader import Entry, read_entries
 from rollout.data.prompts import Row, as_messages, for_template, split_row
-from rollout.data.rewards import AnswerReward, Reward
+from rollout.data.scoring import Scorer
 from rollout.errors import InvalidInput, printable
 from rollout.offline.options import RunOptions
 from rollout.offline.samplers import Sampler
@@ -39,13 +40,13 @@ class Jobs:
     """The valid rows of the input, spooled to a file so that memory stays small."""
 
     def __init__(
-        self, spool: IO[bytes], options: RunOptions, sampler: Sampler, reward: Reward | None
+        self, spool: IO[bytes], options: RunOptions, sampler: Sampler, scorer: Scorer | None
     ) -> None:
         self._spool = spool
         self._options = options
         self._variables = options.template_variables()
         self._sampler = sampler
-        self._reward = reward
+        self._scorer = scorer
 
     @property
     def digest(self) -> str:
@@ -70,7 +71,17 @@ class Jobs:
                 bar.update(len(rows))
 
     def require_valid(self) -> None:
-        if self.invalid and (not self._options.skip_invalid or self.invalid == self.rows):
+        options = self._options
+        if (
+            options.on_error == "drop"
+            and not options.skip_invalid
+            and (self.invalid > options.max_error_share * max(self.rows, FEWEST_GROUPS))
+        ):
+            raise InvalidInput(
+                f"{self.invalid} of {self.rows} rows are invalid, which is above "
+                "--max-error-share: fix them, or pass --skip-invalid"
+            )
+        if self.invalid and (not options.goes_on_without_bad_rows or self.invalid == self.rows):
             hint = "" if self.invalid == self.rows else ": fix them, or pass --skip-invalid"
             raise InvalidInput(f"{self.invalid} of {self.rows} rows are invalid{hint}")
         if not self.rows:
@@ -97,8 +108,8 @@ class Jobs:
 
     def _split(self, entry: Entry, is_verbatim: bool) -> _ReadRow:
         prompt, data = split_row(entry.value, self._options.prompt_key)
-        if isinstance(self._reward, AnswerReward):
-            self._reward.expected(data)
+        if self._scorer:
+            self._scorer.check_row(data)
         if is_verbatim and isinstance(prompt[0], dict):
             return _ReadRow(entry.line, Chat(as_messages(prompt, ""), is_verbatim=True), data)
         prepared = for_template(prompt, data, self._variables, entry.is_from_arrow)

@@ -1,12 +1,17 @@
 """What `rollout run` takes besides the engine's settings."""
 
+import re
 from typing import Annotated, Any
 
 import msgspec
 
+from rollout.data.failures import OnError
+from rollout.errors import InvalidInput
 from rollout.protocol.sampling import Natural, SamplingParams, Seed
 from rollout.protocol.settings import Count, Seconds, described
 from rollout.protocol.validation import convert, parse_json
+
+_NAMED = re.compile(r"([^=/]+)=(.+)")  # a path to a file may hold an equals sign too
 
 
 class RunOptions(msgspec.Struct, frozen=True, kw_only=True):
@@ -34,7 +39,27 @@ class RunOptions(msgspec.Struct, frozen=True, kw_only=True):
     stop_token_ids: Annotated[list[int] | None, described("besides the model's own")] = None
     ignore_eos: Annotated[bool, described("do not stop at any token")] = False
 
-    reward: Annotated[str | None, described("exact_match, numeric, math or module:function")] = None
+    logit_bias: Annotated[str | None, described("a JSON object of token ids and biases")] = None
+    stop_regex: Annotated[list[str] | None, described("patterns that end a sample")] = None
+    json_schema: Annotated[str | None, described("constrains the output, as do the next two")] = (
+        None
+    )
+    regex: str | None = None
+    ebnf: str | None = None
+    no_stop_trim: Annotated[bool, described("keep a stop in the text")] = False
+    skip_special_tokens: Annotated[bool, described("leave them out of the text")] = True
+
+    reward: Annotated[
+        list[str] | None,
+        described("exact_match, numeric, math or module:function; several as NAME=REWARD"),
+    ] = None
+    reward_weights: Annotated[list[str] | None, described("NAME=WEIGHT; default: 1")] = None
+    rescore: Annotated[bool, described("--input holds samples: only score them again")] = False
+    on_error: Annotated[OnError, described("drop retries, and then leaves a group out")] = "raise"
+    error_retries: Annotated[Natural, described("before a group is dropped")] = 2
+    max_error_share: Annotated[
+        float, msgspec.Meta(ge=0, lt=1), described("of the groups that may be dropped")
+    ] = 0.1
     answer_key: Annotated[str | None, described("for built-in rewards; default: answer")] = None
     reward_timeout: Annotated[Seconds, described("seconds for one reward")] = 60.0
     reward_processes: Annotated[
@@ -47,6 +72,41 @@ class RunOptions(msgspec.Struct, frozen=True, kw_only=True):
         flag = "--chat-template-kwargs"
         return convert(parse_json(self.chat_template_kwargs, flag), dict[str, Any], flag)
 
+    @property
+    def goes_on_without_bad_rows(self) -> bool:
+        return self.skip_invalid or self.on_error == "drop"
+
     def sampling(self) -> SamplingParams:
-        shared = set(SamplingParams.__struct_fields__) & set(self.__struct_fields__)
-        return convert({name: getattr(self, name) for name in shared}, SamplingParams)
+        fields = {name: getattr(self, name) for name in SAMPLING_OPTIONS}
+        if self.logit_bias is not None:
+            bias = parse_json(self.logit_bias, "--logit-bias")
+            fields["logit_bias"] = convert(bias, dict[int, float], "--logit-bias", strict=False)
+        return convert(fields, SamplingParams)
+
+    def rewards(self) -> str | dict[str, str] | None:
+        if not self.reward:
+            return None
+        if not any(_NAMED.fullmatch(each) for each in self.reward):
+            return self.reward[-1]
+        return _by_name(self.reward, "--reward", "NAME=REWARD")
+
+    def weights(self) -> dict[str, float]:
+        named = _by_name(self.reward_weights or [], "--reward-weights", "NAME=WEIGHT")
+        return convert(named, dict[str, float], "--reward-weights", strict=False)
+
+
+SAMPLING_OPTIONS = set(SamplingParams.__struct_fields__) & set(RunOptions.__struct_fields__)
+RESCORE_OPTIONS = {
+    *("rescore", "input", "output", "skip_invalid", "wandb", "answer_key", "reward"),
+    *("reward_weights", "reward_timeout", "reward_processes"),
+    *("on_error", "error_retries", "max_error_share"),
+}
+
+
+def _by_name(items: list[str], flag: str, form: str) -> dict[str, str]:
+    found = {}
+    for item in items:
+        if not (match := _NAMED.fullmatch(item)) or match[1] in found:
+            raise InvalidInput(f"{flag} {item!r}: write each as {form}, and no name twice")
+        found[match[1]] = match[2]
+    return found

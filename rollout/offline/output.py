@@ -1,17 +1,24 @@
-"""The output file. Each line says which run made it, so a killed run can carry on from it."""
+"""The output file. Each line says which run made it, so a killed run can carry on from it.
+
+Every sample of a run has a place, which is its line in the finished file. Lines are appended as
+samples end, and the last one written for a place counts.
+"""
 
 import fcntl
+import logging
 import os
 import shutil
 from array import array
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import msgspec
 
-from rollout.data.sample import FORMAT_VERSION
+from rollout.data.sample import FORMAT_VERSION, StoredSample, read_record
 from rollout.errors import InvalidInput
+
+log = logging.getLogger(__name__)
 
 _MISSING = -1
 _LINE_START = b'{"format_version":%d,"index":' % FORMAT_VERSION
@@ -19,19 +26,25 @@ _MEANINGS = {
     "weights": "other weights (checksum {old}, now {new})",
     "model": "another model configuration",
     "input": "other prompts, or another tokenizer",
+    "samples": "other samples",
+    "reward": "another --reward ({old}, now {new}; --rescore scores a file again)",
 }
 
 
-class Line(msgspec.Struct):
-    """The part of a line that resuming and the summary need."""
+def scan(file: IO[bytes]) -> Iterator[tuple[int, int, bytes, StoredSample | None]]:
+    """Each line that is not blank: its number, its start, its text, and its sample if it is one."""
+    file.seek(start := 0)
+    for number, text in enumerate(file, 1):
+        if text.strip():
+            yield number, start, text, read_record(text)
+        start += len(text)
 
-    format_version: int
-    index: int
-    sample: int
-    run: dict[str, Any]
-    output_ids: list[int]
-    finish_reason: str
-    reward: float | None = None
+
+def sample_at(file: IO[bytes], offset: int) -> StoredSample:
+    file.seek(offset)
+    if (stored := read_record(file.readline())) is None:
+        raise OSError(f"{file.name} has changed during the run")
+    return stored
 
 
 class OutputFile:
@@ -49,25 +62,11 @@ class OutputFile:
             raise InvalidInput(f"another run is writing to {path}") from None
         except OSError as error:
             raise InvalidInput(f"cannot write to {path}: {error}") from None
-        first = next(self._scan(), None)
-        self.input_digest = first[2].run.get("input") if first else None
-
-    def _scan(self) -> Iterator[tuple[int, int, Line]]:
-        """Each whole line's start, end and content."""
-        self._file.seek(start := 0)
-        for number, text in enumerate(self._file, 1):
-            is_torn = not text.endswith(b"\n")
-            if is_torn and (start or _LINE_START.startswith(text[: len(_LINE_START)])):
-                return  # the write that a kill cut short
-            try:
-                version = msgspec.json.decode(text).get("format_version")
-                if isinstance(version, int) and version > FORMAT_VERSION:
-                    raise InvalidInput(f"{self._path} is from a newer release (format {version})")
-                line = msgspec.json.decode(text, type=Line)
-            except (msgspec.DecodeError, AttributeError, UnicodeError, RecursionError):
-                raise self._not_from_this_run(number) from None
-            yield start, start + len(text), line
-            start += len(text)
+        first = next((stored for *_, stored in scan(self._file) if stored), None)
+        self._file.seek(0)
+        if not (first.run if first else _LINE_START.startswith(self._file.read(len(_LINE_START)))):
+            raise self._not_from_this_run(1)
+        self.input_digest = first.run.get("input") if first else None
 
     def _not_from_this_run(self, number: int) -> InvalidInput:
         return InvalidInput(
@@ -75,49 +74,79 @@ class OutputFile:
             "choose another --output"
         )
 
-    def resume(self, run: dict[str, Any], rows: int, n: int) -> int:
+    def resume(
+        self, run: dict[str, Any], places: int, place_of: Callable[[StoredSample], int | None]
+    ) -> int:
         """Take up what an earlier start of this run wrote, and return how many samples that is."""
-        self._run = run
-        self._n = n
-        self._offsets = array("q", [_MISSING]) * (rows * n)
-        count = end = 0
-        for count, (start, end, line) in enumerate(self._scan(), 1):  # noqa: B007
-            if line.run != run:
-                raise InvalidInput(
-                    f"{self._path} was made with {_differences(line.run, run)}: "
-                    "choose another --output, or delete it"
-                )
-            is_ours = 0 <= line.index < rows and 0 <= line.sample < n
-            if not is_ours or self.has(line.index, line.sample):
-                raise self._not_from_this_run(count)
-            self._offsets[line.index * n + line.sample] = start
-        self._file.truncate(end)
-        return count
+        self._run = run = msgspec.json.decode(msgspec.json.encode(run))
+        self._offsets = array("q", [_MISSING]) * places
+        self._damaged: list[int] = []  # where those lines start
+        torn_at = None
+        for number, start, text, stored in scan(self._file):
+            if not text.endswith(b"\n"):
+                torn_at = start  # the write that a kill cut short
+            elif stored is None:
+                log.warning("line %d of %s is damaged, and is made again", number, self._path)
+                self._damaged.append(start)
+            else:
+                self._check_run(stored.run)
+                if (place := place_of(stored)) is None:
+                    raise self._not_from_this_run(number)
+                self._offsets[place] = start
+        if torn_at is not None:
+            self._file.truncate(torn_at)
+        return places - self._offsets.count(_MISSING)
 
-    def has(self, index: int, sample: int) -> bool:
-        return self._offsets[index * self._n + sample] != _MISSING
+    def _check_run(self, old: dict[str, Any]) -> None:
+        """A sample does not depend on `n`, so a run may extend one that had fewer."""
+        if isinstance(old.get("n"), int) and old["n"] < self._run.get("n", 0):
+            old = old | {"n": self._run["n"]}
+        if old != self._run:
+            raise InvalidInput(
+                f"{self._path} was made with {_differences(old, self._run)}: "
+                "choose another --output, or delete it"
+            )
 
-    def write(self, record: dict[str, Any]) -> None:
+    def has(self, place: int) -> bool:
+        return self._offsets[place] != _MISSING
+
+    def read(self, place: int) -> StoredSample:
+        return sample_at(self._file, self._offsets[place])
+
+    def _line(self, record: dict[str, Any]) -> bytes:
+        return msgspec.json.encode(record | {"run": self._run}) + b"\n"
+
+    def write(self, place: int, record: dict[str, Any]) -> None:
         start = self._file.seek(0, os.SEEK_END)
-        self._file.write(msgspec.json.encode(record | {"run": self._run}) + b"\n")
+        self._file.write(self._line(record))
         self._file.flush()
-        self._offsets[record["index"] * self._n + record["sample"]] = start
+        self._offsets[place] = start
 
-    def finish(self) -> Iterator[Line]:
-        """Yield the lines in the input's order, and then leave the file in that order."""
+    def finish(self) -> Iterator[tuple[int, StoredSample]]:
+        """Yield the samples with their places, in order, and then leave the file in that order."""
         temporary = self._path.with_name(f".{self._path.name}.sorting")
         try:
             with temporary.open("wb") as ordered:
-                for offset in (each for each in self._offsets if each != _MISSING):
-                    self._file.seek(offset)
-                    ordered.write(text := self._file.readline())
-                    yield msgspec.json.decode(text, type=Line)
+                for place in filter(self.has, range(len(self._offsets))):
+                    stored = self.read(place)
+                    ordered.write(self._line(stored.record()))
+                    yield place, stored
                 ordered.flush()
                 os.fsync(ordered.fileno())
+            self._set_damaged_lines_aside()
             shutil.copymode(self._path, temporary)
             temporary.replace(self._path)
         finally:
             temporary.unlink(missing_ok=True)
+
+    def _set_damaged_lines_aside(self) -> None:
+        """They may be somebody's notes."""
+        if self._damaged:
+            with self._path.with_name(f"{self._path.name}.damaged").open("ab") as aside:
+                for start in self._damaged:
+                    self._file.seek(start)
+                    aside.write(self._file.readline())
+            log.warning("the damaged lines are kept in %s", aside.name)
 
     def close(self) -> None:
         if self._is_new and not self._path.stat().st_size:

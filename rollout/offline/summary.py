@@ -5,7 +5,9 @@ import math
 from collections import Counter
 from collections.abc import Iterable
 
-from rollout.offline.output import Line
+from rollout.data.sample import StoredSample
+from rollout.data.scoring import RunningMeans
+from rollout.errors import RolloutError
 
 PASSING_REWARD = 1.0
 
@@ -22,23 +24,28 @@ def _quantile(counts: Counter[int], fraction: float) -> int:
     return next(value for value, total in totals if total >= fraction * counts.total())
 
 
-def summarise(lines: Iterable[Line], n: int) -> dict[str, float]:
-    """`lines` come in the input's order."""
-    lengths, passes = Counter[int](), Counter[int]()
-    truncated = 0
+def summarise(groups: Iterable[list[StoredSample]]) -> dict[str, float]:
+    lengths = Counter[int]()
+    passes = Counter[tuple[int, int]]()  # groups, by how many samples passed and of how many
+    named = RunningMeans()
+    prompts = truncated = 0
     means = 0.0
     squares = 0.0
-    for _, grouped in itertools.groupby(lines, lambda line: line.index):
-        group = list(grouped)
-        lengths.update(len(line.output_ids) for line in group)
-        truncated += sum(line.finish_reason == "length" for line in group)
-        if rewards := [line.reward for line in group if line.reward is not None]:
-            passes[sum(reward >= PASSING_REWARD for reward in rewards)] += 1
-            means, squares = means + sum(rewards) / n, squares + (sum(rewards) / n) ** 2
+    for group in groups:
+        prompts += 1
+        lengths.update(len(each.output_ids) for each in group)
+        truncated += sum(each.finish_reason == "length" for each in group)
+        for each in group:
+            named.add(each.reward_parts | each.reward_figures)
+        if rewards := [each.reward for each in group if each.reward is not None]:
+            passes[sum(reward >= PASSING_REWARD for reward in rewards), len(rewards)] += 1
+            mean = sum(rewards) / len(rewards)
+            means, squares = means + mean, squares + mean**2
+    if not (samples := lengths.total()):
+        raise RolloutError("every group has failed: see the warnings above")
 
-    samples = lengths.total()
     summary = {
-        "prompts": samples // n,
+        "prompts": prompts,
         "samples": samples,
         "length_mean": sum(length * count for length, count in lengths.items()) / samples,
         "length_median": _quantile(lengths, 0.5),
@@ -52,6 +59,8 @@ def summarise(lines: Iterable[Line], n: int) -> dict[str, float]:
             summary["reward_standard_error"] = (
                 max(squares / prompts - mean**2, 0) / (prompts - 1)
             ) ** 0.5
+        summary |= named.values()
+        n = min(size for _, size in passes)
         for k in sorted({2**power for power in range(n.bit_length())} | {n}):
-            summary[f"pass@{k}"] = sum(pass_at(k, p, n) * c for p, c in passes.items()) / prompts
+            summary[f"pass@{k}"] = sum(pass_at(k, *own) * c for own, c in passes.items()) / prompts
     return summary

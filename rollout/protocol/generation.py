@@ -51,6 +51,7 @@ class PromptCall(Struct, frozen=True):
     cache_salt: tuple[str, ...] = ()
     replica: int | None = None
     is_logged: bool = True
+    skips_queue: bool = False
     max_decode_seconds: float | None = None
 
 

@@ -47,6 +47,7 @@ class Logprobs(Struct, frozen=True):
     ids: tuple[int, ...] = ()
     kept: bool = False  # report the ids that passed the filters, and normalise over them
     unmasked: bool = False  # also its value before penalties, bias, processors and the grammar
+    prompt_temperature: float = 1.0
 
 
 class Grammar(Struct, frozen=True):
@@ -101,6 +102,7 @@ class Request(Struct, frozen=True):
     cache_salt: tuple[str, ...] = ()  # it shares cached pages only with requests that have the same
     replica: int | None = None  # the caller's choice
     is_logged: bool = True
+    skips_queue: bool = False
     max_decode_seconds: float | None = None
     bias: bytes = b""  # `params.logit_bias`: int32 ids, and then their float32 values
 

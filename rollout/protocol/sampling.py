@@ -11,7 +11,7 @@ from rollout.protocol.validation import convert
 GREEDY_BELOW = 1e-6
 
 _MASK = 2**64 - 1
-_SEED_BITS = 53  # seeds that we make survive any JSON parser
+SEED_BITS = 53  # seeds that we make survive any JSON parser
 
 Natural = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Seed = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
@@ -77,12 +77,12 @@ def derive_seed(seed: int, *path: int) -> int:
     state = _mix(~seed)  # inverted, to stay clear of the stream that `uniform` draws from
     for part in path:
         state = _mix(state ^ _mix(part))
-    return state >> 64 - _SEED_BITS
+    return state >> 64 - SEED_BITS
 
 
 def seeds_for(params: SamplingParams) -> list[int]:
     """A seed for each of the `n` samples. A single sample has the given seed itself."""
-    seed = secrets.randbits(_SEED_BITS) if params.sampling_seed is None else params.sampling_seed
+    seed = secrets.randbits(SEED_BITS) if params.sampling_seed is None else params.sampling_seed
     return [seed] if params.n == 1 else [derive_seed(seed, sample) for sample in range(params.n)]
 
 

@@ -67,6 +67,8 @@ def _parameters(function):
 
 
 def describe_class(kind):
+    if inspect.isfunction(kind):
+        return {"()": _parameters(kind)}
     if dataclasses.is_dataclass(kind):
         found = {"fields": [f.name for f in dataclasses.fields(kind) if f.name[0] != "_"]}
     else:

@@ -32,10 +32,12 @@ def scores(reward, rows, timeout=60, processes=0):
     """Each row's score, or its error."""
 
     async def main():
+        async def score(row):
+            return scorer.total(await scorer.score_sample(SAMPLE, row, "row 7"), "row 7").reward
+
         scorer = Scorer(reward, timeout, processes)
         try:
-            calls = (scorer.score(SAMPLE, row, "row 7") for row in rows)
-            return await asyncio.gather(*calls, return_exceptions=True)
+            return await asyncio.gather(*map(score, rows), return_exceptions=True)
         finally:
             scorer.close()
 

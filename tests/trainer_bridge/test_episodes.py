@@ -214,30 +214,25 @@ def test_after_an_error_the_stream_goes_on_and_has_lost_nothing(client, sync):
         assert ids(stream) == unbroken
 
 
-def test_unusable_rows_are_skipped_named_and_counted(client, sync, caplog):
-    rows = [[5] * 70000, [6], [10**6], [8]]
+def test_an_unusable_row_is_raised_once_and_the_stream_goes_on(client, sync):
+    rows = [[5] * 70000, [6], [8]]
     with RolloutStream(client, rows, parity, **ONE) as stream:
-        batch = stream.next_batch(groups=2)
-        assert [group.index for group in batch.groups] == [1, 3]
-        assert batch.stats["groups_skipped"] == 2 and stream.position()["unconsumed"] == []
-        assert stream.evaluate(rows[:2]).stats["groups_skipped"] == 1
-    assert "row 0: its 70000 tokens" in caplog.text and "row 2: it needs token ids" in caplog.text
-    with (
-        RolloutStream(client, rows[:1], parity, max_filtered=5, **ONE) as stream,
-        pytest.raises(ValueError, match=r"5 rows in a row are unusable.*70000"),
-    ):
-        stream.next_batch(groups=1)
+        with pytest.raises(ValueError, match=r'row 0: its 70000 tokens.*on_error="drop"'):
+            stream.next_batch(groups=2)
+        assert [group.index for group in stream.next_batch(groups=2).groups] == [1, 2]
+        assert stream.position()["unconsumed"] == []
 
 
-def test_many_unusable_rows_among_good_ones_are_no_error(client, sync):
+def test_unusable_rows_are_dropped_up_to_their_share_of_a_large_batch(client, sync, caplog):
     async def episode(conversation, row):
         await conversation.append(row["document"])
         await conversation.generate()
 
-    rows = [{"input_ids": [5], "document": [6] * length} for length in (1, 99, 99, 99)]
-    options = {"episode": episode, "max_episode_tokens": 20, "max_filtered": 4}
+    rows = [{"input_ids": [5], "document": [6] * (1 if k % 12 else 99)} for k in range(12)]
+    options = {"episode": episode, "max_episode_tokens": 20, "on_error": "drop"}
     with RolloutStream(client, rows, parity, **options, **ONE) as stream:
-        assert [group.index for group in stream.next_batch(groups=8).groups] == [0] * 8
+        assert stream.next_batch(groups=143).stats["groups_failed"] == 13
+    assert "row 0: what its episode appends" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -99,10 +99,7 @@ def test_extra_pushes_never_make_a_sample_too_stale_or_lose_a_prompt(client, syn
             for _ in range(3):
                 sync.push()
         assert (
-            len(
-                set(seen)
-                | {stream._order.row_and_seed(n)[0] for n in stream.position()["unconsumed"]}
-            )
+            len(set(seen) | {stream._rows.index_of(n) for n in stream.position()["unconsumed"]})
             == 10
         )
 

@@ -2,52 +2,13 @@
 
 import contextlib
 import os
-import socket
-import subprocess
-import sys
-import threading
-import time
 from collections.abc import Sequence
 from typing import Any, Self
 
 from rollout.errors import InvalidInput, RolloutError, missing_extra
 from rollout.protocol.keys import VARIABLES
 from rollout.runtime.system import CPUS_VARIABLE
-from rollout.runtime.threads import end_with_parent
-
-RESTART_SECONDS = 1.0
-
-
-class _Keeper:
-    """An actor that keeps one server running at one address."""
-
-    def __init__(self, flags: list[str], variables: dict[str, str], host: str, port: int) -> None:
-        self._environment = os.environ | variables
-        self._command = [sys.executable, "-m", "rollout", "serve", *flags]
-        self._command += ["--host", host, "--port", str(port)]
-        self._first_start = threading.Event()
-        self._failure: str | None = None
-        threading.Thread(target=self._keep, daemon=True).start()
-
-    def _keep(self) -> None:
-        while not self._failure:
-            with subprocess.Popen(
-                self._command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True,
-                errors="replace", preexec_fn=end_with_parent, env=self._environment,
-            ) as server:  # fmt: skip
-                line = ""
-                for line in server.stdout or ():
-                    print(line, end="", flush=True)
-                    if line.startswith("Serving "):
-                        self._first_start.set()
-            if not self._first_start.is_set():
-                self._failure = line.strip() or f"it exited with status {server.returncode}"
-                self._first_start.set()
-            time.sleep(RESTART_SECONDS)
-
-    def await_start(self) -> str | None:
-        self._first_start.wait()
-        return self._failure
+from trainer_bridge.fleets.keeper import Keeper, free_port, url_of
 
 
 def _server_variables(gpus: int, cpus: int) -> dict[str, str]:
@@ -61,9 +22,7 @@ def _find_address(host: str | None) -> tuple[str, int]:
     import ray
 
     host = host or ray.util.get_node_ip_address()
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    with socket.create_server((host, 0), family=family) as probe:
-        return host, probe.getsockname()[1]
+    return host, free_port(host)
 
 
 class RayFleet:
@@ -105,7 +64,7 @@ class RayFleet:
             bundles = [PlacementGroupSchedulingStrategy(self._placement, i) for i in range(servers)]
             find: Any = ray.remote(_find_address)
             addresses = ray.get([find.options(scheduling_strategy=b).remote(host) for b in bundles])
-            keeper: Any = ray.remote(_Keeper)
+            keeper: Any = ray.remote(Keeper)
             options = {"num_cpus": cpus, "num_gpus": gpus, "max_restarts": -1}
             for where, address in zip(bundles, addresses, strict=True):
                 placed = keeper.options(scheduling_strategy=where, **options)
@@ -118,7 +77,7 @@ class RayFleet:
         except BaseException:
             self.close()
             raise
-        self.urls = [f"http://[{h}]:{p}" if ":" in h else f"http://{h}:{p}" for h, p in addresses]
+        self.urls = [url_of(*address) for address in addresses]
 
     def close(self) -> None:
         import ray

@@ -1,13 +1,16 @@
 """Groups of samples as tensors for one rank, and the figures that describe all ranks' groups."""
 
 import statistics
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
+from rollout.data.scoring import RunningMeans
 from trainer_bridge.stream.episodes import Group
+from trainer_bridge.stream.gap import Rescored
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,8 @@ class Batch:
     groups: list[Group]  # of all ranks
     stats: dict[str, float]  # over all ranks
     _gaps: list[float] = field(default_factory=list, repr=False)  # shared with its parts
+    # [rows, width]: a server's values under the current weights for older tokens, or else NaN
+    _rescored: Tensor | None = field(default=None, repr=False)
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -60,12 +65,17 @@ class Batch:
     def compare(self, logprobs: Tensor) -> float | None:
         """The largest gap to the trainer's own `logprobs`, shaped as ours, on current tokens.
 
-        None if there are no such tokens. `RunLog` reports the largest of all calls on all ranks.
+        If the batch has none, a server has scored one of its rows under the current weights. None
+        if this part has neither. `RunLog` reports the largest of all calls on all ranks.
         """
         current = self.versions == self.version
+        ours = self.logprobs
+        if self._rescored is not None:
+            current = self.loss_mask & ~self._rescored.isnan()
+            ours = self._rescored
         if not current.any():
             return None
-        self._gaps.append(float((logprobs.detach().float() - self.logprobs)[current].abs().max()))
+        self._gaps.append(float((logprobs.detach().float() - ours)[current].abs().max()))
         return self._gaps[-1]
 
 
@@ -81,7 +91,11 @@ def groups_for_rank(groups: list[Group], rank: int, ranks: int) -> list[Group]:
 
 
 def build_batch(
-    own: list[Group], groups: list[Group], version: int, more: dict[str, float]
+    own: list[Group],
+    groups: list[Group],
+    version: int,
+    more: Mapping[str, float],
+    rescored: Rescored | None = None,
 ) -> Batch:
     samples = [sample for group in own for sample in group.samples]
     lengths = torch.tensor([len(sample.prompt_ids) + len(sample.output_ids) for sample in samples])
@@ -105,8 +119,19 @@ def build_batch(
         finish_reasons=[sample.finish_reason for sample in samples],
         version=version,
         groups=groups,
-        stats=_describe(groups, version) | more,
+        stats=_describe(groups, version) | dict(more),
+        _rescored=_as_row(rescored, own, input_ids.shape) if rescored else None,
     )
+
+
+def _as_row(rescored: Rescored, own: list[Group], shape: torch.Size) -> Tensor:
+    values = torch.full(shape, torch.nan, dtype=torch.float32)
+    places = [(group.id, k, sample) for group in own for k, sample in enumerate(group.samples)]
+    for row, (group, k, sample) in enumerate(places):
+        if (group, k) == (rescored.group, rescored.sample):
+            start = len(sample.prompt_ids)
+            values[row, start : start + len(rescored.logprobs)] = torch.tensor(rescored.logprobs)
+    return values
 
 
 def _describe(groups: list[Group], version: int) -> dict[str, float]:
@@ -117,6 +142,10 @@ def _describe(groups: list[Group], version: int) -> dict[str, float]:
     ages = [
         version - min(map(int, filter(None, set(s.versions))), default=version) for s in samples
     ]
+    named = RunningMeans()
+    for group in groups:
+        for parts, figures in zip(group.reward_parts, group.reward_figures, strict=True):
+            named.add(parts | figures)
     return {
         "reward": mean(rewards),
         "reward_std": statistics.pstdev(rewards),
@@ -128,4 +157,4 @@ def _describe(groups: list[Group], version: int) -> dict[str, float]:
         "logprob_mean": sum(sum(sample.logprobs) for sample in samples) / max(sum(lengths), 1),
         "staleness_mean": mean(ages),
         "staleness_max": max(ages),
-    }
+    } | named.values()

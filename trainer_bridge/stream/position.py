@@ -1,4 +1,4 @@
-"""The order in which a run takes its prompts, and how far it has come."""
+"""How far a run has come through its prompts."""
 
 import heapq
 from typing import Any
@@ -6,33 +6,31 @@ from typing import Any
 import msgspec
 
 from rollout.errors import InvalidInput
-from rollout.protocol.sampling import Natural, derive_seed
+from rollout.protocol.sampling import Natural
 from rollout.protocol.validation import convert
+from trainer_bridge.stream.rows import Rows
 
 FORMAT_VERSION = 1
-_SHUFFLE = -1  # stands for the epoch in the shuffle's hashes, so that they differ from all seeds
 
 
 class _Saved(msgspec.Struct):
     format_version: int
-    rows: int
+    rows: int | None  # None for an iterable
     seed: int
     shuffle: bool
     issued: Natural
     unconsumed: list[Natural]
+    prompts: dict[str, str] = {}  # digests; the first release wrote none
 
 
 class Position:
-    """Groups are numbered from 0, through all epochs. A number fixes its row and its seeds."""
+    """Issues the groups' numbers: those that were put back, and then new ones."""
 
-    def __init__(self, rows: int, seed: int, shuffle: bool, saved: dict[str, Any] | None) -> None:
-        self._identity = {"rows": rows, "seed": seed, "shuffle": shuffle}
+    def __init__(self, rows: Rows, seed: int, shuffle: bool, saved: dict[str, Any] | None) -> None:
+        self._identity = {"rows": rows.count, "seed": seed, "shuffle": shuffle}
         self._rows = rows
-        self._seed = seed
-        self._shuffle = shuffle
         self._issued = 0
         self._again = list[int]()  # a heap
-        self._orders: dict[int, list[int]] = {}
         if saved is not None:
             self._restore(saved)
 
@@ -50,6 +48,11 @@ class Position:
                 )
         self._issued = state.issued
         self._again = sorted(set(state.unconsumed))
+        self._rows.resume(state.prompts, self._issued, self._again)
+
+    @property
+    def upcoming(self) -> int:
+        return self._again[0] if self._again else self._issued
 
     def issue(self) -> int:
         if self._again:
@@ -60,21 +63,9 @@ class Position:
     def put_back(self, number: int) -> None:
         heapq.heappush(self._again, number)
 
-    def row_and_seed(self, number: int) -> tuple[int, int]:
-        epoch, place = divmod(number, self._rows)
-        row = self._order(epoch)[place] if self._shuffle else place
-        return row, derive_seed(self._seed, epoch, row)
-
-    def _order(self, epoch: int) -> list[int]:
-        if epoch not in self._orders:
-            # Sorted by a hash of our own, which no new Python changes.
-            order = sorted(
-                range(self._rows), key=lambda row: derive_seed(self._seed, _SHUFFLE, epoch, row)
-            )
-            previous = {e: o for e, o in self._orders.items() if e == epoch - 1}
-            self._orders = previous | {epoch: order}
-        return self._orders[epoch]
-
-    def save(self, unconsumed: list[int]) -> dict[str, Any]:
-        progress = {"issued": self._issued, "unconsumed": sorted(self._again + unconsumed)}
-        return {"format_version": FORMAT_VERSION} | self._identity | progress
+    def save(self, pending: list[int]) -> dict[str, Any]:
+        unconsumed = sorted(self._again + pending)
+        self._rows.keep_only(unconsumed, self._issued)
+        progress = {"issued": self._issued, "unconsumed": unconsumed}
+        digests = {"prompts": self._rows.digests}
+        return {"format_version": FORMAT_VERSION} | self._identity | progress | digests

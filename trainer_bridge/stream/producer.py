@@ -8,7 +8,6 @@ AReaL's bound, in a form that also holds when pushes are skipped.
 import asyncio
 import contextlib
 import inspect
-import logging
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Coroutine
@@ -16,13 +15,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from rollout.client.fleet import Fleet
-from rollout.data.scoring import contained
-from rollout.errors import InvalidInput, RolloutError, printable
-from trainer_bridge.stream.episodes import Group, UnusableRow, as_version
+from rollout.data.failures import Failures, GroupFailed, UnusableRow
+from rollout.errors import InvalidInput, RolloutError
+from rollout.runtime.tasks import contained
+from trainer_bridge.stream.episodes import Group, as_version
 from trainer_bridge.stream.pending import PendingGroups
 from trainer_bridge.stream.position import Position
-
-log = logging.getLogger(__name__)
+from trainer_bridge.stream.rows import OutOfRows
 
 
 @dataclass
@@ -47,19 +46,21 @@ class Producer:
         fleet: Fleet,
         position: Position,
         make: Callable[[int], Coroutine[Any, Any, Group]],
+        failures: Failures,
         rules: ProducerRules,
     ) -> None:
         self._fleet = fleet
         self._position = position
         self._make = make
+        self._failures = failures
         self._rules = rules
         self.pending = PendingGroups()
         self._version = self._size = self._taken_since_push = 0
-        self._filtered_in_a_row = self._skipped_in_a_row = 0
+        self._filtered_in_a_row = 0
+        self._out_of_rows: OutOfRows | None = None
         self._is_awaited = self._is_closed = False
         self._error: Exception | None = None  # it stops admission, until `take` has raised it
         self._errors_raised = 0
-        self._reported: set[str] = set()
         self._changed = asyncio.Event()
         self._counts = Counter[str]()
         self._counted_from = time.monotonic()
@@ -97,7 +98,11 @@ class Producer:
 
     def _admit(self) -> None:
         ahead = (self._rules.max_staleness + 1) * self._size - self._taken_since_push
-        while not self._error and len(self.pending) < max(ahead, self._size * self._is_awaited):
+        wanted = max(ahead, self._size * self._is_awaited)
+        while not self._error and len(self.pending) < wanted:
+            if self._out_of_rows and self._position.upcoming >= self._out_of_rows.rows:
+                break
+            self._failures.note_start()
             self._launch(self._position.issue())
 
     def _launch(self, number: int) -> None:
@@ -105,24 +110,36 @@ class Producer:
         self.pending.add(number, self._version, task)
 
     async def _fill(self, number: int, errors_before: int) -> None:
+        task = asyncio.current_task()
+        assert task is not None
         try:
             try:
                 await self._finish(await self._make(number))
-            except UnusableRow as error:
-                self._skip(number, error)
+            except GroupFailed as error:
+                if task.cancelling():
+                    raise
+                self._failures.drop(error)
+                self._counts["groups_failed"] += 1
+                self.pending.remove(number)
         except Exception as error:
-            if (task := asyncio.current_task()) and task.cancelling():
+            if task.cancelling():
                 return  # the group had expired, and its episode raised while it was ended
             self.pending.remove(number)
-            self._position.put_back(number)
-            # One outage fails many groups. Those that began before it was raised just start again.
-            if errors_before == self._errors_raised:
-                self._error = self._error or error
+            self._note_error(number, error, errors_before)
         self._admit()
         self._changed.set()
 
+    def _note_error(self, number: int, error: Exception, errors_before: int) -> None:
+        if isinstance(error, OutOfRows):
+            self._out_of_rows = error
+        # One outage fails many groups. Those that began before it was raised just start again.
+        elif errors_before == self._errors_raised and not self._error:
+            self._error = error
+            if isinstance(error, UnusableRow):
+                return  # once it has been raised, the stream goes on without it
+        self._position.put_back(number)
+
     async def _finish(self, group: Group) -> None:
-        self._skipped_in_a_row = 0
         self._count(group)
         is_kept = self._rules.keep(group) if self._rules.keep else True
         if not (await contained(is_kept) if inspect.isawaitable(is_kept) else is_kept):
@@ -134,21 +151,6 @@ class Producer:
             return self.pending.finish(group, oldest)
         self.pending.remove(group.id)
         self._expire(group.id)
-
-    def _skip(self, number: int, error: UnusableRow) -> None:
-        """Raising would end every resumed run at this row."""
-        # Skips end sooner than samples do, so none counts while an earlier group may be usable.
-        self._skipped_in_a_row += number == self.pending.first
-        if self._skipped_in_a_row >= self._rules.max_filtered:
-            self._skipped_in_a_row = 0
-            raise InvalidInput(
-                f"{self._rules.max_filtered} rows in a row are unusable (max_filtered): {error}"
-            )
-        if str(error) not in self._reported:
-            self._reported.add(str(error))
-            log.warning("skipping %s", printable(str(error), keep=""))
-        self._counts["groups_skipped"] += 1
-        self.pending.remove(number)
 
     def _count(self, group: Group) -> None:
         self._counts["groups"] += 1
@@ -167,6 +169,10 @@ class Producer:
                 "the task may be too hard or too easy, or the reward constant"
             )
         self.pending.remove(number)
+
+    @property
+    def _is_spent(self) -> bool:
+        return bool(self._out_of_rows) and self.pending.finished == len(self.pending)
 
     def _has_batch(self) -> bool:
         expiring = None if self._rules.drop_stale else self._version - self._rules.max_staleness
@@ -187,7 +193,7 @@ class Producer:
         if not self._has_batch():
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(timeout):
-                    while not self._error and not self._has_batch():
+                    while not self._error and not self._has_batch() and not self._is_spent:
                         self._changed.clear()
                         await self._changed.wait()
             await self._follow_the_servers()
@@ -196,6 +202,11 @@ class Producer:
             self._errors_raised += 1
             raise error
         if not self._has_batch():
+            if self._is_spent:
+                raise InvalidInput(
+                    f"{self._out_of_rows}, and {len(self.pending)} groups are left for a batch of "
+                    f"{size}. An iterator is read once, but a list or a data set again and again"
+                )
             return None
         groups = self.pending.take(size)
         self._is_awaited = False
@@ -210,7 +221,7 @@ class Producer:
         self._counts = Counter()
         self._counted_from = time.monotonic()
         lost = {key: counts[key] for key in ("groups_filtered", "groups_dropped", "groups_redone")}
-        lost |= {"groups_skipped": counts["groups_skipped"]} if counts["groups_skipped"] else {}
+        lost |= {"groups_failed": counts["groups_failed"]} if self._failures.drops else {}
         # With a filter, a batch's own groups would hide a collapse of the rewards.
         unfiltered = counts["groups"] and self._rules.keep
         equal = {"equal_reward_groups": counts["equal"] / counts["groups"]} if unfiltered else {}

@@ -1,20 +1,24 @@
 """Batches for a training loop, generated while it trains."""
 
 import asyncio
+import copy
 import logging
+import os
 import time
-from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping, Sized
 from concurrent.futures import wait
 from typing import Any, Self, TypeVar
 
 from rollout.client.blocking import RolloutClient, connection_of
-from rollout.client.fleet import gather_or_cancel
+from rollout.client.client import sampler_of
 from rollout.client.server import LONG_WAIT_SECONDS
-from rollout.data.rewards import Reward, find_reward
+from rollout.data.failures import Failures, GroupFailed, OnError
+from rollout.data.rewards import Rewards
 from rollout.data.scoring import Scorer
-from rollout.errors import InvalidInput, RolloutError, name_some, printable
+from rollout.errors import InvalidInput, RolloutError, name_some
 from rollout.protocol.sampling import SamplingParams, checked_params, derive_seed
 from rollout.protocol.validation import convert
+from rollout.runtime.tasks import gather_or_cancel
 from trainer_bridge import ranks
 from trainer_bridge.stream.batch import Batch, build_batch, groups_for_rank
 from trainer_bridge.stream.episodes import (
@@ -22,23 +26,26 @@ from trainer_bridge.stream.episodes import (
     EpisodeRules,
     Episodes,
     Group,
-    UnusableRow,
     as_version,
 )
+from trainer_bridge.stream.gap import Rescored, rescore_one
 from trainer_bridge.stream.position import Position
-from trainer_bridge.stream.producer import Producer, ProducerRules
+from trainer_bridge.stream.producer import Producer, ProducerRules, TakenGroups
+from trainer_bridge.stream.rows import IndexedRows, Rows, rows_of
 
 log = logging.getLogger(__name__)
 
 ROUND_SECONDS = 1.0  # the other ranks hear from rank 0 this often, so no collective times out
 _HELD_OUT = -2  # stands for the epoch in the seeds of an evaluation
 
+Prompts = Sized | Iterable[Any] | str | os.PathLike[str]
 Result = TypeVar("Result")
 
 
-def _check_rows(rows: Sequence[Any], episodes: Episodes) -> None:
+def _check_rows(rows: Rows, episodes: Episodes) -> None:
+    """Those of a list, so that a mistake shows at once. Others are checked as they are read."""
     problems = []
-    for index, row in enumerate(rows):
+    for index, row in enumerate(rows.listed() if isinstance(rows, IndexedRows) else ()):
         try:
             episodes.read(row)
         except InvalidInput as error:
@@ -61,8 +68,8 @@ class RolloutStream:
     def __init__(
         self,
         client: RolloutClient,
-        prompts: Sequence[Any],
-        reward: Reward | str | None = None,
+        prompts: Prompts,
+        reward: Rewards | None = None,
         *,
         n: int = 8,
         max_staleness: int = 0,
@@ -82,13 +89,19 @@ class RolloutStream:
         max_episodes: int | None = None,
         reward_processes: int = 0,
         chat_template_kwargs: dict[str, Any] | None = None,
+        reward_weights: Mapping[str, float] | None = None,
+        on_error: OnError = "raise",
+        error_retries: int = 2,
+        max_error_share: float = 0.1,
+        check_gap: bool = True,
+        encoding: str | None = None,
         **sampling: Any,
     ) -> None:
-        """`prompts` are prompts or rows, taken epoch after epoch. `sampling` are fields of
+        """`prompts` is a list, a data set, an iterable or a file's path. `sampling` are fields of
         `SamplingParams`. docs/training.md describes the rest.
         """
-        if isinstance(prompts, str) or not hasattr(prompts, "__len__") or not len(prompts):
-            raise InvalidInput("prompts must be a list, or a data set, with at least one row")
+        if reward is None and reward_weights:
+            raise InvalidInput("reward_weights needs a dict of rewards")
         if reward is None and episode is None:
             raise InvalidInput("give a reward function, or an episode that returns a reward")
         if max_staleness < 0:
@@ -102,12 +115,18 @@ class RolloutStream:
                 raise InvalidInput(f"{name} must be positive, or None")
         self._connection = connection_of(client)
         self._fleet, self._loop = self._connection.fleet, self._connection.loop
-        self._prompts = prompts
+        self._rows = rows_of(prompts, prompt_key, encoding, seed if shuffle else None)
+        self._reading = prompt_key, encoding
+        self._checks_gap = check_gap
         self._seed = seed
         self._batch_timeout = batch_timeout
         self._params = _sampling(None, sampling | {"n": n})
-        reward = find_reward(reward) if isinstance(reward, str) else reward
-        self._scorer = Scorer(reward, reward_timeout, reward_processes) if reward else None
+        self._failures = failures = Failures(on_error, error_retries, max_error_share)
+        self._scorer = None
+        if reward is not None:
+            self._scorer = Scorer(
+                reward, reward_timeout, reward_processes, reward_weights, failures
+            )
         episode_rules = EpisodeRules(
             episode,
             max_episode_tokens,
@@ -117,18 +136,19 @@ class RolloutStream:
             convert(chat_template_kwargs or {}, dict[str, Any], "chat_template_kwargs"),
             unmasked_logprobs,
         )
-        self._episodes = Episodes(self._connection.client, reward, self._scorer, episode_rules)
-        if isinstance(prompts, list | tuple):  # a lazy data set is checked as it is read
-            _check_rows(prompts, self._episodes)
-        self._order = Position(len(prompts), seed, shuffle, position)
-        self._position = self._order.save([])
+        self._episodes = Episodes(self._connection.client, self._scorer, failures, episode_rules)
+        if not failures.drops:
+            _check_rows(self._rows, self._episodes)
+        order = Position(self._rows, seed, shuffle, position)
+        self._position = order.save([])
         rules = ProducerRules(max_staleness, drop_stale, keep, max_filtered)
-        self._producer = Producer(self._fleet, self._order, self._make, rules)
+        self._producer = Producer(self._fleet, order, self._make, failures, rules)
         self._is_started = False
 
     async def _make(self, number: int) -> Group:
-        row, seed = self._order.row_and_seed(number)
-        return await self._episodes.group(number, self._prompts, row, self._params, seed)
+        row = await self._failures.retrying(lambda: self._rows.draw(number))
+        seed = derive_seed(self._seed, row.epoch, row.index)
+        return await self._episodes.group(number, row, self._params, seed)
 
     async def _start(self) -> None:
         if not self._is_started:
@@ -142,31 +162,43 @@ class RolloutStream:
         """This rank's part of the next `groups` groups."""
         if groups < 1 or groups % ranks.count():
             raise InvalidInput(f"groups must be a positive multiple of the {ranks.count()} ranks")
-        taken = self._wait(lambda: self._producer.take(groups, ROUND_SECONDS), self._oldest_row)
+        taken, rescored = self._wait(lambda: self._take(groups), self._oldest_row)
         self._position = taken.position
         own = groups_for_rank(taken.groups, ranks.rank(), ranks.count())
-        return build_batch(own, taken.groups, taken.version, taken.counts)
+        return build_batch(own, taken.groups, taken.version, taken.counts, rescored)
+
+    async def _take(self, groups: int) -> tuple[TakenGroups, Rescored | None] | None:
+        if (taken := await self._producer.take(groups, ROUND_SECONDS)) is None:
+            return None
+        if not self._checks_gap:
+            return taken, None
+        sampler = sampler_of(self._connection.client)
+        temperature = self._params.temperature
+        return taken, await rescore_one(sampler, taken.groups, taken.version, temperature)
 
     def _oldest_row(self) -> int | None:
         number = self._producer.pending.oldest_unfinished()
-        return None if number is None else self._order.row_and_seed(number)[0]
+        return None if number is None else self._rows.index_of(number)
 
     def position(self) -> dict[str, Any]:
         """Where the last batch left off, as plain JSON. The same on every rank; no collective."""
-        return dict(self._position)
+        return copy.deepcopy(self._position)
 
-    def evaluate(self, prompts: Sequence[Any], **sampling: Any) -> Batch:
+    def evaluate(self, prompts: Prompts, **sampling: Any) -> Batch:
         """Score held-out prompts on the current version. Every rank gets all of them.
 
         The seeds are the same at every call. `n` is 1 unless it is given.
         """
-        if not len(prompts):
-            raise InvalidInput("there are no prompts to evaluate")
+        key, encoding = self._reading
+        is_path = isinstance(prompts, str | os.PathLike)
+        rows = rows_of(prompts, key, encoding if is_path else None, None)
+        if not isinstance(rows, IndexedRows):
+            raise InvalidInput("the prompts to evaluate need a length: make a list of them")
         params = _sampling(self._params, {"n": 1} | sampling)
         ranks.on_rank_zero(lambda: self._loop.run(self._start()))
-        unfinished = set(range(len(prompts)))
+        unfinished = set(range(rows.count))
         work = (
-            self._loop.start(self._held_out(prompts, params, unfinished))
+            self._loop.start(self._held_out(rows, params, unfinished))
             if ranks.rank() == 0
             else None
         )
@@ -181,25 +213,27 @@ class RolloutStream:
         finally:
             if work:
                 work.cancel()
-        skipped = len(prompts) - len(groups)
-        return build_batch(groups, groups, version, {"groups_skipped": skipped} if skipped else {})
+        failed = {"groups_failed": rows.count - len(groups)} if self._failures.drops else {}
+        return build_batch(groups, groups, version, failed)
 
     async def _held_out(
-        self, prompts: Sequence[Any], params: SamplingParams, unfinished: set[int]
+        self, rows: IndexedRows, params: SamplingParams, unfinished: set[int]
     ) -> tuple[list[Group], int]:
         async def group_of(row: int) -> Group | None:
             seed = derive_seed(self._seed, _HELD_OUT, row)
+            self._failures.note_start()
             try:
-                return await self._episodes.group(row, prompts, row, params, seed)
-            except UnusableRow as error:
-                log.warning("the evaluation skips %s", printable(str(error), keep=""))
+                drawn = await self._failures.retrying(lambda: rows.draw(row))
+                return await self._episodes.group(row, drawn, params, seed)
+            except GroupFailed as error:
+                self._failures.drop(error)
                 return None
             finally:
                 unfinished.remove(row)
 
-        groups = list(filter(None, await gather_or_cancel(map(group_of, range(len(prompts))))))
+        groups = list(filter(None, await gather_or_cancel(map(group_of, range(rows.count)))))
         if not groups:
-            raise InvalidInput("none of the prompts to evaluate is usable: see the log")
+            raise InvalidInput("every prompt to evaluate has failed: see the log")
         await self._fleet.follow()
         assert self._fleet.expected is not None
         version = as_version(self._fleet.expected.version)

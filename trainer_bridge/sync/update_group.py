@@ -10,7 +10,6 @@ from typing import Any
 import httpx
 from torch import Tensor
 
-from rollout.client.fleet import gather_or_cancel
 from rollout.client.server import RemoteServer, ServerLost
 from rollout.runtime.loop_thread import LoopThread
 from rollout.runtime.process_groups import (
@@ -19,6 +18,7 @@ from rollout.runtime.process_groups import (
     build_backend,
     host_store,
 )
+from rollout.runtime.tasks import gather_or_cancel
 from rollout.runtime.threads import on_daemon_thread
 
 GROUP_NAME = "trainer_bridge"

@@ -19,6 +19,7 @@ from rollout.data.prompts import PROMPT_KEYS, find_column
 from rollout.errors import InvalidInput, name_some
 
 BLOCK = 2**16
+BLANK = " \t\r\n\ufeff\x1a"  # around a line; files joined by `cat` keep their BOMs
 _SEPARATORS = re.compile(r"[\s,\ufeff]*")
 _JSON = json.JSONDecoder(strict=False)  # raw tabs in strings are common and harmless
 
@@ -118,14 +119,18 @@ def _unwrap(entries: Iterator[Entry], keys: list[str]) -> Iterator[Entry]:
     return itertools.chain(head, entries)
 
 
+def json_line(text: str, number: int | None = None) -> Entry:
+    try:
+        return Entry(_JSON.decode(text.removesuffix(",")), number)
+    except (ValueError, RecursionError) as error:
+        reason = getattr(error, "msg", "too deep or too large")
+        return Entry(None, number, f"it is not valid JSON: {reason}")
+
+
 def _json_lines(file: IO[str]) -> Iterator[Entry]:
     for number, line in enumerate(file, 1):
-        if line := line.strip(" \t\r\n\ufeff\x1a"):  # files joined by `cat` keep their BOMs
-            try:
-                yield Entry(_JSON.decode(line.removesuffix(",")), number)
-            except (ValueError, RecursionError) as error:
-                reason = getattr(error, "msg", "too deep or too large")
-                yield Entry(None, number, f"it is not valid JSON: {reason}")
+        if line := line.strip(BLANK):
+            yield json_line(line, number)
 
 
 def _json_values(file: IO[str]) -> Iterator[Entry]:

@@ -28,7 +28,7 @@ from rollout.protocol.generation import (
     ReplyForm,
 )
 from rollout.protocol.messages import Logprobs, Processor
-from rollout.protocol.sampling import Natural
+from rollout.protocol.sampling import GREEDY_BELOW, Natural
 from rollout.protocol.validation import convert, refuse_fields, without_nulls
 
 
@@ -49,6 +49,8 @@ class GenerateBody(RequestOptions, frozen=True, kw_only=True):
     return_text_in_logprobs: bool = False
     return_resumed_text: bool = False
     return_unmasked_logprob: bool = False
+    input_logprob_temperature: Annotated[float, Meta(ge=GREEDY_BELOW, le=1e9)] = 1.0
+    skip_queue: bool = False
     custom_logit_processor: str | list[str | None] | None = None
     input_embeds: list[list[Any]] | None = None
     image_data: str | list[Any] | None = None
@@ -121,9 +123,13 @@ def _logprobs(body: GenerateBody, count: int) -> list[Logprobs]:
         raise InvalidInput("logprob_start_len must be -1 or a position in the prompt")
     tops = each_of("top_logprobs_num", body.top_logprobs_num, count)
     wanted = each_of("return_logprob", body.return_logprob, count)
-    unmasked = body.return_unmasked_logprob
+    shared = Logprobs(
+        unmasked=body.return_unmasked_logprob, prompt_temperature=body.input_logprob_temperature
+    )
     return [
-        Logprobs(None if start < 0 else start, top, ids, unmasked=unmasked) if wants else Logprobs()
+        replace(shared, prompt_start=None if start < 0 else start, top=top, ids=ids)
+        if wants
+        else Logprobs()
         for wants, start, top, ids in zip(wanted, starts, tops, chosen, strict=True)
     ]
 
@@ -177,6 +183,7 @@ def to_call(body: GenerateBody, endpoint: Endpoint) -> GenerateCall:
             processor=Processor(name, extras.custom_params)
             if (name := processors[index])
             else None,
+            skips_queue=body.skip_queue,
             max_decode_seconds=body.max_decode_seconds,
         )
         for index, (params, extras) in enumerate(samplings)

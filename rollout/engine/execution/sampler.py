@@ -120,8 +120,10 @@ def sample(
 
 
 def score(kernels: Kernels, logits: Tensor, targets: list[int], wanted: Logprobs) -> PendingTokens:
-    """The model's own log-probabilities of known tokens: no temperature, no penalties."""
-    logprobs = kernels.log_softmax(logits, logits.new_ones(len(targets)))
+    """The model's own log-probabilities of known tokens, without penalties or filters."""
+    logprobs = kernels.log_softmax(
+        logits, logits.new_full([len(targets)], wanted.prompt_temperature)
+    )
     ids = _ids(targets, logits)
     pending = PendingTokens(ids, logprobs.gather(1, ids[:, None])[:, 0])
     if has_details(wanted):

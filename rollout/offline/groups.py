@@ -1,0 +1,106 @@
+"""Make, score and write the samples that the output lacks, group by group."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from msgspec.structs import replace
+from tqdm import tqdm
+
+from rollout.data.failures import Failures, GroupFailed
+from rollout.data.sample import StoredSample
+from rollout.data.scoring import PartScores, Scorer
+from rollout.offline.output import OutputFile
+from rollout.runtime.tasks import gather_or_cancel
+
+
+@dataclass(frozen=True)
+class PlannedGroup:
+    places: Sequence[int]  # of its samples, in the output
+    make: Callable[[int], Awaitable[StoredSample]]  # the sample at one of those, without a score
+
+
+class GroupWriter:
+    def __init__(self, output: OutputFile, scorer: Scorer | None, failures: Failures) -> None:
+        self.tokens = self.dropped = 0
+        self._output = output
+        self._scorer = scorer
+        self._failures = failures
+        self._ranks = bool(scorer and scorer.needs_whole_groups)
+
+    async def write(self, groups: Iterable[PlannedGroup], capacity: int, bar: "tqdm[Any]") -> None:
+        """`capacity` samples are in the making at once."""
+        self._bar = bar
+        self._began = time.monotonic()
+        self._slots = asyncio.Semaphore(capacity)
+        self._groups = asyncio.Semaphore(capacity)  # a slow judge must hold the sampling back
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                for group in groups:
+                    if missing := [place for place in group.places if not self._output.has(place)]:
+                        await self._groups.acquire()
+                        self._failures.note_start()
+                        tasks.create_task(self._write_or_drop(group, missing))
+        except ExceptionGroup as failures:
+            raise failures.exceptions[0] from None
+
+    async def _write_or_drop(self, group: PlannedGroup, missing: list[int]) -> None:
+        try:
+            await self._write_group(group, missing)
+        except GroupFailed as error:
+            self._failures.drop(error)
+            self.dropped += 1
+        finally:
+            self._groups.release()
+
+    async def _write_group(self, group: PlannedGroup, missing: list[int]) -> None:
+        # A sample is written at once, unless its siblings can still change its fate. New siblings
+        # change a group reward, so the stored ones are scored again, and are written first.
+        is_held = self._ranks or self._failures.drops
+        places = [*filter(self._output.has, group.places), *missing] if self._ranks else missing
+
+        async def one(place: int) -> tuple[StoredSample, PartScores]:
+            async with self._slots:
+                stored = await self._sample(group, place)
+                parts = await self._parts(stored)
+            if not is_held:
+                self._write(place, self._scored(stored, parts))
+            return stored, parts
+
+        ended = dict(zip(places, await gather_or_cancel(map(one, places)), strict=True))
+        if self._scorer and self._ranks:
+            in_order = [ended[place] for place in group.places]
+            first = in_order[0][0]
+            samples = [stored.as_sample() for stored, _ in in_order]
+            shared = await self._scorer.score_group(samples, first.data, f"row {first.index}")
+            for (_, parts), more in zip(in_order, shared, strict=True):
+                parts.update(more)
+        if is_held:
+            for place, stored in [(place, self._scored(*ended[place])) for place in places]:
+                self._write(place, stored)
+
+    async def _sample(self, group: PlannedGroup, place: int) -> StoredSample:
+        return self._output.read(place) if self._output.has(place) else await group.make(place)
+
+    async def _parts(self, stored: StoredSample) -> PartScores:
+        if self._scorer is None:
+            return {}
+        return await self._scorer.score_sample(stored.as_sample(), stored.data, stored.where)
+
+    def _scored(self, stored: StoredSample, parts: PartScores) -> StoredSample:
+        if self._scorer is None:
+            return stored
+        score = self._scorer.total(parts, stored.where)
+        return replace(
+            stored, reward=score.reward, reward_parts=score.parts, reward_figures=score.figures
+        )
+
+    def _write(self, place: int, stored: StoredSample) -> None:
+        if not self._output.has(place):
+            self.tokens += len(stored.output_ids)
+            speed = self.tokens / (time.monotonic() - self._began)
+            self._bar.set_postfix_str(f"{speed:.0f} tokens/s", refresh=False)
+            self._bar.update()
+        self._output.write(place, stored.record())

@@ -1,0 +1,82 @@
+"""A file of samples as the source of a run, so that it can be scored again without a model."""
+
+import hashlib
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from typing import IO, Any
+
+from rollout.data.sample import StoredSample
+from rollout.data.scoring import Scorer
+from rollout.errors import InvalidInput, name_some
+from rollout.offline.groups import PlannedGroup
+from rollout.offline.output import sample_at, scan
+
+_REWARD_KEYS = ("reward", "reward_weights", "answer_key")
+_DIGEST_KEYS = ("weights", "model", "input", "samples")
+
+
+def _key(stored: StoredSample) -> tuple[int, int, int]:
+    return stored.index, stored.sample, stored.sampling_seed
+
+
+class SampleFile:
+    def __init__(self, file: IO[bytes], scorer: Scorer, skips_invalid: bool) -> None:
+        self._file = file
+        self._run: dict[str, Any] = {}
+        self._digest = hashlib.sha256()
+        problems: dict[int, str] = {}  # by line
+        lines: dict[tuple[int, int, int], int] = {}  # their starts; the last of a sample counts
+        for number, start, text, stored in scan(file):
+            self._digest.update(text)
+            try:
+                if stored is None:
+                    raise InvalidInput("it is not a sample")
+                if self._run and stored.run | {"n": 0} != self._run | {"n": 0}:
+                    raise InvalidInput("it is from another run than the lines before it")
+                scorer.check_row(stored.data)
+            except InvalidInput as error:
+                problems[number] = str(error)
+                continue
+            self._run = stored.run
+            lines[_key(stored)] = start
+        if not lines or (problems and not skips_invalid):
+            named = name_some([f"line {number}: {why}" for number, why in problems.items()])
+            hint = ": fix them, or pass --skip-invalid" if lines else ""
+            raise InvalidInput(
+                f"{file.name} has {len(lines)} samples, {len(problems)} bad lines ({named}){hint}"
+            )
+        self.skipped = len(problems)
+
+        # A training step may have taken a row twice. Each time is a group.
+        times = Counter[tuple[int, int]]()
+        groups = defaultdict[tuple[int, int], list[tuple[int, int, int]]](list)
+        for key in lines:
+            groups[key[0], times[key[:2]]].append(key)
+            times[key[:2]] += 1
+        in_order = [sorted(groups[key]) for key in (sorted(groups) if self._run else groups)]
+        self._sizes = list(map(len, in_order))
+        self._places = {key: place for place, key in enumerate(itertools.chain(*in_order))}
+        self._starts = [lines[key] for key in self._places]
+        self.group_of = [group for group, size in enumerate(self._sizes) for _ in range(size)]
+        if scorer.needs_whole_groups and min(self._sizes) < self._run.get("n", 0):
+            raise InvalidInput(f"a group reward needs whole groups: finish the run of {file.name}")
+
+    def __len__(self) -> int:
+        return len(self._starts)
+
+    def identity(self, rewards: dict[str, Any]) -> dict[str, Any]:
+        """That of the run which would have made these samples with the new rewards."""
+        kept = {key: value for key, value in self._run.items() if key not in _REWARD_KEYS}
+        digests = {key: kept.pop(key) for key in _DIGEST_KEYS if key in kept}  # they stand last
+        return kept | rewards | (digests or {"samples": self._digest.hexdigest()[:16]})
+
+    def place_of(self, stored: StoredSample) -> int | None:
+        return self._places.get(_key(stored))
+
+    async def _read(self, place: int) -> StoredSample:
+        return sample_at(self._file, self._starts[place])
+
+    def groups(self) -> Iterator[PlannedGroup]:
+        for start, end in itertools.pairwise(itertools.accumulate(self._sizes, initial=0)):
+            yield PlannedGroup(range(start, end), self._read)

@@ -1,0 +1,38 @@
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from rollout import RolloutError
+from tests.support.server import has_ended, wait_until
+from trainer_bridge import LocalFleet, RolloutClient
+
+FLAGS = ["--threads", "1", "--max-total-tokens", "4096"]
+
+
+def test_a_failed_start_has_the_server_s_last_words(a):
+    with pytest.raises(RolloutError, match=r"did not start.*unrecognized arguments: --nonsense"):
+        LocalFleet(2, a.path, ["--nonsense"])
+
+
+@pytest.mark.slow
+def test_a_dead_server_returns_at_its_address(a):
+    before = set(psutil.Process().children(True))
+    with LocalFleet(1, a.path, FLAGS) as fleet, RolloutClient(fleet.urls) as client:
+        first = client.generate([5], sampling_seed=1)
+        for process in set(psutil.Process().children()) - before:
+            process.kill()
+        assert client.generate([5], sampling_seed=1) == first
+    assert set(psutil.Process().children(True)) <= before
+
+
+@pytest.mark.slow
+def test_no_process_outlasts_a_killed_trainer(a):
+    code = f"import trainer_bridge as t; t.LocalFleet(1, {a.path!r}, {FLAGS}); input('up\\n')"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", code], text=True, **pipes) as trainer:
+        assert "up\n" in trainer.stdout
+        children = psutil.Process(trainer.pid).children(True)
+        trainer.kill()
+    assert len(children) == 2 and wait_until(lambda: all(map(has_ended, children)))

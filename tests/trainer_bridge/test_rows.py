@@ -1,0 +1,127 @@
+"""Prompts as lists, data sets, iterables and files, and what a position restores of each."""
+
+import itertools
+import json
+import threading
+
+import pandas as pd
+import pytest
+from datasets import Dataset
+
+from rollout import RolloutError
+from rollout.data.files.indexed import index_file
+from rollout.data.files.reader import read_entries
+from rollout.protocol.sampling import derive_seed
+from tests.trainer_bridge.test_stream import ROWS, parity
+from trainer_bridge import RolloutStream, WeightSync
+from trainer_bridge.stream.shuffle import Shuffle
+
+SHORT = {"n": 2, "max_new_tokens": 2, "ignore_eos": True}
+
+
+@pytest.fixture
+def client(client, policy):
+    WeightSync(client, policy, "tensor")
+    return client
+
+
+def take(client, prompts, batches, **options):
+    """The groups by their numbers, and the position after them."""
+    with RolloutStream(client, prompts, parity, **SHORT | options) as stream:
+        groups = [group for _ in range(batches) for group in stream.next_batch(3).groups]
+        made = {
+            g.id: (g.index, g.data, [s.prompt_ids + s.output_ids for s in g.samples])
+            for g in groups
+        }
+        return made, json.loads(json.dumps(stream.position()))
+
+
+@pytest.mark.parametrize(("rows", "seed", "epoch"), [(1, 0, 0), (300, -5, 2), (20_000, 11, 1)])
+def test_the_shuffle_is_that_of_the_first_release(rows, seed, epoch):
+    order = sorted(range(rows), key=lambda row: derive_seed(seed, -1, epoch, row))
+    assert list(map(Shuffle(rows, seed, epoch).__getitem__, range(rows))) == order
+
+
+def test_every_container_gives_the_same_groups(client, tmp_path):
+    data = Dataset.from_list(ROWS)
+    data.to_parquet(tmp_path / "a.parquet")
+    (tmp_path / "a.jsonl").write_text("\n\n".join(map(json.dumps, ROWS)))
+    (tmp_path / "a.json").write_text(json.dumps(ROWS, indent=1), "utf-16")
+    shuffled, saved = take(client, ROWS, 4)
+    for prompts in (data, pd.DataFrame(ROWS), *tmp_path.glob("a.*"), str(tmp_path / "a.jsonl")):
+        assert take(client, prompts, 4)[0] == shuffled
+        take(client, prompts, 1, position=saved)
+    assert take(client, data.to_iterable_dataset(), 4)[0] == take(client, ROWS, 4, shuffle=False)[0]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        b'\xef\xbb\xbf{"prompt": "a"}\r\n{"prompt": "b"}\r\n \r\n'
+        b'\xef\xbb\xbf{"prompt": "c"}\r\n\x1a',
+        b'\n{"prompt": "a"}\n{"prompt": \n  {"prompt": "caf\xe9"},\n"bare"\n\n\n'
+        b'{"prompt": "\xe2\x80\xa8"}',
+        b'{"prompt": "a"}\n{"prompt": "b"}\r{"prompt": "c"}\r',
+    ],
+)
+def test_a_file_s_rows_are_numbered_as_rollout_run_does(tmp_path, content):
+    (path := tmp_path / "a.jsonl").write_bytes(content)
+    indexed = index_file(str(path), None)
+    found = [(indexed[k].value, indexed[k].problem) for k in range(len(indexed))]
+    assert found == [(each.value, each.problem) for each in read_entries(str(path), None, None)]
+
+
+def test_of_ten_million_rows_only_a_few_are_read(client):
+    class Huge:
+        reads = 0
+
+        def __len__(self):
+            return 10**7
+
+        def __getitem__(self, index):
+            self.reads += 1
+            return {"input_ids": [5 + index % 200], "row": index}
+
+    made, _ = take(client, rows := Huge(), 2)
+    assert all(data == {"row": index} for index, data, _ in made.values()) and rows.reads < 50
+
+
+def test_an_endless_generator_is_read_as_needed_and_resumes(client):
+    def endless(first=0):
+        for number in itertools.count(first):
+            read.append(threading.current_thread().name)
+            yield {"input_ids": [5 + number], "number": number}
+
+    read = []
+    unbroken, _ = take(client, endless(), 4)
+    assert len(read) == 12 and "client" not in read
+    first, saved = take(client, endless(), 1, max_staleness=2)
+    assert len(saved["unconsumed"]) == 6
+    assert first | take(client, endless(), 3, position=saved)[0] == unbroken
+    with pytest.raises(ValueError, match="other prompts"):
+        take(client, endless(1), 1, position=saved)
+
+
+def test_an_iterator_that_ends_or_fails_says_so_and_loses_no_row(client):
+    with RolloutStream(client, iter(ROWS), parity, max_staleness=3, **SHORT) as stream:
+        groups = stream.next_batch(4).groups + stream.next_batch(4).groups
+        with pytest.raises(ValueError, match="run out after 10 rows, and 2 groups are left"):
+            stream.next_batch(4)
+        assert sorted(g.index for g in groups + stream.next_batch(2).groups) == list(range(10))
+    with pytest.raises(RolloutError, match=r"ZeroDivisionError.* after 1 rows"):
+        take(client, ([1 // k] for k in (1, 0)), 1)
+
+
+def test_a_position_notices_other_prompts(client):
+    rows = [[5, index] for index in range(100)]
+    _, saved = take(client, rows, 1)
+    with pytest.raises(ValueError, match="other prompts"):
+        take(client, [*rows[:50], [9], *rows[51:]], 1, position=saved)
+    del saved["prompts"]
+    assert list(take(client, rows[::-1], 1, position=saved)[0]) == [3, 4, 5]
+
+
+@pytest.mark.parametrize("prompts", [[], "absent.jsonl", {"prompt": ["a"]}, {"a", "b"}, 5])
+def test_what_holds_no_rows_is_refused_at_once(client, prompts):
+    with pytest.raises(ValueError, match=r"prompts|absent.jsonl"):
+        RolloutStream(client, prompts, parity)

@@ -1,0 +1,162 @@
+"""TRL's own trainers and configs, on real servers. TRL's forward pass is the oracle."""
+
+import copy
+import json
+
+import psutil
+import pytest
+import trl
+from datasets import Dataset
+from peft import LoraConfig
+from trl.chat_template_utils import qwen3_chat_template
+
+from tests.support.models import encode, scripted, tokenizer
+from tests.trainer_bridge.test_deepspeed import finished, reward, torchrun
+from trainer_bridge.trl import GRPOTrainer, RLOOTrainer
+
+GAP = "sampling/sampling_logp_difference/max"
+ROWS = [{"prompt": f"{number} + 1 ="} for number in range(8)]
+
+
+def config(folder, kind=trl.GRPOConfig, **changes):
+    fields = {"max_steps": 3, "per_device_train_batch_size": 8, "num_generations": 4}
+    fields |= {"max_completion_length": 6, "learning_rate": 0.01, "bf16": False, "use_cpu": True}
+    fields |= {"logging_steps": 1, "save_strategy": "no", "report_to": "none", "disable_tqdm": True}
+    return kind(str(folder), **fields | changes)
+
+
+def make(model, settings, url, rows=ROWS, kind=GRPOTrainer, **options):
+    """A trainer, whose `seen` gathers what its reward function gets."""
+    seen = []
+
+    def parity(completion_ids, **_):
+        seen.append(copy.deepcopy(completion_ids))
+        return [float(ids[0] % 2) for ids in completion_ids]
+
+    options = {"processing_class": copy.deepcopy(tokenizer()), "servers": url} | options
+    data = Dataset.from_list(rows)
+    trainer = kind(copy.deepcopy(model), parity, settings, data, data.take(2), **options)
+    trainer.seen = seen
+    return trainer
+
+
+def figures(trainer, name):
+    return [line[name] for line in trainer.state.log_history if name in line]
+
+
+@pytest.mark.parametrize(
+    ("changes", "options"),
+    [
+        ({"temperature": 0.6}, {}),
+        ({"temperature": 1.4, "top_k": 20, "top_p": 0.8, "use_vllm": True}, {}),
+        ({"top_p": 0.5}, {}),
+        ({"vllm_structured_outputs_regex": "[a-f]{4}"}, {}),
+        ({"beta": 0.1}, {"peft_config": LoraConfig(target_modules="all-linear")}),
+    ],
+)
+def test_trl_agrees_with_the_sampler_at_every_step(server, b, tmp_path, changes, options):
+    trainer = make(b.model, config(tmp_path, **changes), server.url, **options)
+    before = server.checksum()
+    trainer.train()
+    assert len(figures(trainer, GAP)) == 3 and max(figures(trainer, GAP)) < 1e-3
+    assert figures(trainer, "grad_norm")[0] > 0 and server.checksum() != before
+    assert all(len(set(map(tuple, step[:4]))) > 1 for step in trainer.seen)
+
+
+def test_the_figure_notices_a_push_that_is_left_out(server, b, tmp_path):
+    trainer = make(b.model, config(tmp_path), server.url)
+    trainer.vllm_generation.sync_weights()
+    trainer.vllm_generation.sync_weights = lambda: None
+    trainer.train()
+    assert figures(trainer, GAP)[0] < 1e-3 < figures(trainer, GAP)[2]
+
+
+def test_seeds_evaluation_and_resuming(server, b, tmp_path):
+    def train(folder, resume=None, **changes):
+        trainer = make(b.model, config(tmp_path / folder, **changes), [server.url])
+        trainer.train(resume_from_checkpoint=resume)
+        return trainer
+
+    unbroken = train("a", save_strategy="steps", save_steps=2)
+    assert train("b", str(tmp_path / "a" / "checkpoint-2")).seen == unbroken.seen[2:]
+    assert train("c", seed=1, max_steps=1, data_seed=42).seen[0] != unbroken.seen[0]
+    evaluated = train("d", eval_strategy="steps", eval_steps=1)
+    assert evaluated.seen[::2] == unbroken.seen and max(figures(evaluated, f"eval_{GAP}")) < 1e-3
+    evaluated.evaluate()
+    assert evaluated.seen[-1] == evaluated.seen[-2]
+
+
+def test_tools_and_template_variables(server, b, tmp_path):
+    calls = []
+
+    def double(number: int) -> int:
+        """Doubles.
+
+        Args:
+            number: What to double.
+        """
+        calls.append(number)
+        return 2 * number
+
+    own = copy.deepcopy(tokenizer())
+    call = '<tool_call>\n{"name": "double", "arguments": {"number": 4}}\n</tool_call>'
+    own.add_tokens([call])
+    own.add_special_tokens({"eos_token": "<|im_end|>"})
+    own.chat_template = qwen3_chat_template
+    model = copy.deepcopy(b.model)
+    script = [*encode("\n"), *own.convert_tokens_to_ids([call, "<|im_end|>"])]
+    model.load_state_dict(scripted(model, script))
+    changes = {"max_steps": 1, "max_completion_length": 200, "max_tool_calling_iterations": 1}
+    changes |= {"chat_template_kwargs": {"enable_thinking": False}, "top_k": 5}
+    rows = [{"prompt": [{"role": "user", "content": "Go."}]}] * 2
+    options = {"processing_class": own, "tools": [double]}
+    trainer = make(model, config(tmp_path, **changes), server.url, rows, **options)
+    trainer.train()
+    assert calls == [4] * 8 and figures(trainer, GAP)[0] < 1e-3
+    text = own.decode(trainer.seen[0][0])
+    assert text.count(call) == 2 and "<tool_response>\n8" in text and "</think>" in text
+
+
+def test_rloo_with_a_server_of_its_own_which_it_ends(b, tmp_path):
+    before = set(psutil.Process().children(True))
+    trainer = make(b.path, config(tmp_path, trl.RLOOConfig, max_steps=2), None, kind=RLOOTrainer)
+    trainer.model.generate = None
+    trainer.train()
+    assert len(trainer.seen) == 2 and set(psutil.Process().children(True)) <= before
+
+
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({"repetition_penalty": 1.1}, "repetition_penalty"),
+        ({"generation_kwargs": {"num_beams": 2}}, "num_beams"),
+        ({"generation_kwargs": {"seed": 2}}, "seed"),
+        ({"generation_kwargs": {"temperature": 0.5}}, "temperature"),
+        ({"vllm_server_port": 1234}, "vllm_server_port"),
+        ({"vllm_tensor_parallel_size": 2}, "vllm_tensor_parallel_size"),
+        ({"use_transformers_continuous_batching": True}, "use_transformers_continuous_batching"),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused_by_name(b, tmp_path, changes, named):
+    with pytest.raises(ValueError, match=named):
+        make(b.model, config(tmp_path, **changes), "http://127.0.0.1:1")
+
+
+def example(folder, *flags):
+    finished(torchrun("examples/trl_grpo.py", "--output", folder, *flags))
+    lines = json.loads((folder / "log.json").read_text())
+    assert max(line[GAP] for line in lines) < 1e-3
+    return lines
+
+
+@pytest.mark.slow
+def test_the_example_learns_under_zero_3(tmp_path):
+    lines = example(tmp_path, "--zero-stage", 3)
+    assert reward(lines[:3]) < 0.3 and reward(lines[-5:]) > 0.8
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", [[2], [2, "--lora"], [3, "--lora"]], ids=str)
+def test_other_stages_and_lora_on_two_ranks(tmp_path, flags):
+    lines = example(tmp_path, "--steps", 4, "--zero-stage", *flags)
+    assert len(lines) == 4 and all(line["grad_norm"] > 0 for line in lines)

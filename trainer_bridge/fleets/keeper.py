@@ -1,0 +1,82 @@
+"""Keep one server running at one address."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from collections import deque
+
+from rollout.runtime.threads import end_with_parent
+
+RESTART_SECONDS = 1.0
+STOP_SECONDS = 10.0
+LAST_LINES = 5
+
+
+def free_port(host: str) -> int:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    with socket.create_server((host, 0), family=family) as probe:
+        return probe.getsockname()[1]
+
+
+def url_of(host: str, port: int) -> str:
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+class Keeper:
+    """The server ends with this process, however that ends."""
+
+    def __init__(self, flags: list[str], variables: dict[str, str], host: str, port: int) -> None:
+        self._environment = os.environ | variables
+        self._command = [sys.executable, "-m", "rollout", "serve", *flags]
+        self._command += ["--host", host, "--port", str(port)]
+        self._first_start = threading.Event()
+        self._failure: str | None = None
+        self._is_closed = threading.Event()
+        self._starting = threading.Lock()
+        self._server: subprocess.Popen[str] | None = None
+        self._thread = threading.Thread(target=self._keep, daemon=True)
+        self._thread.start()
+
+    def _keep(self) -> None:
+        while not self._failure:
+            with self._starting:
+                if self._is_closed.is_set():
+                    return
+                self._server = server = subprocess.Popen(
+                    self._command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True,
+                    errors="replace", preexec_fn=end_with_parent, env=self._environment,
+                    start_new_session=True,  # Ctrl-C is the trainer's to handle
+                )  # fmt: skip
+            last = deque[str](maxlen=LAST_LINES)
+            with server:
+                for line in server.stdout or ():
+                    print(line, end="", flush=True)
+                    last.append(line)
+                    if line.startswith("Serving "):
+                        self._first_start.set()
+            if not self._first_start.is_set():
+                self._failure = (
+                    "".join(last).strip() or f"it exited with status {server.returncode}"
+                )
+                self._first_start.set()
+            self._is_closed.wait(RESTART_SECONDS)
+
+    def await_start(self, timeout: float | None = None) -> str | None:
+        """Why the server did not start, if it did not."""
+        if not self._first_start.wait(timeout):
+            return "it was not ready within the timeout"
+        return self._failure
+
+    def close(self) -> None:
+        with self._starting:
+            self._is_closed.set()
+        if self._server:
+            self._server.send_signal(signal.SIGINT)  # unlike SIGTERM, it waits for no request
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._server.wait(STOP_SECONDS)
+            self._server.kill()
+        self._thread.join(STOP_SECONDS)

@@ -1,0 +1,147 @@
+"""What TRL's trainers call in place of their `VLLMGeneration`."""
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from msgspec.structs import replace
+
+from rollout.client.blocking import RolloutClient, connection_of
+from rollout.client.client import sampler_of
+from rollout.errors import InvalidInput
+from rollout.protocol.sampling import derive_seed
+from rollout.runtime.tasks import gather_or_cancel
+from trainer_bridge import ranks
+from trainer_bridge.fleets.local_fleet import LocalFleet
+from trainer_bridge.sync.parameters import list_weights
+from trainer_bridge.sync.sync import WeightSync
+from trainer_bridge.trl import settings
+
+_EVALUATION = -1  # stands for the step in the seeds, so that evaluations can be compared
+
+Completion = tuple[list[int], list[float], list[list[int]] | None]  # ids, log-probabilities, kept
+
+
+class TrlGeneration:
+    """Every method is collective."""
+
+    def __init__(self, trainer: Any, servers: str | Sequence[str] | None) -> None:
+        if trainer.is_fsdp_enabled:
+            raise InvalidInput("fsdp is not supported: weights are gathered only from DeepSpeed")
+        self._dtype = list_weights(trainer.model, None)[0].base.dtype  # it refuses quantized ones
+        self._trainer = trainer
+        self._servers = servers
+        params = settings.sampling_params(trainer.args)
+        stops = {*(params.stop_token_ids or ()), *trainer.eos_token_ids} - {None}
+        self._params = replace(params, stop_token_ids=sorted(stops))
+        self._reports_kept = settings.corrects(trainer.args) and settings.needs_kept_sets(params)
+        self._open = contextlib.ExitStack()
+        self._sessions = 0
+        self._sync: WeightSync | None = None
+        self._calls: dict[int, int] = {}  # of `generate` in this step, and in this evaluation
+
+    @contextlib.contextmanager
+    def session(self) -> Iterator[bool]:
+        """The outermost one ends the connection, and the server if it is ours."""
+        self._sessions += 1
+        try:
+            yield self._sessions == 1
+        finally:
+            self._sessions -= 1
+            if not self._sessions:
+                self._sync = None
+                self._calls.clear()
+                self._open.close()
+
+    def begin_evaluation(self) -> None:
+        self._calls.pop(_EVALUATION, None)
+
+    def _start_servers(self) -> list[str]:
+        trainer, config = self._trainer, self._trainer.args
+        folder = self._open.enter_context(tempfile.TemporaryDirectory(prefix="rollout-trl-"))
+        for part in (trainer.model.config, trainer.processing_class):
+            part.save_pretrained(folder)
+        gpus = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if config.device.type == "cuda" else 1
+        count = max(gpus // config.vllm_tensor_parallel_size, 1)
+        fleet = LocalFleet(count, folder, settings.server_flags(config, self._dtype))
+        return self._open.enter_context(fleet).urls
+
+    def sync_weights(self) -> None:
+        if self._sync:
+            self._sync.push()
+            return
+        trainer = self._trainer
+        urls = self._start_servers() if self._servers is None else self._servers
+        client = RolloutClient(urls, timeout=trainer.args.vllm_server_timeout)
+        self._client = self._open.enter_context(client)
+        self._sync = WeightSync(client, trainer.model, version=trainer.state.global_step)
+        self._open.callback(self._sync.close)
+
+    def generate(
+        self,
+        prompts: list[list[int]],
+        images: list[Any] | None = None,
+        num_generations: int = 1,
+        profiler: Any = None,
+    ) -> tuple[Any, ...]:
+        """TRL lists a prompt once for each of its samples, so `num_generations` is not needed."""
+        gathered = ranks.all_gather((prompts, any(images or ())))
+        if any(has_images for _, has_images in gathered):
+            raise InvalidInput("images are not supported: the bridge sends only token ids")
+        if self._sync is None:
+            self.sync_weights()
+        everyone = [list(prompt) for own, _ in gathered for prompt in own]
+        seed = self._next_seed()
+        connection = connection_of(self._client)
+        with profiler or contextlib.nullcontext():
+            if ranks.on_rank_zero(lambda: connection.loop.run(self._has_lost_its_servers())):
+                assert connection.push_again is not None
+                connection.push_again()
+            made = ranks.on_rank_zero(lambda: connection.loop.run(self._complete(everyone, seed)))
+        start = sum(len(own) for own, _ in gathered[: ranks.rank()])
+        own = made[start : start + len(prompts)]
+        ids = [each for each, _, _ in own]
+        return (
+            prompts,
+            ids,
+            [[[value] for value in logprobs] for _, logprobs, _ in own],
+            [[[token] for token in each] for each in ids],
+            [kept for _, _, kept in own] if self._reports_kept else None,
+        )
+
+    def _next_seed(self) -> int:
+        """It follows from the step, so a resumed run samples what the unbroken one did."""
+        trainer = self._trainer
+        step = trainer.state.global_step if trainer.model.training else _EVALUATION
+        call = self._calls.get(step, 0)
+        self._calls = {k: n for k, n in self._calls.items() if step == _EVALUATION} | {
+            step: call + 1
+        }
+        return derive_seed(trainer.args.seed, step, call)
+
+    async def _has_lost_its_servers(self) -> bool:
+        fleet = connection_of(self._client).fleet
+        await fleet.follow()
+        return not fleet.current
+
+    async def _complete(self, prompts: list[list[int]], seed: int) -> list[Completion]:
+        sampler = sampler_of(connection_of(self._client).client)
+        limit = (await sampler.fleet.model_info())["token_limit"]
+
+        async def complete(index: int, prompt: list[int]) -> Completion:
+            most = self._params.max_new_tokens
+            params = replace(
+                self._params,
+                sampling_seed=derive_seed(seed, index),
+                max_new_tokens=None if most is None or len(prompt) + most > limit else most,
+            )
+            kept: list[list[int]] | None = [] if self._reports_kept else None
+            with sampler.fleet.member_of(group := hash(tuple(prompt))):
+                sample = await sampler.sample(prompt, params, group, kept=kept)
+            if len(sample.prompt_ids) < len(prompt):
+                raise InvalidInput("a server has cut a prompt short (--allow-auto-truncate)")
+            return sample.output_ids, sample.logprobs, kept
+
+        return await gather_or_cancel(complete(*each) for each in enumerate(prompts))

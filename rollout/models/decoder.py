@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from rollout.kernels.interface import DenseLayer, ForwardBatch, Kernels, LayerCache, LoraBatch
-from rollout.models.attention import Attention
-from rollout.models.feed_forward import Dense, Experts
-from rollout.models.forward import ForwardPass
+from rollout.models.blocks.attention import Attention
+from rollout.models.blocks.feed_forward import Dense, Experts
+from rollout.models.blocks.forward import ForwardPass
 from rollout.models.interface import InputEmbeddings
 from rollout.models.names import HEAD, HEADLESS
 from rollout.models.shards import TensorParallel, whole

@@ -6,7 +6,7 @@ Each rank has a shard of every MLP's intermediate size, and returns a partial su
 from torch import Tensor
 
 from rollout.kernels.interface import ExpertWeights
-from rollout.models.forward import ForwardPass
+from rollout.models.blocks.forward import ForwardPass
 from rollout.models.shards import Shard, TensorParallel, whole
 from rollout.models.weights import LiveWeights
 from rollout.protocol.model_spec import DenseSpec, ExpertsSpec

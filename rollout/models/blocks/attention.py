@@ -3,8 +3,8 @@
 from torch import Tensor
 
 from rollout.kernels.interface import HeadNorm, Kernels, LayerCache
-from rollout.models.forward import ForwardPass
-from rollout.models.rotary import rotary_table
+from rollout.models.blocks.forward import ForwardPass
+from rollout.models.blocks.rotary import rotary_table
 from rollout.models.shards import TensorParallel, whole
 from rollout.models.weights import LiveWeights
 from rollout.protocol.model_spec import AttentionSpec, ModelSpec

@@ -1,8 +1,9 @@
 """The fastest that this machine could run a workload without speculation.
 
 A step costs its arithmetic at the peak rate of `fma`, or its memory traffic if that takes longer:
-one read of the weights and of the KV, both of 16 bits. Every shared prefix is computed once, and
-read once in a step. Sampling and HTTP cost nothing.
+one read of the weights and of the KV, both of 16 bits, and of each float32 recurrent state. Experts
+are chosen at random. Every shared prefix is computed once, and read once in a step. Sampling and
+HTTP cost nothing.
 """
 
 import os
@@ -11,7 +12,7 @@ import time
 import numba
 import numpy as np
 import torch
-from transformers import AutoConfig
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from rollout.kernels.cpu import vector
 from rollout.kernels.cpu.vector import LANES, PANEL, TILE_ROWS
@@ -54,38 +55,47 @@ def _best_seconds(kernel, data, out):
 class Limit:
     def __init__(self, model_path):
         config, workers = AutoConfig.from_pretrained(model_path), numba.get_num_threads()
-        heads = 2 * (config.num_attention_heads + config.num_key_value_heads)
-        head_size = getattr(config, "head_dim", config.hidden_size // config.num_attention_heads)
-        per_layer = config.hidden_size * (heads * head_size + 3 * config.intermediate_size)
-        self._body = config.num_hidden_layers * per_layer
+        with torch.device("meta"):
+            layers = AutoModelForCausalLM.from_config(config).model.layers
+        sizes = {name: each.numel() for name, each in layers.named_parameters()}
+        self._experts = sum(size for name, size in sizes.items() if ".experts." in name)
+        self._dense = sum(sizes.values()) - self._experts
+        self._chance = config.num_experts_per_tok / config.num_experts if self._experts else 0
+        mixers = [layer.linear_attn for layer in layers if hasattr(layer, "linear_attn")]
+        self._state = sum(x.num_v_heads * x.head_k_dim * x.head_v_dim for x in mixers)
+        self._body = self._dense + self._chance * self._experts + 3 * self._state  # per token
         # For one query and one key: the multiplications, and the numbers that are read.
-        self._pair = config.num_hidden_layers * 2 * config.num_attention_heads * head_size
-        self._kv = config.num_hidden_layers * 2 * config.num_key_value_heads * head_size
+        head_size = getattr(config, "head_dim", config.hidden_size // config.num_attention_heads)
+        per_head = (len(layers) - len(mixers)) * 2 * head_size
+        self._pair = per_head * config.num_attention_heads
+        self._kv = per_head * config.num_key_value_heads
         self._head = config.hidden_size * config.vocab_size
 
         out = np.empty((workers, TILE_ROWS * PANEL), np.float32)
         seconds = _best_seconds(_multiply, np.ones(TILE_ROWS * COLUMNS, np.float32), out)
         self.flops = 2 * workers * ROUNDS * COLUMNS * TILE_ROWS * PANEL / seconds
-        floats = (self._body + self._head) // 2 // workers // LANES * LANES
+        floats = (sum(sizes.values()) + self._head) // 2 // workers // LANES * LANES
         parts = mapped_zeros((workers, floats), torch.float32).fill_(1).numpy()
         self.bandwidth = parts.nbytes / _best_seconds(_read, parts, out)
 
-    def _step(self, products, numbers):
-        read = 2 * (self._body + self._head + numbers) / self.bandwidth
+    def _step(self, tokens, products, numbers):
+        weights = self._dense + self._experts * (1 - (1 - self._chance) ** tokens) + self._head
+        read = 2 * (weights + numbers) / self.bandwidth
         return max(2 * products / self.flops, read)
 
     def seconds(self, requests):
         prefixes = _prefix_lengths(r.prompt for r in requests)
         prompts = len({tuple(r.prompt) for r in requests})
         prefill = len(prefixes) * self._body + sum(prefixes) * self._pair + prompts * self._head
-        seconds, running = self._step(prefill, 0), []
+        seconds, running = self._step(len(prefixes), prefill, 0), []
         for made in range(1, max(r.new_tokens for r in requests)):
             before, running = len(running), [r.prompt for r in requests if r.new_tokens > made]
             if len(running) != before:
                 shared = len(_prefix_lengths(running))
             keys = sum(map(len, running)) + len(running) * made
             products = len(running) * (self._body + self._head) + keys * self._pair
-            seconds += self._step(products, (shared + len(running) * made) * self._kv)
+            numbers = (shared + len(running) * made) * self._kv + len(running) * 2 * self._state
+            seconds += self._step(len(running), products, numbers)
         return seconds
 
 

@@ -11,7 +11,7 @@ import httpx
 from serving import generate_body, generate_together, post_together, serving
 
 LLAMA_FLAGS = "-np 64 -c 40960 -fa on -kvu --cache-ram 0 --threads-http 80"
-VLLM_FLAGS = "--dtype float32 --max-model-len 2560"
+VLLM_FLAGS = "--dtype bfloat16 --max-model-len 2560"
 VLLM_ENVIRONMENT = {
     "VLLM_CPU_KVCACHE_SPACE": "3",
     "VLLM_CPU_NUM_OF_RESERVED_CPU": "0",

@@ -64,20 +64,20 @@ class Driver:
     def weights(self):
         """Copies, one at a time."""
         live = self.model.weights
-        return ((name, live.read(name, 0, shape[0])) for name, shape in live.full_shapes.items())
+        return ((name, live.read(name, slice(None))) for name in live.blocks)
 
     def update(self, weights):
         self.runner.staging.open(1)
         for name, tensor in weights:
             self.runner.staging.put(1, name, tensor)
-        self.runner.staging.check(partial=False)
+        self.runner.staging.check(is_partial=False)
         return self.core.switch(Switch(None, "recompute")).result()
 
     def load_adapter(self, rank, seed):
         """A random one, on every projection that LoRA covers."""
         generator, tensors = torch.Generator().manual_seed(seed), {}
         for name, shape in self.model.weights.full_shapes.items():
-            if name.endswith("_proj.weight") and ".experts." not in name:
+            if name.endswith("_proj.weight") and ".experts." not in name and "kv_b" not in name:
                 for half, sides in (("A", (rank, shape[1])), ("B", (shape[0], rank))):
                     noise = torch.randn(sides, generator=generator) * 0.03
                     tensors[name.replace(".weight", f".lora_{half}.weight")] = noise

@@ -27,6 +27,7 @@ from rollout.models.names import canonical
 from rollout.protocol.commands import Switch
 from tests.support.local import Local, ids, values
 from tests.support.models import gap, logprobs_of, random_ids
+from trainer_bridge.sync.parameters import list_weights
 
 TOLERANCE = 1e-3  # of a log-probability
 MOST_PARAMETERS = 20_000_000
@@ -156,7 +157,9 @@ def _largest_gap(local: Local, oracle: Any) -> float:
 
 def _has_weights_of(local: Local, oracle: Any) -> bool:
     """By the checksum that a trainer computes."""
-    pieces = (piece for item in oracle.named_parameters() for piece in canonical(*item))
+    is_fused = local.staging.live.keeps_experts_fused
+    named = ((weight.name, weight.base) for weight in list_weights(oracle, None))
+    pieces = (piece for item in named for piece in canonical(*item, is_fused))
     return local.staging.digest({}) == sum(tensor_digest(*piece) for piece in pieces) % 2**64
 
 
@@ -167,9 +170,9 @@ def _compare(local: Local, oracle: Any) -> Verdict:
         if not (largest := _largest_gap(local, oracle)) < TOLERANCE:
             return Verdict("wrong", f"a gap of {largest:.1e} {source}")
         local.staging.open(1)
-        for name, parameter in _randomise(oracle, seed=2).named_parameters():
-            local.staging.put(1, name, parameter.detach())
-        local.staging.check(partial=False)
+        for weight in list_weights(_randomise(oracle, seed=2), None):
+            local.staging.put(1, weight.name, weight.value())
+        local.staging.check(is_partial=False)
         local.core.switch(Switch(None, "abort"))
     return Verdict("matches", f"{largest:.0e}")
 

@@ -16,11 +16,19 @@ import torch
 
 from checks import gpu_engine, gpu_kernels, gpu_peers, gpu_speed
 from checks.driver import start_engine
-from checks.shapes import MEASURED, QWEN3_06B, QWEN3_30B_A3B, TOY, product_shapes
+from checks.shapes import (
+    LATER_FAMILIES,
+    MEASURED,
+    QWEN3_06B,
+    QWEN3_5_4B,
+    QWEN3_30B_A3B,
+    TOY,
+    product_shapes,
+)
 from rollout.runtime.system import collect_rarely
 
 TIME_LIMIT = 8 * 60
-PARTS = ("kernels", "engine", "speed", "switch", "peers")
+PARTS = ("kernels", "engine", "families", "speed", "switch", "peers")
 
 
 @dataclass(frozen=True)
@@ -67,9 +75,13 @@ def engine_checks(device, is_toy):
         return
     yield from gpu_engine.check_release(QWEN3_06B)
     few_experts = QWEN3_30B_A3B | {"num_hidden_layers": 2, "num_experts": 32}
-    for name, config in (("dense", QWEN3_06B), ("experts", few_experts)):
+    yield from family_checks(device, [QWEN3_06B, few_experts])
+
+
+def family_checks(device, configs):
+    for config in configs:
         for passed, what in gpu_engine.check_engine(config, device, [5, 250, 700], 24):
-            yield passed, f"{name}: {what}"
+            yield passed, f"{config['model_type']}: {what}"
 
 
 def measure(driver, limits, work):
@@ -138,8 +150,13 @@ def main():
     )
     torch.manual_seed(0)
     failures = 0
-    for part, checks in (("kernels", kernel_checks), ("engine", engine_checks)):
-        for passed, what in checks(device, args.toy) if part in args.only else ():
+    checks = {
+        "kernels": kernel_checks(device, args.toy),
+        "engine": engine_checks(device, args.toy),
+        "families": family_checks(device, [] if args.toy else LATER_FAMILIES),
+    }
+    for part, results in checks.items():
+        for passed, what in results if part in args.only else ():
             print(("ok      " if passed else "FAILED  ") + what, flush=True)
             failures += not passed
 
@@ -152,7 +169,7 @@ def main():
             f"limits: {limits.bytes_per_second / 1e9:.0f} GB/s, "
             f"{limits.operations_per_second / 1e12:.3g} TFLOP/s"
         )
-        for name, config in models.items():
+        for name, config in (models if args.toy else models | {"Qwen3.5-4B": QWEN3_5_4B}).items():
             report_speed(name, config, device, limits, work)
     for name, config in dense.items() if "switch" in args.only else ():
         report_switch(name, config)

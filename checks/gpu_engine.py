@@ -9,8 +9,9 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from checks.driver import free_memory, random_prompts, start_engine
-from rollout.models.names import canonical
+from rollout.models.names import HEAD, canonical
 from rollout.protocol.messages import MemoryTag
+from trainer_bridge import Batch, Policy
 
 ALL_MEMORY = list(get_args(MemoryTag))
 
@@ -28,15 +29,36 @@ def check_release(config, tokens=4096):
 
 
 @torch.no_grad()
-def gap_to_transformers(config, weights, prompts, samples, device):
+def _in_transformers(config, weights, device):
     with device:
         oracle = AutoModelForCausalLM.from_config(
-            AutoConfig.for_model(**config), dtype=torch.float32
-        )
-    for fused_name, parameter in oracle.named_parameters():
-        for name, piece in canonical(fused_name, parameter):
-            piece.copy_(weights[name])
-    gaps = []
+            AutoConfig.for_model(**config), dtype=torch.float32, attn_implementation="eager"
+        ).eval()
+    for item in oracle.state_dict().items():
+        for name, piece in canonical(*item, keeps_fused=config["model_type"] == "gpt_oss"):
+            if name != HEAD or not oracle.config.tie_word_embeddings:
+                piece.copy_(weights[name])
+    return oracle
+
+
+def _policy_is_equal(config, weights, prompts, samples, device):
+    """With gradients, so that the backward pass runs too."""
+    model = _in_transformers(config, weights, device)
+    for parameter in model.parameters():
+        parameter.data = parameter.data.to(getattr(torch, config["dtype"]))
+    rows = [torch.tensor(p + [t.id for t in own]) for p, own in zip(prompts, samples, strict=True)]
+    ids = torch.nn.utils.rnn.pad_sequence(rows, True).to(device)
+    after = torch.arange(ids.shape[1]) - torch.tensor(list(map(len, prompts)))[:, None]
+    mask = ((after >= 0) & (after < len(samples[0]))).to(device)
+    found = Policy(model)(Batch(ids, ids, mask, *[ids] * 5, [], 0, [], {})).logprobs[mask]
+    found.sum().backward()
+    expected = [token.logprob for own in samples for token in own]
+    return found.tolist() == expected and all(x.grad.isfinite().all() for x in model.parameters())
+
+
+@torch.no_grad()
+def gap_to_transformers(config, weights, prompts, samples, device):
+    oracle, gaps = _in_transformers(config, weights, device), []
     for prompt, tokens in zip(prompts, samples, strict=True):
         ids = [token.id for token in tokens]
         logits = oracle(torch.tensor([prompt + ids], device=device)).logits[0, len(prompt) - 1 : -1]
@@ -62,6 +84,10 @@ def check_engine(config, device, lengths, new_tokens):
     graphs = start_engine(config, **exact, chunked_prefill_size=max(lengths) // 3)
     yield graphs.generate(prompts, new_tokens) == alone, "exact: graphs and overlap equal eager"
     yield graphs.generate(prompts, new_tokens) == alone, "exact: cached equals computed"
+
+    if device.type == "cuda":
+        is_equal = _policy_is_equal(config, dict(eager.weights()), prompts, alone, device)
+        yield is_equal, "exact: Policy's gap is 0"
 
     results = []
     for driver in (eager, graphs):

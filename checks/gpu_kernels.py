@@ -17,7 +17,7 @@ def _compared(what, dtype, ours, expected):
 def check_rowwise(device, dtype):
     fast, plain = choose_kernels("triton", device, dtype), choose_kernels("reference", device)
     x, residual, weight = torch.randn(3, 70, 200, device=device).to(dtype)
-    yield _compared("activation", dtype, fast.gated_silu(x), plain.gated_silu(x.float()))
+    yield _compared("activation", dtype, fast.activate(x), plain.activate(x.float()))
     expected = plain.add_norm(x.float(), residual.float(), weight[0].float(), 1e-6)
     yield _compared("norm", dtype, fast.add_norm(x, residual, weight[0], 1e-6), expected)
     case = cases.lora_case(70, 150, 300, dtype)

@@ -12,11 +12,13 @@ from checks.driver import Driver, free_memory, random_prompts
 from rollout.checkpoint.tensors import dummy_tensors
 from rollout.engine.execution.runner import Runner
 from rollout.engine.scheduling.core import EngineCore
+from rollout.engine.scheduling.kv.snapshots import Snapshots
 from rollout.engine.scheduling.scheduler import Scheduler
 from rollout.kernels import choose_kernels
 from rollout.models.config import read_spec
 from rollout.models.decoder import Decoder
 from rollout.protocol.constants import PAGE_SIZE
+from rollout.protocol.model_spec import AttentionSpec
 
 GROUP = 8
 TOKEN_BUDGET = 8192  # a server's default
@@ -75,8 +77,11 @@ def serve(model, is_exact, pool_tokens, largest_batch):
     free_memory()
     model.kernels.is_exact = is_exact
     pages = pool_tokens // PAGE_SIZE
-    runner = Runner(model, None, pages, graph_rows=largest_batch)
-    return Driver(EngineCore(runner, Scheduler(pages, TOKEN_BUDGET, largest_batch), overlaps=True))
+    states = 2 * largest_batch * model.spec.has_recurrent_state
+    runner = Runner(model, None, pages, graph_rows=largest_batch, side_rows=states)
+    side = Snapshots(states) if states else None
+    scheduler = Scheduler(pages, TOKEN_BUDGET, largest_batch, side=side)
+    return Driver(EngineCore(runner, scheduler, overlaps=True))
 
 
 def count_weights(model):
@@ -108,7 +113,7 @@ def _time_decodes(driver, prompts, steps, adapter):
     core, runner, host = driver.core, driver.runner, torch.device("cpu")
     stepping, waiting = [], []
     # The first sequences decode while the last are still being prefilled.
-    head_start = sum(map(len, prompts)) // TOKEN_BUDGET + 8
+    head_start = sum(map(len, prompts)) // TOKEN_BUDGET + 10
     driver.submit(prompts, steps + head_start, [adapter] * len(prompts), range(len(prompts)))
     while core.scheduler.waiting or not core.scheduler.running[-1].new_tokens:
         core.step()
@@ -134,7 +139,7 @@ def decode(driver, limits, steps, batch, length, shared=0, adapter=None, runs=3)
     """After prompts of `length` tokens, of which the samples of a group have `shared` in common.
 
     The limit is the longer of one read of the KV and of the weights that a step uses, and of the
-    products with those weights. Shared KV counts once.
+    products with those weights. Shared KV counts once, and a recurrent state is read and written.
     """
     model = driver.model
     prompts = random_prompts([length] * batch, model.spec.vocab_size)
@@ -147,7 +152,7 @@ def decode(driver, limits, steps, batch, length, shared=0, adapter=None, runs=3)
     context = batch * (length + steps / 2 - shared) + math.ceil(batch / GROUP) * shared
     read = (head + common + experts * expert) * model.weights.dtype.itemsize
     ideal = limits.seconds(
-        read + context * model.cache_bytes_per_token,
+        read + context * model.cache_bytes_per_token + 2 * batch * model.side_row_bytes,
         2 * batch * (head + common + per_token * expert),
     )
     note = f"step {seconds * 1e3:.2f} ms, host {host_seconds * 1e3:.2f} ms"
@@ -165,7 +170,8 @@ def prefill(driver, limits, batch, length, runs=3):
         times.append(seconds_of(lambda: driver.generate(prompts, 1), model.kernels.device))
     _, common, expert = count_weights(model)
     weights = common + expert * (spec.experts.per_token if spec.experts else 0)
-    attention = length * sum(x.mixer.num_attention_heads * x.mixer.head_dim for x in spec.layers)
+    mixers = (layer.mixer for layer in spec.layers if isinstance(layer.mixer, AttentionSpec))
+    attention = length * sum(x.num_attention_heads * x.head_dim for x in mixers)
     seconds = statistics.median(times[1:])
     ideal = limits.seconds(0, 2 * batch * length * (weights + attention))
     return Speed(batch * length / seconds, ideal / seconds)

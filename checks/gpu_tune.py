@@ -26,7 +26,7 @@ from rollout.engine.execution.batch import BatchBuilder
 from rollout.engine.scheduling.plan import Chunk
 from rollout.kernels.interface import ExpertWeights, LayerCache, Matrix, Routing
 from rollout.kernels.triton import experts, tiles
-from rollout.kernels.triton.activation import gated_silu
+from rollout.kernels.triton.activation import activate
 from rollout.kernels.triton.attention import decode, prefill
 from rollout.kernels.triton.attention.sharing import find_tiles
 from rollout.kernels.triton.attention.softmax import Problem
@@ -131,7 +131,7 @@ def product_trial(bench, kind, rows, columns, tokens, splits, tiling):
 
     def multiply(x, weight):
         if tiling is None:
-            return gated_silu(F.linear(x, weight)) if kind == "gated" else F.linear(x, weight)
+            return activate(F.linear(x, weight)) if kind == "gated" else F.linear(x, weight)
         dtype = torch.float32 if kind == "logits" else DTYPE
         return matmul(x, weight, None, dtype, tiling, splits, kind == "gated")
 

@@ -13,7 +13,7 @@ os.environ.pop("TRITON_INTERPRET", None)
 import torch
 
 from checks.compiling import arguments_of, compile_all, compile_for, registers_and_spills
-from checks.shapes import LLAMA_8B, MEASURED
+from checks.shapes import LATER_FAMILIES, LLAMA_8B, MEASURED
 from rollout.engine.execution.runner import Runner
 from rollout.engine.process.startup import largest_step
 from rollout.kernels import choose_kernels
@@ -33,7 +33,7 @@ OTHER_MODELS = [
 ]
 SHOWN = ("SIZE", "GROUP", "TOKENS", "ROWS", "DEPTH", "TERMS", "HEADS", "WIDTH", "VOCABULARY")
 SHOWN_IF_SET = ("FOLDS", "GATED", "SPLITS", "bias", "key_norm", "gates")
-NEED_MATRIX_INSTRUCTIONS = ("prefill", "decode", "matmul", "expert_matmul", "lora")
+NEED_MATRIX_INSTRUCTIONS = ("prefill", "decode", "matmul", "expert_matmul", "head_matmul", "lora")
 
 
 def describe(launch):
@@ -61,6 +61,8 @@ def shipped(chip):
         for config in (*MEASURED.values(), *OTHER_MODELS):
             steps = [(3, 3), (64, 64), (256, 256), (3000, 3)]
             launches += launches_of(config, chip, is_exact, steps, layers=2)
+        for config in LATER_FAMILIES:
+            launches += launches_of(config, chip, is_exact, [(3, 3), (3000, 3)], layers=2)
     with recording(chip) as adapted:
         x, out = torch.empty(2, 8, 1024, dtype=torch.bfloat16, device=META)
         lora = LoraBatch(torch.empty(8, dtype=torch.int64, device=META), (32,), {})

@@ -42,6 +42,29 @@ QWEN3_30B_A3B = {
     "max_position_embeddings": 40960,
     "dtype": "bfloat16",
 }
+QWEN3_5_4B = {
+    "model_type": "qwen3_5_text",
+    "vocab_size": 248320,
+    "hidden_size": 2560,
+    "intermediate_size": 9216,
+    "num_hidden_layers": 32,
+    "max_position_embeddings": 40960,
+    "tie_word_embeddings": True,
+    "dtype": "bfloat16",
+}
+# Real heads, in few and narrow layers. What is left out is transformers' default.
+_SMALL = {"vocab_size": 4096, "hidden_size": 1024, "intermediate_size": 512, "dtype": "bfloat16"}
+_SMALL |= {"num_hidden_layers": 2, "max_position_embeddings": 8192}
+_EXPERTS = {"moe_intermediate_size": 256, "first_k_dense_replace": 1, "n_routed_experts": 32}
+LATER_FAMILIES = [
+    _SMALL | {"model_type": "qwen3_5_moe_text", "num_experts": 32, "full_attention_interval": 2},
+    _SMALL | _EXPERTS | {"model_type": "glm4_moe", "head_dim": 128, "use_qk_norm": True},
+    _SMALL
+    | _EXPERTS
+    | {"model_type": "deepseek_v3", "num_attention_heads": 32, "num_key_value_heads": 32},
+    _SMALL | {"model_type": "gpt_oss", "num_local_experts": 16},
+    _SMALL | {"model_type": "gemma3_text", "sliding_window": 128, "sliding_window_pattern": 2},
+]
 MEASURED = {"Qwen3-0.6B": QWEN3_06B, "Llama-3.1-8B": LLAMA_8B, "Qwen3-30B-A3B": QWEN3_30B_A3B}
 TOY = QWEN3_06B | {
     "vocab_size": 64,

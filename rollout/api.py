@@ -10,14 +10,15 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from msgspec.structs import asdict
 
-from rollout.data.prompts import Prompt, as_prompts
+from rollout.data.images import as_base64, split_with_images
+from rollout.data.prompts import Prompt, Row, as_prompt, for_template, listed_prompts, split_row
 from rollout.data.sample import Sample
 from rollout.errors import InvalidInput, Unavailable
 from rollout.frontend.frontend import Frontend
 from rollout.frontend.requests import LiveRequest
 from rollout.frontend.updates import UpdatePolicy
 from rollout.protocol.generation import PromptCall, SampleResult
-from rollout.protocol.messages import InFlight, Logprobs, Request
+from rollout.protocol.messages import ExpandedPrompt, InFlight, Logprobs, Request
 from rollout.protocol.sampling import Natural, SamplingParams, checked_params
 from rollout.protocol.settings import Settings
 from rollout.protocol.validation import convert
@@ -95,7 +96,7 @@ class Engine:
 
     def submit(
         self,
-        prompts: Prompt | Sequence[Prompt],
+        prompts: Prompt | Row | Sequence[Prompt | Row],
         params: SamplingParams | None = None,
         /,
         *,
@@ -108,16 +109,30 @@ class Engine:
         resumed = convert(resumed_tokens, Natural, "resumed_tokens")
         builder = self._frontend.builder
         logprobs = Logprobs(0 if score_prompt else None)
-        calls = (
-            PromptCall(builder.encode(prompt), params, logprobs, resumed_tokens=resumed)
-            for prompt in as_prompts(prompts)
-        )
-        requests = [request for call in calls for request in builder.requests(call)]
+        requests = []
+        for index, each in enumerate(listed_prompts(prompts)):
+            expanded = self._encode(each, f"prompts[{index}]")
+            call = PromptCall(expanded.prompt, params, logprobs, resumed_tokens=resumed)
+            requests += builder.requests(call, expanded)
         return self._start(generate_samples(self._frontend, requests))
+
+    def _encode(self, given: Any, field: str) -> ExpandedPrompt:
+        frontend = self._frontend
+        images: list[Any] = []
+        if frontend.model.spec.has_vision:
+            prompt, row, images = split_with_images(given)
+        else:
+            prompt, row = (
+                split_row(given) if isinstance(given, Mapping) else (as_prompt(given, field), {})
+            )
+        prepared = for_template(prompt, row, None, is_from_arrow=False)
+        if images:
+            return self._start(frontend.expand(prepared, as_base64(images))).result()
+        return ExpandedPrompt(frontend.builder.encode(prepared), [])
 
     def generate(
         self,
-        prompts: Prompt | Sequence[Prompt],
+        prompts: Prompt | Row | Sequence[Prompt | Row],
         params: SamplingParams | None = None,
         /,
         *,
@@ -125,7 +140,7 @@ class Engine:
         resumed_tokens: int = 0,
         **sampling: Any,
     ) -> list[Sample]:
-        """Sample `n` times from each prompt: a text, token ids or chat messages.
+        """Sample `n` times from each prompt: a text, token ids, chat messages or a data set's row.
 
         `sampling` are fields of `SamplingParams`. The result is flat, one prompt after another.
         """

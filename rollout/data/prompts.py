@@ -21,7 +21,7 @@ PROMPT_KEYS = ("prompt", "messages", "input_ids")
 _PART_TYPES = ("text", "input_text", "image", "image_url", "input_image", "input_audio", "file")
 
 
-def as_prompt(value: Any, field: str) -> Prompt:
+def as_prompt(value: Any, field: str, takes_placeholders: bool = False) -> Prompt:
     """Check a text, token ids (a list, an array or a tensor) or chat messages."""
     value = value.tolist() if hasattr(value, "tolist") else value
     if not isinstance(value, str | list | tuple):
@@ -32,13 +32,14 @@ def as_prompt(value: Any, field: str) -> Prompt:
         return value
     if not isinstance(value[0], Mapping):
         return convert(value, list[int], field)
-    return as_messages(value, field)
+    return as_messages(value, field, [""] if takes_placeholders else None)
 
 
 def as_messages(value: Any, field: str, images: list[str] | None = None) -> Messages:
     """Checked messages without nulls. Each one's content is a text, or a list of parts.
 
-    They may hold images only if there is a list of `images` to collect their sources in.
+    They may hold images only if there is a list of `images` to collect their sources in. If
+    that list has some already, a bare part of the type `image` stands for one of those.
     """
     if not value:
         raise InvalidInput(f"{field} is empty")
@@ -75,20 +76,33 @@ def _content(content: Any, field: str, images: list[str] | None) -> Any:
             source = convert(part.get("image_url"), dict[str, Any], field).get("url")
             images.append(convert(source, str, field))
             checked.append({"type": "image"})
+        elif images and part == {"type": "image"}:
+            checked.append(part)
         elif part.get("type") in ("text", "input_text") and isinstance(part.get("text"), str):
             checked.append({"type": "text", "text": part["text"]})
         else:
-            raise InvalidInput(f"{field}: only text parts are supported")
+            raise InvalidInput(
+                f"{field}: only text parts are supported, and images if the model has vision"
+            )
     return checked or ""
 
 
-def as_prompts(value: Any) -> list[Prompt]:
-    """One prompt or many."""
+def listed_prompts(value: Any) -> list[Any]:
+    """One prompt or row, or many. A message has a role, and a row has a prompt."""
     value = value.tolist() if hasattr(value, "tolist") else value
-    listed = [value] if isinstance(value, str) else list(value)
-    if listed and isinstance(listed[0], int | Mapping):
-        listed = [listed]
-    return [as_prompt(prompt, f"prompts[{index}]") for index, prompt in enumerate(listed)]
+    listed = [value] if isinstance(value, str | Mapping) else list(value)
+    first = listed[0] if listed else None
+    is_row = isinstance(first, Mapping) and any(find_column(first, key) for key in PROMPT_KEYS)
+    is_message = isinstance(first, Mapping) and (
+        not is_row or ("content" in first and "role" in first)
+    )
+    return [listed] if is_message or isinstance(first, int) else listed
+
+
+def as_prompts(value: Any) -> list[Prompt]:
+    return [
+        as_prompt(each, f"prompts[{index}]") for index, each in enumerate(listed_prompts(value))
+    ]
 
 
 def column_key(key: object) -> str:
@@ -102,7 +116,9 @@ def find_column(row: Mapping[str, Any], name: str) -> str | None:
     )
 
 
-def split_row(row: Any, prompt_key: str | None = None) -> tuple[Prompt, Row]:
+def split_row(
+    row: Any, prompt_key: str | None = None, takes_placeholders: bool = False
+) -> tuple[Prompt, Row]:
     """A row's prompt, and its other columns. A bare prompt is a row with no others."""
     if not isinstance(row, Mapping):
         return as_prompt(row, "the prompt"), {}
@@ -119,7 +135,7 @@ def split_row(row: Any, prompt_key: str | None = None) -> tuple[Prompt, Row]:
     if len(filled) > 1:
         raise InvalidInput(f"it has both {' and '.join(filled)}: choose one with --prompt-key")
     others = {key: value for key, value in row.items() if key not in present}
-    return as_prompt(row[filled[0]], filled[0]), others
+    return as_prompt(row[filled[0]], filled[0], takes_placeholders), others
 
 
 def for_template(

@@ -54,6 +54,8 @@ class StoredSample(Struct, frozen=True, kw_only=True):
     reward: float | None = None
     reward_parts: dict[str, float | None] = {}
     reward_figures: dict[str, float | str | None] = {}
+    episode: int | None = None  # of the group, if some episode has other than one plain line
+    episode_reward: float | None = None
     data: dict[str, Any]
     run: dict[str, Any] = {}  # all that decided the lines of `rollout run`
 

@@ -28,8 +28,9 @@ from rollout.frontend.updates import UpdatePolicy, Updates
 from rollout.protocol import commands, weight_commands
 from rollout.protocol.commands import Switched
 from rollout.protocol.constants import PAGE_SIZE
-from rollout.protocol.generation import Chat, Embeddings, GenerateCall
+from rollout.protocol.generation import Chat, Embeddings, GenerateCall, PromptCall
 from rollout.protocol.messages import DRAINING, ExpandedPrompt, MemoryTag, Status
+from rollout.protocol.sampling import SamplingParams
 from rollout.protocol.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -180,6 +181,11 @@ class Frontend:
             resumed = each.resumed_tokens
             expanded.append(await expand_images(ids, sources, resumed, self.engine, self.settings))
         return expanded
+
+    async def expand(self, prompt: str | list[int] | Chat, images: list[str]) -> ExpandedPrompt:
+        """One prompt's ids, with all the tokens of its images."""
+        call = GenerateCall([PromptCall(prompt, SamplingParams(), images=images)])
+        return (await self._encode(call, []))[0]
 
     async def submit(
         self, requests: list[LiveRequest], is_bounded: bool = False, with_resumed_text: bool = False

@@ -76,6 +76,9 @@ def _check_features(settings: Settings, spec: ModelSpec) -> None:
     refused["--enable-return-routed-experts"] = (
         settings.enable_return_routed_experts and not spec.experts
     )
+    refused["--max-mamba-cache-size"] = bool(
+        settings.max_mamba_cache_size and not spec.has_recurrent_state
+    )
     for flag in (flag for flag, applies in refused.items() if applies):
         raise InvalidInput(f"{flag} is not supported for {spec.model_type}")
 

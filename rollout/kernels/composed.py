@@ -8,7 +8,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from rollout.kernels.interface import ExpertWeights, Filters, LoraBatch, Matrix, Routing, Sampled
+from rollout.kernels.interface import Filters, LoraBatch, Matrix, Sampled
 
 
 class Parts(Protocol):
@@ -17,7 +17,7 @@ class Parts(Protocol):
     def grouped_linear(self, x: Tensor, matrix: Matrix, starts: Tensor, rows: int) -> Tensor:
         """`x[starts[g] : starts[g + 1]]` times the first `rows` rows of the matrix's group g."""
 
-    def gated_silu(self, gate_up: Tensor) -> Tensor: ...
+    def activate(self, gate_up: Tensor) -> Tensor: ...
 
     def log_softmax(self, logits: Tensor, temperatures: Tensor) -> Tensor: ...
 
@@ -26,32 +26,14 @@ class Parts(Protocol):
 
 
 def gated_linear(self: Parts, x: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
-    return self.gated_silu(self.linear(x, matrix, bias))
+    return self.activate(self.linear(x, matrix, bias))
 
 
-def route(self: Parts, x: Tensor, router: Matrix, per_token: int, normalises: bool) -> Routing:
-    ones = x.new_ones(len(x))
-    logprobs = self.log_softmax(self.linear(x, router), ones)
-    ranked = logprobs.sort(dim=1, descending=True, stable=True)
-    best, chosen = (each[:, :per_token].contiguous() for each in ranked)
-    if normalises:
-        best = self.log_softmax(best, ones)
-    return Routing(chosen.int(), best.double().exp().float())
-
-
-def mix_experts(
-    self: Parts, x: Tensor, weights: ExpertWeights, routing: Routing, as_terms: bool = False
-) -> Tensor:
-    (tokens, hidden) = x.shape
-    per_token = routing.experts.shape[1]
-    experts, order = routing.experts.flatten().sort(stable=True)  # each expert's tokens together
-    starts = torch.searchsorted(experts, torch.arange(weights.count + 1, device=x.device))
-    y = x.index_select(0, order // per_token)
-    y = self.gated_silu(self.grouped_linear(y, weights.gate_up, starts, 2 * weights.inner))
-    y = self.grouped_linear(y, weights.down, starts, hidden)
-    y = torch.empty_like(y).index_copy_(0, order, y).view(tokens, per_token, hidden)
-    first, *rest = (y * routing.gates[..., None]).unbind(1)
-    return sum(rest, first).contiguous()  # one by one, so that the order never varies
+def linear_by_head(self: Parts, x: Tensor, matrix: Matrix, rows: int) -> Tensor:
+    tokens, heads, _ = x.shape
+    starts = torch.arange(heads + 1, device=x.device) * tokens
+    out = self.grouped_linear(x.transpose(0, 1).flatten(0, 1).contiguous(), matrix, starts, rows)
+    return out.view(heads, tokens, rows).transpose(0, 1).contiguous()
 
 
 def add_lora(self: Parts, out: Tensor, x: Tensor, lora: LoraBatch, projection: int) -> None:

@@ -6,11 +6,13 @@ add the terms up. The bits are the same.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
+
+from rollout.protocol.model_spec import SILU, Activation, ExpertsSpec
 
 GROUP_ROWS = 32  # in a grouped matrix, each group begins at a multiple of this
 LORA_RANK_UNIT = 16  # ranks are padded with zeros to a multiple of this
@@ -34,6 +36,27 @@ class LayerCache:
 
 
 @dataclass(slots=True)
+class StateCache:
+    """One layer's recurrent states, in their kernels' layout. Both have a row for each state."""
+
+    inputs: Tensor  # the convolution's last three
+    matrices: Tensor  # float32, for each value head
+
+
+@dataclass(slots=True)
+class StateRuns:
+    """The tokens that each recurrent state goes through. All tensors are int64.
+
+    No run reads a row that another run of the step writes. Runs may be empty, and a graph's
+    padding belongs to none.
+    """
+
+    starts: Tensor  # [runs + 1], where each run's tokens begin
+    reads: Tensor  # [runs], the row that it starts from, or -1 for zeros
+    writes: Tensor  # [tokens], the row that gets the state after this token, or -1
+
+
+@dataclass(slots=True)
 class ForwardBatch:
     """The new tokens of several sequences, laid end to end. All tensors are int64."""
 
@@ -44,8 +67,37 @@ class ForwardBatch:
     slots: Tensor  # [tokens], its sequence's row in `page_table`
     kv_indices: Tensor  # [tokens], page * PAGE_SIZE + offset, where its key and value go
     starts: Tensor  # [sequences + 1], where each sequence's tokens begin
+    angle_rows: Tensor | None = None  # [tokens], in place of `positions` for the rotary table
+    runs: StateRuns | None = None
+    # Windowed layers may have a pool of their own: its page for each of the main pool's pages,
+    # and its `kv_indices`.
+    window_pages: Tensor | None = None
+    window_indices: Tensor | None = None
+    main_table: Tensor | None = None  # if `page_table` is the windowed layers'
     # What the attention kernels work out about the batch in its first layer, for the others.
     attention_tiles: dict[int, Any] = field(default_factory=dict, init=False)
+    _windowed: "ForwardBatch | None" = field(default=None, init=False)
+
+    @property
+    def rotary_positions(self) -> Tensor:
+        return self.positions if self.angle_rows is None else self.angle_rows
+
+    @property
+    def prefix_table(self) -> Tensor:
+        """The table in which sequences that share a page also share all pages before it."""
+        return self.page_table if self.main_table is None else self.main_table
+
+    def windowed(self) -> "ForwardBatch":
+        """The batch as windowed layers see it. Pages that lie before the window are leftovers."""
+        if self.window_pages is None or self.window_indices is None:
+            return self
+        self._windowed = self._windowed or replace(
+            self,
+            page_table=self.window_pages[self.page_table],
+            kv_indices=self.window_indices,
+            main_table=self.page_table,
+        )
+        return self._windowed
 
 
 @dataclass(slots=True)
@@ -91,6 +143,29 @@ class ExpertWeights:
     inner: int  # an expert's intermediate size
     gate_up: Matrix
     down: Matrix
+    activation: Activation = SILU
+    biases: tuple[Tensor, Tensor] | None = None  # float32 [experts, rows], for each matrix
+
+
+@dataclass(slots=True)
+class RouterWeights:
+    spec: ExpertsSpec
+    matrix: Matrix
+    bias: Tensor | None = None  # of the product
+    corrections: Tensor | None = None  # float32, for sigmoid routing: added only for the choice
+
+
+@dataclass(slots=True)
+class DeltaRule:
+    """A layer's gated delta rule. The tensors are float32."""
+
+    key_heads: int
+    key_size: int
+    value_heads: int
+    value_size: int
+    taps: Tensor  # [CONVOLUTION_TAPS, channels], the oldest input's first
+    log_rates: Tensor  # [value_heads], of the decay
+    step_biases: Tensor  # [value_heads]
 
 
 @dataclass(slots=True)
@@ -135,6 +210,7 @@ class DenseLayer:
     down: Projection
     angles: Tensor
     window: int
+    is_windowed: bool
     eps: float
 
 
@@ -159,22 +235,32 @@ class Kernels(Protocol):
 
     def new_cache(self, pages: int, kv_heads: int, head_size: int) -> LayerCache: ...
 
+    def new_latent_cache(self, pages: int, rank: int, turned: int) -> LayerCache: ...
+
+    def latent_bytes(self, rank: int, turned: int) -> int:
+        """What a token takes in such a cache."""
+
+    def new_states(self, rows: int, rule: DeltaRule) -> StateCache: ...
+
     def linear(
         self, x: Tensor, matrix: Matrix, bias: Tensor | None = None, as_terms: bool = False
     ) -> Tensor:
         """[tokens, columns] to [tokens, rows]."""
 
     def gated_linear(self, x: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
-        """`gated_silu` of `linear`."""
+        """`activate` of `linear`, with SiLU."""
 
     def logits(self, x: Tensor, matrix: Matrix) -> Tensor:
         """`linear` with a float32 result."""
 
+    def linear_by_head(self, x: Tensor, matrix: Matrix, rows: int) -> Tensor:
+        """[tokens, heads, columns] to [tokens, heads, rows], by a matrix with a group per head."""
+
     def add_lora(self, out: Tensor, x: Tensor, lora: LoraBatch, projection: int) -> None:
         """Add to each row of `out` what its adapter makes of that row of `x`."""
 
-    def route(self, x: Tensor, router: Matrix, per_token: int, normalises: bool) -> Routing:
-        """The likeliest experts by a softmax. If it `normalises`, their gates add up to 1."""
+    def route(self, x: Tensor, router: RouterWeights) -> Routing:
+        """Each token's best experts. In a tie, the one with the lower number is better."""
 
     def mix_experts(
         self, x: Tensor, weights: ExpertWeights, routing: Routing, as_terms: bool = False
@@ -194,8 +280,8 @@ class Kernels(Protocol):
     ) -> Tensor:
         """Normalise and rotate queries and keys, store keys and values, and return the queries.
 
-        qkv: [tokens, heads + 2 * kv_heads, head_size]. angles: [context, head_size], a
-        position's cosines and then its sines. Returns [tokens, heads, head_size].
+        qkv: [tokens, heads + 2 * kv_heads, head_size]. angles: [context, turned], a position's
+        cosines and then its sines, for a head's first features. Returns [tokens, heads, head_size].
         """
 
     def attend(
@@ -205,14 +291,37 @@ class Kernels(Protocol):
         batch: ForwardBatch,
         window: int,
         softcap: float = 0.0,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         """Causal attention over the last `window` cached tokens: [tokens, heads, head_size].
 
-        With a `softcap`, each score s becomes `softcap * tanh(s / softcap)`.
+        With a `softcap`, each score s becomes `softcap * tanh(s / softcap)`. `sinks` has one
+        more score for each head, in float32, which takes its share of the weight.
         """
 
-    def gated_silu(self, gate_up: Tensor) -> Tensor:
-        """[tokens, 2 * width] to [tokens, width]: SiLU of the first half times the second."""
+    def attend_to_latents(
+        self,
+        queries: Tensor,
+        latents: tuple[Tensor, Tensor],
+        cache: LayerCache,
+        batch: ForwardBatch,
+        scale: float,
+    ) -> Tensor:
+        """Store the latents, which are every head's keys, and attend: [tokens, heads, rank].
+
+        queries: [tokens, heads, rank + turned]. latents: [tokens, rank], which are also the
+        values, and [tokens, turned].
+        """
+
+    def gated_delta(self, x: Tensor, rule: DeltaRule, cache: StateCache, runs: StateRuns) -> Tensor:
+        """The convolution with SiLU, and then the recurrence: [tokens, value_heads, value_size].
+
+        A row of `x` begins with the channels: queries, keys and values. It ends with each value
+        head's strength of writing, and then each one's time step, before their activations.
+        """
+
+    def activate(self, gate_up: Tensor, activation: Activation = SILU) -> Tensor:
+        """[tokens, 2 * width] to [tokens, width]: the first half gates the second."""
 
     def fuse(self, layers: Sequence[DenseLayer]) -> FusedLayers | None:
         """A faster way to run these layers, if there is one. It gives the same bits."""

@@ -9,14 +9,21 @@ from torch import Tensor
 
 from rollout.kernels import composed
 from rollout.kernels.interface import (
+    DeltaRule,
     DenseLayer,
+    ExpertWeights,
     Filters,
     ForwardBatch,
     HeadNorm,
     LayerCache,
     Matrix,
+    RouterWeights,
+    Routing,
+    StateCache,
+    StateRuns,
 )
 from rollout.protocol.constants import PAGE_SIZE
+from rollout.protocol.model_spec import SILU, Activation
 
 QUERY_BLOCK = 256  # queries scored at once, which bounds the memory of a long prefill
 
@@ -27,8 +34,18 @@ def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 def _rotate(x: Tensor, angles: Tensor) -> Tensor:
     cos, sin = angles[:, None].chunk(2, -1)
-    low, high = x.chunk(2, -1)
-    return torch.cat([low * cos - high * sin, high * cos + low * sin], -1)
+    low, high = x[..., : angles.shape[1]].chunk(2, -1)
+    return torch.cat(
+        [low * cos - high * sin, high * cos + low * sin, x[..., angles.shape[1] :]], -1
+    )
+
+
+def _best(scores: Tensor, count: int) -> Tensor:
+    return scores.argsort(dim=-1, descending=True, stable=True)[:, :count]
+
+
+def _unit_length(x: Tensor) -> Tensor:
+    return x * torch.rsqrt(x.square().sum(-1, keepdim=True) + 1e-6)
 
 
 class ReferenceKernels:
@@ -38,8 +55,7 @@ class ReferenceKernels:
 
     gated_linear = composed.gated_linear
     add_lora = composed.add_lora
-    route = composed.route
-    mix_experts = composed.mix_experts
+    linear_by_head = composed.linear_by_head
     sample = composed.sample
 
     def __init__(self, device: torch.device) -> None:
@@ -58,6 +74,17 @@ class ReferenceKernels:
         keys = torch.empty(pages * PAGE_SIZE, kv_heads, head_size, device=self.device)
         return LayerCache(keys, torch.empty_like(keys))
 
+    def new_latent_cache(self, pages: int, rank: int, turned: int) -> LayerCache:
+        keys = torch.empty(pages * PAGE_SIZE, 1, rank + turned, device=self.device)
+        return LayerCache(keys, keys[..., :rank].clone())
+
+    def latent_bytes(self, rank: int, turned: int) -> int:
+        return 4 * (2 * rank + turned)
+
+    def new_states(self, rows: int, rule: DeltaRule) -> StateCache:
+        shapes = rule.taps[1:].shape, (rule.value_heads, rule.key_size, rule.value_size)
+        return StateCache(*(torch.empty(rows, *shape, device=self.device) for shape in shapes))
+
     def linear(
         self, x: Tensor, matrix: Matrix, bias: Tensor | None = None, as_terms: bool = False
     ) -> Tensor:
@@ -71,6 +98,38 @@ class ReferenceKernels:
             x.split(starts.diff().tolist()), matrix.data.chunk(len(starts) - 1), strict=True
         )
         return torch.cat([F.linear(own, weight[:rows].float()) for own, weight in groups])
+
+    def route(self, x: Tensor, router: RouterWeights) -> Routing:
+        spec, logits = router.spec, self.linear(x, router.matrix, router.bias)
+        merits = weights = logits.sigmoid() if spec.sigmoid else logits.softmax(-1)
+        if spec.sigmoid and router.corrections is not None:
+            groups = (weights + router.corrections).view(len(x), spec.sigmoid.n_group, -1)
+            kept = _best(groups.topk(2).values.sum(-1), spec.sigmoid.topk_group)
+            penalties = torch.full_like(groups[..., 0], -torch.inf).scatter(1, kept, 0)
+            merits = (groups + penalties[..., None]).flatten(1)
+        chosen = _best(merits, spec.per_token)
+        gates = weights.gather(1, chosen)
+        gates = gates / (gates.sum(-1, keepdim=True) + 1e-20) if spec.normalises else gates
+        return Routing(
+            chosen.int(), gates * (spec.sigmoid.routed_scaling_factor if spec.sigmoid else 1)
+        )
+
+    def mix_experts(
+        self, x: Tensor, weights: ExpertWeights, routing: Routing, as_terms: bool = False
+    ) -> Tensor:
+        gate_up, down = (each.data.chunk(weights.count) for each in (weights.gate_up, weights.down))
+        out = torch.zeros_like(x)
+        for expert in routing.experts.unique().tolist():
+            tokens, choices = (routing.experts == expert).nonzero().T
+            first, second = (
+                (each[expert] for each in weights.biases) if weights.biases else (None, None)
+            )
+            y = F.linear(x[tokens], gate_up[expert][: 2 * weights.inner].float(), first)
+            y = F.linear(
+                self.activate(y, weights.activation), down[expert][: x.shape[1]].float(), second
+            )
+            out[tokens] += y * routing.gates[tokens, choices, None]
+        return out
 
     def add_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
         return _rms_norm(residual.add_(x), weight, eps)
@@ -88,9 +147,9 @@ class ReferenceKernels:
         if norm is not None:
             queries = _rms_norm(queries, norm.query, norm.eps)
             keys = _rms_norm(keys, norm.key, norm.eps)
-        cache.keys[batch.kv_indices] = _rotate(keys, angles[batch.positions])
+        cache.keys[batch.kv_indices] = _rotate(keys, angles[batch.rotary_positions])
         cache.values[batch.kv_indices] = values
-        return _rotate(queries, angles[batch.positions])
+        return _rotate(queries, angles[batch.rotary_positions])
 
     def attend(
         self,
@@ -99,13 +158,15 @@ class ReferenceKernels:
         batch: ForwardBatch,
         window: int,
         softcap: float = 0.0,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         group = queries.shape[1] // cache.keys.shape[1]
-        output = torch.empty_like(queries)
+        output = queries.new_empty(*queries.shape[:2], cache.values.shape[2])
         starts = batch.starts.tolist()
         for start, end in itertools.pairwise(starts):
             pages = batch.page_table[batch.slots[start]]
             seen = torch.arange(int(batch.positions[end - 1]) + 1, device=self.device)
+            seen = seen[max(int(batch.positions[start]) + 1 - window, 0) :]
             kv_indices = pages[seen // PAGE_SIZE] * PAGE_SIZE + seen % PAGE_SIZE
             keys = cache.keys[kv_indices].repeat_interleave(group, 1)
             values = cache.values[kv_indices].repeat_interleave(group, 1)
@@ -115,11 +176,62 @@ class ReferenceKernels:
                 scores = (scores / softcap).tanh() * softcap if softcap else scores
                 distance = batch.positions[rows, None] - seen
                 scores.masked_fill_((distance < 0) | (distance >= window), -torch.inf)
-                output[rows] = torch.einsum("hqk,khd->qhd", scores.softmax(-1), values)
+                if sinks is not None:
+                    scores = torch.cat(
+                        [scores, sinks[:, None, None].expand_as(scores[..., :1])], -1
+                    )
+                weights = scores.softmax(-1)[..., : len(seen)]
+                output[rows] = torch.einsum("hqk,khd->qhd", weights, values)
         return output
 
-    def gated_silu(self, gate_up: Tensor) -> Tensor:
+    def attend_to_latents(
+        self,
+        queries: Tensor,
+        latents: tuple[Tensor, Tensor],
+        cache: LayerCache,
+        batch: ForwardBatch,
+        scale: float,
+    ) -> Tensor:
+        cache.keys[batch.kv_indices, 0] = torch.cat(latents, 1)
+        cache.values[batch.kv_indices, 0] = latents[0]
+        return self.attend(queries * scale * queries.shape[2] ** 0.5, cache, batch, 2**31)
+
+    def gated_delta(self, x: Tensor, rule: DeltaRule, cache: StateCache, runs: StateRuns) -> Tensor:
+        heads, keys = rule.value_heads, rule.key_heads * rule.key_size
+        strengths = x[:, -2 * heads : -heads].sigmoid()
+        decays = (-rule.log_rates.exp() * F.softplus(x[:, -heads:] + rule.step_biases)).exp()
+        out = x.new_zeros(len(x), heads, rule.value_size)
+        for row, span in zip(runs.reads, itertools.pairwise(runs.starts.tolist()), strict=True):
+            stores = cache.inputs, cache.matrices
+            inputs, state = (
+                each[row] if row >= 0 else torch.zeros_like(each[0]) for each in stores
+            )
+            for token in range(*span):
+                inputs = torch.cat([inputs[-3:], x[token, None, : inputs.shape[1]]])
+                mixed = F.silu((inputs * rule.taps).sum(0))
+                both = _unit_length(mixed[: 2 * keys].view(2, rule.key_heads, 1, -1))
+                query, key = both.repeat_interleave(heads // rule.key_heads, 1)  # [heads, 1, size]
+                state = state * decays[token, :, None, None]
+                change = mixed[2 * keys :].view(heads, 1, -1) - key @ state
+                state = state + key.mT * change * strengths[token, :, None, None]
+                out[token] = (query @ state)[:, 0] / rule.key_size**0.5
+                if (target := runs.writes[token]) >= 0:
+                    cache.inputs[target], cache.matrices[target] = inputs[1:], state
+        return out
+
+    def activate(self, gate_up: Tensor, activation: Activation = SILU) -> Tensor:
         gate, up = gate_up.chunk(2, -1)
+        match activation.kind:
+            case "clamped":
+                gate, up = (
+                    gate.clamp(max=activation.limit),
+                    up.clamp(-activation.limit, activation.limit),
+                )
+                return gate * (gate * activation.alpha).sigmoid() * (up + 1)
+            case "gelu":
+                return F.gelu(gate, approximate="tanh") * up
+            case "sigmoid":
+                return gate.sigmoid() * up
         return F.silu(gate) * up
 
     def fuse(self, layers: Sequence[DenseLayer]) -> None:

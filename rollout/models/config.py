@@ -6,8 +6,10 @@ from typing import Any
 import msgspec
 
 from rollout.errors import InvalidInput
+from rollout.models import families
 from rollout.models.families import FAMILIES, other
-from rollout.models.families.common import parse_config, unsupported
+from rollout.models.families.common import parse_config, shaping_keys, unsupported
+from rollout.models.families.towers import tower
 from rollout.protocol.model_spec import DecoderSpec, ModelSpec, Rotary, TransformersSpec
 from rollout.protocol.validation import convert, without_nulls
 
@@ -19,10 +21,9 @@ DTYPES = ("bfloat16", "float16", "float32")
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "is_causal": (True,),
     "is_encoder_decoder": (False,),
-    "quantization_config": (),
-    "compression_config": (),
     "per_layer_config": ({},),
 }
+_QUANTISED = ("quantization_config", "compression_config")
 # Keys that matter in some families. In one of ours whose config class lacks them, transformers
 # does not read them, so a trainer's model is the same without them.
 _STRAY = (
@@ -32,6 +33,9 @@ _STRAY = (
     *("attn_logit_softcapping", "final_logit_softcapping", "partial_rotary_factor"),
 )
 _CLASSIFIER = "ForSequenceClassification"
+_ROTARY_KEYS = {"rope_scaling", "rope_parameters", "rope_theta"}
+_GRID_KEYS = ("mrope_section", "mrope_interleaved")
+_NOT_OF_THE_SCALING = ("rope_theta", "partial_rotary_factor", *_GRID_KEYS)
 # transformers derives `layer_types` from these.
 _SHAPE_LAYER_TYPES = {"num_hidden_layers", "use_sliding_window", "max_window_layers"}
 
@@ -45,26 +49,37 @@ def _rotary_of(config: dict[str, Any]) -> dict[str, Any]:
 def _override(raw: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
     """Merge, so that an override wins whichever of transformers' two spellings the file uses."""
     merged = raw | overrides
+    if isinstance(text := raw.get("text_config"), dict):
+        inner = convert(overrides.get("text_config", {}), dict[str, Any], "text_config")
+        return merged | {"text_config": _override(text, inner) if inner else text}
     if _SHAPE_LAYER_TYPES & overrides.keys() and "layer_types" not in overrides:
         merged.pop("layer_types", None)
     if "torch_dtype" in overrides:
         merged["dtype"] = overrides["torch_dtype"]
     rotary = _rotary_of(raw)
+    if raw.get("model_type") not in families.FIRST_FAMILIES and not overrides.keys() & _ROTARY_KEYS:
+        return merged  # some have a default of their own, or one for each kind of layer
+    if raw.get("model_type") == "gemma3_text":
+        return merged
     if overrides.keys() & {"rope_scaling", "rope_parameters"}:
-        rotary = without_nulls({"rope_theta": rotary.get("rope_theta")})
+        rotary = {key: value for key, value in rotary.items() if key in _NOT_OF_THE_SCALING}
     merged.pop("rope_scaling", None)
     merged.pop("rope_theta", None)
     return merged | {"rope_parameters": rotary | _rotary_of(overrides)}
 
 
 def _refuse_unimplemented(raw: dict[str, Any]) -> None:
+    for key in (key for key in _QUANTISED if raw.get(key) is not None):
+        raise InvalidInput(
+            f"the checkpoint is quantised ({key} = {raw[key]!r:.100}), which is not supported. "
+            "Use a bfloat16 one: load it in transformers with dequantize=True in its "
+            "quantization config, and call save_pretrained"
+        )
     for key, neutral in _NEUTRAL.items():
         if raw.get(key) is not None and raw[key] not in neutral:
             raise unsupported(key, raw[key])
-    if not all(
-        str(name).endswith(("ForCausalLM", "Model", _CLASSIFIER))
-        for name in raw.get("architectures") or []
-    ):
+    kinds = ("ForCausalLM", "ForConditionalGeneration", "Model", _CLASSIFIER)
+    if not all(str(name).endswith(kinds) for name in raw.get("architectures") or []):
         raise unsupported("architectures", raw["architectures"], "; it needs a causal model")
 
 
@@ -72,30 +87,56 @@ def _check_unread(merged: dict[str, Any], raw: dict[str, Any], overrides: dict[s
     """A key without effect is an error in an override, and earns a warning in the file."""
     family = merged["model_type"]
     defaults = parse_config({"model_type": family})
-    known = {*raw, *_NEUTRAL, *_STRAY, *defaults.to_dict(), "hidden_act", "head_dim", "torch_dtype"}
-    for key in overrides.keys() - known - {"rope_scaling", "rope_theta"}:
+    known = {*raw, *_NEUTRAL, *_QUANTISED, *defaults.to_dict(), "torch_dtype"}
+    if "text_config" in merged and family in families.VISION_FAMILIES:
+        for key in overrides.keys() - known:
+            raise InvalidInput(f"json_model_override_args: put {key!r} under text_config")
+        return _check_unread(
+            {"model_type": defaults.text_config.model_type} | merged["text_config"],
+            raw.get("text_config") or {},
+            overrides.get("text_config", {}),
+        )
+    defaults = defaults.get_text_config()
+    known |= {*_STRAY, *_ROTARY_KEYS, *defaults.to_dict(), "hidden_act", "head_dim"}
+    for key in overrides.keys() - known:
         raise InvalidInput(f"json_model_override_args: {family} has no config key {key!r}")
     unread = [key for key in _STRAY if merged.get(key) and not hasattr(defaults, key)]
-    if merged.get("partial_rotary_factor") == 1:
+    if merged.get("partial_rotary_factor") == 1 and "partial_rotary_factor" in unread:
         unread.remove("partial_rotary_factor")
-    if "long_factor" not in merged["rope_parameters"]:  # longrope has keys of its own
-        unread += merged["rope_parameters"].keys() - {"type", *Rotary.__struct_fields__}
+    if "long_factor" not in (rotary := _rotary_of(merged)):  # longrope has keys of its own
+        read = {"type", *_GRID_KEYS, *Rotary.__struct_fields__}
+        unread += [key for key in rotary.keys() - read if not key.endswith("_attention")]
     for key in unread:
         if key in overrides or key in _rotary_of(overrides):
             raise InvalidInput(f"json_model_override_args: {key!r} has no effect on {family}")
         log.warning("the config's %s has no effect on %s, as in transformers", key, family)
 
 
-def _fits_our_decoder(config: Any) -> bool:
-    rope_type = config.rope_parameters["rope_type"]
-    if config.hidden_act in ("silu", "swish") and rope_type not in ("dynamic", "longrope"):
-        return True
-    log.warning(
-        "our decoder lacks hidden_act %s with rope_type %s, so transformers runs this model",
-        config.hidden_act,
-        rope_type,
-    )
-    return False
+def _lacks_activation(config: Any) -> str | None:
+    return None if config.hidden_act in ("silu", "swish") else "hidden_act"
+
+
+def _fits_our_decoder(family: str, config: Any) -> bool:
+    key = getattr(FAMILIES[family], "lacks", _lacks_activation)(config)
+    rotaries = [config.rope_parameters, *config.rope_parameters.values()]  # or by kind of layer
+    if any(isinstance(x, dict) and x.get("rope_type") in ("dynamic", "longrope") for x in rotaries):
+        key = "rope_parameters"
+    if key and family not in families.WITH_A_FALLBACK:
+        raise unsupported(key, getattr(config, key), f" for {family}")
+    if key:
+        log.warning("our decoder lacks %s %s, so transformers runs it", key, getattr(config, key))
+    return key is None
+
+
+def _decoder(family: str, raw: dict[str, Any], config: Any) -> DecoderSpec:
+    module, text = FAMILIES[family], config.get_text_config()
+    layers = [module.layer(text, index) for index in range(text.num_hidden_layers)]
+    options = module.whole_model(text) if hasattr(module, "whole_model") else {}
+    if family not in families.FIRST_FAMILIES:
+        options["shaping_keys"] = shaping_keys(text)
+    if family in families.VISION_FAMILIES:
+        options["tower"] = tower(raw, text, layers)
+    return DecoderSpec(layers, text.rms_norm_eps, bool(config.tie_word_embeddings), **options)
 
 
 def _context_length(config: Any) -> int:
@@ -123,6 +164,8 @@ def read_spec(
     raw: dict[str, Any], generation: dict[str, Any], overrides: dict[str, Any]
 ) -> ModelSpec:
     """Interpret config.json and generation_config.json, with transformers' defaults."""
+    if str(raw.get("model_type")) in families.ALIASES:
+        raw = raw | {"model_type": families.ALIASES[raw["model_type"]]}
     family: Any = (raw | overrides).get("model_type")
     is_ours = family in list(FAMILIES)  # it may be of any type
     merged = _override(raw, overrides) if is_ours else raw | overrides
@@ -132,18 +175,19 @@ def read_spec(
         is_ours = False
     dtype = merged.pop("dtype", None) or merged.get("torch_dtype")
     merged.pop("torch_dtype", None)
+    if is_ours and not dtype and family not in families.WITH_A_FALLBACK:
+        dtype = convert(merged.get("text_config") or {}, dict[str, Any], "text_config").get("dtype")
     if is_ours:
         _refuse_unimplemented(merged)
         _check_unread(merged, raw, overrides)
-        text = config = parse_config(merged)
-        is_ours = _fits_our_decoder(config)
+        config = parse_config(merged)
+        is_ours = _fits_our_decoder(family, config.get_text_config())
     network: DecoderSpec | TransformersSpec
     if is_ours:
-        layers = [FAMILIES[family].layer(config, i) for i in range(config.num_hidden_layers)]
-        network = DecoderSpec(layers, config.rms_norm_eps, bool(config.tie_word_embeddings))
+        network = _decoder(family, merged, config)
     else:
         config, network = other.read_network(merged)
-        text = config.get_text_config()
+    text = config.get_text_config()
 
     if "AutoModelForCausalLM" in (merged.get("auto_map") or {}):
         log.warning("the code in the config's auto_map is never run: this is a plain %s", family)
@@ -164,7 +208,7 @@ def read_spec(
         network=network,
         task="classify" if is_classifier else "generate",
         num_labels=config.num_labels if is_classifier else 0,
-        pad_token_id=config.pad_token_id if is_classifier else None,
+        pad_token_id=text.pad_token_id if is_classifier else None,
     )
     # The round trip validates every field, which a struct's constructor does not do.
     return convert(msgspec.to_builtins(spec), ModelSpec, "the model's config")

@@ -1,11 +1,11 @@
 """What the engine asks of a model. `decoder.py` and `transformers_backend.py` implement it."""
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 from torch import Tensor
 
-from rollout.kernels.interface import ForwardBatch, Kernels, LayerCache, LoraBatch
+from rollout.kernels.interface import ForwardBatch, Kernels, LoraBatch
 from rollout.models.shards import TensorParallel
 from rollout.models.weights import LiveWeights
 from rollout.protocol.model_spec import ModelSpec
@@ -15,13 +15,20 @@ from rollout.protocol.model_spec import ModelSpec
 class InputEmbeddings:
     """What takes the place of some tokens' embeddings: an image's features, or a caller's own."""
 
-    replacements: list[tuple[Tensor, Tensor]]  # rows of the batch, and their [rows, hidden] values
+    # Rows of the batch, and their [rows, depth, hidden] values. The first are the embeddings.
+    # Qwen3-VL has more, which are added to the results of the first layers.
+    replacements: list[tuple[Tensor, Tensor]]
     positions: Tensor | None  # [3, tokens]: time, height and width, where images lie on a grid
 
     def replace_rows(self, x: Tensor) -> Tensor:
         for rows, values in self.replacements:
-            x = x.index_copy(0, rows, values.to(x.dtype))
+            x = x.index_copy(0, rows, values[:, 0].to(x.dtype))
         return x
+
+    def add_after_layer(self, layer: int, residual: Tensor) -> None:
+        for rows, values in self.replacements:
+            if layer + 1 < values.shape[1]:
+                residual.index_add_(0, rows, values[:, layer + 1].to(residual.dtype))
 
 
 class Model(Protocol):
@@ -37,12 +44,17 @@ class Model(Protocol):
     @property
     def cache_bytes_per_token(self) -> int: ...
 
-    def new_caches(self, pages: int) -> list[LayerCache]: ...
+    @property
+    def side_row_bytes(self) -> int:
+        """Of one recurrent state, or of a page of the windowed layers, which tokens count too."""
+
+    def new_caches(self, pages: int, side_rows: int = 0) -> list[Any]:
+        """Each layer's. Without `side_rows`, windowed layers have `pages` as the others do."""
 
     def forward(
         self,
         batch: ForwardBatch,
-        caches: list[LayerCache],
+        caches: list[Any],
         inputs: InputEmbeddings | None = None,
         lora: LoraBatch | None = None,
     ) -> Tensor:

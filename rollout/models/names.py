@@ -8,10 +8,17 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from rollout.protocol.model_spec import Naming
+
 _FUSED = re.compile(r"(.*\.experts)\.(gate_up_proj|down_proj)")
 HEAD = "lm_head.weight"
 # A model that was saved without a head lacks this prefix: a (regex, replacement) pair.
 HEADLESS = r"^(?=embed_tokens|layers|norm)", "model."
+# The text part of a model with a vision tower has a longer prefix than it has alone.
+TEXT_PREFIX = r"^model\.(language_model\.)?(?=embed_tokens|layers|norm)"
+TOWER = "model.visual."
+# A buffer that trainers change. It stays float32, since rounding it would choose other experts.
+ROUTER_BIAS = "e_score_correction_bias"
 _MIXTRAL = {"block_sparse_moe": "mlp", "w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 
 
@@ -23,7 +30,7 @@ def expert_names(fused_name: str, expert: int) -> list[str]:
     return [f"{fused[1]}.{expert}.{part}.weight" for part in parts]
 
 
-def canonical(name: str, tensor: Any) -> Iterator[tuple[str, Any]]:
+def canonical(name: str, tensor: Any, keeps_fused: bool = False) -> Iterator[tuple[str, Any]]:
     """The tensor under its usual name. A live model's fused experts come apart, as views."""
     if ".block_sparse_moe." in name:
         name = ".".join(_MIXTRAL.get(part, part) for part in name.split("."))
@@ -34,9 +41,16 @@ def canonical(name: str, tensor: Any) -> Iterator[tuple[str, Any]]:
     for expert in range(experts):
         own = tensor[slice(expert, expert + 1), slice(0, rows), slice(0, columns)][0]
         names = expert_names(name, expert)
+        if keeps_fused:
+            names = [_FUSED.sub(rf"\1.{expert}.\2", name)]
         yield from zip(names, own.chunk(len(names)), strict=False)
 
 
-def without_head(name: str) -> str | None:
-    """The name on a server that does not generate, or None if it has no use for the tensor."""
-    return None if name == HEAD else re.sub(*HEADLESS, name)
+def served_name(name: str, naming: Naming) -> str | None:
+    """A trainer's name for a tensor as the server's, or None if the server has no use for it."""
+    if naming.text_prefix is None:
+        return name
+    if (name == HEAD and not naming.has_head) or (name.startswith(TOWER) and not naming.has_tower):
+        return None
+    name = name if naming.has_head else re.sub(*HEADLESS, name)
+    return re.sub(TEXT_PREFIX, naming.text_prefix, name)

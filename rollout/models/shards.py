@@ -9,20 +9,34 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Shard:
-    """A rank's range within a dimension of `total`."""
+    """A rank's part of a dimension of `total`. Only rows ever have several ranges."""
 
     total: int
-    start: int
-    size: int
-    is_first_copy: bool = False  # the range is less than the whole, and no lower rank has it
+    ranges: tuple[slice, ...]
+    is_first_copy: bool = False  # it is less than the whole, and no lower rank has it
 
     @property
-    def slice(self) -> slice:
-        return slice(self.start, self.start + self.size)
+    def start(self) -> int:
+        return self.ranges[0].start
+
+    @property
+    def size(self) -> int:
+        return sum(each.stop - each.start for each in self.ranges)
 
 
 def whole(total: int) -> Shard:
-    return Shard(total, 0, total)
+    return Shard(total, (slice(0, total),))
+
+
+def end_to_end(*parts: Shard) -> Shard:
+    """For a tensor that holds several projections, of each of which a rank has a shard."""
+    total = 0
+    ranges = []
+    for part in parts:
+        ranges += [slice(total + each.start, total + each.stop) for each in part.ranges]
+        total += part.total
+    is_whole = all(part.size == part.total for part in parts)
+    return whole(total) if is_whole else Shard(total, tuple(ranges), parts[0].is_first_copy)
 
 
 @dataclass(frozen=True)
@@ -37,8 +51,8 @@ class TensorParallel:
         copies = max(self.size // units, 1)
         each = -(-units // self.size)
         start = self.rank // copies * each
-        size = min(each, units - start)
-        return Shard(units * unit, start * unit, size * unit, self.rank % copies == 0)
+        own = slice(start * unit, min(start + each, units) * unit)
+        return Shard(units * unit, (own,), self.rank % copies == 0)
 
     def _all_gather(self, x: Tensor) -> list[Tensor]:
         parts = [torch.empty_like(x) for _ in range(self.size)]

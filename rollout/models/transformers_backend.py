@@ -85,7 +85,7 @@ def _attention(
     )
     # The model has rotated already, so the kernel gets one position, with cosines of 1.
     no_rotation = (torch.arange(size, device=qkv.device) < size // 2).float()[None]
-    at_position_zero = replace(batch, positions=torch.zeros_like(batch.positions))
+    at_position_zero = replace(batch, angle_rows=torch.zeros_like(batch.positions))
     queries = kernels.rotate_and_cache(qkv, no_rotation, None, cache, at_position_zero)
     window = options.get("sliding_window") or state.model.spec.context_length
     state.model.windows.add(options.get("sliding_window"))
@@ -123,6 +123,7 @@ def _probe_batch(tokens: Tensor, start: int) -> ForwardBatch:
 class TransformersModel:
     parallel = TensorParallel()
     routes: Tensor | None = None
+    side_row_bytes = 0
 
     def __init__(self, spec: ModelSpec, kernels: Kernels) -> None:
         assert isinstance(spec.network, TransformersSpec)
@@ -203,7 +204,7 @@ class TransformersModel:
             * self.kernels.cache_dtype.itemsize
         )
 
-    def new_caches(self, pages: int) -> list[LayerCache]:
+    def new_caches(self, pages: int, side_rows: int = 0) -> list[LayerCache]:
         return [self.kernels.new_cache(pages, heads, size) for heads, size in self.layouts]
 
     def forward(
@@ -215,7 +216,7 @@ class TransformersModel:
     ) -> Tensor:
         assert lora is None, "the front end refuses adapters for these models"
         x = self.network.get_input_embeddings()(batch.tokens)
-        positions = batch.positions[None]
+        positions = batch.rotary_positions[None]
         if inputs:
             x = inputs.replace_rows(x)
             positions = positions if inputs.positions is None else inputs.positions[:, None]
@@ -234,6 +235,9 @@ class TransformersModel:
         )
         cap = getattr(config, "final_logit_softcapping", None)
         return (logits / cap).tanh() * cap if cap else logits
+
+    def image_features(self, inputs: dict[str, Tensor]) -> list[Tensor]:
+        return list(self.network.model.get_image_features(**inputs).pooler_output)
 
     def pool(self, hidden: Tensor) -> Tensor:
         return hidden

@@ -1,19 +1,26 @@
-"""Images for SmolVLM and Qwen2.5-VL: their tokens, off the step loop, and their features."""
+"""A prompt's images: their tokens, which are found off the step loop, and their features."""
 
 import functools
 import io
+import json
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import PIL.Image
 import PIL.ImageOps
+import torch
 from torch import Tensor
-from transformers import AutoProcessor
+from transformers import AutoModel, AutoProcessor
+from transformers.initialization import no_init_weights
 
 from rollout.errors import InvalidInput
-from rollout.models.transformers_backend import TransformersModel
+from rollout.models.families.common import parse_config
+from rollout.models.interface import Model
+from rollout.models.names import TOWER
 from rollout.protocol.messages import ExpandedPrompt, Image
+from rollout.protocol.model_spec import DecoderSpec
 from rollout.protocol.settings import Settings
 
 PREPARED_BYTES = 2 * 2**30
@@ -31,25 +38,63 @@ class _Prepared:
         return sum(tensor.nbytes for tensor in self.inputs.values())
 
 
+# From what an image processor gives for one image to its embeddings, and those for later layers.
+Encoder = Callable[[dict[str, Tensor]], list[Tensor]]
+
+
+def _config_of(model: Model) -> Any:
+    network = model.spec.network
+    source: Any = network.tower if isinstance(network, DecoderSpec) else network
+    return parse_config(json.loads(source.config))
+
+
+def add_tower(model: Model) -> Encoder:
+    """Give our decoder transformers' vision tower, before any weights are loaded."""
+    config = _config_of(model).vision_config
+    if model.spec.model_type == "qwen2_5_vl":  # which no auto class knows
+        from transformers.models.qwen2_5_vl import modeling_qwen2_5_vl
+
+        build: Any = modeling_qwen2_5_vl.Qwen2_5_VisionTransformerPretrainedModel._from_config
+    else:
+        build = AutoModel.from_config
+    with no_init_weights(), model.kernels.device:
+        tower = build(config, dtype=model.kernels.activation_dtype).eval().requires_grad_(False)
+    model.weights.adopt_tower(tower, TOWER)
+    model.weights.renames.append((r"^visual\.", TOWER))
+
+    def encode(inputs: dict[str, Tensor]) -> list[Tensor]:
+        made = tower(inputs["pixel_values"].to(tower.dtype), grid_thw=inputs["image_grid_thw"])
+        return [made.pooler_output, *(getattr(made, "deepstack_features", None) or ())]
+
+    return encode
+
+
 class Vision:
-    def __init__(self, model: TransformersModel, settings: Settings) -> None:
-        location = settings.tokenizer_path or settings.model_path
-        self._network = model.network
+    def __init__(self, model: Model, encode: Encoder, settings: Settings) -> None:
+        self._encode = encode
+        self._settings = settings
         self._most_pixels = settings.max_image_pixels
-        self._device, self._placeholder = model.kernels.device, model.network.config.image_token_id
-        self._has_grid = model.spec.model_type == "qwen2_5_vl"
+        self._device = model.kernels.device
+        self._placeholder = _config_of(model).image_token_id
+        self._has_grid = model.spec.model_type != "idefics3"
+        self._cache: dict[bytes, _Prepared] = {}  # the least recently used first
+        self._lock = threading.Lock()
+        self.features = functools.lru_cache(64)(self._features)  # to be cleared at a switch
+
+    @functools.cached_property
+    def _processor(self) -> Any:
+        """Only the first image needs it. A trainer on text saves its checkpoints without one."""
+        settings = self._settings
+        location = settings.tokenizer_path or settings.model_path
         loader: Any = AutoProcessor
         if self._has_grid:  # its whole processor would also need one for videos
             from transformers.models.auto.image_processing_auto import AutoImageProcessor as loader
         try:
-            self._processor = loader.from_pretrained(
+            return loader.from_pretrained(
                 location, revision=settings.revision, trust_remote_code=False
             )
         except Exception as error:  # it raises many kinds
             raise InvalidInput(f"no image processor in {location!r}: {error}") from None
-        self._cache: dict[bytes, _Prepared] = {}  # the least recently used first
-        self._lock = threading.Lock()
-        self.features = functools.lru_cache(64)(self._features)  # to be cleared at a switch
 
     def _prepared(self, data: bytes) -> _Prepared:
         """Kept from a request's arrival to its prefill, so that the step loop need not do it."""
@@ -68,11 +113,12 @@ class Vision:
         return PIL.ImageOps.exif_transpose(image).convert("RGB")
 
     def _prepare(self, data: bytes) -> _Prepared:
+        processor = self._processor
         try:
             options: dict[str, Any] = {"images": [self._open(data)], "return_tensors": "pt"}
             if not self._has_grid:
-                options |= {"text": self._processor.image_token, "add_special_tokens": False}
-            made = self._processor(**options)
+                options |= {"text": processor.image_token, "add_special_tokens": False}
+            made = processor(**options)
         except Exception as error:  # damaged files raise many kinds
             raise InvalidInput(
                 f"image_data: cannot use the picture ({', '.join(FORMATS)}): {error}"
@@ -80,15 +126,15 @@ class Vision:
         inputs = {k: v for k, v in made.items() if k.startswith(("pixel_", "image_grid"))}
         if not self._has_grid:
             return _Prepared(made["input_ids"][0].tolist(), inputs, 0)
-        _, rows, columns = (inputs["image_grid_thw"][0] // self._processor.merge_size).tolist()
+        _, rows, columns = (inputs["image_grid_thw"][0] // processor.merge_size).tolist()
         return _Prepared([self._placeholder] * (rows * columns), inputs, columns)
 
     def _features(self, data: bytes) -> Tensor:
+        """[tokens, depth, hidden], as `InputEmbeddings` takes them."""
         inputs = {
             name: value.to(self._device) for name, value in self._prepared(data).inputs.items()
         }
-        (features,) = self._network.model.get_image_features(**inputs).pooler_output
-        return features.reshape(-1, features.shape[-1])
+        return torch.stack([each.reshape(-1, each.shape[-1]) for each in self._encode(inputs)], 1)
 
     def expand(self, prompt: list[int], images: list[bytes]) -> ExpandedPrompt:
         """The prompt has one placeholder for each image, or all of their tokens already."""

@@ -6,8 +6,8 @@ each checkpoint tensor is a range of rows in one of them, and is overwritten in 
 
 import math
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -15,7 +15,7 @@ from torch import Tensor
 
 from rollout.errors import InvalidInput
 from rollout.kernels.interface import GROUP_ROWS, Kernels, Matrix, Projection
-from rollout.models.names import canonical
+from rollout.models.names import ROUTER_BIAS, canonical, expert_names
 from rollout.models.shards import Shard, whole
 
 if TYPE_CHECKING:  # importing it takes seconds
@@ -33,6 +33,9 @@ class Block:
     is_owned: bool  # of all ranks that hold it, this one counts it in checksums
     storage: Matrix | Tensor
     start: int  # the first row in `storage`
+    is_transposed: bool = False  # its columns are the rows of `storage`
+    order: Tensor | None = None  # for each of those rows, which of its own it is
+    derive: Callable[[Tensor], object] | None = None  # updates what the kernels read in its place
 
     @property
     def full_shape(self) -> tuple[int, ...]:
@@ -43,9 +46,26 @@ class Block:
         return tuple(shard.size for shard in self.shards)
 
     @property
-    def corner(self) -> tuple[int, int]:
-        """Its first row and column in the whole tensor."""
-        return self.shards[0].start, sum(shard.start for shard in self.shards[1:])
+    def first_column(self) -> int:
+        return sum(shard.start for shard in self.shards[1:])
+
+    def row_ranges(self, most: int) -> Iterator[tuple[slice, int]]:
+        """Its rows in pieces of at most so many, each with its first row in the whole tensor."""
+        own = 0
+        for rows in self.shards[0].ranges:
+            for first in range(rows.start, rows.stop, most):
+                count = min(most, rows.stop - first)
+                yield slice(own, own + count), first
+                own += count
+
+    def cut_from(self, tensor: Any) -> Tensor:
+        columns = [shard.ranges[0] for shard in self.shards[1:]]
+        pieces = [tensor[(rows, *columns)] for rows in self.shards[0].ranges]
+        return torch.cat(pieces) if pieces[1:] else pieces[0]
+
+    def as_stored(self, tensor: Tensor) -> Tensor:
+        tensor = tensor.T if self.is_transposed else tensor
+        return tensor if self.order is None else tensor[self.order.to(tensor.device)]
 
 
 class LiveWeights:
@@ -58,6 +78,8 @@ class LiveWeights:
         # (regex, replacement) pairs that map a checkpoint's names to ours.
         self.renames: list[tuple[str, str]] = []
         self.ignored: list[str] = []  # regexes for what checkpoints hold besides parameters
+        self.optional: set[str] = set()  # a vision tower's, which an update has all of or none
+        self.keeps_experts_fused = False
         self._conversions: Conversions | None = None
         self._kernels = kernels
         self._rank = rank
@@ -71,6 +93,9 @@ class LiveWeights:
     @property
     def own_bytes(self) -> int:
         return sum(math.prod(block.shape) for block in self.blocks.values()) * self.dtype.itemsize
+
+    def dtype_of(self, name: str) -> torch.dtype:
+        return torch.float32 if name.endswith(ROUTER_BIAS) else self.dtype
 
     def _has(self, name: str) -> bool:
         return name in self.blocks or name in self.tied
@@ -87,10 +112,26 @@ class LiveWeights:
         """A tensor of a checkpoint or a live model as the tensors that we hold, by our names."""
         converted = self._conversions.convert(name, tensor) if self._conversions else {name: tensor}
         for item in converted.items():
-            for spelled, piece in canonical(*item):
+            for spelled, piece in canonical(*self._untransposed(*item), self.keeps_experts_fused):
                 ours = self._respell(spelled)
                 if self._has(ours) or not any(re.search(each, name) for each in self.ignored):
                     yield ours, piece
+
+    def _untransposed(self, name: str, tensor: Any) -> tuple[str, Any]:
+        """Qwen3-VL publishes its fused experts as [experts, inputs, outputs]."""
+        if self.optional and len(tensor.shape) == 3 and (names := expert_names(name, 0)):
+            block = self.blocks.get(self._respell(names[0]))
+            shape = block and (block.full_shape[0] * len(names), block.full_shape[1])
+            if tensor.shape[1:] != shape and tensor.shape[:0:-1] == shape:
+                return name, tensor[tuple(slice(0, size) for size in tensor.shape)].mT
+        return name, tensor
+
+    def adopt_tower(self, tower: Any, prefix: str) -> None:
+        """Every rank holds all of a transformers module's parameters, as they are."""
+        for name, parameter in tower.named_parameters(prefix.removesuffix(".")):
+            first, *others = map(whole, parameter.shape)
+            self._declare(parameter, {name: first}, *others)
+            self.optional.add(name)
 
     def adopt(self, network: Any, conversions: "Conversions") -> None:
         """Take a transformers model's parameters as they are."""
@@ -151,6 +192,42 @@ class LiveWeights:
     def vector(self, name: str, size: int) -> Tensor:
         return self._stacked_vector({name: whole(size)})
 
+    def derived(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        """Room for something that follows from a weight."""
+        self._tensors.append(torch.zeros(shape, dtype=dtype, device=self.device))
+        return self._tensors[-1]
+
+    def derived_matrix(self, rows: int, columns: int) -> Matrix:
+        matrix = self._kernels.new_matrix(rows, columns, self.dtype)
+        self._tensors.append(matrix.data)
+        return matrix
+
+    def source(self, name: str, *shards: Shard, derive: Callable[[Tensor], object]) -> None:
+        """A weight that the kernels read in another form. It is also kept, for checksums."""
+        shape = [shard.size for shard in shards]
+        storage = torch.zeros(shape, dtype=self.dtype_of(name), device=self.device)
+        self._declare(storage, {name: shards[0]}, *shards[1:])
+        self.blocks[name] = replace(self.blocks[name], derive=derive)
+
+    def floats(
+        self, name: str, shard: Shard, change: Callable[[Tensor], Tensor] | None = None
+    ) -> Tensor:
+        """A vector as float32, or a function of it."""
+        vector = self.derived(shard.size)
+        change = change or (lambda values: values)
+        self.source(name, shard, derive=lambda values: vector.copy_(change(values.float())))
+        return vector
+
+    def arrange(self, name: str, order: Tensor, is_transposed: bool = False) -> None:
+        """Store this rank's rows of a declared tensor in another order, if the model has it."""
+        if block := self.blocks.get(name):
+            self.blocks[name] = replace(block, order=order, is_transposed=is_transposed)
+
+    def transpose(self, name: str, order: Tensor) -> None:
+        """A declared matrix is the transpose of the checkpoint's tensor."""
+        self.blocks[name] = replace(self.blocks[name], shards=self.blocks[name].shards[::-1])
+        self.arrange(name, order, is_transposed=True)
+
     def linear(
         self, prefix: str, stack: dict[str, Shard], columns: Shard, has_bias: bool
     ) -> Projection:
@@ -167,18 +244,24 @@ class LiveWeights:
 
     def write(self, name: str, tensor: Tensor) -> None:
         block = self.blocks[name]
+        tensor = block.as_stored(tensor)
         if isinstance(block.storage, Matrix):
             self._kernels.write_rows(block.storage, block.start, tensor)
         else:
             block.storage[block.start : block.start + len(tensor)] = tensor
+        if block.derive:
+            block.derive(tensor)
 
-    def read(self, name: str, start: int, stop: int) -> Tensor:
-        """Rows of this rank's block, in the serving dtype."""
+    def read(self, name: str, rows: slice) -> Tensor:
+        """Rows of this rank's block, as they were written."""
         block = self.blocks[name]
-        rows = torch.arange(start, min(stop, block.shape[0])) + block.start
+        places = torch.arange(block.shape[0]) if block.order is None else block.order.argsort()
+        places = (places if block.is_transposed else places[rows]) + block.start
         if isinstance(block.storage, Matrix):
-            return self._kernels.take_rows(block.storage, rows).to(self.dtype)
-        return block.storage[rows].to(self.dtype)
+            stored = self._kernels.take_rows(block.storage, places)
+        else:
+            stored = block.storage[places]
+        return (stored.T[rows] if block.is_transposed else stored).to(self.dtype_of(name))
 
     def move(self, device: torch.device) -> None:
         for tensor in self._tensors if self._can_move else ():

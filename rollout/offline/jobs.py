@@ -3,7 +3,7 @@
 import hashlib
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import IO, Any
 
 import msgspec
@@ -11,6 +11,7 @@ from tqdm import tqdm
 
 from rollout.data.failures import FEWEST_GROUPS
 from rollout.data.files.reader import Entry, read_entries
+from rollout.data.images import as_base64, split_with_images
 from rollout.data.prompts import Row, as_messages, for_template, split_row
 from rollout.data.scoring import Scorer
 from rollout.errors import InvalidInput, printable
@@ -23,10 +24,11 @@ ROWS_AT_ONCE = 512
 BYTES_AT_ONCE = 2**20
 
 
-class Job(msgspec.Struct):
+class Job(msgspec.Struct, omit_defaults=True):
     index: int
     prompt: list[int]
     data: dict[str, Any]
+    images: list[str] = []
 
 
 @dataclass
@@ -34,6 +36,7 @@ class _ReadRow:
     line: int | None
     prompt: str | Chat | list[int] | InvalidInput
     data: Row
+    images: list[str] = field(default_factory=list)
 
 
 class Jobs:
@@ -62,6 +65,8 @@ class Jobs:
         self._spool.truncate()
         with tqdm(unit=" rows", desc="reading", leave=False, disable=None) as bar:
             for rows in self._batches(is_verbatim):
+                for row in (each for each in rows if each.images):
+                    await self._expand(row)
                 texts = [(row, row.prompt) for row in rows if isinstance(row.prompt, str | Chat)]
                 encoded = await self._sampler.encode([text for _, text in texts]) if texts else []
                 for (row, _), ids in zip(texts, encoded, strict=True):
@@ -69,6 +74,13 @@ class Jobs:
                 for row in rows:
                     self._add(row, is_quiet=is_verbatim)
                 bar.update(len(rows))
+
+    async def _expand(self, row: _ReadRow) -> None:
+        assert not isinstance(row.prompt, InvalidInput)
+        try:
+            row.prompt = await self._sampler.expand(row.prompt, row.images)
+        except InvalidInput as error:
+            row.prompt = error
 
     def require_valid(self) -> None:
         options = self._options
@@ -99,6 +111,7 @@ class Jobs:
             try:
                 size += len(_as_json(entry))
                 rows.append(self._split(entry, is_verbatim))
+                size += sum(map(len, rows[-1].images))
             except InvalidInput as error:
                 rows.append(_ReadRow(entry.line, error, {}))
             if len(rows) == ROWS_AT_ONCE or size > BYTES_AT_ONCE:
@@ -107,18 +120,22 @@ class Jobs:
         yield rows
 
     def _split(self, entry: Entry, is_verbatim: bool) -> _ReadRow:
-        prompt, data = split_row(entry.value, self._options.prompt_key)
+        images: list[Any] = []
+        if self._sampler.served.has_vision and not is_verbatim:
+            prompt, data, images = split_with_images(entry.value, self._options.prompt_key)
+        else:
+            prompt, data = split_row(entry.value, self._options.prompt_key)
         if self._scorer:
             self._scorer.check_row(data)
         if is_verbatim and isinstance(prompt[0], dict):
             return _ReadRow(entry.line, Chat(as_messages(prompt, ""), is_verbatim=True), data)
         prepared = for_template(prompt, data, self._variables, entry.is_from_arrow)
-        return _ReadRow(entry.line, prepared, data)
+        return _ReadRow(entry.line, prepared, data, as_base64(images))
 
     def _add(self, row: _ReadRow, is_quiet: bool) -> None:
         problem = self._problem(row.prompt) if isinstance(row.prompt, list) else row.prompt
         if problem is None and isinstance(row.prompt, list):
-            line = msgspec.json.encode(Job(self.rows, row.prompt, row.data))
+            line = msgspec.json.encode(Job(self.rows, row.prompt, row.data, row.images))
             self._digest.update(line)
             self._spool.write(line + b"\n")
         else:

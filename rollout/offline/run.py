@@ -134,7 +134,7 @@ async def _sample(
     def plan(job: Job) -> PlannedGroup:
         async def make(place: int) -> StoredSample:
             seed = derive_seed(options.seed, job.index, place % n)
-            sample = await sampler.sample(job.prompt, seed)
+            sample = await sampler.sample(job.prompt, seed, job.images)
             return StoredSample.of(sample, job.index, place % n, job.data)
 
         return PlannedGroup(range(job.index * n, (job.index + 1) * n), make)

@@ -30,13 +30,15 @@ class SamplerInfo:
     token_limit: int
     vocab_size: int
     capacity: int  # samples to keep in flight
+    has_vision: bool
 
 
 class Sampler(Protocol):
     served: SamplerInfo
 
     async def encode(self, prompts: list[str | Chat]) -> list[list[int] | InvalidInput]: ...
-    async def sample(self, prompt: list[int], seed: int) -> Sample: ...
+    async def expand(self, prompt: str | list[int] | Chat, images: list[str]) -> list[int]: ...
+    async def sample(self, prompt: list[int], seed: int, images: list[str]) -> Sample: ...
 
 
 @dataclass
@@ -54,9 +56,14 @@ class _Local:
         except InvalidInput as error:
             return error
 
-    async def sample(self, prompt: list[int], seed: int) -> Sample:
+    async def expand(self, prompt: str | list[int] | Chat, images: list[str]) -> list[int]:
+        return (await self.frontend.expand(prompt, images)).prompt
+
+    async def sample(self, prompt: list[int], seed: int, images: list[str]) -> Sample:
         call = PromptCall(prompt, replace(self.params, sampling_seed=seed))
-        return (await generate_samples(self.frontend, self.frontend.builder.requests(call)))[0]
+        expanded = await self.frontend.expand(prompt, images) if images else None
+        requests = self.frontend.builder.requests(call, expanded)
+        return (await generate_samples(self.frontend, requests))[0]
 
 
 @contextlib.asynccontextmanager
@@ -71,6 +78,7 @@ async def local_sampler(settings: Settings, params: SamplingParams) -> AsyncIter
             token_limit=frontend.builder.limit,
             vocab_size=frontend.model.spec.vocab_size,
             capacity=2 * settings.max_running_requests * settings.dp_size,
+            has_vision=frontend.model.spec.has_vision,
         )
         yield _Local(served, frontend, params)
     finally:
@@ -89,9 +97,13 @@ class _Remote:
     async def encode(self, prompts: list[str | Chat]) -> list[list[int] | InvalidInput]:
         return await sampler_of(self.client).tokenize_many(prompts)
 
-    async def sample(self, prompt: list[int], seed: int) -> Sample:
-        params = replace(self.params, sampling_seed=seed)
-        sample = await self.client.generate(prompt, params, group=hash(tuple(prompt)))
+    async def expand(self, prompt: str | list[int] | Chat, images: list[str]) -> list[int]:
+        return await sampler_of(self.client).tokenize(prompt, images=images)
+
+    async def sample(self, prompt: list[int], seed: int, images: list[str]) -> Sample:
+        sampler, params = sampler_of(self.client), replace(self.params, sampling_seed=seed)
+        with sampler.fleet.member_of(group := hash((*prompt, *images))):
+            sample = await sampler.sample(prompt, params, group, images=images)
         versions = {sample.weight_version, *sample.versions}
         if versions != {self.weights.version} or not await self._unchanged():
             raise RolloutError("the server's weights have changed during the run")
@@ -130,5 +142,6 @@ async def remote_sampler(
             token_limit=min(info["token_limit"] for info in infos),
             vocab_size=infos[0]["vocab_size"],
             capacity=SAMPLES_PER_SERVER * len(infos),
+            has_vision=infos[0]["has_image_understanding"],
         )
         yield _Remote(served, client, params, weights)

@@ -40,6 +40,7 @@ class Started(Struct):
     update_bytes: int  # the most in one upload or broadcast
     gpus: list[str]  # this node's, as NCCL tells them apart
     ties_head: bool = False  # not if the checkpoint has its own head, whatever its config says
+    side_rows: int = 0  # recurrent states, or pages of the windowed layers
 
 
 class Submit(Command):

@@ -71,6 +71,12 @@ class Image(Struct, frozen=True):
     positions: list[int]  # of its tokens in the prompt
     columns: int  # of its grid of tokens, if the model's positions follow that; else 0
 
+    @property
+    def positions_saved(self) -> int:
+        """The text after a grid goes on from its longer side."""
+        count = len(self.positions)
+        return count - max(self.columns, count // self.columns) if self.columns else 0
+
 
 class ExpandedPrompt(Struct):
     """A prompt in which each image's placeholder has become all of that image's tokens."""

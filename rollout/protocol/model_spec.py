@@ -7,14 +7,15 @@ straight from a config keep transformers' names, so that an error names the key 
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
-from msgspec.structs import asdict
+
+CONVOLUTION_TAPS = 4
 
 Size = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 Positive = Annotated[float, Meta(gt=0)]
 
 
 class Rotary(Struct, frozen=True, forbid_unknown_fields=True):
-    """`rope_parameters`, under transformers' names."""
+    """`rope_parameters`, under transformers' names. Sample files store a hash of all fields."""
 
     rope_type: Literal["default", "linear", "llama3", "yarn"]
     rope_theta: Positive
@@ -28,7 +29,7 @@ class Rotary(Struct, frozen=True, forbid_unknown_fields=True):
     attention_factor: float | None = None
     mscale: float = 0.0
     mscale_all_dim: float = 0.0
-    partial_rotary_factor: Annotated[float, Meta(ge=1, le=1)] = 1.0
+    partial_rotary_factor: Annotated[float, Meta(gt=0, le=1)] = 1.0
 
 
 class AttentionSpec(Struct, frozen=True, tag=True):
@@ -40,11 +41,71 @@ class AttentionSpec(Struct, frozen=True, tag=True):
     qkv_bias: bool = False
     output_bias: bool = False
     head_norm: bool = False  # an RMSNorm on each query head and key head
+    is_gated: bool = False  # `q_proj` also gives each head a sigmoid gate for its output
+    has_sinks: bool = False  # each head has a learned score that takes weight and adds no value
+    score_factor: Positive = 1.0  # besides 1 / sqrt(head_dim); it needs `head_norm`
+
+
+class LatentSpec(Struct, frozen=True, tag=True):
+    """DeepSeek's attention, in which all heads' keys and values come from one cached latent."""
+
+    num_attention_heads: Size
+    q_lora_rank: Size | None
+    kv_lora_rank: Size
+    qk_nope_head_dim: Size
+    qk_rope_head_dim: Annotated[int, Meta(ge=2, multiple_of=2)]
+    v_head_dim: Size
+    rope_parameters: Rotary
+    rope_interleave: bool  # neighbouring features turn together, and not the two halves
+    scale: Positive  # of the scores
+    bias: bool
+
+
+class DeltaSpec(Struct, frozen=True, tag=True):
+    """The gated delta rule: a recurrent state in place of KV."""
+
+    linear_num_key_heads: Size
+    linear_num_value_heads: Size
+    linear_key_head_dim: Size
+    linear_value_head_dim: Size
+    linear_conv_kernel_dim: Annotated[int, Meta(ge=1, le=CONVOLUTION_TAPS)]
+    is_fused: bool = False  # its input projections are stored as two, key head by key head
+
+
+class Activation(Struct, frozen=True):
+    """What joins an MLP's gate and its up projection. Each is a function of the gate times `up`.
+
+    `clamped` is gpt-oss's: with both cut at `limit`, `gate * sigmoid(alpha * gate) * (up + 1)`.
+    """
+
+    kind: Literal["silu", "gelu", "sigmoid", "clamped"] = "silu"
+    alpha: float = 0.0
+    limit: float = 0.0
+
+
+SILU = Activation()
 
 
 class DenseSpec(Struct, frozen=True, tag=True):
     intermediate_size: Size
     bias: bool = False
+    activation: Activation = SILU
+
+
+class SigmoidRouting(Struct, frozen=True):
+    """A bias moves the choice of experts, but not their gates. Only the best groups compete."""
+
+    n_group: Size
+    topk_group: Size
+    routed_scaling_factor: float
+
+
+class SharedExpert(Struct, frozen=True):
+    """An MLP that every token passes, besides its routed experts."""
+
+    name: str
+    intermediate_size: Size
+    is_gated: bool = False  # by a sigmoid of `<name>_gate`
 
 
 class ExpertsSpec(Struct, frozen=True, tag=True):
@@ -52,11 +113,23 @@ class ExpertsSpec(Struct, frozen=True, tag=True):
     per_token: Size
     intermediate_size: Size
     normalises: bool  # the routing weights of a token's experts add up to 1
+    sigmoid: SigmoidRouting | None = None  # in place of a softmax
+    shared: SharedExpert | None = None
+    activation: Activation = SILU
+    is_biased: bool = False  # gpt-oss's router and experts, which it also stores transposed
 
 
 class LayerSpec(Struct, frozen=True):
-    mixer: AttentionSpec
+    mixer: AttentionSpec | LatentSpec | DeltaSpec
     feed_forward: DenseSpec | ExpertsSpec
+    has_post_norms: bool = False  # on each block's result too, before it joins the residual
+
+
+class TowerSpec(Struct, frozen=True):
+    """A vision tower beside our decoder, which transformers' code runs."""
+
+    config: str  # the whole model's, as JSON
+    rotary_axes: list[int]  # for each turning pair of features: time, height or width
 
 
 class DecoderSpec(Struct, frozen=True, tag=True):
@@ -65,6 +138,20 @@ class DecoderSpec(Struct, frozen=True, tag=True):
     layers: Annotated[list[LayerSpec], Meta(min_length=1)]
     rms_norm_eps: float
     tie_word_embeddings: bool
+    norm_offset: float = 0.0  # a norm multiplies by this plus its weight
+    embedding_scale: float = 1.0
+    unused_weights: list[str] = []  # regexes for what checkpoints hold besides
+    tower: TowerSpec | None = None
+    shaping_keys: dict[str, Any] | None = None  # see `fingerprint`
+
+
+class Naming(Struct, frozen=True):
+    """What a trainer must know to name its weights as a server does, for the checksum."""
+
+    has_head: bool = True
+    text_prefix: str | None = None  # of the embedding, the layers and the last norm, if it is ours
+    has_tower: bool = False  # which an update may leave out
+    keeps_experts_fused: bool = False  # an expert's gate and up projections are one tensor
 
 
 class TransformersSpec(Struct, frozen=True, tag=True):
@@ -96,7 +183,27 @@ class ModelSpec(Struct, frozen=True):
 
     @property
     def has_vision(self) -> bool:
-        return isinstance(self.network, TransformersSpec) and self.network.has_vision
+        network = self.network
+        return network.has_vision if isinstance(network, TransformersSpec) else bool(network.tower)
+
+    @property
+    def naming(self) -> Naming:
+        if self.uses_transformers:
+            return Naming()
+        prefix = "model.language_model." if self.has_vision else "model."
+        is_fused = bool(self.experts and self.experts.is_biased)
+        return Naming(self.task == "generate", prefix, self.has_vision, is_fused)
+
+    @property
+    def has_recurrent_state(self) -> bool:
+        return any(isinstance(layer.mixer, DeltaSpec) for layer in self.layers)
+
+    @property
+    def window(self) -> int | None:
+        """The most tokens that a windowed layer sees, if any sees fewer than the context."""
+        mixers = (x.mixer for x in self.layers if isinstance(x.mixer, AttentionSpec))
+        windows = (mixer.sliding_window or self.context_length for mixer in mixers)
+        return max((each for each in windows if each < self.context_length), default=None)
 
     @property
     def layers(self) -> list[LayerSpec]:
@@ -125,14 +232,21 @@ class ModelSpec(Struct, frozen=True):
             "model_type": self.model_type,
             "config": {},
         }
-        if isinstance(network := self.network, TransformersSpec):
+        network = self.network
+        if isinstance(network, TransformersSpec):
             heads = network.num_attention_heads
             return found | {"num_attention_heads": heads, "config": network.shaping_keys}
+        if network.shaping_keys is not None:  # later families, some of which transformers once ran
+            heads = network.shaping_keys["num_attention_heads"]
+            described = {"experts": self.experts, "config": network.shaping_keys}
+            return found | {"num_attention_heads": heads} | described
+        mixers: list[Any] = [layer.mixer for layer in self.layers]
         for key in ("num_attention_heads", "head_dim", "rope_parameters"):
-            found[key] = getattr(self.layers[0].mixer, key)
-        found["sliding_window"] = [layer.mixer.sliding_window for layer in self.layers]
+            found[key] = getattr(mixers[0], key)
+        found["sliding_window"] = [mixer.sliding_window for mixer in mixers]
         found["rms_norm_eps"] = network.rms_norm_eps
         if experts := self.experts:
+            keys = ("count", "per_token", "intermediate_size", "normalises")
             layers = [i for i, layer in enumerate(self.layers) if layer.feed_forward == experts]
-            found["experts"] = asdict(experts) | {"layers": layers}
+            found["experts"] = {key: getattr(experts, key) for key in keys} | {"layers": layers}
         return found

@@ -26,8 +26,13 @@ Count = Annotated[int, Meta(ge=1, le=LARGEST)]
 Ranks = Annotated[int, Meta(ge=1, le=1024)]
 LogLevel = Literal["debug", "info", "warning", "error", "critical"]
 RequestsLevel = Annotated[int, Meta(ge=0, le=3)]
-ToolParser = Literal["hermes", "qwen", "qwen25", "llama3", "mistral"]
-ReasoningParser = Literal["qwen3", "deepseek-r1"]
+ToolParser = Literal[
+    "hermes", "qwen", "qwen25", "qwen3_coder", "llama3", "mistral", "glm", "glm45", "glm47",
+    "deepseekv3", "deepseekv31", "kimi_k2", "gpt-oss",
+]  # fmt: skip
+ReasoningParser = Literal[
+    "qwen3", "qwen3-thinking", "deepseek-r1", "deepseek-v3", "glm45", "kimi_k2", "gpt-oss"
+]
 Seconds = Annotated[float, Meta(gt=0, le=1e6)]
 
 
@@ -93,6 +98,16 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     max_total_tokens: Annotated[
         Annotated[int, Meta(ge=PAGE_SIZE, le=LARGEST)] | None,
         described("the KV pool's size in tokens; default: from free memory"),
+    ] = None
+    max_mamba_cache_size: Annotated[
+        Annotated[int, Meta(ge=2, le=LARGEST)] | None,
+        described("recurrent states, half of them for snapshots; default: from free memory"),
+    ] = None
+    swa_full_tokens_ratio: Annotated[
+        Annotated[float, Meta(gt=0, le=1)] | None,
+        described(
+            "the windowed layers' KV pool over the others'; default: 0.5, or 1 if that is set"
+        ),
     ] = None
     mem_fraction_static: Annotated[
         float, Meta(gt=0, le=1), described("the fraction of a GPU's memory to fill")

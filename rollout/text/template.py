@@ -80,10 +80,32 @@ class ChatTemplate:
         if chat.is_verbatim:
             text = self._apply(messages, chat)
         else:
-            text = self._apply_to_all(list(map(_with_parsed_arguments, messages)), chat)
+            parsed = list(map(_with_parsed_arguments, messages))
+            text = self._apply_to_all(list(map(self._with_arguments_as_taken, parsed)), chat)
         if after_reply and _REPLY not in text:
             raise InvalidInput("the chat template drops earlier replies: append text or ids")
         return text.partition(_REPLY)[2] if after_reply else text
+
+    @functools.cached_property
+    def _takes_arguments_as_text(self) -> bool:
+        """DeepSeek's templates join them to a text, and fail on an object."""
+
+        def renders(arguments: Any) -> bool:
+            call = {"type": "function", "function": {"name": "f", "arguments": arguments}}
+            reply = {"role": "assistant", "content": "", "tool_calls": [call]}
+            with contextlib.suppress(InvalidInput):
+                return bool(self._apply([_STAND_IN[0], reply], Chat([])))
+            return False
+
+        return not renders({}) and renders("{}")
+
+    def _with_arguments_as_taken(self, message: dict[str, Any]) -> dict[str, Any]:
+        for call in message.get("tool_calls", ()):  # which are copies by now
+            function = call.get("function")
+            is_object = isinstance(function, dict) and isinstance(function.get("arguments"), dict)
+            if is_object and self._takes_arguments_as_text:
+                function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False)
+        return message
 
     def _with_parts_joined(self, message: dict[str, Any], is_verbatim: bool) -> dict[str, Any]:
         """As SGLang does: with a space between them, unless the template reads parts itself."""

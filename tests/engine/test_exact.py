@@ -106,8 +106,8 @@ def test_prompt_scores(path):
     assert all(scores == results[0] for scores in results)
 
 
-def test_a_group_that_arrives_at_once_computes_its_prompt_once(path):
-    local, prompt = Local(path), random_ids(16 * 6 + 3)
+def test_a_group_that_arrives_at_once_computes_its_prompt_once(a):
+    local, prompt = Local(a.path), random_ids(16 * 6 + 3)
     for seed in range(8):
         local.submit(prompt, max_new_tokens=1, sampling_seed=seed)
     local.run(steps=2)  # the second collects the first on a GPU, and copies its last page on a CPU

@@ -7,8 +7,16 @@ import torch
 
 from rollout.engine.execution.batch import BatchBuilder
 from rollout.engine.scheduling.plan import Chunk
-from rollout.kernels.interface import ExpertWeights, Filters, HeadNorm, Lora, LoraBatch
+from rollout.kernels.interface import (
+    ExpertWeights,
+    Filters,
+    HeadNorm,
+    Lora,
+    LoraBatch,
+    RouterWeights,
+)
 from rollout.protocol.constants import PAGE_SIZE
+from rollout.protocol.model_spec import ExpertsSpec
 
 # top_k, top_p and min_p, for a vocabulary of 301
 CUTS = [
@@ -137,7 +145,9 @@ def experts_case(tokens, hidden, count, inner, dtype):
 def run_experts(kernels, case, per_token, normalises, tokens=slice(None)):
     x = case.x[tokens].to(kernels.device, kernels.activation_dtype)
     router, gate_up, down = (as_matrix(kernels, w) for w in (case.router, case.gate_up, case.down))
-    routing = kernels.route(x, router, per_token, normalises)
+    routing = kernels.route(
+        x, RouterWeights(ExpertsSpec(case.count, per_token, case.inner, normalises), router)
+    )
     mixed = kernels.mix_experts(x, ExpertWeights(case.count, case.inner, gate_up, down), routing)
     return mixed.float().cpu(), routing.experts.cpu()
 

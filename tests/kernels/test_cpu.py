@@ -58,7 +58,7 @@ def test_norm_and_activation(width):
     torch.testing.assert_close(fast.add_norm(x, residual, weight, 1e-5), expected)
     assert torch.equal(residual, twin)
     gate_up = torch.randn(5, 2 * width) * torch.tensor([[0.1], [1], [10], [100], [1000]])
-    torch.testing.assert_close(fast.gated_silu(gate_up), reference.gated_silu(gate_up))
+    torch.testing.assert_close(fast.activate(gate_up), reference.activate(gate_up))
 
 
 @pytest.mark.parametrize("window", [1, 7, 40, 10**6])

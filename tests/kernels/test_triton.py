@@ -99,7 +99,7 @@ def test_a_product_has_the_same_bits_in_every_tiling_and_as_terms(dtype, ordered
     normed = [exact.add_norm(each, residual.clone(), bias, 1e-5) for each in (terms, whole)]
     assert torch.equal(*normed)
     fused = matmul(x, weight, bias, dtype, apart, is_gated=True)
-    assert torch.equal(fused, exact.gated_silu(matmul(x, weight, bias, dtype, folding)))
+    assert torch.equal(fused, exact.activate(matmul(x, weight, bias, dtype, folding)))
 
 
 @each_dtype
@@ -111,7 +111,7 @@ def test_norm_and_activation(dtype, width):
     assert_close(kernels(dtype).add_norm(x, residual, weight, 1e-5), expected, dtype)
     assert_close(residual, twin, dtype)
     gate_up = (randn(3, 2 * width) * 5).to(dtype)
-    assert_close(kernels(dtype).gated_silu(gate_up), reference.gated_silu(gate_up.float()), dtype)
+    assert_close(kernels(dtype).activate(gate_up), reference.activate(gate_up.float()), dtype)
 
 
 MIXED = [(70, 71), (0, 37), (90, 91), (17, 33), (0, 1)]

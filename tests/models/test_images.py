@@ -1,20 +1,34 @@
 import base64
+import copy
+import functools
 import io
+import json
 
 import openai
 import pytest
 import torch
+from datasets import Dataset
 from PIL import Image
-from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
+from safetensors.torch import load_file, save_file
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoProcessor,
+)
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
 
+import rollout
+from rollout.cli import main
+from rollout.data.images import as_base64, opened, split_with_images
 from tests.support.device import cpu_only
-from tests.support.models import gap, random_ids, save_model
+from tests.support.families import WITH_TOWERS, tiny_with_tower
+from tests.support.models import gap, logprobs_of, random_ids, save_model, tokenizer
 from tests.support.server import Server, pairs
-from trainer_bridge import RolloutClient, WeightSync
+from trainer_bridge import RolloutClient, RolloutStream, WeightSync
 
 PICTURE, START, END = 290, 291, 292
-FIXED = {"max_new_tokens": 6, "ignore_eos": True, "sampling_seed": 1}
+FIXED = {"max_new_tokens": 6, "ignore_eos": True, "sampling_seed": 2}
 processor = Qwen2VLImageProcessorPil(size={"shortest_edge": 56 * 56, "longest_edge": 200 * 200})
 
 
@@ -30,38 +44,7 @@ def encoded(image):
     return base64.b64encode(file.getvalue()).decode()
 
 
-def tiny_qwen(seed):
-    torch.manual_seed(seed)
-    rotary = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 3, 3]}
-    text = {
-        "vocab_size": 300,
-        "hidden_size": 64,
-        "intermediate_size": 64,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 4,
-        "num_key_value_heads": 2,
-        "rope_parameters": rotary,
-        "bos_token_id": 0,
-        "eos_token_id": 1,
-        "initializer_range": 0.15,
-    }
-    vision = {
-        "depth": 1,
-        "hidden_size": 32,
-        "intermediate_size": 32,
-        "num_heads": 2,
-        "out_hidden_size": 64,
-        "fullatt_block_indexes": [0],
-        "initializer_range": 0.1,
-    }
-    ids = {
-        "image_token_id": PICTURE,
-        "video_token_id": 293,
-        "vision_start_token_id": START,
-        "vision_end_token_id": END,
-    }
-    config = AutoConfig.for_model("qwen2_5_vl", text_config=text, vision_config=vision, **ids)
-    return AutoModelForImageTextToText.from_config(config).eval()
+tiny_qwen = functools.partial(tiny_with_tower, "qwen2_5_vl")
 
 
 @torch.no_grad()
@@ -77,10 +60,25 @@ def gap_to(model, reply, images):
     )
 
 
+TEMPLATE = (
+    "{% for m in messages %}{{ m.role }}: {% for part in m.content %}"
+    "{{ part.text if part.type == 'text' else '<start><pad><end>' }}{% endfor %}{% endfor %}"
+)
+
+
+def save_with_images(model, folder):
+    save_model(model, folder)
+    processor.save_pretrained(folder)
+    own = copy.deepcopy(tokenizer())
+    own.add_tokens([f"<{k}>" for k in range(len(own), PICTURE)] + ["<pad>", "<start>", "<end>"])
+    own.chat_template = TEMPLATE
+    own.save_pretrained(folder)
+    return str(folder)
+
+
 @pytest.fixture(scope="module")
 def qwen(tmp_path_factory):
     folder = tmp_path_factory.mktemp("vision")
-    processor.save_pretrained(folder)
     flags = [
         "--chunked-prefill-size",
         "23",
@@ -89,7 +87,7 @@ def qwen(tmp_path_factory):
         "--max-image-pixels",
         "40000",
     ]
-    with Server(save_model(tiny_qwen(1), folder), *flags) as running:
+    with Server(save_with_images(tiny_qwen(1), folder), *flags) as running:
         running.folder = folder
         yield running
 
@@ -196,3 +194,117 @@ def test_a_tiny_smolvlm_matches_transformers_before_and_after_an_update(tmp_path
             expected = logits[len(ids) - 1 : -1].log_softmax(-1)[range(len(tokens)), tokens]
             assert reply["prompt_token_ids"] == ids and gap(logprobs, expected.tolist()) < 1e-3
             WeightSync(client, tiny(2))
+
+
+ASKED = [{"role": "user", "content": "What is this?"}]
+
+
+def sample_gap(model, sample, images):
+    entries = [
+        [value, token] for value, token in zip(sample.logprobs, sample.output_ids, strict=True)
+    ]
+    reply = {"prompt_token_ids": sample.prompt_ids, "meta_info": {"output_token_logprobs": entries}}
+    return gap_to(model, reply, images)
+
+
+@pytest.mark.parametrize("family", WITH_TOWERS)
+@pytest.mark.slow
+def test_each_family_beside_its_tower_through_the_python_api(family, tmp_path):
+    model, images = tiny_with_tower(family), [noise(140, 84, 1), noise(56, 112, 2)]
+    path = save_with_images(model, tmp_path)
+    if family == "qwen3_vl_moe":  # as it is published
+        tensors = model.state_dict().items()
+        flipped = {n: t.mT.contiguous() if ".experts." in n else t for n, t in tensors}
+        save_file(flipped, tmp_path / "model.safetensors")
+    rows = [
+        {"prompt": ASKED, "images": images},
+        {"prompt": ASKED},
+        {"input_ids": ONE, "image": images[1]},
+    ]
+    ranks = 1 + (family == "qwen3_5")
+    with rollout.Engine(model_path=path, chunked_prefill_size=23, tp_size=ranks) as engine:
+        samples = engine.generate(rows, **FIXED)
+        assert engine.generate(rows[0], **FIXED)[0].logprobs == samples[0].logprobs
+    owns = images, [], images[1:]
+    assert max(sample_gap(model, *each) for each in zip(samples, owns, strict=True)) < 1e-3
+
+
+@pytest.mark.slow
+def test_a_trainer_on_text_pushes_to_a_published_qwen3_5(tmp_path):
+    """It has no tower and shorter names, and its checkpoint has no image processor."""
+    path = save_model(tiny_with_tower("qwen3_5"), tmp_path / "served")
+    tensors = load_file(f"{path}/model.safetensors") | {"mtp.fc.weight": torch.ones(2)}
+    save_file(tensors, f"{path}/model.safetensors")
+    text = AutoModelForCausalLM.from_pretrained(save_model(tiny_with_tower("qwen3_5", 2), tmp_path))
+    with Server(path) as server, RolloutClient(server.url) as client:
+        for model in (text, tiny_with_tower("qwen3_5", 3), text):
+            assert WeightSync(client, model).push().checksum == server.checksum()
+            tokens, logprobs = pairs(server.generate(prompt := random_ids(30), **FIXED))
+            assert gap(logprobs, logprobs_of(model, prompt, tokens)) < 1e-3
+        body = server.body(ONE, {"image_data": encoded(noise(56, 56, 1))})
+        assert "no image processor" in server.post("/generate", **body).text
+
+
+def test_the_ways_in_which_data_sets_store_an_image(tmp_path):
+    image = noise(8, 8, 1)
+    image.save(path := tmp_path / "a.png")
+    text, part = {"type": "text", "text": "What is this?"}, {"type": "image"}
+
+    def asked(*parts):
+        return [{"role": "user", "content": list(parts)}]
+
+    url = f"data:image/png;base64,{encoded(image)}"
+    for row in [
+        {"prompt": ASKED, "image": image},
+        {"prompt": ASKED, "images": [str(path)]},
+        {"prompt": ASKED, "Image": encoded(image)},
+        {
+            "prompt": [{"role": "user", "content": "<image>What is this?"}],
+            "images": [{"path": path}],
+        },
+        {
+            "prompt": asked(part | {"text": None}, text),
+            "images": [{"bytes": path.read_bytes(), "path": None}],
+        },
+        {"messages": asked(part | {"image": image}, text), "images": None},
+        asked({"type": "image_url", "image_url": {"url": url}}, text),
+    ]:
+        prompt, data, sources = split_with_images(row)
+        assert prompt == asked(part, text) and json.dumps(data)
+        assert [opened(each).tobytes() for each in as_base64(sources)] == [image.tobytes()]
+    row = {"prompt": ASKED, "image": "python:3.11"}
+    assert split_with_images(row) == (ASKED, {"image": "python:3.11"}, [])
+    for row, cause in [
+        ({"prompt": asked(part, part), "image": image}, "more placeholders"),
+        ({"prompt": asked(part), "images": [image] * 2}, "no place for 1"),
+        ({"prompt": ASKED, "image": "absent.png"}, "absent.png"),
+        ({"prompt": ASKED, "image": "https://example.com/a.png"}, "download"),
+    ]:
+        with pytest.raises(ValueError, match=cause):
+            as_base64(split_with_images(row)[2])
+
+
+def test_a_stream_hands_the_trainer_each_row_s_images_and_a_run_takes_the_same_rows(qwen, tmp_path):
+    model = tiny_qwen(1)
+    data = Dataset.from_list(
+        [{"prompt": ASKED, "image": noise(56 + 28 * k, 56, k)} for k in range(3)]
+    )
+    options = {"n": 2, "max_new_tokens": 4, "ignore_eos": True, "shuffle": False}
+    with RolloutClient(qwen.url) as client:
+        WeightSync(client, model)
+        with RolloutStream(client, data, lambda *_: 0, **options) as stream:
+            batch = stream.next_batch(3)
+    for part in batch.micro_batches(2):
+        inputs = processor(images=[x for own in part.images for x in own], return_tensors="pt")
+        inputs |= {"mm_token_type_ids": (part.input_ids == PICTURE).int()}
+        logits = model(part.input_ids, part.attention_mask, **inputs).logits.roll(1, 1)
+        assert (
+            part.compare(logits.log_softmax(-1).gather(2, part.input_ids[..., None])[..., 0]) < 1e-3
+        )
+
+    data.to_parquet(tmp_path / "a.parquet")
+    flags = ["--input", tmp_path / "a.parquet", "--output", tmp_path / "out", "--server", qwen.url]
+    assert main(["run", *map(str, flags), "--n", "1", "--max-new-tokens", "2"]) == 0
+    lines = list(map(json.loads, (tmp_path / "out").read_text().splitlines()))
+    assert [x["prompt_ids"] for x in lines] == [g.samples[0].prompt_ids for g in batch.groups]
+    assert all(line["data"] == {} for line in lines)

@@ -51,7 +51,7 @@ def update(local, weights):
     local.staging.open(1)
     for name, tensor in weights.items():
         local.staging.put(1, name, tensor)
-    local.staging.check(partial=False)
+    local.staging.check(is_partial=False)
     local.core.switch(Switch(None, "abort"))
 
 
@@ -102,12 +102,7 @@ def test_a_server_takes_updates_from_all_sources(tmp_path):
     [
         ("mamba", {}, {}, "mamba"),
         ("lfm2", {"layer_types": ["conv", "full_attention"]}, {}, "conv"),
-        (
-            "gpt_oss",
-            {"num_local_experts": 2, "num_experts_per_tok": 1, "head_dim": 16},
-            {},
-            "s_aux",
-        ),
+        ("deepseek_v2", {"n_routed_experts": 2, "num_experts_per_tok": 1}, {}, "deepseek_v2"),
         ("bloom", {}, {}, "bloom is not supported"),
         ("olmo2", {}, {"tp_size": 2}, "--tp-size"),
         ("olmo2", {}, {"enable_lora": True}, "--enable-lora"),

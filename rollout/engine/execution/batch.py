@@ -10,18 +10,42 @@ import torch
 from torch import Tensor
 
 from rollout.engine.scheduling.plan import Chunk
-from rollout.kernels.interface import ForwardBatch
+from rollout.kernels.interface import ForwardBatch, StateRuns
 from rollout.protocol.constants import PAGE_SIZE
+from rollout.protocol.model_spec import ModelSpec
 from rollout.runtime import cuda
 
 
+def _state_runs(plan: list[Chunk], first_tokens: np.ndarray, size: int) -> list[np.ndarray]:
+    """The fields of `StateRuns`. A graph has a run for each of its tokens, and most are empty."""
+    spare = size and size - len(plan)
+    writes = np.full(size or first_tokens[-1], -1)
+    for chunk, end in zip(plan, first_tokens[1:].tolist(), strict=True):
+        if chunk.state_writes:
+            writes[end - len(chunk.state_writes) : end] = chunk.state_writes
+    reads = np.array([chunk.state_read for chunk in plan] + [-1] * spare)
+    return [np.pad(first_tokens, (0, spare), "edge"), reads, writes]
+
+
 class BatchBuilder:
-    def __init__(self, device: torch.device, scratch_page: int) -> None:
+    def __init__(
+        self,
+        device: torch.device,
+        scratch_page: int,
+        spec: ModelSpec | None = None,
+        side_rows: int = 0,
+    ) -> None:
         """`scratch_page` takes the writes that nobody reads."""
         self._device = device
         self._scratch_page = scratch_page
         self._host_table = np.zeros((0, 0), np.int64)
         self.reserve(1, 1)
+        self._has_states = bool(spec and spec.has_recurrent_state)
+        self._has_vision = bool(spec and spec.has_vision)
+        # For each page, the windowed layers' page. Their scratch page is their last one too.
+        has_windows = bool(spec and spec.window and side_rows)
+        self._host_windows = np.full((scratch_page + 1) * has_windows, side_rows)
+        self._windows = cuda.upload(self._host_windows, np.int64, device) if has_windows else None
 
     def reserve(self, slots: int, pages: int) -> None:
         """Make the page table at least this large. If it has to grow, it moves."""
@@ -52,6 +76,42 @@ class BatchBuilder:
             targets, values = cuda.upload_all([places, np.array(pages)], self._device)
             self.page_table.view(-1).index_copy_(0, targets, values)
 
+    def _window_indices(self, plan: list[Chunk], kv_indices: np.ndarray) -> np.ndarray:
+        """A shared page's windowed part may be new, so shared tokens are written here too."""
+        assert self._windows is not None
+        if changes := dict(pair for chunk in plan for pair in chunk.window_pages or ()):
+            pages, parts = np.array(list(changes)), np.array(list(changes.values()))
+            self._host_windows.put(pages, parts)
+            self._windows.index_copy_(0, *cuda.upload_all([pages, parts], self._device))
+        return self._host_windows[kv_indices // PAGE_SIZE] * PAGE_SIZE + kv_indices % PAGE_SIZE
+
+    def _add_optional(
+        self,
+        plan: list[Chunk],
+        per_token: np.ndarray,
+        first_tokens: np.ndarray,
+        size: int,
+        batch: ForwardBatch,
+    ) -> None:
+        """Add the tensors that only some models have."""
+        positions, slots = per_token[1:3, : first_tokens[-1]]
+        padding = (0, per_token.shape[1] - len(positions))
+        if self._has_states:
+            runs = _state_runs(plan, first_tokens, size)
+            batch.runs = StateRuns(*cuda.upload_all(runs, self._device))
+        if self._has_vision:
+            shifts = np.repeat([chunk.angle_shift for chunk in plan], np.diff(first_tokens))
+            batch.angle_rows = cuda.upload(
+                np.pad(positions - shifts, padding), np.int64, self._device
+            )
+        if self._windows is not None:
+            scratch = self._scratch_page * PAGE_SIZE
+            own = np.pad(self.kv_indices(slots, positions), padding, constant_values=scratch)
+            batch.window_pages = self._windows
+            batch.window_indices = cuda.upload(
+                self._window_indices(plan, own), np.int64, self._device
+            )
+
     def build(
         self, plan: list[Chunk], last_sampled: Tensor | None = None, size: int = 0
     ) -> ForwardBatch:
@@ -81,7 +141,8 @@ class BatchBuilder:
         chunks, rows = np.array(pending, np.int64).reshape(-1, 2).T
         arrays = [*per_token, starts, first_tokens[chunks], rows.copy()]
         *fields, placeholders, sampled_rows = cuda.upload_all(arrays, self._device)
-        batch = ForwardBatch(self.page_table, decodes, *fields)
+        batch = ForwardBatch(self.page_table, decodes, *fields)  # type: ignore[arg-type]
+        self._add_optional(plan, per_token, first_tokens, size, batch)
         if pending and last_sampled is not None:
             batch.tokens.index_copy_(0, placeholders, last_sampled.index_select(0, sampled_rows))
         return batch

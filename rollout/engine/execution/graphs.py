@@ -11,11 +11,12 @@ serves all adapters of the same ranks.
 import bisect
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from rollout.kernels.interface import ForwardBatch, LayerCache, LoraBatch
+from rollout.kernels.interface import ForwardBatch, LoraBatch
 from rollout.models.interface import Model
 from rollout.runtime import cuda
 
@@ -28,8 +29,10 @@ def ladder(largest: int) -> list[int]:
 
 
 def _inputs(batch: ForwardBatch, lora: LoraBatch | None) -> list[Tensor]:
-    inputs = [batch.tokens, batch.positions, batch.slots, batch.kv_indices]
-    return [*inputs, lora.handles] if lora else inputs
+    runs = (batch.runs.starts, batch.runs.reads, batch.runs.writes) if batch.runs else ()
+    optional = (batch.angle_rows, batch.window_indices, lora.handles if lora else None)
+    inputs = (batch.tokens, batch.positions, batch.slots, batch.kv_indices, *runs, *optional)
+    return [each for each in inputs if each is not None]
 
 
 @dataclass(slots=True)
@@ -39,7 +42,7 @@ class _Graph:
 
 
 class Graphs:
-    def __init__(self, model: Model, caches: list[LayerCache], largest: int) -> None:
+    def __init__(self, model: Model, caches: list[Any], largest: int) -> None:
         self.sizes = ladder(largest)
         self._model = model
         self._caches = caches
@@ -72,10 +75,16 @@ class Graphs:
         return graph.replay()
 
     def _capture(self, batch: ForwardBatch, lora: LoraBatch | None) -> _Graph:
-        """The step runs twice, which does no harm: it writes the same keys and values again."""
+        """The step runs twice. Keys and values are written again, but states must advance once."""
         model, caches = self._model, self._caches  # a reference to `self` would make a cycle
 
         def step() -> Tensor:
             return model.forward(replace(batch), caches, lora=lora)  # a copy has no tiles yet
 
-        return _Graph(_inputs(batch, lora), self._recorder.record(step))
+        starts = batch.runs.starts.clone() if batch.runs else None
+        if batch.runs:
+            batch.runs.starts.zero_()
+        replay = self._recorder.record(step)
+        if batch.runs and starts is not None:
+            batch.runs.starts.copy_(starts)
+        return _Graph(_inputs(batch, lora), replay)

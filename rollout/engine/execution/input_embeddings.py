@@ -28,7 +28,7 @@ def _grid_positions(images: list[Image], positions: np.ndarray) -> np.ndarray:
         is_inside = (positions >= first) & (positions < first + count)
         rows, columns = np.divmod(positions[is_inside] - first, image.columns)
         grid[:, is_inside] = first - saved + np.stack([rows * 0, rows, columns])
-        saved += count - max(image.columns, count // image.columns)
+        saved += image.positions_saved
         is_after = positions >= first + count
         grid[:, is_after] = positions[is_after] - saved
     return grid
@@ -40,7 +40,7 @@ def _replacements(
     """Offsets within the chunk, and the rows that go there."""
     found = []
     if chunk.embeddings:
-        rows = np.frombuffer(chunk.embeddings, "<f4").reshape(-1, width).copy()
+        rows = np.frombuffer(chunk.embeddings, "<f4").reshape(-1, 1, width).copy()
         found.append((np.arange(len(rows)), upload(rows, np.float32, device)))
     for image in chunk.images or ():
         if vision and image.positions[-1] >= chunk.start:
@@ -63,7 +63,9 @@ def gather_inputs(
         first_row += len(chunk.tokens)
     if any(image.columns for chunk in plan for image in chunk.images or ()):
         grids = [
-            _grid_positions(chunk.images or [], chunk.start + np.arange(len(chunk.tokens)))
+            _grid_positions(
+                chunk.images or [], chunk.start - chunk.angle_shift + np.arange(len(chunk.tokens))
+            )
             for chunk in plan
         ]
         inputs.positions = upload(np.concatenate(grids, 1), np.int64, device)

@@ -18,9 +18,7 @@ from rollout.protocol.commands import AdapterChanges
 from rollout.protocol.weight_commands import LoadAdapter
 from rollout.runtime import cuda
 
-_NAME = re.compile(
-    r"(?:base_model\.model\.)?(model\.layers\.\d+\.\w+\.\w+_proj)\.lora_([AB])\.weight"
-)
+_NAME = re.compile(r"(?:base_model\.model\.)?(model\.[\w.]+)\.lora_([AB])\.weight")
 
 
 @dataclass(frozen=True)
@@ -60,18 +58,25 @@ def _checked_pairs(
     command: LoadAdapter, tensors: NamedTensors, weights: LiveWeights, dtype: torch.dtype
 ) -> list[_Pair]:
     pairs = []
+    projections = {id(each.matrix) for each in weights.projections}
     for module, halves in _read(command, tensors).items():
-        if (block := weights.blocks.get(f"{module}.weight")) is None or len(halves) < 2:
+        block = weights.blocks.get(weights.resolve(f"{module}.weight"))
+        is_experts = ".experts." in f"{module}."  # PEFT's names for fused ones are no weight's
+        if not is_experts and (block is None or len(halves) < 2):
             raise InvalidInput(f"{module!r} is not in the model, or lacks one of its two matrices")
+        if block is None or is_experts or id(block.storage) not in projections:
+            raise InvalidInput(
+                f"{module!r} takes no adapter, as only the attention and MLP projections do, "
+                "without kv_b_proj and routed experts: merge it into the weights"
+            )
         down, up = halves["A"], halves["B"]
         if (len(up), down.shape[1]) != block.full_shape or len(down) != up.shape[1]:
             raise InvalidInput(
                 f"{module!r}: the adapter's shapes do not fit {list(block.full_shape)}"
             )
         up = up * _scale(module, len(down), command)
-        pair = _Pair(
-            block, down[:, block.shards[1].slice].to(dtype), up[block.shards[0].slice].to(dtype)
-        )
+        up = block.as_stored(torch.cat([up[rows] for rows in block.shards[0].ranges]))
+        pair = _Pair(block, down[:, block.shards[1].ranges[0]].to(dtype), up.to(dtype))
         if not (pair.down.isfinite().all() and pair.up.isfinite().all()):
             raise InvalidInput(f"{module!r} has values that are not finite")
         pairs.append(pair)

@@ -56,6 +56,7 @@ class Runner:
         pages: int,
         graph_rows: int = 0,
         processors: Processors | None = None,
+        side_rows: int = 0,
     ) -> None:
         """Steps of up to `graph_rows` tokens run as graphs."""
         self.model = model
@@ -68,8 +69,9 @@ class Runner:
         self._adapters = LoraPool(model.weights, model.kernels)
         self._graph_rows = graph_rows
         self._graphs: Graphs | None = None
-        self._caches = model.new_caches(pages + 1)  # the last page takes writes that nobody reads
-        self._batches = BatchBuilder(self._device, scratch_page=pages)
+        self._side_rows = side_rows
+        self._caches = model.new_caches(pages + 1, side_rows)  # the last page is for scratch
+        self._batches = BatchBuilder(self._device, pages, model.spec, side_rows)
         self._released: set[MemoryTag] = set()
         self._last_sampled: Tensor | None = None
         self._capture()
@@ -97,8 +99,10 @@ class Runner:
         return self.model.forward(batch, self._caches, inputs, lora)
 
     def _copy_pages(self, plan: list[Chunk]) -> None:
-        if not (pairs := [(x.copy_of, x.pages[-1]) for x in plan if x.copy_of is not None]):
+        copying = [chunk for chunk in plan if chunk.copy_of is not None]
+        if not copying:
             return
+        pairs = [(x.copy_of, x.pages[x.start // PAGE_SIZE - x.first_page]) for x in copying]
         sources, targets = cuda.upload(np.array(pairs).T.copy(), np.int64, self._device)
         stores = [each for cache in self._caches for each in (cache.keys, cache.values)]
         for store in stores if self.model.routes is None else (*stores, self.model.routes):
@@ -217,7 +221,7 @@ class Runner:
         self.model.weights.move(torch.device("cpu") if "weights" in tags else self._device)
         self.staging.reserve("weights" not in tags)
         if "kv_cache" not in tags and not self._caches:
-            self._caches = self.model.new_caches(self.pages + 1)
+            self._caches = self.model.new_caches(self.pages + 1, self._side_rows)
         if not tags:
             self._capture()
         cuda.fence(self._device)()  # other threads read the weights on streams of their own

@@ -1,6 +1,7 @@
 """Build an engine: choose the device, load the weights, size the KV pool, warm up."""
 
 import math
+from typing import TYPE_CHECKING
 
 import torch
 from tokenizers import Tokenizer
@@ -9,17 +10,23 @@ from rollout.checkpoint.tensors import dummy_tensors, read_files
 from rollout.checkpoint.ties import stored_apart
 from rollout.engine.execution.processors import Processors
 from rollout.engine.execution.runner import SCORING_ROWS, Runner
+from rollout.engine.process.pools import Pools, bytes_of, size_pools
 from rollout.engine.process.rendezvous import Rendezvous
 from rollout.engine.scheduling.core import EngineCore, StepRunner
 from rollout.engine.scheduling.grammars import Grammars
+from rollout.engine.scheduling.kv.side_cache import SideCache
+from rollout.engine.scheduling.kv.snapshots import Snapshots
+from rollout.engine.scheduling.kv.window_pages import WindowPages
 from rollout.engine.scheduling.plan import Chunk, SamplingTask, ScoringTask
 from rollout.engine.scheduling.scheduler import Scheduler
 from rollout.engine.scheduling.speculation import COSTS, Speculation
 from rollout.engine.weights.staging import Staging
 from rollout.errors import InvalidInput, RolloutError
 from rollout.kernels import choose_kernels
+from rollout.kernels.interface import Kernels
 from rollout.models.decoder import Decoder
 from rollout.models.interface import Model
+from rollout.models.shards import TensorParallel
 from rollout.protocol.commands import Start, Started
 from rollout.protocol.constants import PAGE_SIZE
 from rollout.protocol.messages import Placement
@@ -29,6 +36,9 @@ from rollout.runtime import cuda
 from rollout.runtime.process_groups import allow_gpu_sharing, gpu_identity
 from rollout.runtime.system import free_memory
 from rollout.text.detokenizer import Vocabulary
+
+if TYPE_CHECKING:
+    from rollout.models.vision import Encoder, Vision
 
 START_FAILURES = (RolloutError, MemoryError, OSError, torch.OutOfMemoryError)
 CPU_POOL_FRACTION = 0.25  # of free memory, since a trainer usually runs on the same machine
@@ -85,28 +95,24 @@ def _warm_up(model: Model, staging: Staging, plan: list[Chunk]) -> None:
     runner.collect(runner.launch(plan))
 
 
-def _pool_pages(settings: Settings, model: Model, staging: Staging, budget: int) -> int:
-    if settings.max_total_tokens is not None:
-        if model.kernels.device.type == "cpu":
-            needed = settings.max_total_tokens * model.cache_bytes_per_token
-            _require_host_memory(needed, "the KV pool", "--max-total-tokens")
-        return settings.max_total_tokens // PAGE_SIZE
+def _pools(settings: Settings, model: Model, staging: Staging, budget: int) -> Pools:
     context, device = model.spec.context_length, model.kernels.device
 
     def at_worst() -> None:
         _warm_up(model, staging, largest_step(budget, settings.max_running_requests, context))
 
-    if (room := cuda.free_bytes_at_peak(at_worst, device, settings.mem_fraction_static)) is None:
-        room = free_memory() * CPU_POOL_FRACTION / (settings.tp_size * settings.dp_size)
-    affordable = model.parallel.minimum(
-        int(room // (model.cache_bytes_per_token * PAGE_SIZE)), device
-    )
-    if affordable < 1:
-        raise InvalidInput(
-            "no memory is left for the KV pool after the weights, their staging copy and a step: "
-            "see --weight-staging, --mem-fraction-static and --chunked-prefill-size"
+    def measure() -> float:
+        room = cuda.free_bytes_at_peak(at_worst, device, settings.mem_fraction_static)
+        ranks = settings.tp_size * settings.dp_size
+        return free_memory() * CPU_POOL_FRACTION / ranks if room is None else room
+
+    pools = size_pools(settings, model, budget, measure)
+    if device.type == "cpu":
+        advice = (
+            "--max-total-tokens" + " and --max-mamba-cache-size" * model.spec.has_recurrent_state
         )
-    return min(affordable, settings.max_running_requests * (context // PAGE_SIZE + 1))
+        _require_host_memory(bytes_of(pools, model), "the KV pool", advice)
+    return pools
 
 
 def _token_budget(settings: Settings, model: Model) -> int:
@@ -131,9 +137,39 @@ def _load(start: Start, model: Model) -> Staging:
     )
     for name, tensor in source:
         staging.put(0, name, tensor)
-    staging.check(partial=False)
+    staging.check(is_partial=False)
     staging.apply()
     return staging
+
+
+def _build_model(
+    start: Start, kernels: Kernels, parallel: TensorParallel | None, threads: int | None
+) -> tuple[Model, Staging, "Vision | None"]:
+    """transformers' modules are imported only where they are needed, since that takes seconds."""
+    spec = start.spec
+    if spec.uses_transformers or spec.has_vision:
+        torch.set_num_threads(threads or torch.get_num_threads())
+    elif kernels.name == "cpu":
+        torch.set_num_threads(1)  # torch only does small jobs, and the kernels need the cores
+    model: Model
+    if spec.uses_transformers:
+        from rollout.models.transformers_backend import TransformersModel
+
+        staging = _load(start, model := TransformersModel(spec, kernels))
+        model.verify()
+        encode: Encoder = model.image_features
+    else:
+        model = Decoder(spec, kernels, parallel)
+        if spec.has_vision:
+            from rollout.models.vision import add_tower
+
+            encode = add_tower(model)
+        staging = _load(start, model)
+    if not spec.has_vision:
+        return model, staging, None
+    from rollout.models.vision import Vision
+
+    return model, staging, Vision(model, encode, start.settings)
 
 
 def build_runner(
@@ -147,32 +183,13 @@ def build_runner(
     kernels = choose_kernels(
         settings.kernels, device, dtype, is_exact, placement.threads, _cache_dtype(settings)
     )
-    model: Model
-    vision = None
-    if not start.spec.uses_transformers:
-        if kernels.name == "cpu":
-            torch.set_num_threads(1)  # torch only does small jobs, and the kernels need the cores
-        model = Decoder(
-            start.spec,
-            kernels,
-            rendezvous.tensor_parallel(device, is_exact) if rendezvous else None,
-        )
-        staging = _load(start, model)
-    else:
-        # Importing these takes seconds.
-        from rollout.models.transformers_backend import TransformersModel
-        from rollout.models.vision import Vision
-
-        torch.set_num_threads(placement.threads or torch.get_num_threads())
-        staging = _load(start, model := TransformersModel(start.spec, kernels))
-        model.verify()
-        if start.spec.has_vision:
-            vision = Vision(model, settings)
+    parallel = rendezvous.tensor_parallel(device, is_exact) if rendezvous else None
+    model, staging, vision = _build_model(start, kernels, parallel, placement.threads)
     budget = _token_budget(settings, model)
     for tokens in (1, 2):  # a decode and a prefill
         _warm_up(model, staging, largest_step(tokens, 1, start.spec.context_length))
 
-    pages = _pool_pages(settings, model, staging, budget)
+    pages, side_rows = _pools(settings, model, staging, budget)
     graph_rows = 0
     if (
         kernels.is_asynchronous
@@ -194,8 +211,9 @@ def build_runner(
         update_bytes,
         gpus,
         ties_head,
+        side_rows,
     )
-    runner = Runner(model, staging, pages, graph_rows, Processors(settings))
+    runner = Runner(model, staging, pages, graph_rows, Processors(settings), side_rows)
     runner.vision = vision
     return runner, started
 
@@ -215,12 +233,20 @@ def build_core(start: Start, runner: StepRunner, started: Started) -> EngineCore
     if start.tokenizer_json is not None:
         vocabulary = Vocabulary(Tokenizer.from_str(start.tokenizer_json))
         grammars = Grammars(start.tokenizer_json, start.spec.vocab_size, start.spec.eos_token_id)
+    side: SideCache | None = None
+    most_running = settings.max_running_requests
+    if start.spec.has_recurrent_state:
+        side = Snapshots(started.side_rows)
+        most_running = min(most_running, started.side_rows // 2)  # each needs a snapshot too
+    elif start.spec.window:
+        side = WindowPages(started.side_rows, start.spec.window)
     scheduler = Scheduler(
         started.pages,
         started.token_budget,
-        settings.max_running_requests,
+        most_running,
         caches_prefixes=not settings.disable_radix_cache,
         copies_pages=not started.is_asynchronous,  # a few more tokens hardly slow a GPU's step
+        side=side,
     )
     if started.is_asynchronous:  # a GPU recomputes cheaply, and loses more to a smaller batch
         scheduler.forecast = None

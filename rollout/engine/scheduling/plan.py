@@ -66,13 +66,18 @@ class Chunk(Struct, array_like=True, gc=False):
     # With overlap, the first token may still be on the device, as this row of what the last step
     # sampled. `tokens` then begins with a placeholder.
     pending_row: int | None = None
-    copy_of: int | None = None  # before the step, this page is copied to the last of `pages`
+    copy_of: int | None = None  # before the step, this page is copied to the one that holds `start`
+    # For models with a side cache. Each pair is a page, and the windowed layers' page for it.
+    window_pages: list[tuple[int, int]] | None = None
+    state_read: int = -1  # the row of the recurrent state before it, or -1 for zeros
+    state_writes: list[int] | None = None  # those for the states after each of its last tokens
 
     # Optional inputs and outputs, which the features in `features/` set.
     drafts: int = 0  # `tokens` ends with so many, and a token is sampled after each of them too
     scoring: ScoringTask | None = None
     adapter: int = 0  # a LoRA adapter's key, or 0
-    images: list[Image] | None = None  # all of the prompt's
+    images: list[Image] | None = None  # all of the prompt's, unless the chunk lies behind them
+    angle_shift: int = 0  # behind them, its rotary positions are lower by this
     embeddings: bytes | None = None  # float32 rows, in place of the chunk's first tokens
     hidden_states: HiddenStateRange | None = None
     routes_from: int | None = None  # report the routed experts from this position to the end

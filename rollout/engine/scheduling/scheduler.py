@@ -15,6 +15,7 @@ from rollout.engine.scheduling.admission.longest_first import LongestFirst
 from rollout.engine.scheduling.admission.waiting import WaitingQueue
 from rollout.engine.scheduling.kv.partial_pages import PartialPages
 from rollout.engine.scheduling.kv.prefix_cache import PrefixCache
+from rollout.engine.scheduling.kv.side_cache import SideCache
 from rollout.engine.scheduling.plan import Chunk
 from rollout.engine.scheduling.sequence import Sequence
 from rollout.protocol.constants import PAGE_SIZE
@@ -41,8 +42,10 @@ class Scheduler:
         max_running: int,
         caches_prefixes: bool = True,
         copies_pages: bool = False,
+        side: SideCache | None = None,
     ) -> None:
-        self.cache = PrefixCache(pages)
+        self.cache = PrefixCache(pages, side.rows if side else None)
+        self.side = side
         self.totals = Totals()
         self.running: list[Sequence] = []  # oldest first
         self.waiting = WaitingQueue()
@@ -51,7 +54,7 @@ class Scheduler:
         self.budget = budget
         self.max_running = max_running
         self._caches_prefixes = caches_prefixes
-        self._copies_pages = copies_pages and caches_prefixes
+        self._copies_pages = copies_pages and caches_prefixes and side is None
         self._partial_pages = PartialPages()
         self._most_growth = 0  # in pages, of all running sequences
         self._steps = self._learned_at = self._refused_until = 0
@@ -86,25 +89,31 @@ class Scheduler:
         index = 0
         self._steps += 1
         self._expected = None
+        if side := self.side:
+            side.begin_plan()
         while budget:
             if index == len(self.running):
                 if not (may_admit and self._admit_next()):
                     break
-                if self.running[index].to_copy is not None:
+                if self.running[index].waits_a_step:
                     index += 1
                     continue
             sequence = self.running[index]
             length = sequence.length
+            end = min(length, sequence.computed + budget)
             if length == sequence.max_length and sequence.pending_row is not None:
                 index += 1  # its last token is on the way
-            elif length <= len(sequence.pages) * PAGE_SIZE or self._grow(sequence):
-                end = min(length, sequence.computed + budget)
+            elif (length <= len(sequence.pages) * PAGE_SIZE or self._grow(sequence)) and (
+                side is None or (end := side.prepare(sequence, end))
+            ):
                 budget -= end - sequence.computed
                 index += 1
                 if end >= (sequence.published + 1) * PAGE_SIZE:
                     self.publish(sequence, end)
                 chunks[sequence] = chunk = sequence.plan_chunk(end)
-                if self._copies_pages and end == len(sequence.request.prompt):
+                if side:
+                    side.add_to(sequence, chunk)
+                elif self._copies_pages and end == len(sequence.request.prompt):
                     self._end_prompt(sequence, chunk)
             else:
                 # The youngest gives way. It is not in this plan yet, so nobody counts on its work.
@@ -116,7 +125,7 @@ class Scheduler:
     def _end_prompt(self, sequence: Sequence, chunk: Chunk) -> None:
         chunk.copy_of = sequence.to_copy
         self._let_go_of_original(sequence)
-        if sequence.epoch == self.cache.epoch:
+        if sequence.is_publishing:
             self._partial_pages.offer(sequence)
 
     def _let_go_of_original(self, sequence: Sequence) -> None:
@@ -170,6 +179,10 @@ class Scheduler:
         if self._blocked and self._blocked[0] is sequence and shortfall > self._blocked[1]:
             return False
         hits = self.cache.match(sequence.tokens, sequence.salt) if sequence.can_cache else []
+        head_start: int | None = min(len(hits) * PAGE_SIZE, sequence.first_needed)
+        head_start = self.side.head_start(sequence, hits) if self.side else head_start
+        if head_start is None:
+            return False
         in_use = self.cache.count_in_use(hits)  # the other hits count as available already
         self._blocked = (sequence, in_use) if shortfall > in_use else None
         if self._blocked:
@@ -177,10 +190,10 @@ class Scheduler:
         if not self._is_expected_to_fit(sequence, in_use):
             self._refused_until = self._steps + FORECAST_STEPS
             return False
-        self._start(sequence, hits)
+        self._start(sequence, hits, head_start)
         return True
 
-    def _start(self, sequence: Sequence, hits: list[int]) -> None:
+    def _start(self, sequence: Sequence, hits: list[int], head_start: int) -> None:
         sequence.slot = self._free_slots.pop() if self._free_slots else len(self.running)
         self.waiting.discard(sequence)
         self.running.append(sequence)
@@ -188,9 +201,10 @@ class Scheduler:
         self.cache.hold(hits)
         sequence.pages = hits
         sequence.published = len(hits)
-        sequence.epoch = self.cache.epoch
+        sequence.is_publishing = self._caches_prefixes and sequence.can_cache
+        sequence.waits_a_step = False
         sequence.shared = len(hits) * PAGE_SIZE
-        sequence.computed = min(sequence.shared, sequence.first_needed)
+        sequence.computed = head_start
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.computed
             self.totals.cached_tokens += sequence.computed
@@ -198,6 +212,9 @@ class Scheduler:
             self.cache.hold([page])
             sequence.to_copy = page
             sequence.computed = sequence.tokens.count - 1
+            sequence.waits_a_step = True
+        if self.side:
+            self.side.start(sequence)
 
     def _grow(self, sequence: Sequence) -> bool:
         if (missing := _pages_for(sequence) - len(sequence.pages)) > self.cache.available:
@@ -205,16 +222,17 @@ class Scheduler:
         sequence.pages += [self.cache.allocate() for _ in range(missing)]
         return True
 
-    def make_room(self, sequence: Sequence, wanted: int) -> int:
+    def make_room(self, sequence: Sequence, chunk: Chunk, wanted: int) -> int:
         """Allocate pages for up to `wanted` draft tokens, and return how many fit.
 
         One free page is left for each running sequence.
         """
         while (room := len(sequence.pages) * PAGE_SIZE - sequence.length) < wanted:
             if self.cache.available <= len(self.running):
-                return room
+                break
             sequence.pages.append(self.cache.allocate())
-        return wanted
+        room = min(room, wanted)
+        return self.side.add_drafts(sequence, chunk, room) if self.side else room
 
     def publish(self, sequence: Sequence, end: int) -> None:
         """Pages that this step completes are published before it runs, if their tokens are known.
@@ -222,16 +240,20 @@ class Scheduler:
         A layer stores the whole batch's keys before it attends, so the rest of a group can use
         them in the same step.
         """
-        if self._caches_prefixes and sequence.epoch == self.cache.epoch and sequence.can_cache:
+        if sequence.is_publishing:
             for index in range(sequence.published, min(end, sequence.tokens.count) // PAGE_SIZE):
                 if not self.cache.publish(sequence.tokens, sequence.salt, sequence.pages, index):
                     sequence.shared = (index + 1) * PAGE_SIZE
                     sequence.sent_pages = min(sequence.sent_pages, index)
                 sequence.published = index + 1
+                if self.side:
+                    self.side.note_published(sequence, index)
                 if index < len(sequence.request.prompt) // PAGE_SIZE:
                     self._blocked = None  # the queue's head may share this page
 
     def _release(self, sequence: Sequence) -> None:
+        if self.side and sequence.slot >= 0:
+            self.side.release(sequence)
         self._let_go_of_original(sequence)
         self._partial_pages.withdraw(sequence)
         self.cache.release(sequence.pages)
@@ -278,5 +300,7 @@ class Scheduler:
         """The weights have changed: nothing computed so far may serve another sequence."""
         self.cache.clear()
         self._partial_pages.clear()
+        for sequence in self.running:
+            sequence.is_publishing = False
         for sequence in self.waiting:
             sequence.restart()

@@ -64,7 +64,8 @@ class Sequence:
         self.shared = 0  # leading tokens whose pages another sequence wrote
         self.to_copy: int | None = None  # a page that it holds, until its own last page is a copy
         self.is_gathered = False  # its group has been brought together in the queue
-        self.epoch = -1  # the prefix cache's, at admission
+        self.is_publishing = False  # not once the weights have changed under its KV
+        self.waits_a_step = False  # it starts from what the step that admits it writes
         self.cached_tokens: int | None = None  # the first admission's head start
         self.preemptions = 0
         self.pending_row: int | None = None  # among the tokens of a step that is not yet collected

@@ -151,8 +151,9 @@ class Speculation:
                 guess = guesser.guess(most + pending)[pending:]
                 offers += [(chance, token, sequence) for token, chance in guess]
         for sequence, draft in self._choose(offers, len(plan)).items():
-            if draft := draft[: self._scheduler.make_room(sequence, len(draft))]:
-                self._guessers[sequence].drafts.propose(sequence, plan[sequence], draft)
+            chunk = plan[sequence]
+            if draft := draft[: self._scheduler.make_room(sequence, chunk, len(draft))]:
+                self._guessers[sequence].drafts.propose(sequence, chunk, draft)
 
     def _choose(
         self, offers: list[tuple[float, int, Sequence]], rows: int

@@ -2,6 +2,8 @@
 
 import math
 import threading
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -31,6 +33,7 @@ class Staging:
         self._buffers: dict[str, Tensor] = {}
         self._is_reserved = True
         self._live_digests: dict[str, int] = {}
+        self._is_loaded = False
         self.open(None)
 
     def open(self, transaction: int | None) -> None:
@@ -53,8 +56,9 @@ class Staging:
                 self._buffers = self._allocate()
 
     def _allocate(self) -> dict[str, Tensor]:
-        shapes = {n: b.shape for n, b in self.live.blocks.items()}
+        """The few tensors of another dtype are tiny, and get temporary memory."""
         dtype = self.live.dtype
+        shapes = {n: b.shape for n, b in self.live.blocks.items() if self.live.dtype_of(n) == dtype}
         sizes = [math.prod(shape) for shape in shapes.values()]
         if self._device.type == "cpu":
             memory = mapped_zeros((sum(sizes),), dtype)
@@ -70,7 +74,7 @@ class Staging:
 
     def _put(self, transaction: int | None, name: str, sent: Tensor | StoredTensor) -> None:
         parameter = self._parameter_for(name, sent)
-        tensor = sent[tuple(shard.slice for shard in self.live.blocks[parameter].shards)]
+        tensor = self.live.blocks[parameter].cut_from(sent)
         with self._lock:
             if transaction is None or transaction != self._transaction:
                 raise InvalidInput("the update that this bucket belongs to has ended")
@@ -83,7 +87,7 @@ class Staging:
                     raise InvalidInput(f"{name_some(names)} are tied, but their values differ")
                 return
             if (buffer := self._buffers.get(parameter)) is None:
-                buffer = mapped_zeros(tuple(tensor.shape), self.live.dtype)
+                buffer = mapped_zeros(tuple(tensor.shape), self.live.dtype_of(parameter))
             if not _is_finite(buffer.copy_(tensor)):
                 raise InvalidInput(f"{name!r} has values that are not finite in {buffer.dtype}")
             self._staged[parameter] = buffer
@@ -108,13 +112,15 @@ class Staging:
             raise InvalidInput(f"the model has no parameter {name!r}")
         return parameter
 
-    def check(self, partial: bool, with_digest: bool = False) -> Digest:
+    def check(self, is_partial: bool, with_digest: bool = False) -> Digest:
         """Refuse an update that is incomplete."""
         with self._lock:
             missing = [name for name in self.live.blocks if name not in self._staged]
+            if self._is_loaded and self.live.optional.isdisjoint(self._staged):
+                missing = [name for name in missing if name not in self.live.optional]
             if not self._staged:
                 raise InvalidInput("the update holds no tensors")
-            if missing and not partial:
+            if missing and not is_partial:
                 raise InvalidInput(f"the weights are incomplete: missing {name_some(missing)}")
             staged = dict(self._staged)
         return Digest(self.digest(staged) if with_digest else 0, missing)
@@ -122,7 +128,7 @@ class Staging:
     def digest(self, replaced: dict[str, Tensor]) -> int:
         """What this rank adds to the checksum of the live weights, with some of them `replaced`."""
         digests = (
-            tensor_digest(name, replaced[name], *block.corner)
+            self._digest_of(name, replaced[name].__getitem__, block.shape[0])
             if name in replaced
             else self._live_digest(name)
             for name, block in self.live.blocks.items()
@@ -136,6 +142,7 @@ class Staging:
             for name, tensor in self._staged.items():
                 self.live.write(name, tensor)
                 self._live_digests.pop(name, None)
+            self._is_loaded = True
             cuda.fence(self.live.device)()  # before another stream may stage the next update
             self.open(None)
 
@@ -143,24 +150,28 @@ class Staging:
         blocks = self.live.blocks.items()
         return {name: self._live_digest(name) % 2**64 if b.is_owned else 0 for name, b in blocks}
 
+    def _digest_of(self, name: str, read: Callable[[slice], Tensor], rows_at_once: int) -> int:
+        block = self.live.blocks[name]
+        pieces = block.row_ranges(rows_at_once)
+        return sum(tensor_digest(name, read(rows), top, block.first_column) for rows, top in pieces)
+
     def _live_digest(self, name: str) -> int:
         if name not in self._live_digests:
             block = self.live.blocks[name]
-            (rows, *columns), (top, left) = block.shape, block.corner
-            step = max(_READ_ELEMENTS // math.prod(columns), 1)
-            self._live_digests[name] = sum(
-                tensor_digest(name, self.live.read(name, start, start + step), top + start, left)
-                for start in range(0, rows, step)
-            )
+            rows, *columns = block.shape
+            step = rows if block.is_transposed else max(_READ_ELEMENTS // math.prod(columns), 1)
+            self._live_digests[name] = self._digest_of(name, partial(self.live.read, name), step)
         return self._live_digests[name]
 
     def live_rows(self, name: str, count: int) -> list[tuple[int, list[Any]]]:
         """This rank's shard of a parameter's first rows, if any, as (first column, values)."""
         block = self.live.blocks[parameter := self._resolve(self.live.resolve(name))]
-        top, left = block.corner
+        if len(block.shards[0].ranges) > 1:
+            raise InvalidInput(f"{name!r} is interleaved over the ranks, and cannot be read")
+        top = block.shards[0].start
         if not block.is_owned or count <= top:
             return []
-        return [(left, self.live.read(parameter, 0, count - top).tolist())]
+        return [(block.first_column, self.live.read(parameter, slice(count - top)).tolist())]
 
 
 def _is_finite(tensor: Tensor) -> bool:

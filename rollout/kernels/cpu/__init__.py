@@ -11,10 +11,12 @@ from torch import Tensor
 
 from rollout.errors import InvalidInput
 from rollout.kernels import composed
-from rollout.kernels.cpu import attention, layer, linear, rowwise, sampling, sharing
+from rollout.kernels.cpu import attention, delta, experts, layer, linear, rowwise, sampling, sharing
 from rollout.kernels.cpu.vector import PANEL
 from rollout.kernels.interface import (
+    DeltaRule,
     DenseLayer,
+    ExpertWeights,
     Filters,
     ForwardBatch,
     FusedLayers,
@@ -22,13 +24,20 @@ from rollout.kernels.interface import (
     LayerCache,
     Matrix,
     Projection,
+    RouterWeights,
+    Routing,
+    StateCache,
+    StateRuns,
 )
 from rollout.kernels.memory import mapped_zeros
 from rollout.protocol.constants import PAGE_SIZE
+from rollout.protocol.model_spec import SILU, Activation
 from rollout.runtime.system import usable_cores
 
 _BIT_VIEWS = {torch.bfloat16: torch.int16, torch.float16: torch.uint16}
 _NO_NORM = HeadNorm(torch.empty(0), torch.empty(0), 0.0)
+_NO_SINKS, _NO_BIASES = np.empty(0, np.float32), np.empty((0, 0), np.float32)
+_WHOLE_CONTEXT = 2**31
 
 
 def _bits(weight: Tensor) -> np.ndarray:
@@ -38,6 +47,14 @@ def _bits(weight: Tensor) -> np.ndarray:
 
 def _is_paired(matrix: Matrix) -> bool:
     return matrix.data.dtype == torch.bfloat16
+
+
+def _activation(activation: Activation) -> tuple[int, float, float]:
+    return (
+        rowwise.ACTIVATIONS.index(activation.kind),
+        float(activation.alpha),
+        float(activation.limit),
+    )
 
 
 def _projection(projection: Projection) -> tuple[np.ndarray, int, np.ndarray]:
@@ -67,8 +84,7 @@ class CpuKernels:
 
     gated_linear = composed.gated_linear
     add_lora = composed.add_lora
-    route = composed.route
-    mix_experts = composed.mix_experts
+    linear_by_head = composed.linear_by_head
     sample = composed.sample
 
     def __init__(
@@ -101,12 +117,27 @@ class CpuKernels:
         linear.take_rows(_bits(matrix.data), indices.numpy(), _is_paired(matrix), _bits(out))
         return out.float()
 
-    def new_cache(self, pages: int, kv_heads: int, head_size: int) -> LayerCache:
-        padded = head_size + -head_size % PANEL
+    def _new_pages(self, pages: int, heads: int, key_size: int, value_size: int) -> LayerCache:
+        padded = value_size + -value_size % PANEL
         return LayerCache(
-            mapped_zeros((pages, kv_heads, head_size, PAGE_SIZE), self.cache_dtype),
-            mapped_zeros((pages, kv_heads, PAGE_SIZE, padded), self.cache_dtype),
+            mapped_zeros((pages, heads, key_size, PAGE_SIZE), self.cache_dtype),
+            mapped_zeros((pages, heads, PAGE_SIZE, padded), self.cache_dtype),
         )
+
+    def new_cache(self, pages: int, kv_heads: int, head_size: int) -> LayerCache:
+        return self._new_pages(pages, kv_heads, head_size, head_size)
+
+    def new_latent_cache(self, pages: int, rank: int, turned: int) -> LayerCache:
+        """A latent is stored twice, since keys and values have different layouts."""
+        return self._new_pages(pages, 1, rank + turned, rank)
+
+    def latent_bytes(self, rank: int, turned: int) -> int:
+        return (2 * rank + turned) * self.cache_dtype.itemsize
+
+    def new_states(self, rows: int, rule: DeltaRule) -> StateCache:
+        matrices = (rule.value_heads, math.ceil(rule.value_size / PANEL), rule.key_size, PANEL)
+        shapes = rule.taps[1:].shape, matrices
+        return StateCache(*(mapped_zeros((rows, *shape), torch.float32) for shape in shapes))
 
     def linear(
         self, x: Tensor, matrix: Matrix, bias: Tensor | None = None, as_terms: bool = False
@@ -123,6 +154,35 @@ class CpuKernels:
     def grouped_linear(self, x: Tensor, matrix: Matrix, starts: Tensor, rows: int) -> Tensor:
         out = np.empty((x.shape[0], rows), np.float32)
         linear.grouped_linear(x.numpy(), _bits(matrix.data), starts.numpy(), out)
+        return torch.from_numpy(out)
+
+    def route(self, x: Tensor, router: RouterWeights) -> Routing:
+        spec, logits = router.spec, self.linear(x, router.matrix, router.bias).numpy()
+        chosen, gates = (
+            np.empty((len(x), spec.per_token), kind) for kind in (np.int32, np.float32)
+        )
+        if (own := spec.sigmoid) and router.corrections is not None:
+            rule = spec.normalises, own.n_group, own.topk_group, float(own.routed_scaling_factor)
+            experts.route_by_sigmoid(logits, router.corrections.numpy(), rule, chosen, gates)
+        else:
+            experts.route_by_softmax(logits, spec.normalises, chosen, gates)
+        return Routing(torch.from_numpy(chosen), torch.from_numpy(gates))
+
+    def mix_experts(
+        self, x: Tensor, weights: ExpertWeights, routing: Routing, as_terms: bool = False
+    ) -> Tensor:
+        out = np.empty(x.shape, np.float32)
+        biases = [each.numpy() for each in weights.biases] if weights.biases else [_NO_BIASES] * 2
+        experts.mix(
+            x.numpy(),
+            (_bits(weights.gate_up.data), 2 * weights.inner, biases[0]),
+            (_bits(weights.down.data), x.shape[1], biases[1]),
+            weights.count,
+            _activation(weights.activation),
+            routing.experts.numpy(),
+            routing.gates.numpy(),
+            out,
+        )
         return torch.from_numpy(out)
 
     def add_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -147,7 +207,7 @@ class CpuKernels:
             norm.query.numpy(),
             norm.key.numpy(),
             norm.eps,
-            batch.positions.numpy(),
+            batch.rotary_positions.numpy(),
             batch.kv_indices.numpy(),
             _bits(cache.keys),
             _bits(cache.values),
@@ -162,6 +222,15 @@ class CpuKernels:
             batch.attention_tiles[window] = tuple(reads)
         return batch.attention_tiles[window]
 
+    def _attend(
+        self, queries: Tensor, cache: LayerCache, batch: ForwardBatch, scoring: Any, size: int
+    ) -> Tensor:
+        out = np.empty((*queries.shape[:2], size), np.float32)
+        reads = self._reads(batch, scoring[0], queries.shape[1], cache)
+        stored = _bits(cache.keys), _bits(cache.values)
+        attention.attend(queries.numpy(), *stored, reads, scoring, self.threads, out)
+        return torch.from_numpy(out)
+
     def attend(
         self,
         queries: Tensor,
@@ -169,36 +238,51 @@ class CpuKernels:
         batch: ForwardBatch,
         window: int,
         softcap: float = 0.0,
+        sinks: Tensor | None = None,
     ) -> Tensor:
-        out = np.empty(queries.shape, np.float32)
-        attention.attend(
-            queries.numpy(),
-            _bits(cache.keys),
-            _bits(cache.values),
-            self._reads(batch, window, queries.shape[1], cache),
-            window,
-            float(softcap),
-            self.threads,
-            out,
-        )
+        size = queries.shape[2]
+        scoring = window, float(softcap), size**-0.5, _NO_SINKS if sinks is None else sinks.numpy()
+        return self._attend(queries, cache, batch, scoring, size)
+
+    def attend_to_latents(
+        self,
+        queries: Tensor,
+        latents: tuple[Tensor, Tensor],
+        cache: LayerCache,
+        batch: ForwardBatch,
+        scale: float,
+    ) -> Tensor:
+        pages, places = batch.kv_indices // PAGE_SIZE, batch.kv_indices % PAGE_SIZE
+        stored, rank = torch.cat(latents, 1).to(self.cache_dtype), latents[0].shape[1]
+        cache.keys[pages, 0, :, places] = stored
+        cache.values[pages, 0, places, :rank] = stored[:, :rank]
+        return self._attend(queries, cache, batch, (_WHOLE_CONTEXT, 0.0, scale, _NO_SINKS), rank)
+
+    def gated_delta(self, x: Tensor, rule: DeltaRule, cache: StateCache, runs: StateRuns) -> Tensor:
+        arrays = runs.starts.numpy(), runs.reads.numpy(), runs.writes.numpy()
+        mixed = np.empty((len(x), rule.taps.shape[1]), np.float32)
+        delta.convolve(x.numpy(), rule.taps.numpy(), cache.inputs.numpy(), arrays, mixed)
+        out = np.zeros((len(x), rule.value_heads, rule.value_size), np.float32)
+        decays = rule.log_rates.numpy(), rule.step_biases.numpy()
+        delta.recur(x.numpy(), mixed, *decays, cache.matrices.numpy(), arrays, self.threads, out)
         return torch.from_numpy(out)
 
-    def gated_silu(self, gate_up: Tensor) -> Tensor:
+    def activate(self, gate_up: Tensor, activation: Activation = SILU) -> Tensor:
         out = np.empty((gate_up.shape[0], gate_up.shape[1] // 2), np.float32)
-        rowwise.gated_silu(gate_up.numpy(), out)
+        rowwise.activate(gate_up.numpy(), _activation(activation), out)
         return torch.from_numpy(out)
 
     def fuse(self, layers: Sequence[DenseLayer]) -> FusedLayers:
         weights = list(map(_layer_weights, layers))
 
         def run(x: Tensor, residual: Tensor, caches: list[LayerCache], batch: ForwardBatch) -> None:
-            step = [each.numpy() for each in (x, residual, batch.kv_indices, batch.positions)]
+            rows, positions = (x.numpy(), residual.numpy()), batch.rotary_positions.numpy()
             for source, own, cache in zip(layers, weights, caches, strict=True):
+                seen = batch.windowed() if source.is_windowed else batch
                 heads = source.output.matrix.columns // cache.keys.shape[2]
-                reads = self._reads(batch, source.window, heads, cache)
-                layer.dense_layer(
-                    *own, _bits(cache.keys), _bits(cache.values), *step, self.threads, reads
-                )
+                reads = self._reads(seen, source.window, heads, cache)
+                step = *rows, seen.kv_indices.numpy(), positions, self.threads, reads
+                layer.dense_layer(*own, _bits(cache.keys), _bits(cache.values), *step)
 
         return run
 

@@ -144,18 +144,19 @@ def _cap(scores: ndarray, cap: float) -> None:
 
 
 @helper
-def _exponentiate(scores: ndarray, first: int, end: int) -> float:
+def _exponentiate(scores: ndarray, first: int, end: int, sink: float) -> float:
     """Turn whole pages of scores into weights, zero outside [first, end), and return their sum."""
     for place in range(first):
         scores[place] = -np.inf
     for place in range(end, len(scores)):
         scores[place] = -np.inf
-    peak, sums = splat(largest(scores)), splat(0.0)
+    highest = max(largest(scores), sink)
+    peak, sums = splat(highest), splat(0.0)
     for offset in range(0, len(scores), LANES):
         weights = exp(load(scores, offset) - peak)
         store(scores, offset, weights)
         sums = sums + weights
-    return total(sums)
+    return total(sums) + np.exp(sink - highest)
 
 
 @allocating_helper
@@ -168,10 +169,11 @@ def _aligned(rows: int, columns: int) -> ndarray:
 
 @helper
 def _attend_bundle(bundle: int, kv_head: int, args: Any, scratch: Any) -> None:
-    queries, keys, values, (tokens, positions, bundles, reads), window, softcap, out = args
+    queries, keys, values, (tokens, positions, bundles, reads), scoring, out = args
+    window, softcap, factor, sinks = scoring
     scaled, scores, sums, normalisers = scratch
     group, head_size = queries.shape[1] // keys.shape[1], keys.shape[2]
-    scale = np.float32(head_size**-0.5)
+    scale = np.float32(factor)
     start, end = bundles[bundle, 0], bundles[bundle + 1, 0]
     own = reads[bundles[bundle, 1] : bundles[bundle + 1, 1]]
     origin = (kv_head, group, start, own[0, 4])
@@ -190,13 +192,14 @@ def _attend_bundle(bundle: int, kv_head: int, args: Any, scratch: Any) -> None:
         weights = scores[row, low - own[0, 4] : high - own[0, 4]]
         if softcap:
             _cap(weights, softcap)
-        normalisers[row] = 1 / _exponentiate(weights, first - low, seen - low)
+        sink = sinks[kv_head * group + row % group] if len(sinks) else np.float32(-np.inf)
+        normalisers[row] = 1 / _exponentiate(weights, first - low, seen - low, sink)
     for place in range(0, rows * sums.shape[1], LANES):
         store(sums, place, splat(0.0))
     _mix_reads(own, origin, scores, values, sums)
     for row in range(rows):
         result = out[tokens[start + row // group], kv_head * group + row % group]
-        for feature in range(head_size):
+        for feature in range(len(result)):
             result[feature] = sums[row, feature] * normalisers[row]
 
 
@@ -225,14 +228,14 @@ def attend(
     keys: ndarray,
     values: ndarray,
     reads: Any,  # the fields of `Reads`
-    window: int,
-    softcap: float,
+    scoring: Any,  # the window, the cap, the scale, and the sinks or an empty array
     workers: int,
     out: ndarray,
 ) -> None:
     tokens, positions, bundles, ranges = reads
+    window, softcap, scale, sinks = scoring
     taken = np.empty(1, np.int64)
     taken[0] = 0  # `np.zeros` would be a parallel loop of its own
     for _ in prange(workers):
         own = (tokens, positions, bundles, ranges)
-        _attend_bundles(taken, (queries, keys, values, own, window, softcap, out))
+        _attend_bundles(taken, (queries, keys, values, own, (window, softcap, scale, sinks), out))

@@ -1,4 +1,4 @@
-"""A dense layer in one call. It restates `Layer.forward` of `models/decoder.py`, bit for bit.
+"""A dense layer in one call. It restates `models/blocks/layer.py`, bit for bit.
 
 Streaming the weights empties the caches, so Python between two kernels runs cold. In a small batch
 that costs a quarter of the step.
@@ -12,7 +12,7 @@ from numpy import ndarray
 from rollout.kernels.cpu.attention import attend
 from rollout.kernels.cpu.jit import allocating_helper, serial_kernel
 from rollout.kernels.cpu.linear import linear
-from rollout.kernels.cpu.rowwise import add_norm, gated_silu, rotate_and_cache
+from rollout.kernels.cpu.rowwise import SILU_ARGUMENT, activate, add_norm, rotate_and_cache
 
 
 @allocating_helper
@@ -53,11 +53,12 @@ def dense_layer(
         heads, angles, query_norm, key_norm, eps, positions, kv_indices, keys, values, queries
     )
     mixed = np.empty_like(queries)
-    attend(queries, keys, values, reads, window, 0.0, workers, mixed)
+    scoring = (window, 0.0, head_size**-0.5, np.empty(0, np.float32))
+    attend(queries, keys, values, reads, scoring, workers, mixed)
     _project(mixed.reshape(tokens, -1), output, workers, x)
 
     add_norm(x, residual, mlp_norm, eps, x)
     both = _project(x, gate_up, workers, np.empty((tokens, gate_up[1]), np.float32))
     gated = np.empty((tokens, gate_up[1] // 2), np.float32)
-    gated_silu(both, gated)
+    activate(both, SILU_ARGUMENT, gated)
     _project(gated, down, workers, x)

@@ -6,11 +6,13 @@ import numpy as np
 from numba import prange
 from numpy import ndarray
 
-from rollout.kernels.cpu.jit import helper, kernel
+from rollout.kernels.cpu.jit import helper, inlined, kernel
 from rollout.kernels.cpu.vector import (
     LANES,
+    Vector,
     exp,
     fma,
+    if_less,
     load_up_to,
     narrowed,
     per_cache_line,
@@ -20,6 +22,10 @@ from rollout.kernels.cpu.vector import (
     total,
 )
 from rollout.protocol.constants import PAGE_SIZE
+
+ACTIVATIONS = ("silu", "gelu", "sigmoid", "clamped")
+_SILU, _GELU, _SIGMOID, _CLAMPED = range(4)
+SILU_ARGUMENT = (_SILU, 0.0, 0.0)
 
 
 @helper
@@ -51,13 +57,15 @@ def add_norm(x: ndarray, residual: ndarray, weight: ndarray, eps: float, out: nd
 def _rotate(head: ndarray, weight: ndarray, eps: float, angles: ndarray, out: ndarray) -> None:
     if len(weight):
         _normalise(head, weight, eps, head)
-    half = len(head) // 2
+    half = len(angles) // 2
     low, high, cos, sin = head[:half], head[half:], angles[:half], angles[half:]
     out_low, out_high = out[:half], out[half:]
     for index in range(half):
         first, second = low[index], high[index]  # `out` may be `head`
         out_low[index] = first * cos[index] - second * sin[index]
         out_high[index] = second * cos[index] + first * sin[index]
+    for index in range(2 * half, len(head)):
+        out[index] = head[index]
 
 
 @helper
@@ -99,16 +107,40 @@ def rotate_and_cache(
         _rotate_and_cache_token(np.int64(token), positions[token], kv_indices[token], args)
 
 
+@inlined
+def over_one_plus_exp_minus(top: Vector, x: Vector) -> Vector:
+    """`top` times the sigmoid of `x`."""
+    return top / (splat(1.0) + exp(splat(0.0) - x))
+
+
+@inlined
+def _activated(gate: Vector, up: Vector, activation: Any) -> Vector:
+    kind, alpha, limit = activation
+    if kind == _SILU:
+        return over_one_plus_exp_minus(gate, gate) * up
+    if kind == _SIGMOID:
+        return over_one_plus_exp_minus(up, gate)
+    if kind == _GELU:  # (1 + tanh(y)) / 2 is the sigmoid of 2y
+        inner = gate * fma(gate * gate, splat(0.044715), splat(1.0)) * splat(1.5957691216057308)
+        return over_one_plus_exp_minus(gate, inner) * up
+    high, low = splat(limit), splat(-limit)
+    gate = if_less(high, gate, high, gate)
+    up = if_less(up, low, low, if_less(high, up, high, up))
+    return over_one_plus_exp_minus(gate, gate * splat(alpha)) * (up + splat(1.0))
+
+
 @helper
-def _gate(token: int, gate_up: ndarray, results: ndarray) -> None:
+def _gate(token: int, gate_up: ndarray, activation: Any, results: ndarray) -> None:
     out = results[token]
     gates, ups = gate_up[token, : len(out)], gate_up[token, len(out) :]
     for offset in range(0, len(out), LANES):
         gate, up = load_up_to(gates, offset, 0.0), load_up_to(ups, offset, 0.0)
-        store_up_to(out, offset, gate / (splat(1.0) + exp(splat(0.0) - gate)) * up)
+        store_up_to(out, offset, _activated(gate, up, activation))
 
 
 @kernel
-def gated_silu(gate_up: ndarray, out: ndarray) -> None:
+def activate(gate_up: ndarray, activation: Any, out: ndarray) -> None:
+    """`activation` is an index into ACTIVATIONS, its alpha and its limit."""
+    kind, alpha, limit = activation
     for token in prange(len(out)):
-        _gate(np.int64(token), gate_up, out)
+        _gate(np.int64(token), gate_up, (kind, alpha, limit), out)

@@ -59,7 +59,7 @@ def _largest_threshold(weights: ndarray, logprobs: ndarray, wanted: float) -> fl
 
 
 @helper
-def _normalise(row: ndarray, temperature: float) -> None:
+def to_logprobs(row: ndarray, temperature: float) -> None:
     peak, scale, mass = splat(largest(row)), splat(1 / temperature), 0.0
     for start in range(0, len(row), BLOCK):
         sums = splat(0.0)
@@ -74,7 +74,7 @@ def _normalise(row: ndarray, temperature: float) -> None:
 @kernel
 def log_softmax(logits: ndarray, temperatures: ndarray) -> None:
     for row in prange(len(logits)):
-        _normalise(logits[row], temperatures[row])
+        to_logprobs(logits[row], temperatures[row])
 
 
 @allocating_helper

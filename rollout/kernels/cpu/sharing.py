@@ -72,9 +72,9 @@ def _pages_in(stretch: int, pages: ndarray, position: int, window: int) -> tuple
 
 @serial_kernel
 def _plan(
-    slots: ndarray, positions: ndarray, table: ndarray, window: int, most: int
+    slots: ndarray, positions: ndarray, prefixes: ndarray, table: ndarray, window: int, most: int
 ) -> tuple[ndarray, ndarray]:
-    cuts = _cut(_common_pages(slots, positions, table), most)
+    cuts = _cut(_common_pages(slots, positions, prefixes), most)
     bundles = np.empty((len(cuts), 2), np.int64)
     reads = np.empty((1024, 7), np.int64)
     count = 0
@@ -105,7 +105,7 @@ def _plan(
 
 def find_reads(batch: ForwardBatch, window: int, group: int, kv_heads: int, workers: int) -> Reads:
     """`group` query heads share each KV head."""
-    table, starts = batch.page_table.numpy(), batch.starts.numpy()
+    table, starts = batch.prefix_table.numpy(), batch.starts.numpy()
     slots, positions = batch.slots.numpy(), batch.positions.numpy()
     lasts = starts[1:] - 1
     ends = zip(slots[lasts].tolist(), (positions[lasts] // PAGE_SIZE + 1).tolist(), strict=True)
@@ -115,6 +115,5 @@ def find_reads(batch: ForwardBatch, window: int, group: int, kv_heads: int, work
     context = min(int(positions.max()) + 1, window)
     rows = min(max(SCORE_FLOATS // context, FEWEST_ROWS), MOST_ROWS)
     most = max(min(rows // group, -(-len(tokens) * kv_heads // workers)), 1)  # no worker is idle
-    return Reads(
-        tokens, positions[tokens], *_plan(slots[tokens], positions[tokens], table, window, most)
-    )
+    plan = _plan(slots[tokens], positions[tokens], table, batch.page_table.numpy(), window, most)
+    return Reads(tokens, positions[tokens], *plan)

@@ -8,16 +8,20 @@ from torch import Tensor
 
 from rollout.errors import InvalidInput
 from rollout.kernels.interface import (
+    DeltaRule,
     DenseLayer,
     ExpertWeights,
     ForwardBatch,
     LayerCache,
     Matrix,
+    RouterWeights,
     Routing,
+    StateCache,
 )
 from rollout.kernels.triton import (
     activation,
     attention,
+    delta,
     experts,
     lora,
     norm,
@@ -25,11 +29,12 @@ from rollout.kernels.triton import (
     sampling,
     tiles,
 )
-from rollout.kernels.triton.matmul import matmul
+from rollout.kernels.triton.attention.softmax import Problem
+from rollout.kernels.triton.matmul import linear_by_head, matmul
 from rollout.kernels.triton.sums import add_terms
 from rollout.protocol.constants import PAGE_SIZE
 
-LARGEST_HEAD = 256
+LARGEST_HEAD, LARGEST_LATENT = 256, 512
 
 
 class TritonKernels:
@@ -38,7 +43,9 @@ class TritonKernels:
 
     add_norm = staticmethod(norm.add_norm)
     rotate_and_cache = staticmethod(rotary.rotate_and_cache)
-    gated_silu = staticmethod(activation.gated_silu)
+    activate = staticmethod(activation.activate)
+    gated_delta = staticmethod(delta.gated_delta)
+    linear_by_head = staticmethod(linear_by_head)
     log_softmax = staticmethod(sampling.log_softmax)
     add_lora = staticmethod(lora.add_lora)
     sample = staticmethod(sampling.sample)
@@ -68,6 +75,20 @@ class TritonKernels:
         keys = torch.zeros(shape, dtype=self.activation_dtype, device=self.device)
         return LayerCache(keys, torch.zeros_like(keys))
 
+    def new_latent_cache(self, pages: int, rank: int, turned: int) -> LayerCache:
+        if rank > LARGEST_LATENT:
+            raise InvalidInput(f"kv_lora_rank {rank} is above the Triton kernels' {LARGEST_LATENT}")
+        shapes = ((pages * PAGE_SIZE, 1, size) for size in (turned, rank))
+        dtype, device = self.activation_dtype, self.device
+        return LayerCache(*(torch.zeros(shape, dtype=dtype, device=device) for shape in shapes))
+
+    def latent_bytes(self, rank: int, turned: int) -> int:
+        return (rank + turned) * self.cache_dtype.itemsize
+
+    def new_states(self, rows: int, rule: DeltaRule) -> StateCache:
+        shapes = rule.taps[1:].shape, (rule.value_heads, rule.value_size, rule.key_size)
+        return StateCache(*(torch.zeros(rows, *shape, device=self.device) for shape in shapes))
+
     def _multiply(
         self, kind: tiles.Kind, x: Tensor, matrix: Matrix, bias: Tensor | None, dtype: torch.dtype
     ) -> Tensor:
@@ -79,7 +100,7 @@ class TritonKernels:
                 x, matrix.data, bias, dtype, entry.tiling, product.splits, kind == "gated"
             )
         out = torch.nn.functional.linear(x, matrix.data, bias)
-        return self.gated_silu(out) if kind == "gated" else out
+        return self.activate(out) if kind == "gated" else out
 
     def linear(
         self, x: Tensor, matrix: Matrix, bias: Tensor | None = None, as_terms: bool = False
@@ -93,9 +114,9 @@ class TritonKernels:
     def logits(self, x: Tensor, matrix: Matrix) -> Tensor:
         return self._multiply("logits", x, matrix, None, torch.float32)
 
-    def route(self, x: Tensor, router: Matrix, per_token: int, normalises: bool) -> Routing:
-        logits = self._multiply("linear", x, router, None, torch.float32)
-        return experts.route(logits, per_token, normalises)
+    def route(self, x: Tensor, router: RouterWeights) -> Routing:
+        logits = self._multiply("linear", x, router.matrix, router.bias, torch.float32)
+        return experts.route(logits, router)
 
     def mix_experts(
         self, x: Tensor, weights: ExpertWeights, routing: Routing, as_terms: bool = False
@@ -112,8 +133,24 @@ class TritonKernels:
         batch: ForwardBatch,
         window: int,
         softcap: float = 0.0,
+        sinks: Tensor | None = None,
     ) -> Tensor:
-        return attention.attend(queries, cache, batch, window, softcap, self.is_exact)
+        problem = Problem(queries, cache, batch, window, softcap, torch.empty_like(queries), sinks)
+        return attention.attend(problem, self.is_exact)
+
+    def attend_to_latents(
+        self,
+        queries: Tensor,
+        latents: tuple[Tensor, Tensor],
+        cache: LayerCache,
+        batch: ForwardBatch,
+        scale: float,
+    ) -> Tensor:
+        for store, new in zip((cache.values, cache.keys), latents, strict=True):
+            store.index_copy_(0, batch.kv_indices, new[:, None])
+        out = queries.new_empty((*queries.shape[:2], cache.values.shape[2]))
+        problem = Problem(queries, cache, batch, 2**30, 0.0, out, scale=scale)
+        return attention.attend(problem, self.is_exact)
 
     def fuse(self, layers: Sequence[DenseLayer]) -> None:
         return None  # graphs do this job

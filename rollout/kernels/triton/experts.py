@@ -11,7 +11,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rollout.kernels.interface import ExpertWeights, Routing
+from rollout.kernels.interface import ExpertWeights, RouterWeights, Routing
+from rollout.kernels.triton.activation import constants_of
 from rollout.kernels.triton.launch import ceil_div, launch, next_power_of_2, wait_for_inputs
 from rollout.kernels.triton.matmul import multiply, store_tile, tile_rows
 from rollout.kernels.triton.sums import load_terms, pairwise_sum, term_layout
@@ -20,9 +21,34 @@ from rollout.kernels.triton.tiles import ProductTiling
 GROUPING_BLOCK = 1024  # pairs that a program looks at in one go
 
 
+@triton.jit
+def _best(merits: tl.tensor, is_free: tl.tensor, numbers: tl.tensor) -> tl.tensor:
+    """The highest merit among the free ones, and the lowest of their numbers that has it."""
+    best = tl.max(tl.where(is_free, merits, -float("inf")))
+    return best, tl.min(tl.where(is_free & (merits == best), numbers, 2**30))
+
+
+@triton.jit
+def _in_best_groups(
+    ranked: tl.tensor, groups: tl.tensor, GROUPS: tl.constexpr, KEPT: tl.constexpr
+) -> tl.tensor:
+    """A group is as good as its best two experts together."""
+    experts, merits = tl.arange(0, ranked.shape[1])[None, :], tl.zeros_like(ranked)
+    for group in range(GROUPS):
+        best, winner = _best(ranked, groups == group, experts)
+        second, winner = _best(ranked, (groups == group) & (experts != winner), experts)
+        merits = tl.where(groups == group, best + second, merits)
+    is_left_out = groups < GROUPS
+    for _ in range(KEPT):
+        best, winner = _best(merits, is_left_out, groups)
+        is_left_out &= groups != winner
+    return ~is_left_out
+
+
 @triton.jit(do_not_specialize=["term_stride"])
 def route_kernel(
     logits: tl.tensor,  # [TERMS, tokens, EXPERTS]
+    corrections: tl.tensor,  # [EXPERTS] for sigmoid routing, or else None
     chosen: tl.tensor,  # [CHOICES, tokens]
     gates: tl.tensor,
     term_stride: tl.tensor,
@@ -31,42 +57,57 @@ def route_kernel(
     PADDED: tl.constexpr,
     CHOICES: tl.constexpr,
     NORMALISES: tl.constexpr,
+    GROUPS: tl.constexpr,
+    KEPT: tl.constexpr,
+    SCALE: tl.constexpr,
     OVERLAPS: tl.constexpr,
 ) -> None:
     wait_for_inputs(OVERLAPS)
     token, experts = tl.program_id(0), tl.arange(0, PADDED)[None, :]
     is_expert = experts < EXPERTS
     scores = load_terms(logits + token * EXPERTS + experts, term_stride, is_expert, TERMS)
+    if corrections is not None:
+        weights = tl.where(is_expert, 1 / (1 + tl.exp(-scores)), 0.0)
+        scores = weights + tl.load(corrections + experts, is_expert, 0.0)
     # Even a row of NaNs must choose real and distinct experts. Its gate values stay NaN.
     ranked = tl.where(is_expert & (scores == scores), scores, -float("inf"))
-    weights = tl.where(is_expert, tl.exp(scores - tl.max(ranked)), 0.0)
+    if corrections is None:
+        weights = tl.where(is_expert, tl.exp(scores - tl.max(ranked)), 0.0)
+    if KEPT < GROUPS:
+        is_expert &= _in_best_groups(ranked, experts // (EXPERTS // GROUPS), GROUPS, KEPT)
     choices = tl.full([1, PADDED], CHOICES, tl.int32)  # each expert's place among the best
     for choice in range(CHOICES):
-        is_free = is_expert & (choices == CHOICES)
-        best = tl.max(tl.where(is_free, ranked, -float("inf")))
-        winner = tl.min(tl.where(is_free & (ranked == best), experts, PADDED))
+        winner = _best(ranked, is_expert & (choices == CHOICES), experts)[1]
         choices = tl.where(experts == winner, choice, choices)
     is_chosen = choices < CHOICES
     total = pairwise_sum(tl.where(is_chosen, weights, 0.0) if NORMALISES else weights)
+    if corrections is None:
+        weights /= total
+    else:
+        weights = (weights / (total + 1e-20) if NORMALISES else weights) * SCALE
     pairs = choices * tl.num_programs(0) + token
     tl.store(chosen + pairs, experts, is_chosen)
-    tl.store(gates + pairs, weights / total, is_chosen)
+    tl.store(gates + pairs, weights, is_chosen)
 
 
-def route(logits: Tensor, per_token: int, normalises: bool) -> Routing:
+def route(logits: Tensor, router: RouterWeights) -> Routing:
     tokens, experts = logits.shape[-2:]
+    per_token, sigmoid = router.spec.per_token, router.spec.sigmoid
     terms, term_stride = term_layout(logits)
     chosen = logits.new_empty((per_token, tokens), dtype=torch.int32)
     gates = logits.new_empty((per_token, tokens))
     launch(
         route_kernel,
         (tokens,),
-        *(logits, chosen, gates, term_stride),
+        *(logits, router.corrections, chosen, gates, term_stride),
         TERMS=terms,
         EXPERTS=experts,
         PADDED=next_power_of_2(experts),
         CHOICES=per_token,
-        NORMALISES=normalises,
+        NORMALISES=router.spec.normalises,
+        GROUPS=sigmoid.n_group if sigmoid else 1,
+        KEPT=sigmoid.topk_group if sigmoid else 1,
+        SCALE=sigmoid.routed_scaling_factor if sigmoid else 1.0,
         num_warps=1,
     )
     return Routing(chosen.T, gates.T)
@@ -111,6 +152,7 @@ def group_kernel(
 def expert_matmul_kernel(
     x: tl.tensor,  # [inputs, columns]: a row for each token, or for each pair
     weight: tl.tensor,  # [experts, stride, columns]
+    biases: tl.tensor,  # [experts, rows of the weight], or None
     members: tl.tensor,
     tile_experts: tl.tensor,
     gates: tl.tensor,  # [pairs] for the second product; None for the first, which is gated
@@ -123,6 +165,9 @@ def expert_matmul_kernel(
     ROWS: tl.constexpr,
     DEPTH: tl.constexpr,
     EVEN: tl.constexpr,
+    KIND: tl.constexpr,
+    ALPHA: tl.constexpr,
+    LIMIT: tl.constexpr,
     OVERLAPS: tl.constexpr,
 ) -> None:
     GATED: tl.constexpr = gates is None
@@ -133,12 +178,16 @@ def expert_matmul_kernel(
     pair = tl.load(members + tile * TOKENS + tl.arange(0, TOKENS))
     if expert >= 0:
         is_pair = pair >= 0
-        weights = weight + (expert * stride + tile_rows(row_tile, rows, ROWS, GATED)) * columns
+        row = tile_rows(row_tile, rows, ROWS, GATED)
+        weights = weight + (expert * stride + row) * columns
         own = x + (pair % inputs).to(tl.int64) * columns
         sums = multiply(weights, own, is_pair, 0, columns, DEPTH, EVEN)
+        if biases is not None:
+            sums += tl.load(biases + expert * (2 * rows if GATED else rows) + row)[:, None]
         if not GATED:
             sums *= tl.load(gates + pair, is_pair, 0.0)[None, :]
-        store_tile(out + pair.to(tl.int64) * rows, sums, is_pair, row_tile, rows, GATED)
+        outputs = out + pair.to(tl.int64) * rows
+        store_tile(outputs, sums, is_pair, row_tile, rows, GATED, KIND, ALPHA, LIMIT)
 
 
 def mix(x: Tensor, weights: ExpertWeights, routing: Routing, tiling: ProductTiling) -> Tensor:
@@ -158,17 +207,19 @@ def mix(x: Tensor, weights: ExpertWeights, routing: Routing, tiling: ProductTili
         BLOCK=block,
         num_warps=ceil_div(block, 128),
     )
-    for matrix, rows, scales in (
-        (weights.gate_up, weights.inner, None),
-        (weights.down, hidden, gates),
+    first_biases, second_biases = weights.biases or (None, None)
+    for matrix, biases, rows, scales in (
+        (weights.gate_up, first_biases, weights.inner, None),
+        (weights.down, second_biases, hidden, gates),
     ):
         out = x.new_empty((pairs, rows))
         row_tiles = ceil_div(2 * rows if scales is None else rows, tiling.rows)
         launch(
             expert_matmul_kernel,
             (most_tiles * row_tiles,),
-            *(x, matrix.data, members, tile_experts, scales, out),
+            *(x, matrix.data, biases, members, tile_experts, scales, out),
             *(len(x), matrix.rows // weights.count, rows, matrix.columns),
+            **constants_of(weights.activation),
             TOKENS=tiling.tokens,
             ROWS=tiling.rows,
             DEPTH=tiling.depth,

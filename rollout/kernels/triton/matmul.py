@@ -13,7 +13,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rollout.kernels.triton.activation import silu_times
+from rollout.kernels.interface import Matrix
+from rollout.kernels.triton.activation import activated
 from rollout.kernels.triton.launch import ceil_div, launch, wait_for_inputs
 from rollout.kernels.triton.tiles import ProductTiling
 
@@ -70,13 +71,17 @@ def store_tile(
     tile: tl.tensor,
     rows: tl.tensor,
     GATED: tl.constexpr,
+    KIND: tl.constexpr = "silu",
+    ALPHA: tl.constexpr = 0.0,
+    LIMIT: tl.constexpr = 0.0,
 ) -> None:
     """The activation takes rounded values, so it has the bits of a kernel of its own."""
     result = sums.to(outputs.dtype.element_ty)
     if GATED:
         both = tl.reshape(result, [sums.shape[0] // 16, 2, 8, sums.shape[1]])
         gate, up = tl.split(tl.permute(both, [0, 2, 3, 1]))
-        result = tl.reshape(silu_times(gate, up), [sums.shape[0] // 2, sums.shape[1]])
+        result = activated(gate, up, KIND, ALPHA, LIMIT)
+        result = tl.reshape(result, [sums.shape[0] // 2, sums.shape[1]])
     row = (tile * result.shape[0] + tl.arange(0, result.shape[0]))[:, None]
     tl.store(outputs[None, :] + row, result, is_token[None, :] & (row < rows))
 
@@ -139,7 +144,8 @@ def matmul_kernel(
         sums = multiply(weights, inputs, is_token, first, end, DEPTH, EVEN)
         if bias is not None:
             sums += tl.where(term == 0, tl.load(bias + row).to(tl.float32), 0.0)[:, None]
-    store_tile(out + (term * tokens + token) * rows, sums, is_token, row_tile, rows, GATED)
+    outputs = out + (term * tokens + token) * rows
+    store_tile(outputs, sums, is_token, row_tile, rows, GATED)
 
 
 def span_of(columns: int, splits: int) -> int:
@@ -176,5 +182,44 @@ def matmul(
         GATED=is_gated,
         num_warps=tiling.warps,
         num_stages=tiling.stages,
+    )
+    return out
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def head_matmul_kernel(
+    x: tl.tensor,  # [tokens, heads, columns]
+    weight: tl.tensor,  # [heads, stride, columns]
+    out: tl.tensor,  # [tokens, heads, rows]
+    tokens: tl.tensor,
+    stride: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    TOKENS: tl.constexpr,
+    ROWS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    EVEN: tl.constexpr,
+    OVERLAPS: tl.constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)
+    row_tile, head = tl.program_id(1), tl.program_id(2)
+    pair = token * tl.num_programs(2) + head
+    weights = weight + (head * stride + tile_rows(row_tile, rows, ROWS, False)) * columns
+    wait_for_inputs(OVERLAPS)
+    sums = multiply(weights, x + pair * columns, token < tokens, 0, columns, DEPTH, EVEN)
+    store_tile(out + pair * rows, sums, token < tokens, row_tile, rows, False)
+
+
+def linear_by_head(x: Tensor, matrix: Matrix, rows: int) -> Tensor:
+    tokens, heads, columns = x.shape
+    out, depth = x.new_empty((tokens, heads, rows)), 128 // x.element_size()
+    launch(
+        head_matmul_kernel,
+        (ceil_div(tokens, 32), ceil_div(rows, 64), heads),
+        *(x.contiguous(), matrix.data, out, tokens, matrix.rows // heads, rows, columns),
+        TOKENS=32,
+        ROWS=64,
+        DEPTH=depth,
+        EVEN=columns % depth == 0,
     )
     return out

@@ -16,16 +16,16 @@ BLOCK = 8  # heads in one program
 
 
 @triton.jit
-def _load_halves(source: tl.tensor, mask: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
-    return tl.load(source, mask, 0.0), tl.load(source + HALF, mask, 0.0)
+def _load_halves(source: tl.tensor, mask: tl.tensor, apart: tl.tensor) -> tl.tensor:
+    return tl.load(source, mask, 0.0), tl.load(source + apart, mask, 0.0)
 
 
 @triton.jit
 def _store_halves(
-    target: tl.tensor, low: tl.tensor, high: tl.tensor, mask: tl.tensor, HALF: tl.constexpr
+    target: tl.tensor, low: tl.tensor, high: tl.tensor, mask: tl.tensor, apart: tl.tensor
 ) -> None:
     tl.store(target, low, mask)
-    tl.store(target + HALF, high, mask)
+    tl.store(target + apart, high, mask)
 
 
 @triton.jit
@@ -45,6 +45,7 @@ def rotate_and_cache_kernel(
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HALF: tl.constexpr,
+    TURNING: tl.constexpr,  # pairs
     PADDED: tl.constexpr,
     BLOCK: tl.constexpr,
     OVERLAPS: tl.constexpr,
@@ -54,19 +55,24 @@ def rotate_and_cache_kernel(
     dtype = queries.dtype.element_ty
     token = tl.program_id(0).to(tl.int64)
     heads = (tl.program_id(1) * BLOCK + tl.arange(0, BLOCK))[:, None]
-    pairs = tl.arange(0, PADDED)[None, :]  # feature i turns together with feature i + HALF
+    pairs = tl.arange(0, PADDED)[None, :]
+    if TURNING == HALF:
+        lows, apart = pairs, HALF  # a pair is the features `lows` and `lows + apart`
+    else:  # those that do not turn are paired likewise, behind the others
+        lows = tl.where(pairs < TURNING, pairs, pairs + TURNING)
+        apart = tl.where(pairs < TURNING, TURNING, HALF - TURNING)
     is_query, is_value = heads < HEADS, heads >= HEADS + KV_HEADS
     inside = (heads < ALL_HEADS) & (pairs < HALF)
     if query_norm is not None:
-        query_low, query_high = _load_halves(query_norm + pairs, pairs < HALF, HALF)
-        key_low, key_high = _load_halves(key_norm + pairs, pairs < HALF, HALF)
+        query_low, query_high = _load_halves(query_norm + lows, pairs < HALF, apart)
+        key_low, key_high = _load_halves(key_norm + lows, pairs < HALF, apart)
     wait_for_inputs(OVERLAPS)
 
-    turn = angles + tl.load(positions + token) * SIZE + pairs
-    cos, sin = _load_halves(turn, pairs < HALF, HALF)
-    source = qkv + (token * ALL_HEADS + heads) * SIZE + pairs
+    turn = angles + tl.load(positions + token) * 2 * TURNING + pairs
+    cos, sin = tl.load(turn, pairs < TURNING, 1.0), tl.load(turn + TURNING, pairs < TURNING, 0.0)
+    source = qkv + (token * ALL_HEADS + heads) * SIZE + lows
     raw_low = load_terms(source, term_stride, inside, TERMS).to(dtype)
-    raw_high = load_terms(source + HALF, term_stride, inside, TERMS).to(dtype)
+    raw_high = load_terms(source + apart, term_stride, inside, TERMS).to(dtype)
     low, high = raw_low.to(tl.float32), raw_high.to(tl.float32)
     if query_norm is not None:
         scale = tl.rsqrt(pairwise_sum(low * low + high * high) / SIZE + eps)
@@ -74,12 +80,12 @@ def rotate_and_cache_kernel(
         high = high * scale * tl.where(is_query, query_high, key_high)
     low, high = (low * cos - high * sin).to(dtype), (high * cos + low * sin).to(dtype)
 
-    to_query = queries + (token * HEADS + heads) * SIZE + pairs
-    stored = (tl.load(kv_indices + token) * KV_HEADS + heads - HEADS) * SIZE + pairs
+    to_query = queries + (token * HEADS + heads) * SIZE + lows
+    stored = (tl.load(kv_indices + token) * KV_HEADS + heads - HEADS) * SIZE + lows
     to_key, to_value = keys + stored, values + (stored - KV_HEADS * SIZE)
-    _store_halves(to_query, low, high, inside & is_query, HALF)
-    _store_halves(to_key, low, high, inside & ~is_query & ~is_value, HALF)
-    _store_halves(to_value, raw_low, raw_high, inside & is_value, HALF)
+    _store_halves(to_query, low, high, inside & is_query, apart)
+    _store_halves(to_key, low, high, inside & ~is_query & ~is_value, apart)
+    _store_halves(to_value, raw_low, raw_high, inside & is_value, apart)
 
 
 def rotate_and_cache(
@@ -94,12 +100,14 @@ def rotate_and_cache(
         rotate_and_cache_kernel,
         (tokens, ceil_div(all_heads, BLOCK)),
         *(qkv, angles, *((norm.query, norm.key) if norm else (None, None))),
-        *(batch.positions, batch.kv_indices, cache.keys, cache.values, queries, term_stride),
+        *(batch.rotary_positions, batch.kv_indices, cache.keys, cache.values, queries),
+        term_stride,
         norm.eps if norm else 0.0,
         TERMS=terms,
         HEADS=heads,
         KV_HEADS=kv_heads,
         HALF=size // 2,
+        TURNING=angles.shape[1] // 2,
         PADDED=next_power_of_2(size // 2),
         BLOCK=BLOCK,
         num_warps=2,

@@ -119,6 +119,8 @@ def for_product(kind: Kind, rows: int, columns: int, item_size: int) -> Product:
 def for_attention(head_bytes: int) -> AttentionTilings:
     if head_bytes <= 256 and (table := _table(current_chip().capability)):
         return table.attention
+    if head_bytes > 512:  # latents
+        return AttentionTilings(*[AttentionTiling(16, 16, 8, 2, 2)] * 3)
     keys = 32 if head_bytes > 256 else 64  # more would spill registers
     # The exact tilings have fewer than 64 rows, so both use the same matrix instruction.
     narrow = AttentionTiling(16, keys, 4, 2)

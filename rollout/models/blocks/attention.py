@@ -1,54 +1,70 @@
 """The attention mixer. Each rank has some of the heads, and returns a partial sum."""
 
+import torch
 from torch import Tensor
 
-from rollout.kernels.interface import HeadNorm, Kernels, LayerCache
+from rollout.kernels.interface import HeadNorm, LayerCache
 from rollout.models.blocks.forward import ForwardPass
-from rollout.models.blocks.rotary import rotary_table
-from rollout.models.shards import TensorParallel, whole
-from rollout.models.weights import LiveWeights
-from rollout.protocol.model_spec import AttentionSpec, ModelSpec
+from rollout.models.blocks.parts import ModelParts
+from rollout.protocol.constants import PAGE_SIZE
+from rollout.protocol.model_spec import AttentionSpec
 
 
 class Attention:
-    def __init__(
-        self,
-        spec: AttentionSpec,
-        model: ModelSpec,
-        weights: LiveWeights,
-        parallel: TensorParallel,
-        prefix: str,
-        eps: float,
-    ) -> None:
-        hidden = whole(model.hidden_size)
-        head_dim = spec.head_dim
-        queries = parallel.shard(spec.num_attention_heads, head_dim)
-        keys = parallel.shard(spec.num_key_value_heads, head_dim)
-        self._head_dim = head_dim
-        self._kv_heads = keys.size // head_dim
-        self.cached_values_per_token = 2 * keys.size
-        self.window = spec.sliding_window or model.context_length
-        self.angles = rotary_table(
-            spec.rope_parameters, head_dim, model.context_length, weights.device
-        )
+    def __init__(self, spec: AttentionSpec, parts: ModelParts, layer: str) -> None:
+        weights, parallel, prefix = parts.weights, parts.parallel, f"{layer}.self_attn"
+        size = spec.head_dim
+        queries = parallel.shard(spec.num_attention_heads, size)
+        keys = parallel.shard(spec.num_key_value_heads, size)
+        self._kernels = parts.kernels
+        self._head_dim = size
+        self._kv_heads = keys.size // size
+        self.window = spec.sliding_window or parts.model.context_length
+        self.is_windowed = self.window < parts.model.context_length
+        self.token_bytes = 2 * keys.size * parts.kernels.cache_dtype.itemsize
+        self.side_row_bytes = self.token_bytes * PAGE_SIZE * self.is_windowed
+        self.angles = parts.angles(spec.rope_parameters, size)
 
-        qkv = {"q_proj": queries, "k_proj": keys, "v_proj": keys}
-        self.qkv = weights.linear(prefix, qkv, hidden, spec.qkv_bias)
+        self._gates = queries.size * spec.is_gated  # so many columns come before the queries
+        with_gates = parallel.shard(spec.num_attention_heads, size * (1 + spec.is_gated))
+        qkv = {"q_proj": with_gates, "k_proj": keys, "v_proj": keys}
+        self.qkv = weights.linear(prefix, qkv, parts.hidden, spec.qkv_bias)
+        if spec.is_gated:  # a checkpoint has each head's query and then its gate
+            order = torch.arange(with_gates.size).view(-1, 2, size).transpose(0, 1).flip(0)
+            for kind in ("weight", "bias"):
+                weights.arrange(f"{prefix}.q_proj.{kind}", order.flatten())
         self.head_norm = None
         if spec.head_norm:
             self.head_norm = HeadNorm(
-                weights.vector(f"{prefix}.q_norm.weight", head_dim),
-                weights.vector(f"{prefix}.k_norm.weight", head_dim),
-                eps,
+                parts.norm(f"{prefix}.q_norm", size, spec.score_factor),
+                parts.norm(f"{prefix}.k_norm", size),
+                parts.network.rms_norm_eps,
             )
-        self.output = weights.linear(prefix, {"o_proj": hidden}, queries, spec.output_bias)
+        self._sinks = None
+        if spec.has_sinks:
+            self._sinks = weights.floats(
+                f"{prefix}.sinks", parallel.shard(spec.num_attention_heads)
+            )
+        self.output = weights.linear(prefix, {"o_proj": parts.hidden}, queries, spec.output_bias)
+        self.is_plain = not (spec.is_gated or spec.has_sinks)
 
-    def new_cache(self, kernels: Kernels, pages: int) -> LayerCache:
-        return kernels.new_cache(pages, self._kv_heads, self._head_dim)
+    def new_cache(self, pages: int, side_rows: int) -> LayerCache:
+        # The window's own pool also has a last page for the writes that nobody reads.
+        pages = side_rows + 1 if self.is_windowed and side_rows else pages
+        return self._kernels.new_cache(pages, self._kv_heads, self._head_dim)
 
     def forward(self, x: Tensor, cache: LayerCache, step: ForwardPass) -> Tensor:
-        qkv = step.project(x, self.qkv, as_terms=True)
+        batch = step.batch.windowed() if self.is_windowed else step.batch
+        projected = step.project(x, self.qkv, as_terms=not self._gates)
+        qkv = projected[:, self._gates :].contiguous() if self._gates else projected
         qkv = qkv.view(*qkv.shape[:-1], -1, self._head_dim)
-        queries = step.kernels.rotate_and_cache(qkv, self.angles, self.head_norm, cache, step.batch)
-        mixed = step.kernels.attend(queries, cache, step.batch, self.window)
-        return step.project(mixed.flatten(1), self.output, step.may_leave_terms)
+        angles = self.angles
+        if step.angle_positions is not None:
+            angles = angles.gather(0, step.angle_positions)
+        queries = step.kernels.rotate_and_cache(qkv, angles, self.head_norm, cache, batch)
+        mixed = step.kernels.attend(queries, cache, batch, self.window, sinks=self._sinks).flatten(
+            1
+        )
+        if self._gates:
+            mixed = step.gate(mixed, projected[:, : self._gates])
+        return step.project(mixed, self.output, step.may_leave_terms)

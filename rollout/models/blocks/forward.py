@@ -2,10 +2,14 @@
 
 from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor
 
 from rollout.kernels.interface import ForwardBatch, Kernels, LoraBatch, Projection
 from rollout.models.shards import TensorParallel
+from rollout.protocol.model_spec import Activation
+
+_SIGMOID = Activation("sigmoid")
 
 
 @dataclass(slots=True)
@@ -14,12 +18,23 @@ class ForwardPass:
     parallel: TensorParallel
     batch: ForwardBatch
     lora: LoraBatch | None
+    # With images, a token's row of angles is put together from several positions': [tokens, turned]
+    angle_positions: Tensor | None = None
     routes: dict[int, Tensor] = field(default_factory=dict)  # by layer: each token's experts
 
     @property
     def may_leave_terms(self) -> bool:
         """Whether a block's result may stay a sum of terms. An all-reduce needs it whole."""
         return self.parallel.size == 1
+
+    def norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        """The RMSNorm of [rows, width], or of its terms."""
+        zeros = x.new_zeros(x.shape[-2:], dtype=self.kernels.activation_dtype)
+        return self.kernels.add_norm(x.contiguous(), zeros, weight, eps)
+
+    def gate(self, x: Tensor, gates: Tensor, activation: Activation = _SIGMOID) -> Tensor:
+        """`x` times a function of `gates`. torch's own would round by the batch on a CPU."""
+        return self.kernels.activate(torch.cat([gates.expand_as(x), x], 1), activation)
 
     def is_adapted(self, projection: Projection) -> bool:
         return self.lora is not None and self.lora.ranks[projection.index] > 0

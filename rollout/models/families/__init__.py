@@ -1,12 +1,24 @@
 """The families that our decoder runs, by their `model_type`. `other.py` has all the rest.
 
 A family's file has `layer(config, index)`, which describes a layer from transformers' config
-object. It reads only the keys that transformers' model of that family reads.
+object. It reads only the keys that transformers' model of that family reads. It may also have
+`whole_model(config)`, for further fields of `DecoderSpec`, and `lacks(config)`, which names a key
+whose value our decoder cannot compute. docs/adding-a-model.md goes through an example.
 """
 
-from rollout.models.families import llama, mistral, mixtral, qwen2, qwen3, qwen3_moe
+from rollout.models.families import (
+    deepseek_v3,
+    gemma3,
+    glm4_moe,
+    gpt_oss,
+    llama,
+    mistral,
+    mixtral,
+)
+from rollout.models.families.qwen import qwen2, qwen3, qwen3_5, qwen3_moe, qwen3_vl
 
-FAMILIES = {
+# Sample files fingerprint these by their specs, and later ones by their configs.
+FIRST_FAMILIES = {
     "llama": llama,
     "mistral": mistral,
     "qwen2": qwen2,
@@ -14,3 +26,21 @@ FAMILIES = {
     "qwen3_moe": qwen3_moe,
     "mixtral": mixtral,
 }
+# The text parts of models with a vision tower.
+VISION_FAMILIES = {
+    "qwen2_5_vl": qwen2,
+    **dict.fromkeys(("qwen3_vl", "qwen3_vl_moe"), qwen3_vl),
+    **dict.fromkeys(("qwen3_5", "qwen3_5_moe"), qwen3_5),
+}
+FAMILIES = {
+    **FIRST_FAMILIES,
+    **VISION_FAMILIES,
+    **dict.fromkeys(("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"), qwen3_5),
+    **dict.fromkeys(("deepseek_v3", "glm4_moe_lite"), deepseek_v3),
+    "glm4_moe": glm4_moe,
+    "gpt_oss": gpt_oss,
+    "gemma3_text": gemma3,
+}
+# Those that transformers' code can run with our attention, where our decoder lacks something.
+WITH_A_FALLBACK = {*FIRST_FAMILIES, "gemma3_text", "qwen2_5_vl"}
+ALIASES = {"kimi_k2": "deepseek_v3"}

@@ -1,11 +1,15 @@
 """The parts of a config that the families spell alike."""
 
 import json
+import re
 from typing import Any
 
 from rollout.errors import InvalidInput
 from rollout.protocol.model_spec import AttentionSpec, ExpertsSpec, Rotary
 from rollout.protocol.validation import convert, without_nulls
+
+# Keys that change what a model computes without changing the shape of a tensor.
+_SHAPING = re.compile("rope|rotary|window|softcap|eps|scal|_act|^act|layer_types|heads|^n_head")
 
 
 def unsupported(key: str, value: Any, hint: str = "") -> InvalidInput:
@@ -27,11 +31,25 @@ def parse_config(raw: dict[str, Any]) -> Any:
         raise InvalidInput(f"the model's config is invalid: {error}") from None
 
 
-def rotary(config: Any) -> Rotary:
-    parameters = without_nulls(config.rope_parameters)
+def shaping_keys(config: Any) -> dict[str, Any]:
+    return {key: value for key, value in sorted(config.to_dict().items()) if _SHAPING.search(key)}
+
+
+def require(config: Any, **allowed: tuple[Any, ...]) -> None:
+    """Keys of a publisher's own code, which transformers would pass over whatever they say."""
+    for key, values in allowed.items():
+        if (value := getattr(config, key, None)) not in (None, *values):
+            raise unsupported(key, value, f": only {values[0]!r} is")
+
+
+def rotary(config: Any, may_be_partial: bool = False, layer_type: str | None = None) -> Rotary:
+    given = config.rope_parameters
+    parameters = without_nulls(given[layer_type] if layer_type else given)
     parameters.pop("type", None)  # the old spelling, which transformers has copied to `rope_type`
-    if parameters["rope_type"] == "default":
-        parameters.pop("partial_rotary_factor", None)  # these families then rotate whole heads
+    if not may_be_partial:
+        factor = parameters.pop("partial_rotary_factor", 1)
+        if factor != 1 and parameters["rope_type"] != "default":  # which rotates whole heads
+            raise unsupported("partial_rotary_factor", factor)
     if parameters["rope_type"] == "yarn":
         stretch = config.max_position_embeddings / parameters["original_max_position_embeddings"]
         parameters.setdefault("factor", stretch)
@@ -40,12 +58,19 @@ def rotary(config: Any) -> Rotary:
     return convert(known, Rotary, "the model's rope_parameters (rope_scaling)")
 
 
-def attention(config: Any, window: int | None = None, **options: bool) -> AttentionSpec:
+def attention(
+    config: Any, window: int | None = None, turns: Rotary | None = None, **options: Any
+) -> AttentionSpec:
     heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
     if min(heads, kv_heads) < 1 or heads % kv_heads:
         raise unsupported("num_key_value_heads", kv_heads, f" with {heads} attention heads")
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
-    return AttentionSpec(heads, kv_heads, head_dim, rotary(config), window or None, **options)
+    turns = turns or rotary(config)
+    if (turned := int(head_dim * turns.partial_rotary_factor)) % 2 or not turned:
+        raise unsupported(
+            "partial_rotary_factor", turns.partial_rotary_factor, " with this head_dim"
+        )
+    return AttentionSpec(heads, kv_heads, head_dim, turns, window or None, **options)
 
 
 def window_by_layer_type(config: Any, index: int) -> int | None:
@@ -58,7 +83,7 @@ def window_by_layer_type(config: Any, index: int) -> int | None:
     return window
 
 
-def experts(config: Any, count: int, size: int, normalises: bool) -> ExpertsSpec:
+def experts(config: Any, count: int, size: int, normalises: bool, **options: Any) -> ExpertsSpec:
     if (per_token := config.num_experts_per_tok) > count:
         raise unsupported("num_experts_per_tok", per_token, f" with {count} experts")
-    return ExpertsSpec(count, per_token, size, normalises)
+    return ExpertsSpec(count, per_token, size, normalises, **options)

@@ -4,16 +4,13 @@ This refuses what the config shows to be out of reach. The engine checks the res
 """
 
 import json
-import re
 from typing import Any
 
-from rollout.models.families.common import parse_config, unsupported
+from rollout.models.families.common import parse_config, shaping_keys, unsupported
 from rollout.protocol.model_spec import TransformersSpec
 
 VISION_FAMILIES = ("idefics3", "qwen2_5_vl")
 _UNSUPPORTED = ("quantization_config", "is_encoder_decoder", "alibi", "use_bidirectional_attention")
-# Keys that change what a model computes without changing the shape of a tensor.
-_SHAPING = re.compile("rope|rotary|window|softcap|eps|scal|_act|^act|layer_types|heads|^n_head")
 
 
 def read_network(raw: dict[str, Any]) -> tuple[Any, TransformersSpec]:
@@ -37,7 +34,6 @@ def read_network(raw: dict[str, Any]) -> tuple[Any, TransformersSpec]:
     for kind in getattr(text, "layer_types", None) or ():
         if kind not in ("full_attention", "sliding_attention"):
             raise unsupported("layer_types", kind, ": only full and sliding attention are")
-    shaping = {key: value for key, value in sorted(text.to_dict().items()) if _SHAPING.search(key)}
     has_vision = family in VISION_FAMILIES
     is_tied = bool(getattr(config, "tie_word_embeddings", False))
-    return config, TransformersSpec(json.dumps(raw), heads, shaping, has_vision, is_tied)
+    return config, TransformersSpec(json.dumps(raw), heads, shaping_keys(text), has_vision, is_tied)

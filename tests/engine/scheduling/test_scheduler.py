@@ -9,6 +9,8 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from rollout.engine.scheduling.core import EngineCore
+from rollout.engine.scheduling.kv import window_pages
+from rollout.engine.scheduling.kv.snapshots import Snapshots
 from rollout.engine.scheduling.plan import ChunkResult
 from rollout.engine.scheduling.scheduler import Scheduler
 from rollout.engine.scheduling.speculation import Costs, Speculation
@@ -19,6 +21,7 @@ from rollout.protocol.messages import Request, Token
 from rollout.protocol.sampling import SamplingParams, uniform
 
 STOP = 2
+WINDOW = 10
 
 
 def next_token(tokens, number):
@@ -78,6 +81,45 @@ class FakeRunner:
             self.kv.clear()
 
 
+class RecurrentRunner(FakeRunner):
+    """A state is the tokens that it has seen. It must agree with the KV."""
+
+    states = None
+
+    def launch(self, plan):
+        results = super().launch(plan)
+        self.states = {-1: []} | (self.states or {})
+        for chunk in plan:
+            assert not any(chunk.state_read in x.state_writes for x in plan if x is not chunk)
+            before, end = self.states[chunk.state_read], chunk.start + len(chunk.tokens)
+            assert before == [self.kv[self.entry(chunk, p)][0] for p in range(chunk.start)]
+            assert len(chunk.state_writes) == 1 + chunk.drafts
+            for length, row in enumerate(chunk.state_writes, end - chunk.drafts):
+                self.states[row] = (before + chunk.tokens)[:length]
+        return results
+
+
+class WindowedRunner(FakeRunner):
+    def __init__(self, budget):
+        super().__init__(budget)
+        self.window_of, self.window_kv = {}, {}
+
+    def launch(self, plan):
+        def place(chunk, position):
+            page, offset = self.entry(chunk, position)
+            return self.window_of[page], offset
+
+        results = super().launch(plan)
+        self.window_of |= dict(pair for chunk in plan for pair in chunk.window_pages or ())
+        for chunk in plan:
+            for position, token in enumerate(chunk.tokens, chunk.start):
+                self.window_kv[place(chunk, position)] = token, position
+        for chunk in plan:
+            for p in range(max(chunk.start + 1 - WINDOW, 0), chunk.start + len(chunk.tokens)):
+                assert self.window_kv[place(chunk, p)] == (self.kv[self.entry(chunk, p)][0], p)
+        return results
+
+
 class Traffic(RuleBasedStateMachine):
     @initialize(
         pages=st.integers(6, 14),
@@ -87,12 +129,22 @@ class Traffic(RuleBasedStateMachine):
         speculates=st.booleans(),
         share=st.sampled_from([True, True, False]),
         forecasts=st.booleans(),
+        side=st.sampled_from([None, "states", "windows"]),
+        side_rows=st.sampled_from([3, 5, 30]),
     )
-    def start(self, pages, budget, running, overlaps, speculates, share, forecasts):
-        scheduler = Scheduler(pages, budget, running, share, copies_pages=budget != 20)
+    def start(
+        self, pages, budget, running, overlaps, speculates, share, forecasts, side, side_rows
+    ):
+        self.block, window_pages.KEY_BLOCK = window_pages.KEY_BLOCK, PAGE_SIZE
+        runner, side = {
+            None: (FakeRunner, None),
+            "states": (RecurrentRunner, Snapshots(side_rows)),
+            "windows": (WindowedRunner, window_pages.WindowPages(side_rows, WINDOW)),
+        }[side]
+        scheduler = Scheduler(pages, budget, running, share, budget != 20, side)
         scheduler.forecast = scheduler.forecast if forecasts else None
         speculation = Speculation(scheduler, 8, Costs(500, 1000)) if speculates else None
-        self.core = EngineCore(FakeRunner(budget), scheduler, None, overlaps, None, speculation)
+        self.core = EngineCore(runner(budget), scheduler, None, overlaps, None, speculation)
         self.open, self.made, self.kept, self.keys = {}, {}, set(), 0
         self.history, self.switching = [[0] * 40, [0] * 20 + [1] * 20], None
 
@@ -172,12 +224,16 @@ class Traffic(RuleBasedStateMachine):
         if hasattr(self, "core"):
             self.open_gates()
             self.step(100_000)
+            window_pages.KEY_BLOCK = self.block
+            if side := self.core.scheduler.side:
+                side.begin_plan()
+                assert side.rows.available() == side.rows.pool.total
             self.replies_are_right_and_final()
             assert not self.open and self.core.status().pages.in_use == 0
 
 
 TestTraffic = Traffic.TestCase
-TestTraffic.settings = settings(max_examples=290, stateful_step_count=40)
+TestTraffic.settings = settings(max_examples=500, stateful_step_count=40)
 
 
 def test_a_blocked_queue_does_not_match_its_head_at_every_step():

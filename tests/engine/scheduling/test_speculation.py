@@ -27,6 +27,15 @@ def local(a):
     return Local(a.path, speculative_algorithm="NGRAM", skip_tokenizer_init=False)
 
 
+def test_drafts_may_reach_past_a_prompt_s_copied_page(local, plain):
+    prompt = random_ids(15)
+    expected = plain.generate(prompt, **SEEDED)
+    leader = local.submit(prompt, stream_interval=1, **SEEDED)
+    while len(local.tokens.get(leader, ())) < 100:
+        local.run(steps=1)
+    assert local.generate(prompt, **SEEDED) == expected
+
+
 def straggler(local, logprobs=None, **params):
     """It starts as a sibling with its seed is about to end, so that all of it can be quoted."""
     leader = local.submit(PROMPT, stream_interval=1, **SEEDED | params | {"stop": None})

@@ -29,9 +29,13 @@ class ImageInputs(Feature):
     def __init__(self, images: list[Image]) -> None:
         self._images = images
         self.salt = tuple(hashlib.sha256(image.data).digest() for image in images)
+        self._shift = sum(image.positions_saved for image in images)
 
     def add_to(self, chunk: Chunk) -> None:
-        chunk.images = self._images  # also after the prompt, since they may shift later positions
+        if chunk.start <= self._images[-1].positions[-1]:
+            chunk.images = self._images
+        else:
+            chunk.angle_shift = self._shift
 
 
 class PromptEmbeddings(Feature):

@@ -9,6 +9,7 @@ from collections import OrderedDict
 from dataclasses import dataclass, field
 
 from rollout.engine.scheduling.kv.pages import PagePool
+from rollout.engine.scheduling.kv.side_cache import SideRows
 from rollout.engine.scheduling.tokens import Tokens
 from rollout.protocol.constants import PAGE_SIZE
 from rollout.protocol.messages import PageCounts
@@ -31,9 +32,9 @@ def _page_tokens(tokens: Tokens, index: int, salt: Key) -> Key:
 
 
 class PrefixCache:
-    def __init__(self, pages: int) -> None:
+    def __init__(self, pages: int, side_rows: SideRows | None = None) -> None:
         self.pool = PagePool(pages)
-        self.epoch = 0  # counts `clear`; pages computed in an earlier epoch must not be published
+        self._side_rows = side_rows or SideRows(0)
         self._root = _Node(-1, (), None)
         self._nodes: dict[int, _Node] = {}
         self._unheld: OrderedDict[int, None] = OrderedDict()  # oldest first
@@ -71,6 +72,7 @@ class PrefixCache:
             leaf = self._nodes.pop(self._unheld.popitem(last=False)[0])
             assert leaf.parent is not None and not leaf.children
             del leaf.parent.children[leaf.tokens]
+            self._side_rows.forget(leaf.page)
             self.pool.free.append(leaf.page)
         return self.pool.take()
 
@@ -101,7 +103,7 @@ class PrefixCache:
 
     def clear(self) -> None:
         """Forget every prefix. Pages in use stay with their holders and are freed after them."""
-        self.epoch += 1
+        self._side_rows.clear()
         self.pool.free.extend(self._unheld)
         self._unheld.clear()
         for node in (self._root, *self._nodes.values()):

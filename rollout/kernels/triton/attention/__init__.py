@@ -7,28 +7,17 @@ Both use the steps in `softmax.py`, so a token has the same bits whichever compu
 whatever else shares its tile.
 """
 
-import torch
 from torch import Tensor
 
-from rollout.kernels.interface import ForwardBatch, LayerCache
 from rollout.kernels.triton import tiles
 from rollout.kernels.triton.attention import decode, prefill
 from rollout.kernels.triton.attention.softmax import Problem
 
 
-def attend(
-    queries: Tensor,
-    cache: LayerCache,
-    batch: ForwardBatch,
-    window: int,
-    softcap: float,
-    is_exact: bool,
-) -> Tensor:
-    out = torch.empty_like(queries)
-    problem = Problem(queries, cache, batch, window, softcap, out)
-    tilings = tiles.for_attention(problem.padded_size * queries.element_size())
-    if batch.decodes:
+def attend(problem: Problem, is_exact: bool) -> Tensor:
+    tilings = tiles.for_attention(problem.padded_size * problem.queries.element_size())
+    if problem.batch.decodes:
         decode.attend(problem, tilings.decode)
-    if batch.decodes < len(queries):
+    if problem.batch.decodes < len(problem.queries):
         prefill.attend(problem, tilings.exact_prefill if is_exact else tilings.prefill, is_exact)
-    return out
+    return problem.out

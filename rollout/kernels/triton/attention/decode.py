@@ -14,8 +14,9 @@ from rollout.kernels.triton.attention.softmax import (
     Problem,
     add_block,
     empty_split,
-    empty_state,
+    first_state,
     fold,
+    load_queries,
     split_constants,
     split_start,
 )
@@ -55,6 +56,8 @@ def decode_kernel(
     GROUP: tl.constexpr,
     SIZE: tl.constexpr,
     PADDED: tl.constexpr,
+    TURNED: tl.constexpr,
+    TURNED_PADDED: tl.constexpr,
     PAGE: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
@@ -79,13 +82,14 @@ def decode_kernel(
 
         heads = (token * KV_HEADS + kv_head) * GROUP + pairs % GROUP
         inside = is_row[:, None] & (features < SIZE)
-        query = tl.load(queries + heads[:, None] * SIZE + features, inside, 0.0)
-        own_keys, own_values = keys + kv_head * SIZE, values + kv_head * SIZE
+        query, turned = load_queries(queries, heads, is_row, SIZE, PADDED, TURNED, TURNED_PADDED)
+        offset = 0 if TURNED else kv_head * SIZE
         peak, totals, sums = empty_split(ROWS, PADDED, SWAPS)
         for first in range(begin // KEYS * KEYS, end, KEYS):
             peak, totals, sums = add_block(
-                *(peak, totals, sums, query, own, own_keys, own_values, pages),
-                *(first + tl.arange(0, KEYS), end, window, SCALE, CAP, KV_HEADS, SIZE, PAGE, SWAPS),
+                *(peak, totals, sums, query, turned, own, keys + offset, values + offset, pages),
+                *(first + tl.arange(0, KEYS), end, window),
+                *(SCALE, CAP, KV_HEADS, SIZE, TURNED, PAGE, SWAPS),
             )
         results = split.to(tl.int64) * decodes * KV_HEADS * GROUP + heads
         tl.store(split_sums + results[:, None] * SIZE + features, sums, inside)
@@ -98,6 +102,7 @@ def fold_kernel(
     split_sums: tl.tensor,
     split_scales: tl.tensor,
     positions: tl.tensor,
+    sinks: tl.tensor,
     out: tl.tensor,
     HEADS: tl.constexpr,
     SIZE: tl.constexpr,
@@ -113,7 +118,7 @@ def fold_kernel(
     position = tl.load(positions + token)
     last = tl.where(head < HEADS, position, -1)
     wait_for_inputs(OVERLAPS)
-    peak, total, sums = empty_state(BLOCK, PADDED)
+    peak, total, sums = first_state(sinks, head % HEADS, PADDED)
     first = 0
     while split_start(first, SHORTEST, PER_DOUBLING) <= position:
         for offset in tl.static_range(AT_ONCE):
@@ -133,7 +138,7 @@ def fold_kernel(
 
 def attend(problem: Problem, tiling: AttentionTiling) -> None:
     """For the batch's decodes."""
-    batch, (_, heads, size) = problem.batch, problem.queries.shape
+    batch, (_, heads, size) = problem.batch, problem.out.shape
     rows = max(tiling.rows, next_power_of_2(problem.group))
     per_tile = rows // problem.group
     is_planned = per_tile in batch.attention_tiles
@@ -166,11 +171,11 @@ def attend(problem: Problem, tiling: AttentionTiling) -> None:
     launch(
         fold_kernel,
         (decodes, ceil_div(heads, FOLDED_HEADS)),
-        *(split_sums, split_scales, batch.positions, problem.out),
+        *(split_sums, split_scales, batch.positions, problem.sinks, problem.out),
         **split_constants(),
         HEADS=heads,
         SIZE=size,
         PADDED=problem.padded_size,
         BLOCK=FOLDED_HEADS,
-        AT_ONCE=min(FOLDED_AT_ONCE, next_power_of_2(splits)),
+        AT_ONCE=min(FOLDED_AT_ONCE // ceil_div(size, 256), next_power_of_2(splits)),
     )

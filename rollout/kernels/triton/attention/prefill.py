@@ -7,8 +7,9 @@ from rollout.kernels.triton.attention.softmax import (
     Problem,
     add_block,
     empty_split,
-    empty_state,
+    first_state,
     fold,
+    load_queries,
     split_constants,
     split_start,
 )
@@ -33,6 +34,7 @@ def prefill_kernel(
     page_table: tl.tensor,
     slots: tl.tensor,
     starts: tl.tensor,
+    sinks: tl.tensor,
     out: tl.tensor,
     decodes: tl.tensor,
     sequences: tl.tensor,
@@ -44,6 +46,8 @@ def prefill_kernel(
     GROUP: tl.constexpr,
     SIZE: tl.constexpr,
     PADDED: tl.constexpr,
+    TURNED: tl.constexpr,
+    TURNED_PADDED: tl.constexpr,
     PAGE: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
@@ -74,13 +78,15 @@ def prefill_kernel(
 
     pairs, features = first_pair + tl.arange(0, ROWS), tl.arange(0, PADDED)[None, :]
     heads = ((start + pairs // GROUP) * KV_HEADS + kv_head) * GROUP + pairs % GROUP  # 64 bits
-    inside = (pairs < count * GROUP)[:, None] & (features < SIZE)
-    query = tl.load(queries + heads[:, None] * SIZE + features, inside, 0.0)
+    is_row = pairs < count * GROUP
+    inside = is_row[:, None] & (features < SIZE)
+    query, turned = load_queries(queries, heads, is_row, SIZE, PADDED, TURNED, TURNED_PADDED)
     own = origin + pairs // GROUP
     pages = page_table + tl.load(slots + start) * table_width
-    keys, values = keys + kv_head * SIZE, values + kv_head * SIZE
+    if not TURNED:
+        keys, values = keys + kv_head * SIZE, values + kv_head * SIZE
 
-    peak, total, sums = empty_state(ROWS, PADDED)
+    peak, total, sums = first_state(sinks, kv_head * GROUP + pairs % GROUP, PADDED)
     split_peak, split_totals, split_sums = empty_split(ROWS, PADDED, False)
     next_split = 1
     while split_start(next_split, SHORTEST, PER_DOUBLING) <= begin:
@@ -88,8 +94,9 @@ def prefill_kernel(
     # One flat loop over all splits, which lets the compiler load ahead.
     for first in range(begin // KEYS * KEYS, end, KEYS):
         split_peak, split_totals, split_sums = add_block(
-            *(split_peak, split_totals, split_sums, query, own, keys, values, pages),
-            *(first + tl.arange(0, KEYS), end, window, SCALE, CAP, KV_HEADS, SIZE, PAGE, False),
+            *(split_peak, split_totals, split_sums, query, turned, own, keys, values, pages),
+            *(first + tl.arange(0, KEYS), end, window),
+            *(SCALE, CAP, KV_HEADS, SIZE, TURNED, PAGE, False),
         )
         if SPLITS:  # noqa: SIM102 (one condition is for the compiler, the other for the program)
             if first + KEYS == split_start(next_split, SHORTEST, PER_DOUBLING):
@@ -114,6 +121,7 @@ def attend(problem: Problem, tiling: AttentionTiling, is_exact: bool) -> None:
         **split_constants(),
         slots=batch.slots,
         starts=batch.starts,
+        sinks=problem.sinks,
         out=problem.out,
         decodes=decodes,
         sequences=sequences,

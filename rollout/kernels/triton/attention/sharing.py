@@ -116,7 +116,7 @@ def find_tiles(batch: ForwardBatch, per_tile: int) -> Tiles:
     launch(
         share_kernel,
         (ceil_div(decodes, 16), splits),
-        *(batch.positions, batch.slots, batch.page_table, order, tiles.records, tiles.counts),
+        *(batch.positions, batch.slots, batch.prefix_table, order, tiles.records, tiles.counts),
         *(decodes, table_width),
         **constants,
         PER_TILE=per_tile,

@@ -39,28 +39,40 @@ def count_splits(context: int, shortest: int, per_doubling: int) -> int:
 
 @dataclass(slots=True)
 class Problem:
-    queries: Tensor  # [tokens, heads, size]
+    """With latents, the cache's keys are only the turned features, which follow the values'."""
+
+    queries: Tensor  # [tokens, heads, size + turned]
     cache: LayerCache  # each [KV indices, kv_heads, size]
     batch: ForwardBatch
     window: int
     softcap: float
-    out: Tensor
+    out: Tensor  # [tokens, heads, size]
+    sinks: Tensor | None = None
+    scale: float | None = None
 
     @property
-    def kv_heads(self) -> int:
-        return self.cache.keys.shape[1]
+    def turned(self) -> int:
+        return self.queries.shape[2] - self.out.shape[2]
 
     @property
     def group(self) -> int:
-        return self.queries.shape[1] // self.kv_heads
+        """All heads read the same latents, but are dealt into groups that fit a tile."""
+        heads = self.queries.shape[1]
+        if self.turned:
+            return max(size for size in range(1, 17) if heads % size == 0)
+        return heads // self.cache.keys.shape[1]
+
+    @property
+    def kv_heads(self) -> int:
+        return self.queries.shape[1] // self.group
 
     @property
     def padded_size(self) -> int:
-        return max(next_power_of_2(self.queries.shape[2]), 16)
+        return max(next_power_of_2(self.out.shape[2]), 16)
 
     def arguments(self) -> dict[str, Any]:
         """Those that both kernels take. Scores are to base 2."""
-        size = self.queries.shape[2]
+        size = self.out.shape[2]
         return {
             "queries": self.queries,
             "keys": self.cache.keys,
@@ -69,12 +81,14 @@ class Problem:
             "page_table": self.batch.page_table,
             "table_width": self.batch.page_table.shape[1],
             "window": self.window,
-            "SCALE": size**-0.5 * math.log2(math.e),
+            "SCALE": (self.scale or size**-0.5) * math.log2(math.e),
             "CAP": self.softcap * math.log2(math.e),
             "KV_HEADS": self.kv_heads,
             "GROUP": self.group,
             "SIZE": size,
             "PADDED": self.padded_size,
+            "TURNED": self.turned,
+            "TURNED_PADDED": max(next_power_of_2(self.turned), 16),
             "PAGE": PAGE_SIZE,
         }
 
@@ -88,6 +102,32 @@ def empty_state(ROWS: tl.constexpr, PADDED: tl.constexpr) -> tl.tensor:
     """The peak is finite, so that a block without a visible key scales by exactly 1."""
     peak = tl.full([ROWS], -1e30, tl.float32)
     return peak, tl.zeros([ROWS], tl.float32), tl.zeros([ROWS, PADDED], tl.float32)
+
+
+@triton.jit
+def first_state(sinks: tl.tensor, heads: tl.tensor, PADDED: tl.constexpr) -> tl.tensor:
+    """A sink is a key before all others, with a value of zero. `sinks` may be None."""
+    peak, total, sums = empty_state(heads.shape[0], PADDED)
+    if sinks is not None:
+        peak, total = tl.load(sinks + heads) * 1.4426950408889634, total + 1
+    return peak, total, sums
+
+
+@triton.jit
+def load_queries(
+    queries: tl.tensor,
+    heads: tl.tensor,
+    is_row: tl.tensor,
+    SIZE: tl.constexpr,
+    PADDED: tl.constexpr,
+    TURNED: tl.constexpr,
+    TURNED_PADDED: tl.constexpr,
+) -> tl.tensor:
+    """Each row's query, and for latents its turned features."""
+    firsts, is_row = queries + heads[:, None] * (SIZE + TURNED), is_row[:, None]
+    features, turned = tl.arange(0, PADDED)[None, :], tl.arange(0, TURNED_PADDED)[None, :]
+    query = tl.load(firsts + features, is_row & (features < SIZE), 0.0)
+    return query, tl.load(firsts + SIZE + turned, is_row & (turned < TURNED), 0.0)
 
 
 @triton.jit
@@ -118,6 +158,7 @@ def add_block(
     totals: tl.tensor,
     sums: tl.tensor,
     query: tl.tensor,  # [ROWS, PADDED]
+    turned_query: tl.tensor,
     own: tl.tensor,  # [ROWS], each row's position
     keys: tl.tensor,  # where the KV head begins
     values: tl.tensor,
@@ -129,15 +170,22 @@ def add_block(
     CAP: tl.constexpr,
     KV_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
+    TURNED: tl.constexpr,
     PAGE: tl.constexpr,
     SWAPS: tl.constexpr,
 ) -> tl.tensor:
     features = tl.arange(0, query.shape[1])[None, :]
     kv_indices = tl.load(pages + seen // PAGE, seen < end, 0) * PAGE + seen % PAGE  # 64 bits
-    places = kv_indices[:, None] * (KV_HEADS * SIZE) + features
+    places = kv_indices[:, None] * (SIZE if TURNED else KV_HEADS * SIZE) + features
     is_stored = (seen < end)[:, None] & (features < SIZE)
-    key = tl.load(keys + places, is_stored, 0.0)
-    scores = _dot(query, key.T, tl.zeros([own.shape[0], seen.shape[0]], tl.float32), SWAPS) * SCALE
+    key = tl.load((values if TURNED else keys) + places, is_stored, 0.0)
+    scores = _dot(query, key.T, tl.zeros([own.shape[0], seen.shape[0]], tl.float32), SWAPS)
+    if TURNED:
+        turned = tl.arange(0, turned_query.shape[1])[None, :]
+        is_turned = (seen < end)[:, None] & (turned < TURNED)
+        turned_key = tl.load(keys + kv_indices[:, None] * TURNED + turned, is_turned, 0.0)
+        scores = _dot(turned_query, turned_key.T, scores, SWAPS)
+    scores *= SCALE
     if CAP > 0:
         scores = CAP * (2 * tl.sigmoid(scores * (2 / CAP)) - 1)
     distance = (own[:, None] - seen[None, :]).to(tl.uint32)  # a later key wraps round to far away
@@ -145,7 +193,7 @@ def add_block(
     new_peak = tl.maximum(peak, tl.max(scores, 1))
     shrink = tl.exp2(peak - new_peak)[:, None]
     weights = tl.exp2(scores - new_peak[:, None]).to(key.dtype)
-    value = tl.load(values + places, is_stored, 0.0)
+    value = key if TURNED else tl.load(values + places, is_stored, 0.0)
     sums = _dot(weights, value, sums * shrink, SWAPS)
     # The order of `tl.sum` would depend on the tiling. That of a product with ones does not.
     ones = tl.full([seen.shape[0], totals.shape[1]], 1, tl.float32).to(key.dtype)

@@ -4,34 +4,15 @@ A stream parses its whole text again as it grows. Until `is_final`, whatever cou
 otherwise is held back, so each result only ever extends the one before.
 """
 
-import json
 import re
-from collections.abc import Collection
-from dataclasses import dataclass
-from typing import Any
 
 from rollout.protocol.settings import ReasoningParser, ToolParser
 from rollout.text.detokenizer import Vocabulary
+from rollout.text.parsers import channels
+from rollout.text.parsers.calls import FORMATS, ToolCall, Tools
 
-_MARKS = {
-    "hermes": ("<tool_call>", "</tool_call>"),
-    "qwen": ("<tool_call>", "</tool_call>"),
-    "qwen25": ("<tool_call>", "</tool_call>"),
-    "mistral": ("[TOOL_CALLS]", ""),
-    "llama3": ("<|python_tag|>", ""),
-}
 _THINK, END_THINK = "<think>", "</think>"
 _OPENING_TOKENS = 16  # enough for the tag and some line breaks, also at a byte per token
-
-_JSON = json.JSONDecoder()
-_NAMED_CALL = re.compile(r"([^\[{]+)(?:\[CALL_ID\]([^\[]*))?\[ARGS\]\s*")  # newer Mistral models
-
-
-@dataclass(frozen=True)
-class ToolCall:
-    name: str
-    arguments: str  # a JSON object
-    id: str = ""  # if the model wrote one
 
 
 def _without_start_of(mark: str, text: str) -> str:
@@ -50,70 +31,40 @@ def split_reasoning(
     is_final: bool = True,
     is_open: bool = False,
     tool_parser: ToolParser | None = None,
-    names: Collection[str] | None = None,
+    tools: Tools = None,
 ) -> tuple[str, str]:
     """The reasoning and the rest. `is_open` says that the prompt ended inside the tags.
 
     Models sometimes call a tool without closing their reasoning, which then ends at the first call
-    of one of `names`, or of any tool if that is None. A call in closed reasoning is only a thought.
+    of one of `tools`. A call in closed reasoning is only a thought.
     """
+    if parser == "gpt-oss":
+        return channels.split_reasoning(text, is_final)
     start = text.lstrip()
     if not is_final and _THINK.startswith(start):
         return "", ""
-    if not (start.startswith(_THINK) or is_open or parser == "deepseek-r1"):
+    if not (start.startswith(_THINK) or is_open or parser in ("deepseek-r1", "qwen3-thinking")):
         return "", text
     reasoning, closed, rest = start.removeprefix(_THINK).partition(END_THINK)
     if not closed and not is_final:
         reasoning = _without_start_of(END_THINK, reasoning)
-    if not closed and tool_parser:
-        opening, closing = _MARKS[tool_parser]
+    if not closed and tool_parser in FORMATS:
+        opening, read = FORMATS[tool_parser]
         if not is_final:
             return _without_start_of(opening, reasoning.partition(opening)[0]).strip(), ""
         for mark in re.finditer(re.escape(opening), reasoning):
-            if _read_calls(reasoning[mark.end() :], names, closing):
+            if read(reasoning[mark.end() :], tools):
                 return reasoning[: mark.start()].strip(), reasoning[mark.start() :]
     return reasoning.strip(), rest.lstrip()
 
 
-def as_calls(value: Any, names: Collection[str] | None) -> list[ToolCall] | None:
-    calls = []
-    for item in value if isinstance(value, list) else [value]:
-        if not isinstance(item, dict) or not isinstance(name := item.get("name"), str):
-            return None
-        arguments = item.get("arguments", item.get("parameters", {}))
-        if (names is not None and name not in names) or not isinstance(arguments, dict):
-            return None
-        try:
-            text = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
-        except ValueError:
-            return None
-        text = text if text.isprintable() else json.dumps(arguments)
-        calls.append(ToolCall(name, text, own if isinstance(own := item.get("id"), str) else ""))
-    return calls or None
-
-
-def _read_calls(
-    text: str, names: Collection[str] | None, closing: str
-) -> tuple[list[ToolCall], str] | None:
-    """The calls with which `text` begins, and what follows their closing mark."""
-    text = text.lstrip()
-    named = _NAMED_CALL.match(text)
-    try:
-        value, end = _JSON.raw_decode(text, named.end() if named else 0)
-    except (ValueError, RecursionError):
-        return None
-    if named:
-        value = {"name": named[1].strip(), "id": (named[2] or "").strip(), "arguments": value}
-    calls = as_calls(value, names)
-    after = text[end:].lstrip()
-    return (calls, after.removeprefix(closing)) if calls and after.startswith(closing) else None
-
-
 def split_tool_calls(
-    text: str, parser: ToolParser, names: Collection[str], is_final: bool = True
+    text: str, parser: ToolParser, tools: Tools, is_final: bool = True
 ) -> tuple[str, list[ToolCall]]:
-    """The text outside the calls, and the calls of the tools in `names`."""
-    (opening, closing) = _MARKS[parser]
+    """The text outside the calls, and the calls of `tools`."""
+    if parser == "gpt-oss":
+        return channels.split_tool_calls(text, tools, is_final)
+    opening, read_calls = FORMATS[parser]
     plain = ""
     calls = list[ToolCall]()
     mark = ""
@@ -125,7 +76,7 @@ def split_tool_calls(
             plain += before if mark or is_final else _without_start_of(opening, before)
             if not mark:
                 break
-        if read := _read_calls(rest, names, closing):
+        if read := read_calls(rest, tools):
             found, rest = read
             calls += found
             mark = ""

@@ -23,7 +23,7 @@ PARTS = {
     "products": ["linear"],
     "attention": ["attend"],
     "rotary": ["rotate_and_cache"],
-    "norm, SiLU": ["add_norm", "gated_silu"],
+    "norm, SiLU": ["add_norm", "activate"],
     "sampling": ["sample"],
 }
 ROUNDS = 15

@@ -12,40 +12,33 @@ import torch.distributed as dist
 from grpo_setup import load_policy, plot_rewards, read_config, servers
 from grpo_tasks import load_task
 
-from trainer_bridge import RolloutClient, RolloutStream, RunLog, WeightSync
+from trainer_bridge import Policy, RolloutClient, RolloutStream, RunLog, WeightSync
 
 
-def token_logprobs(engine, batch, temperature):
-    """Shaped as `batch.logprobs`. Padding is on the right, so a causal model needs no mask."""
-    first = int(batch.loss_mask.any(0).int().argmax().clamp(min=1))  # no logits for the prompt
-    targets = batch.input_ids[:, first:]
-    logits = engine(batch.input_ids, logits_to_keep=targets.shape[1] + 1, use_cache=False).logits
-    chosen = (logits[:, :-1].float() / temperature).log_softmax(-1).gather(2, targets[..., None])
-    return torch.nn.functional.pad(chosen[..., 0], (first, 0))
-
-
-def train_on(engine, batch, config):
+def train_on(engine, policy, batch, config):
     """Three policies meet here. The sampler's made the tokens, and may be some versions old.
     The proximal one, as of this step's start, anchors the clipping. The current one learns.
     """
-    rewards = batch.rewards.view(-1, config.n)
-    advantages = (rewards - rewards.mean(1, True)) / (rewards.std(1, keepdim=True) + 1e-4)
-    parts, total = batch.micro_batches(config.micro_batch), 0.0
-    # The parts come sorted by length. Each update should see short and long samples alike.
-    updates = config.updates_per_batch
-    parts = [part for update in range(updates) for part in parts[update::updates]]
-    # A mean over all ranks' tokens. DeepSpeed divides by the ranks and the parts of an update.
-    scale = dist.get_world_size() * len(parts) / max(batch.stats["tokens"], 1)
+    # For each row, its group's rewards. An episode counts once, however many rows it has.
+    by_group = {group.id: group.episode_rewards for group in batch.groups}
+    peers = torch.tensor([by_group[each] for each in batch.group_ids.tolist()]).to(engine.device)
+    advantages = (batch.rewards - peers.mean(1)) / (peers.std(1) + 1e-4)
+    parts, total = batch.micro_batches(config.micro_batch, keep_groups=True), 0.0
+    per_update = -(-len(parts) // config.updates_per_batch)
+    # A mean over all ranks' tokens. DeepSpeed divides by the ranks and by its accumulation steps.
+    usual_parts = engine.gradient_accumulation_steps() * config.updates_per_batch
+    scale = dist.get_world_size() * usual_parts / max(batch.stats["tokens"], 1)
     anchors = [None] * len(parts)
     if config.updates_per_batch > 1:
         with torch.no_grad():
-            anchors = [token_logprobs(engine, part, config.temperature) for part in parts]
+            anchors = [policy(part).logprobs for part in parts]
 
-    for part, anchor in zip(parts, anchors, strict=True):
-        current = token_logprobs(engine, part, config.temperature)
+    for done, (part, anchor) in enumerate(zip(parts, anchors, strict=True), 1):
+        engine.set_gradient_accumulation_boundary(done % per_update == 0 or done == len(parts))
+        current = policy(part).logprobs
         proximal = current.detach() if anchor is None else anchor
         part.compare(proximal)
-        advantage = advantages.flatten()[part.rows, None]
+        advantage = advantages[part.rows, None]
         ratio = ((current - proximal) * part.loss_mask).exp()
         clipped = torch.minimum(
             ratio * advantage, ratio.clamp(1 - config.clip, 1 + config.clip) * advantage
@@ -54,12 +47,12 @@ def train_on(engine, batch, config):
         loss = -(staleness_weight * clipped * part.loss_mask).sum() * scale
         engine.backward(loss)
         engine.step()
-        total += loss.item() / len(parts)
+        total += loss.item() / usual_parts
     return total
 
 
 def make_engine(config):
-    policy = load_policy(config)
+    model = load_policy(config)
     rows = config.groups * config.n // dist.get_world_size()
     parts, leftover = divmod(rows, config.micro_batch * config.updates_per_batch)
     if leftover:
@@ -72,8 +65,8 @@ def make_engine(config):
         "zero_allow_untested_optimizer": True,
         "bf16": {"enabled": config.dtype == "bfloat16"},
     }
-    optimizer = torch.optim.AdamW(policy.parameters(), config.learning_rate, weight_decay=0)
-    return deepspeed.initialize(model=policy, optimizer=optimizer, config=settings)[0]
+    optimizer = torch.optim.AdamW(model.parameters(), config.learning_rate, weight_decay=0)
+    return deepspeed.initialize(model=model, optimizer=optimizer, config=settings)[0]
 
 
 def save_checkpoint(engine, config, step, stream):
@@ -92,6 +85,7 @@ def main():
     config = read_config()
     deepspeed.init_distributed("nccl" if torch.cuda.is_available() else "gloo")
     engine, task = make_engine(config), load_task(config)
+    policy = Policy(engine)
     state = {"next_step": 0, "position": None}
     if config.resume and (config.output / "checkpoints" / "latest").exists():
         state = engine.load_checkpoint(config.output / "checkpoints")[1]
@@ -127,7 +121,7 @@ def main():
         for step in range(first, config.steps):
             figures = held_out("held_out_before") if step == 0 else {}
             batch = stream.next_batch(config.groups).to(engine.device)
-            figures["loss"] = train_on(engine, batch, config)
+            figures["loss"] = train_on(engine, policy, batch, config)
             push = sync.push() if config.push else None
             is_last = step + 1 == config.steps
             figures |= held_out("held_out_after") if is_last else {}

@@ -28,7 +28,7 @@ class Config(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     resume: bool = False
     model: str | dict[str, Any]  # a name or a folder, or the config of a random model
     dtype: Literal["float32", "bfloat16"] = "float32"
-    task: Literal["successor", "arithmetic", "files"]
+    task: Literal["successor", "arithmetic", "agent", "files"]
     train_file: str | None = None
     held_out_file: str | None = None
     held_out: int = 256  # the most prompts to evaluate on, at the start and at the end
@@ -99,6 +99,7 @@ def servers(config):
         yield config.servers
         return
     flags = ["--dtype", config.dtype, "--load-format", "dummy", "--log-level", "warning"]
+    flags += ["--enable-deterministic-inference"]  # so that `Policy` has the sampler's bits
     flags += ["--skip-tokenizer-init"] if isinstance(config.model, dict) else []
     with LocalFleet(1, config.output / "policy", flags + config.server_flags) as fleet:
         yield fleet.urls

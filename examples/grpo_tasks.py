@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import operator
 import random
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -14,7 +15,7 @@ INSTRUCTION = "\nThink step by step, and end with the answer after ####."
 class Task:
     train: list[dict]
     held_out: list[dict]
-    reward: Callable | str
+    reward: Callable | str | None
     sampling: dict = field(default_factory=dict)
 
 
@@ -45,6 +46,31 @@ def arithmetic(config):
     return Task(*_split(rows, config), "numeric", {"stop": "\n"})
 
 
+def agent(config):
+    """Word problems for the agent of agent.py. Half the reward is for the right call, and half
+    for then naming its result.
+    """
+    from agent import solve
+
+    stories = {
+        "A shop has {} apples and gets {} more. How many has it now?": operator.add,
+        "A shop has {} apples and sells {}. How many are left?": operator.sub,
+        "A shop has {} boxes with {} apples in each. How many apples is that?": operator.mul,
+    }
+    rows = [
+        {"question": story.format(a, b), "answer": operation(a, b)}
+        for story, operation in stories.items()
+        for a, b in itertools.product(range(11, 60), range(2, 10))
+    ]
+
+    async def episode(conversation, row):
+        result, reply = await solve(f"{conversation.url}/v1", row["question"])
+        return (result == row["answer"]) * (1 + (str(result) in reply)) / 2
+
+    # Its call is written under a grammar, which the trainer does not apply.
+    return Task(*_split(rows, config), None, {"episode": episode, "unmasked_logprobs": True})
+
+
 def files(config):
     """JSONL as GSM8K has it: a `question`, and an `answer` that ends with `#### NUMBER`."""
 
@@ -63,4 +89,5 @@ def files(config):
 
 
 def load_task(config):
-    return {"successor": successor, "arithmetic": arithmetic, "files": files}[config.task](config)
+    tasks = {"successor": successor, "arithmetic": arithmetic, "agent": agent, "files": files}
+    return tasks[config.task](config)

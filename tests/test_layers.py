@@ -11,7 +11,7 @@ ROOT = Path(__file__).parents[1]
 BASE = {"errors", "protocol", "runtime"}  # any folder may import these
 # What each folder may import besides itself and those.
 ALLOWED = {
-    "trainer_bridge": {"client", "checkpoint", "models", "data"},
+    "trainer_bridge": {"client", "checkpoint", "models", "kernels", "data", "dialects"},
     "__init__": {"api", "data"},
     "__main__": {"cli"},
     "cli": {"server", "offline", "frontend"},

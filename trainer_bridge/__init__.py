@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from trainer_bridge.fleets.local_fleet import LocalFleet
     from trainer_bridge.fleets.ray_fleet import RayFleet
     from trainer_bridge.log import RunLog
+    from trainer_bridge.policy.policy import Policy
     from trainer_bridge.stream.batch import Batch
     from trainer_bridge.stream.stream import RolloutStream
     from trainer_bridge.sync.sync import WeightSync
@@ -20,6 +21,7 @@ __all__ = [
     "Batch",
     "Conversation",
     "LocalFleet",
+    "Policy",
     "RayFleet",
     "RolloutClient",
     "RolloutStream",
@@ -32,6 +34,7 @@ _MODULES = {
     "Batch": "trainer_bridge.stream.batch",
     "Conversation": "trainer_bridge.agents.conversation",
     "LocalFleet": "trainer_bridge.fleets.local_fleet",
+    "Policy": "trainer_bridge.policy.policy",
     "RayFleet": "trainer_bridge.fleets.ray_fleet",
     "RolloutClient": "rollout.client.blocking",
     "RolloutStream": "trainer_bridge.stream.stream",

@@ -27,6 +27,9 @@ def _records(group: Group) -> Iterator[dict[str, Any]]:
     scored = zip_longest(group.samples, group.rewards, group.reward_parts, group.reward_figures)
     for number, (sample, reward, parts, figures) in enumerate(scored):
         score = {"reward": reward, "reward_parts": parts, "reward_figures": figures}
+        if group.rewards != group.episode_rewards:
+            episode = group.episodes[number]
+            score |= {"episode": episode, "episode_reward": group.episode_rewards[episode]}
         yield StoredSample.of(sample, group.index, number, data, **score).record()
 
 

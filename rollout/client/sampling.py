@@ -4,7 +4,7 @@ import asyncio
 import base64
 import itertools
 import random
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,7 +26,9 @@ class TimeBudget:
     seconds: float
 
 
-def _tokenize_body(prompt: str | Chat) -> dict[str, Any]:
+def _tokenize_body(prompt: str | list[int] | Chat) -> dict[str, Any]:
+    if isinstance(prompt, list):
+        return {"input_ids": prompt}
     if isinstance(prompt, str):
         return {"prompt": prompt}
     return {
@@ -34,6 +36,8 @@ def _tokenize_body(prompt: str | Chat) -> dict[str, Any]:
         "tools": prompt.tools,
         "chat_template_kwargs": prompt.variables,
         "verbatim": prompt.is_verbatim,
+        "continue_final_message": prompt.ending == "continued",
+        "add_generation_prompt": prompt.ending != "closed",
     }
 
 
@@ -73,12 +77,12 @@ class FleetSampler:
                 server.load -= 1
 
     async def tokenize(
-        self, prompt: str | list[int] | Chat, after_reply: bool = False
+        self, prompt: str | list[int] | Chat, after_reply: bool = False, images: Sequence[str] = ()
     ) -> list[int]:
-        if isinstance(prompt, list):
+        if isinstance(prompt, list) and not images:
             return prompt
         async with self._slots:
-            body = _tokenize_body(prompt) | {"after_reply": after_reply}
+            body = _tokenize_body(prompt) | {"after_reply": after_reply, "image_data": list(images)}
             return (await self._post("/tokenize", body))["tokens"]
 
     async def tokenize_many(self, prompts: list[str | Chat]) -> list[list[int] | InvalidInput]:
@@ -96,8 +100,18 @@ class FleetSampler:
             x["tokens"] if "tokens" in x else InvalidInput(x["error"]) for x in reply["results"]
         ]
 
+    async def opens_reasoning(self, prompt: list[int]) -> bool:
+        """Whether the prompt ends with the opening tag, so that the output begins as reasoning."""
+        body = {"tokens": prompt[-16:], "skip_special_tokens": False}
+        return (await self._post("/detokenize", body))["text"].rstrip().endswith("<think>")
+
     async def score(
-        self, prompt: list[int], output: list[int], temperature: float, version: str
+        self,
+        prompt: list[int],
+        output: list[int],
+        temperature: float,
+        version: str,
+        images: Sequence[str] = (),
     ) -> list[float] | None:
         """The output's log-probabilities under that version, if a server can give them now."""
         server = await self.fleet.choose()
@@ -111,6 +125,7 @@ class FleetSampler:
             "logprob_start_len": len(prompt) - 1,
             "input_logprob_temperature": temperature,
             "skip_queue": True,
+            "image_data": list(images) or None,
         }
         meta = (await self._post("/generate", body))["meta_info"]
         scores = [entry[0] for entry in meta["input_token_logprobs"][1:]]
@@ -125,11 +140,13 @@ class FleetSampler:
         unmasked: bool = False,
         budget: TimeBudget | None = None,
         kept: list[list[int]] | None = None,
+        images: Sequence[str] = (),
+        finish: dict[str, Any] | None = None,
     ) -> Sample:
         """After an interrupt, ask for the rest with the same seed, until the sample has ended.
 
         `kept` receives the ids that each token was drawn from, and the log-probabilities are then
-        normalised over those.
+        normalised over those. `finish` receives the server's `finish_reason`.
         """
         ids: list[int] = []
         logprobs: list[float] = []
@@ -145,6 +162,7 @@ class FleetSampler:
                     "input_ids": prompt + ids,
                     "sampling_params": asdict(params) | extras | {"max_new_tokens": left},
                     "resumed_tokens": len(ids),
+                    "image_data": list(images) or None,
                     "return_logprob": True,
                     "return_resumed_text": True,
                     "return_unmasked_logprob": unmasked,
@@ -160,8 +178,8 @@ class FleetSampler:
                 for span in meta["weight_versions"]:
                     versions += [span["version"]] * (span["end"] - span["start"])
                 cached = meta["cached_tokens"] if cached is None else cached
-                finish = meta["finish_reason"]
-                reason: Any = "abort" if finish.get("interrupted") else finish["type"]
+                ending = meta["finish_reason"]
+                reason: Any = "abort" if ending.get("interrupted") else ending["type"]
                 if budget:
                     budget.seconds -= meta["decode_seconds"]
                     reason = (
@@ -169,6 +187,8 @@ class FleetSampler:
                     )
                 if reason != "abort" or not resume:
                     break
+        if finish is not None:
+            finish.update(ending)
         return Sample(
             prompt_ids=prompt,
             output_ids=ids,

@@ -54,7 +54,8 @@ def guard(level: Level, keys: Keys) -> Callable[[Request], Awaitable[None]]:
         if _is_from_another_site(request, has_keys=bool(keys.api_key)):
             raise Forbidden("requests from pages of other origins are refused")
         if digests:
-            scheme, _, key = request.headers.get("authorization", "").partition(" ")
+            as_anthropic = f"Bearer {request.headers.get('x-api-key', '')}"
+            scheme, _, key = request.headers.get("authorization", as_anthropic).partition(" ")
             given = _digest(key.strip())
             matches = [hmac.compare_digest(given, digest) for digest in digests]
             if scheme.lower() != "bearer" or not any(matches):

@@ -3,18 +3,19 @@
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from starlette.requests import ClientDisconnect
 
+from rollout.dialects.wire import Json
 from rollout.errors import InvalidInput, RolloutError
 from rollout.frontend.frontend import Frontend
 from rollout.protocol.keys import Keys
 from rollout.protocol.sampling import SamplingParams
 from rollout.server import schemas
 from rollout.server.access import Level, guard
-from rollout.server.generate import agents, embeddings, openai, sglang, tokens
-from rollout.server.http import Json, error_body
+from rollout.server.generate import agents, chats, embeddings, openai, sglang, tokens
+from rollout.server.http import error_body
 from rollout.server.operations import control, info, load, probes, tuning, workers
 from rollout.server.weights import checker, lora, sglang_weights, transactions
 
-_GENERATION = (sglang, openai, tokens, agents, embeddings, info, load)
+_GENERATION = (sglang, openai, chats, tokens, agents, embeddings, info, load)
 _CONTROL = (control, lora, tuning, transactions, sglang_weights, checker, workers)
 _ROUTERS: dict[Level, list[APIRouter]] = {
     "open": [probes.router],
@@ -34,8 +35,10 @@ def build_app(frontend: Frontend, keys: Keys) -> FastAPI:
     schemas.add_components(app, SamplingParams)
 
     @app.exception_handler(RolloutError)
-    async def refuse(_: Request, error: RolloutError) -> Response:
-        return Json(error_body(str(error), error.status), error.status, error.headers)
+    async def refuse(request: Request, error: RolloutError) -> Response:
+        dialect = chats.DIALECTS.get(request.scope["path"])
+        body = dialect.error(error) if dialect else error_body(str(error), error.status)
+        return Json(body, error.status, error.headers)
 
     @app.exception_handler(RecursionError)
     async def too_deep(request: Request, error: RecursionError) -> Response:

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncIterator, Callable
 from typing import Annotated, Any, TypeVar
 
 from fastapi import Depends, Request, Response
@@ -10,13 +10,14 @@ from fastapi.responses import StreamingResponse
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from rollout.dialects import lazy_json
+from rollout.dialects import lazy_json, wire
 from rollout.dialects.common import Endpoint
-from rollout.errors import InvalidInput, RolloutError, TooLarge
+from rollout.dialects.wire import Json, fields_of, while_connected
+from rollout.errors import RolloutError
 from rollout.frontend.frontend import Frontend
 from rollout.frontend.generation import Generation
 from rollout.protocol.generation import SampleResult
-from rollout.protocol.validation import convert, parse_json, refuse_fields, without_nulls
+from rollout.protocol.validation import convert, refuse_fields
 
 INLINE_BYTES = 2**19  # a larger reply or event is written off the event loop, while it is sent
 
@@ -43,13 +44,6 @@ def endpoint_of(frontend: Frontend) -> Endpoint:
     )
 
 
-class Json(Response):
-    media_type = "application/json"
-
-    def render(self, content: Any) -> bytes:
-        return lazy_json.encode(content)
-
-
 def error_body(message: str, status: int) -> dict[str, Any]:
     """One body for every failure, with the keys that clients read on any of SGLang's routes."""
     return {"success": False, "message": message, "error": {"message": message, "code": status}}
@@ -59,50 +53,13 @@ def success(message: str, **more: Any) -> Json:
     return Json({"success": True, "message": message, **more})
 
 
-async def bounded_body(request: Request, most: int, flag: str) -> AsyncIterator[bytes]:
-    """The body's pieces. One that declares too many bytes is refused before any is read."""
-    size = 0
-    if int(request.headers.get("content-length", 0)) <= most:
-        async for piece in request.stream():
-            if (size := size + len(piece)) > most:
-                break
-            yield piece
-        else:
-            return
-    raise TooLarge(f"the body is above the limit of {most} bytes ({flag})")
-
-
 async def read_fields(request: Request) -> dict[str, Any]:
-    """The body's JSON object. No body is an empty object, and null is a field's default."""
-    most = request.app.state.frontend.settings.max_body_bytes
-    body = b"".join([piece async for piece in bounded_body(request, most, "--max-body-bytes")])
-    fields = parse_json(body, "the body") if body.strip() else None
-    if not isinstance(fields, dict | None):
-        raise InvalidInput("the body must be a JSON object")
-    return without_nulls(fields or {})
+    return await fields_of(request, request.app.state.frontend.settings.max_body_bytes)
 
 
 async def read_body(request: Request, kind: type[Kind], refused: tuple[str, ...] = ()) -> Kind:
     refuse_fields(fields := await read_fields(request), refused)
     return convert(fields, kind)
-
-
-async def while_connected(receive: Receive, work: Coroutine[Any, Any, Kind]) -> Kind:
-    """Run `work`, but cancel it if the client leaves. The body must have been read."""
-
-    async def disconnect() -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
-
-    working, watching = asyncio.create_task(work), asyncio.create_task(disconnect())
-    try:
-        await asyncio.wait((working, watching), return_when=asyncio.FIRST_COMPLETED)
-        if not working.done():
-            raise ClientDisconnect
-        return working.result()
-    finally:
-        working.cancel()
-        watching.cancel()
 
 
 async def results_of(generation: Generation, request: Request) -> list[SampleResult]:
@@ -134,37 +91,9 @@ def reply_to(results: list[SampleResult], content: Any) -> Response:
     return _Stream(_in_pieces(content), media_type=Json.media_type)
 
 
-def _on_one_line(text: bytes) -> bytes:
-    # JSON may hold these as they are, but httpx and `str.splitlines` end a line at each.
-    for character in "\x85\u2028\u2029":
-        text = text.replace(character.encode(), b"\\u%04x" % ord(character))
-    return text
-
-
-def _event(value: Any) -> bytes:
-    return b"data: " + _on_one_line(lazy_json.encode(value)) + b"\n\n"
-
-
-class EventStream(_Stream):
-    """Server-sent JSON events, of which an error is the last. Each comes with its largest size."""
-
-    def __init__(self, events: AsyncIterator[tuple[Any, int]], on_end: Callable[[], None]) -> None:
-        async def encoded() -> AsyncIterator[bytes]:
-            try:
-                async for event, size in events:
-                    if size <= INLINE_BYTES:
-                        yield _event(event)
-                        await asyncio.sleep(0)  # many samples may have news at once
-                        continue
-                    yield b"data: "
-                    async for piece in _in_pieces(event):
-                        yield _on_one_line(piece)
-                    yield b"\n\n"
-            except RolloutError as error:
-                yield _event(error_body(str(error), error.status))
-            yield b"data: [DONE]\n\n"
-
-        super().__init__(encoded(), media_type="text/event-stream")
+class ServerSentEvents(_Stream):
+    def __init__(self, encoded: AsyncIterator[bytes], on_end: Callable[[], None]) -> None:
+        super().__init__(encoded, media_type="text/event-stream")
         self._on_end = on_end
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -172,3 +101,25 @@ class EventStream(_Stream):
             await super().__call__(scope, receive, send)
         finally:
             self._on_end()
+
+
+class EventStream(ServerSentEvents):
+    """Server-sent JSON events, of which an error is the last. Each comes with its largest size."""
+
+    def __init__(self, events: AsyncIterator[tuple[Any, int]], on_end: Callable[[], None]) -> None:
+        async def encoded() -> AsyncIterator[bytes]:
+            try:
+                async for event, size in events:
+                    if size <= INLINE_BYTES:
+                        yield wire.event(event)
+                        await asyncio.sleep(0)  # many samples may have news at once
+                        continue
+                    yield b"data: "
+                    async for piece in _in_pieces(event):
+                        yield wire.on_one_line(piece)
+                    yield b"\n\n"
+            except RolloutError as error:
+                yield wire.event(error_body(str(error), error.status))
+            yield wire.LAST_EVENT
+
+        super().__init__(encoded(), on_end)

@@ -6,35 +6,25 @@ import gc
 import ipaddress
 import logging
 import signal
-import socket
-from collections.abc import Iterator
 from typing import Any
 
-import uvicorn
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from rollout.errors import InvalidInput, Unavailable
+from rollout.dialects.wire import HttpServer, Json, listen
+from rollout.errors import Unavailable
 from rollout.frontend.activity import log_throughput
 from rollout.frontend.frontend import Frontend
 from rollout.protocol.keys import Keys
 from rollout.protocol.messages import DRAINING
 from rollout.protocol.settings import Settings
-from rollout.runtime.system import allow_many_connections
 from rollout.server.app import build_app
-from rollout.server.http import Json, error_body
+from rollout.server.http import error_body
 
 log = logging.getLogger(__name__)
 
-BACKLOG = 8192  # trainers open thousands of connections at once
-KEEP_ALIVE_SECONDS = 600  # above clients' own, so that they never send on one that we just closed
+
 LAST_STEP_SECONDS = 3
 LAST_REPLIES_SECONDS = 3
-
-
-class _Server(uvicorn.Server):
-    @contextlib.contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        yield  # `serve` handles them: waiting requests must be answered before uvicorn can stop
 
 
 def _with_last_replies(app: ASGIApp) -> ASGIApp:
@@ -48,15 +38,6 @@ def _with_last_replies(app: ASGIApp) -> ASGIApp:
                 await Json(error_body(DRAINING, 503), 503)(scope, receive, send)
 
     return call
-
-
-def _listen(host: str, port: int) -> socket.socket:
-    allow_many_connections()
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    try:
-        return socket.create_server((host.strip("[]"), port), family=family, backlog=BACKLOG)
-    except (OSError, TypeError) as error:
-        raise InvalidInput(f"cannot listen on {host!r} port {port}: {error}") from None
 
 
 def _warn_if_open(host: str, keys: Keys) -> None:
@@ -91,22 +72,12 @@ async def _run(frontend: Frontend, url: str, terminated: asyncio.Future[None]) -
 
 async def serve(settings: Settings, keys: Keys) -> None:
     """Serve until SIGINT or SIGTERM. Raises if the engine cannot start, or stops."""
-    listener = _listen(settings.host, settings.port)
+    listener = listen(settings.host, settings.port)
     host, port = listener.getsockname()[:2]
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
     _warn_if_open(host, keys)
     frontend = Frontend(settings)
-    config = uvicorn.Config(
-        _with_last_replies(build_app(frontend, keys)),
-        lifespan="off",
-        log_config=None,
-        log_level="warning",
-        access_log=False,
-        backlog=BACKLOG,
-        timeout_keep_alive=KEEP_ALIVE_SECONDS,
-        timeout_graceful_shutdown=LAST_REPLIES_SECONDS,
-    )
-    server = _Server(config)
+    server = HttpServer(_with_last_replies(build_app(frontend, keys)), LAST_REPLIES_SECONDS)
     serving = asyncio.create_task(server.serve([listener]))
     terminated: asyncio.Future[None] = asyncio.Future()
     running = asyncio.create_task(_run(frontend, url, terminated))

@@ -43,11 +43,17 @@ def lines_of(path):
 
 def without_new_options(old, new):
     """A signature may gain keyword-only arguments that have defaults, and a flag more values."""
+    if isinstance(old, list) and isinstance(new, list):
+        return new[: len(old)]  # fields may be added at the end
     if new == f"{old} [X ...":
         return old
+    if all(isinstance(each, str) and each.startswith("{") for each in (old, new)):
+        return old if set(old[1:-1].split(",")) <= set(new[1:-1].split(",")) else new
     if not isinstance(old, str) or not isinstance(new, str) or "*, " not in new:
         return new
     head, _, options = new.removesuffix(")").partition("*, ")
+    if "*, " not in old and all("=" in each for each in options.split(", ")):
+        return old if old == f"{head[:-2]})" else f"{head[:-2].removesuffix('=None')})"
     known = re.findall(r"\w+(?==)", old)
     kept = [each for each in options.split(", ") if "=" not in each or each.split("=")[0] in known]
     return f"{head}*, {', '.join(kept)})"
@@ -154,6 +160,9 @@ def test_the_types_that_users_are_handed(server, b):
                 "rewards",
                 "reward_parts",
                 "reward_figures",
+                "images",
+                "episodes",
+                "episode_rewards",
             ],
             "versions": "attribute",
         },

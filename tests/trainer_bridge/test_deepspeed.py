@@ -75,6 +75,12 @@ def test_the_tiny_policy_learns_at_staleness_two(learned):
     assert (folder / "reward.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_at_staleness_zero_there_is_no_gap(tmp_path, dtype):
+    lines = grpo(tmp_path, "--set", f"dtype={dtype}", "max_staleness=0", "steps=4")
+    assert [line["logprob_gap"] for line in lines] == [0] * 4
+
+
 def test_without_pushes_it_does_not(tmp_path):
     assert reward(grpo(tmp_path, "--set", "push=false")[-5:]) < 0.3
 

@@ -1,1 +1,1 @@
-"""Episodes of several turns."""
+"""Episodes of several turns: by `Conversation.generate`, or by calls to an address."""

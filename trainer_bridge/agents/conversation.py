@@ -1,7 +1,7 @@
 """A sample of several turns, kept as token ids: nothing is ever decoded and encoded again."""
 
 import asyncio
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from rollout.client.client import AsyncRolloutClient, sampler_of
 from rollout.client.sampling import TimeBudget
+from rollout.data.images import as_base64
 from rollout.data.prompts import Messages, Prompt, as_prompt, without_surrogates
 from rollout.data.sample import Sample
 from rollout.errors import InvalidInput, TooLarge
@@ -33,7 +34,7 @@ class _Appended:
     is_too_long: bool = False  # even to be tokenised
 
 
-def _overlap(ending: list[int], beginning: list[int]) -> int:
+def overlap(ending: list[int], beginning: list[int]) -> int:
     longest = min(len(ending), len(beginning))
     return next((n for n in range(longest, 0, -1) if ending[-n:] == beginning[:n]), 0)
 
@@ -50,9 +51,10 @@ class Conversation:
         unmasked_logprobs: bool = False,
         tools: list[dict[str, Any]] | None = None,
         chat_template_kwargs: dict[str, Any] | None = None,
+        images: Sequence[Any] = (),
     ) -> None:
         """`max_tokens` bounds all that follows the prompt. Each turn's seed derives from
-        `params.sampling_seed`. Give `tools` and `chat_template_kwargs` as for the prompt.
+        `params.sampling_seed`. Give `tools`, `chat_template_kwargs` and `images` as for the prompt.
         """
         self._sampler = sampler_of(client)
         self._params = checked_params(params, {})
@@ -62,6 +64,7 @@ class Conversation:
         self._is_unmasked = unmasked_logprobs
         self._chat = Chat([], tools or [], chat_template_kwargs or {})
         self._prompt = list(prompt_ids)
+        self._images = as_base64(list(images))
         # Aligned, from the prompt's end to the last sampled token.
         self._ids: list[int] = []
         self._logprobs: list[float] = []
@@ -75,6 +78,15 @@ class Conversation:
     def ids(self) -> list[int]:
         kept = self._ids[: len(self._ids) - self._appended.replaces_eos]
         return self._prompt + kept + self._appended.ids
+
+    @property
+    def url(self) -> str:
+        """The episode's own address, for OpenAI's and Anthropic's clients."""
+        raise InvalidInput("only an episode of a RolloutStream has an address")
+
+    def set_reward(self, reward: float, reply_id: str | None = None) -> None:
+        """Reward one call to `url`: the one whose reply had that id, or the last."""
+        raise InvalidInput("only an episode of a RolloutStream can reward its calls")
 
     @property
     def tokens_left(self) -> int | None:
@@ -118,7 +130,12 @@ class Conversation:
     async def _ask(self, params: SamplingParams, budget: TimeBudget | None = None) -> Sample:
         with self._sampler.fleet.member_of(self._group):
             return await self._sampler.sample(
-                self.ids, params, self._group, unmasked=self._is_unmasked, budget=budget
+                self.ids,
+                params,
+                self._group,
+                unmasked=self._is_unmasked,
+                budget=budget,
+                images=self._images,
             )
 
     def _record(self, turn: Sample) -> None:
@@ -161,7 +178,7 @@ class Conversation:
         is_reply = bool(self._ids) and not start
         is_eos = before[-1] in (await self._server_info())["eos_token_ids"]
         was_cut = is_reply and not is_eos and self._turns[-1].finish_reason != "stop"
-        written = 0 if was_cut else _overlap(before, ids)
+        written = 0 if was_cut else overlap(before, ids)
         appended.replaces_eos |= is_reply and is_eos and not written
         appended.ids[start:] = ids[written:]
         appended.messages = messages

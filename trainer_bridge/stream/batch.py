@@ -1,6 +1,7 @@
 """Groups of samples as tensors for one rank, and the figures that describe all ranks' groups."""
 
 import statistics
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Self
@@ -8,9 +9,23 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from rollout.data.images import opened
 from rollout.data.scoring import RunningMeans
+from rollout.errors import InvalidInput
+from trainer_bridge import ranks
 from trainer_bridge.stream.episodes import Group
 from trainer_bridge.stream.gap import Rescored
+from trainer_bridge.stream.parts import as_many, within_budget
+
+
+@dataclass(frozen=True)
+class Origin:
+    """How a batch was sampled, as far as that decides the bits of its log-probabilities."""
+
+    servers: list[dict[str, Any]]  # some keys of each one's `/server_info`
+    temperature: float
+    is_adjusted: bool  # the values are taken after penalties, a bias or a mask
+    has_adapter: bool
 
 
 @dataclass(frozen=True)
@@ -36,31 +51,81 @@ class Batch:
     _gaps: list[float] = field(default_factory=list, repr=False)  # shared with its parts
     # [rows, width]: a server's values under the current weights for older tokens, or else NaN
     _rescored: Tensor | None = field(default=None, repr=False)
+    _origin: Origin | None = field(default=None, repr=False)
+    # Every rank's groups, by which each counts the others' parts without asking. A part has none.
+    _shares: list[list[Group]] = field(default_factory=list, repr=False)
+    episode_ids: Tensor = field(default_factory=torch.Tensor)  # [rows], alike for an episode's rows
 
     def __len__(self) -> int:
         return len(self.rows)
 
+    @property
+    def images(self) -> list[list[Any]]:
+        """Each row's, as PIL images, in the order in which their tokens stand in `input_ids`."""
+        ids = self.group_ids.tolist()
+        own = {
+            group.id: list(map(opened, group.images)) for group in self.groups if group.id in ids
+        }
+        return [own[number] for number in ids]
+
     def _tensors(self) -> dict[str, Any]:
         values = {each.name: getattr(self, each.name) for each in fields(self)}
-        return {name: value for name, value in values.items() if isinstance(value, Tensor)}
+        return {
+            name: value
+            for name, value in values.items()
+            if isinstance(value, Tensor) and len(value)
+        }
 
     def to(self, device: torch.device | str) -> Self:
         moved = {name: tensor.to(device) for name, tensor in self._tensors().items()}
         return replace(self, **moved)
 
-    def micro_batches(self, size: int) -> list[Self]:
-        """Parts of `size` rows of like length, without spare padding. All ranks get as many."""
+    def _within_budget(self, tokens: int) -> tuple[list[list[int]], int]:
+        """This rank's parts, and the most that any rank has."""
+        if not self._shares:
+            raise InvalidInput("tokens applies to a whole batch, and not to one of its parts")
+        by_first_group = {
+            share[0].id: within_budget(
+                [[x.prompt_ids + x.output_ids for x in group.samples] for group in share], tokens
+            )
+            for share in self._shares
+        }
+        return by_first_group[int(self.group_ids[0])], max(map(len, by_first_group.values()))
+
+    def _of_size(self, size: int, keep_groups: bool) -> tuple[list[list[int]], int]:
         lengths = self.attention_mask.sum(1)
-        parts = []
-        for chosen in lengths.argsort(stable=True).split(size):
-            width = int(lengths[chosen].max())
-            tensors = {
-                name: tensor[chosen, :width] if tensor.ndim == 2 else tensor[chosen]
-                for name, tensor in self._tensors().items()
-            }
-            reasons = [self.finish_reasons[row] for row in chosen.tolist()]
-            parts.append(replace(self, finish_reasons=reasons, **tensors))
-        return parts
+        order = (torch.zeros_like(lengths) if keep_groups else lengths).argsort(stable=True)
+        most = max((sum(len(x.samples) for x in share) for share in self._shares), default=0)
+        return [part.tolist() for part in order.split(size)], -(-most // size)
+
+    def _part(self, rows: list[int]) -> Self:
+        """Without rows, it is a filler: the first row's first tokens, of which none is trained."""
+        chosen = rows or [0]
+        width = int(self.attention_mask[chosen].sum(1).max()) if rows else 2
+        tensors = {
+            name: tensor[chosen, :width] if tensor.ndim == 2 else tensor[chosen]
+            for name, tensor in self._tensors().items()
+        }
+        for name, value in () if rows else (("loss_mask", 0), ("logprobs", 0), ("versions", -1)):
+            tensors[name].fill_(value)
+        reasons = [self.finish_reasons[row] for row in chosen]
+        return replace(self, finish_reasons=reasons, _shares=[], **tensors)
+
+    def micro_batches(
+        self, size: int | None = None, *, keep_groups: bool = False, tokens: int | None = None
+    ) -> list[Self]:
+        """Parts without spare padding. All ranks get as many.
+
+        They have `size` rows: of like length, or with `keep_groups` in their order. Or else they
+        have whole groups, and up to so many `tokens` when a group's prompt counts once.
+        """
+        if size is not None and tokens is None:
+            parts = self._of_size(size, keep_groups)
+        elif tokens is not None and size is None:
+            parts = self._within_budget(tokens)
+        else:
+            raise InvalidInput("give micro_batches either a size or tokens")
+        return list(map(self._part, as_many(*parts)))
 
     def compare(self, logprobs: Tensor) -> float | None:
         """The largest gap to the trainer's own `logprobs`, shaped as ours, on current tokens.
@@ -96,12 +161,16 @@ def build_batch(
     version: int,
     more: Mapping[str, float],
     rescored: Rescored | None = None,
+    origin: Origin | None = None,
 ) -> Batch:
     samples = [sample for group in own for sample in group.samples]
     lengths = torch.tensor([len(sample.prompt_ids) + len(sample.output_ids) for sample in samples])
     input_ids = torch.zeros(len(samples), int(lengths.max()), dtype=torch.int64)
     logprobs = torch.zeros(input_ids.shape, dtype=torch.float32)
     versions = input_ids - 1
+    count = ranks.count()
+    is_whole = len(own) == len(groups)  # as an evaluation is on every rank
+    shares = [own] if is_whole else [groups_for_rank(groups, r, count) for r in range(count)]
     for row, (sample, end) in enumerate(zip(samples, lengths.tolist(), strict=True)):
         start = len(sample.prompt_ids)
         input_ids[row, :end] = torch.tensor(sample.prompt_ids + sample.output_ids)
@@ -121,6 +190,11 @@ def build_batch(
         groups=groups,
         stats=_describe(groups, version) | dict(more),
         _rescored=_as_row(rescored, own, input_ids.shape) if rescored else None,
+        _origin=origin,
+        _shares=shares,
+        episode_ids=torch.tensor(
+            [group.id * len(group.episode_rewards) + k for group in own for k in group.episodes]
+        ),
     )
 
 
@@ -135,26 +209,30 @@ def _as_row(rescored: Rescored, own: list[Group], shape: torch.Size) -> Tensor:
 
 
 def _describe(groups: list[Group], version: int) -> dict[str, float]:
+    """An episode counts once, however many rows it has."""
     mean = statistics.fmean
-    samples = [sample for group in groups for sample in group.samples]
-    rewards = [reward for group in groups for reward in group.rewards]
-    lengths = [len(sample.versions) - sample.versions.count(None) for sample in samples]
-    ages = [
-        version - min(map(int, filter(None, set(s.versions))), default=version) for s in samples
-    ]
+    episodes = defaultdict(list)
     named = RunningMeans()
-    for group in groups:
-        for parts, figures in zip(group.reward_parts, group.reward_figures, strict=True):
+    for place, group in enumerate(groups):
+        for k, sample in zip(group.episodes, group.samples, strict=True):
+            episodes[place, k].append(sample)
+        scores = zip(group.reward_parts, group.reward_figures, strict=True)
+        for parts, figures in dict(zip(group.episodes, scores, strict=False)).values():
             named.add(parts | figures)
+    rewards = [reward for group in groups for reward in group.episode_rewards]
+    labels = [[v for x in rows for v in x.versions if v is not None] for rows in episodes.values()]
+    lengths = list(map(len, labels))
+    ages = [version - min(map(int, set(own)), default=version) for own in labels]
+    total = sum(sum(sample.logprobs) for group in groups for sample in group.samples)
     return {
         "reward": mean(rewards),
         "reward_std": statistics.pstdev(rewards),
-        "equal_reward_groups": mean(len(set(group.rewards)) == 1 for group in groups),
+        "equal_reward_groups": mean(len(set(group.episode_rewards)) == 1 for group in groups),
         "tokens": sum(lengths),
         "length_mean": mean(lengths),
         "length_max": max(lengths),
-        "truncated": mean(sample.finish_reason != "stop" for sample in samples),
-        "logprob_mean": sum(sum(sample.logprobs) for sample in samples) / max(sum(lengths), 1),
+        "truncated": mean(rows[-1].finish_reason != "stop" for rows in episodes.values()),
+        "logprob_mean": total / max(sum(lengths), 1),
         "staleness_mean": mean(ages),
         "staleness_max": max(ages),
     } | named.values()

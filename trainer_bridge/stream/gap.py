@@ -38,7 +38,9 @@ async def rescore_one(
     try:
         async with asyncio.timeout(WAIT_SECONDS):
             output = sample.output_ids[:SCORED_TOKENS]
-            scored = await sampler.score(sample.prompt_ids, output, temperature, str(version))
+            scored = await sampler.score(
+                sample.prompt_ids, output, temperature, str(version), group.images
+            )
     except (RolloutError, TimeoutError) as error:
         log.warning("this step has no logprob_gap, as no server scored a row: %r", error)
         return None

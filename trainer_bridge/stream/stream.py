@@ -20,7 +20,7 @@ from rollout.protocol.sampling import SamplingParams, checked_params, derive_see
 from rollout.protocol.validation import convert
 from rollout.runtime.tasks import gather_or_cancel
 from trainer_bridge import ranks
-from trainer_bridge.stream.batch import Batch, build_batch, groups_for_rank
+from trainer_bridge.stream.batch import Batch, Origin, build_batch, groups_for_rank
 from trainer_bridge.stream.episodes import (
     Episode,
     EpisodeRules,
@@ -95,6 +95,7 @@ class RolloutStream:
         max_error_share: float = 0.1,
         check_gap: bool = True,
         encoding: str | None = None,
+        episode_host: str | None = None,
         **sampling: Any,
     ) -> None:
         """`prompts` is a list, a data set, an iterable or a file's path. `sampling` are fields of
@@ -118,6 +119,7 @@ class RolloutStream:
         self._rows = rows_of(prompts, prompt_key, encoding, seed if shuffle else None)
         self._reading = prompt_key, encoding
         self._checks_gap = check_gap
+        self._is_unmasked = unmasked_logprobs
         self._seed = seed
         self._batch_timeout = batch_timeout
         self._params = _sampling(None, sampling | {"n": n})
@@ -135,6 +137,7 @@ class RolloutStream:
             prompt_key,
             convert(chat_template_kwargs or {}, dict[str, Any], "chat_template_kwargs"),
             unmasked_logprobs,
+            episode_host,
         )
         self._episodes = Episodes(self._connection.client, self._scorer, failures, episode_rules)
         if not failures.drops:
@@ -162,19 +165,27 @@ class RolloutStream:
         """This rank's part of the next `groups` groups."""
         if groups < 1 or groups % ranks.count():
             raise InvalidInput(f"groups must be a positive multiple of the {ranks.count()} ranks")
-        taken, rescored = self._wait(lambda: self._take(groups), self._oldest_row)
+        taken, rescored, origin = self._wait(lambda: self._take(groups), self._oldest_row)
         self._position = taken.position
         own = groups_for_rank(taken.groups, ranks.rank(), ranks.count())
-        return build_batch(own, taken.groups, taken.version, taken.counts, rescored)
+        return build_batch(own, taken.groups, taken.version, taken.counts, rescored, origin)
 
-    async def _take(self, groups: int) -> tuple[TakenGroups, Rescored | None] | None:
+    async def _take(self, groups: int) -> tuple[TakenGroups, Rescored | None, Origin] | None:
         if (taken := await self._producer.take(groups, ROUND_SECONDS)) is None:
             return None
         if not self._checks_gap:
-            return taken, None
+            return taken, None, self._origin(self._params)
         sampler = sampler_of(self._connection.client)
         temperature = self._params.temperature
-        return taken, await rescore_one(sampler, taken.groups, taken.version, temperature)
+        rescored = await rescore_one(sampler, taken.groups, taken.version, temperature)
+        return taken, rescored, self._origin(self._params)
+
+    def _origin(self, params: SamplingParams) -> Origin:
+        grammar = params.json_schema or params.regex or params.ebnf
+        adjusts = params.penalises or params.logit_bias or params.min_new_tokens or grammar
+        has_adapter = bool(self._fleet.expected and self._fleet.expected.adapter)
+        is_adjusted = bool(adjusts) and not self._is_unmasked
+        return Origin(self._episodes.servers, params.temperature, is_adjusted, has_adapter)
 
     def _oldest_row(self) -> int | None:
         number = self._producer.pending.oldest_unfinished()
@@ -214,7 +225,8 @@ class RolloutStream:
             if work:
                 work.cancel()
         failed = {"groups_failed": rows.count - len(groups)} if self._failures.drops else {}
-        return build_batch(groups, groups, version, failed)
+        origin = ranks.on_rank_zero(lambda: self._origin(params))
+        return build_batch(groups, groups, version, failed, None, origin)
 
     async def _held_out(
         self, rows: IndexedRows, params: SamplingParams, unfinished: set[int]
@@ -282,6 +294,7 @@ class RolloutStream:
     def close(self) -> None:
         if not self._loop.is_closed:
             self._loop.run(self._producer.stop())
+            self._loop.run(self._episodes.close())
         if self._scorer:
             self._scorer.close()
 

@@ -1,5 +1,7 @@
 """A PEFT model's LoRA adapter, for pushes that send it alone."""
 
+import re
+
 import torch
 from torch import Tensor
 
@@ -8,6 +10,7 @@ from trainer_bridge.sync.parameters import Weight
 from trainer_bridge.sync.peft_layers import LowRank
 
 _CHUNK = 2**24  # elements that are summed at once, which bounds the temporary memory
+_PROJECTION = re.compile(r"(_proj\w*|shared_expert_gate)\.weight$")
 _BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -18,7 +21,7 @@ def _obstacle(weight: Weight) -> str | None:
         return "is changed by target_parameters, trainable_token_indices or lora_bias"
     if len(weight.changes) > 1:
         return "has several active adapters"
-    if weight.changes and not weight.name.endswith("_proj.weight"):
+    if weight.changes and not _PROJECTION.search(weight.name):
         return "is in target_modules, but is no attention or MLP projection"
     return None
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from rollout.errors import InvalidInput
-from rollout.models.names import HEAD
+from rollout.models.names import HEAD, ROUTER_BIAS
 from trainer_bridge.sync.peft_layers import (
     Change,
     changes_of,
@@ -46,12 +46,17 @@ class Weight:
         return value
 
 
-def _unwrap(model: Any) -> nn.Module:
+def without_wrappers(model: Any) -> Any:
+    """The model inside a DeepSpeed engine, DDP or `torch.compile`."""
     if not isinstance(model, nn.Module):
         raise InvalidInput(f"expected a DeepSpeed engine or an nn.Module, not {type(model)}")
     while list(model._modules) in (["module"], ["_orig_mod"]):
         model = next(model.children())
-    check_configs(model)
+    return model
+
+
+def unwrap(model: Any) -> nn.Module:
+    check_configs(model := without_wrappers(model))
     is_peft = hasattr(model, "peft_config") and hasattr(model, "get_base_model")
     return model.get_base_model() if is_peft else model
 
@@ -70,6 +75,8 @@ def _walk(module: Any, prefix: str) -> Iterator[Weight]:
     else:
         for key, parameter in module.named_parameters(recurse=False):
             yield Weight(prefix + key, parameter)
+        if (bias := module._buffers.get(ROUTER_BIAS)) is not None:
+            yield Weight(prefix + ROUTER_BIAS, bias)
         for key, child in module._modules.items():
             if child is not None:
                 yield from _walk(child, prefix if key in _WRAPPERS else f"{prefix}{key}.")
@@ -99,7 +106,7 @@ def list_weights(model: Any, rename: Callable[[str], str | None] | None) -> list
     """Tied weights come once, under their first name."""
     weights: dict[Hashable, Weight] = {}
     first_names: dict[int, str] = {}
-    for weight in _walk(_unwrap(model), ""):
+    for weight in _walk(unwrap(model), ""):
         if name := rename(weight.name) if rename else weight.name:
             _check(weight)
             source = weight.base if weight.original is None else weight.original
@@ -123,21 +130,26 @@ def check_ties(weights: list[Weight], servers: Iterable[dict[str, Any]]) -> None
         )
 
 
+def sent_dtype(weight: Weight, serving: torch.dtype) -> torch.dtype:
+    return torch.float32 if weight.name.endswith(ROUTER_BIAS) else serving
+
+
 def size_of(weights: list[Weight], dtype: torch.dtype) -> int:
     return sum(math.prod(weight.shape) for weight in weights) * dtype.itemsize
 
 
 def into_buckets(weights: list[Weight], dtype: torch.dtype, limit: int) -> list[list[Weight]]:
-    """A tensor above the limit is a bucket by itself."""
+    """A tensor above the limit is a bucket by itself. So are those of another dtype, together."""
     buckets: list[list[Weight]] = []
     room = 0
-    for weight in weights:
+    others = [weight for weight in weights if sent_dtype(weight, dtype) != dtype]
+    for weight in (each for each in weights if sent_dtype(each, dtype) == dtype):
         if (size := size_of([weight], dtype)) > room:
             buckets.append([])
             room = limit
         buckets[-1].append(weight)
         room -= size
-    return buckets
+    return [*buckets, others] if others else buckets
 
 
 @contextlib.contextmanager

@@ -12,8 +12,10 @@ from rollout.checkpoint.checksum import format_checksum, tensor_digest
 from rollout.client.blocking import Connection
 from rollout.client.transaction import FleetTransaction, Push
 from rollout.errors import InvalidInput
-from rollout.models.names import canonical, without_head
-from trainer_bridge.sync.parameters import Weight, check_ties, size_of
+from rollout.models.names import TOWER, canonical, served_name
+from rollout.protocol.model_spec import Naming
+from rollout.protocol.validation import convert
+from trainer_bridge.sync.parameters import Weight, check_ties, sent_dtype, size_of
 from trainer_bridge.sync.transports import PackedBucket, Transport
 
 log = logging.getLogger(__name__)
@@ -32,6 +34,9 @@ class Sender:
         self._device = torch.device("cpu")  # of the buckets
         self._buffer = torch.empty(0)
         self._bucket: PackedBucket | None = None
+        self._naming = Naming()
+        self._leaves_tower_out = False
+        self._tower_digests: dict[str, int] = {}  # by the server's id
 
     def take_over(self) -> None:
         """Before the first push: undo what a dead trainer left, except for its pause."""
@@ -75,6 +80,9 @@ class Sender:
             raise InvalidInput(f"the servers differ in dtype: {sorted(dtypes)}")
         self._has_base = True
         self._digests = []
+        info = next(iter(self._transaction.servers.values()))
+        self._naming = convert(info.get("weight_naming", {}), Naming)
+        self._leaves_tower_out = self._naming.has_tower
         self._device = self.transport.open(self._transaction, model_device)
         self._loop.run(self._transaction.begin())
         return dtypes.pop()
@@ -83,8 +91,9 @@ class Sender:
         """Copy a gathered bucket into our own buffer, so that its gather can end before we send."""
         assert self._transaction is not None
         check_ties(bucket, self._transaction.servers.values())
+        dtype = sent_dtype(bucket[0], dtype)
         count = size_of(bucket, dtype) // dtype.itemsize
-        if len(self._buffer) < count:
+        if len(self._buffer) < count or self._buffer.dtype != dtype:
             self._drop_buffer()
             self._buffer = torch.empty(count, dtype=dtype, device=self._device)
         parts = self._buffer[:count].split([math.prod(weight.shape) for weight in bucket])
@@ -96,17 +105,29 @@ class Sender:
 
     def send(self) -> None:
         assert self._transaction is not None and self._bucket is not None
-        has_head = all(info["task"] == "generate" for info in self._transaction.servers.values())
         for item in self._bucket.tensors.items():
-            for name, tensor in canonical(*item):
-                if served_name := name if has_head else without_head(name):
-                    self._digests.append(tensor_digest(served_name, tensor))
+            for name, tensor in canonical(*item, self._naming.keeps_experts_fused):
+                if served := served_name(name, self._naming):
+                    self._digests.append(tensor_digest(served, tensor))
+                    self._leaves_tower_out &= not served.startswith(TOWER)
         self.transport.send(self._transaction, self._bucket)
+
+    def _tower_digest(self) -> int:
+        """A trainer on text leaves the servers their vision tower, which the checksum covers."""
+        assert self._transaction is not None
+        server, info = next(iter(self._transaction.servers.items()))
+        if info["server_id"] not in self._tower_digests:
+            reply = self._loop.run(server.call("POST", "/weights_checker", {"action": "checksum"}))
+            each = reply["ranks"][0]["checksums"].items()
+            digest = sum(int(value, 16) for name, value in each if name.startswith(TOWER))
+            self._tower_digests = {info["server_id"]: digest}
+        return self._tower_digests[info["server_id"]]
 
     def commit(self, version: int, in_flight: str, only_if_changed: bool) -> Push:
         """With `only_if_changed`, the weights last pushed keep the version that they had."""
         assert self._transaction is not None
-        checksum = format_checksum(self._digests)
+        tower = self._tower_digest() if self._has_base and self._leaves_tower_out else 0
+        checksum = format_checksum([*self._digests, tower])
         label = str(version)
         expected = self._fleet.expected
         if only_if_changed and not self._has_adapter and expected and expected.checksum == checksum:
@@ -121,6 +142,7 @@ class Sender:
     def recover(self) -> bool:
         """Undo a failed push, and say whether something has changed that is worth another try."""
         was_reused = self.transport.is_reused
+        self._tower_digests = {}
         self._drop_buffer()
         self.transport.tidy()
         self.transport.close()

@@ -172,12 +172,7 @@ class Completion:
         firsts = [each for each in results if each.index % each.request.params.n == 0]
         prompt = sum(len(each.request.prompt) for each in firsts)  # a prompt counts once
         output = sum(len(each.tokens) for each in results)
-        return {
-            "prompt_tokens": prompt,
-            "completion_tokens": output,
-            "total_tokens": prompt + output,
-            "prompt_tokens_details": {"cached_tokens": sum(x.latest.cached_tokens for x in firsts)},
-        }
+        return usage_fields(prompt, output, sum(each.latest.cached_tokens for each in firsts))
 
     def whole(self, results: list[SampleResult]) -> dict[str, Any]:
         self._latest = dict(enumerate(results))
@@ -194,6 +189,15 @@ class Completion:
         return [
             self._envelope | {"choices": []} | part for part in (self._extension(), usage) if part
         ]
+
+
+def usage_fields(prompt: int, output: int, cached: int) -> dict[str, Any]:
+    return {
+        "prompt_tokens": prompt,
+        "completion_tokens": output,
+        "total_tokens": prompt + output,
+        "prompt_tokens_details": {"cached_tokens": cached},
+    }
 
 
 def finish_reason(result: SampleResult) -> str | None:

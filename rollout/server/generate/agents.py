@@ -6,9 +6,10 @@ from fastapi import APIRouter, Request, Response
 from msgspec import Meta, Struct
 
 from rollout.dialects.openai.prompt import Tool
+from rollout.dialects.wire import Json
 from rollout.errors import InvalidInput
 from rollout.protocol.settings import ReasoningParser, Seconds, ToolParser
-from rollout.server.http import Json, Ready, read_body
+from rollout.server.http import Ready, read_body
 from rollout.server.schemas import takes
 from rollout.text.parsers import split_reasoning, split_tool_calls
 
@@ -57,7 +58,8 @@ async def parse_function_call(request: Request, frontend: Ready) -> Response:
     if (parser := body.tool_call_parser or frontend.settings.tool_call_parser) is None:
         raise InvalidInput("tool_call_parser: name one here or with --tool-call-parser")
     names = [tool.function.name for tool in body.tools]
-    text, calls = split_tool_calls(body.text, parser, names)
+    schemas = {tool.function.name: tool.function.parameters for tool in body.tools}
+    text, calls = split_tool_calls(body.text, parser, schemas)
     found = [
         {"tool_index": names.index(c.name), "name": c.name, "parameters": c.arguments}
         for c in calls

@@ -15,12 +15,12 @@ from rollout.dialects.sglang.body import (
     to_call,
 )
 from rollout.dialects.sglang.reply import Replies
+from rollout.dialects.wire import Json
 from rollout.errors import InvalidInput
 from rollout.frontend.frontend import Frontend
 from rollout.frontend.generation import Generation
 from rollout.server.http import (
     EventStream,
-    Json,
     Ready,
     endpoint_of,
     error_body,

@@ -10,10 +10,11 @@ from msgspec.structs import replace
 
 from rollout.dialects.common import is_nested, one_or_many
 from rollout.dialects.openai.prompt import ChatPrompt
+from rollout.dialects.wire import Json
 from rollout.errors import InvalidInput
 from rollout.frontend.frontend import Frontend
 from rollout.protocol.validation import convert
-from rollout.server.http import Json, Ready, endpoint_of, read_body
+from rollout.server.http import Ready, endpoint_of, read_body
 from rollout.server.schemas import takes
 from rollout.text.tokenizer import Tokenizer
 
@@ -29,6 +30,9 @@ class TokenizeItem(ChatPrompt, kw_only=True):
 
 class TokenizeBody(TokenizeItem, kw_only=True):
     batch: list[TokenizeItem] | None = None
+    # Their placeholders in the prompt become all of their tokens.
+    image_data: tuple[str, ...] = ()
+    input_ids: list[int] | None = None
 
 
 class DetokenizeBody(Struct):
@@ -57,6 +61,10 @@ def _encode(tokenizer: Tokenizer, item: TokenizeItem) -> list[Any]:
     return each if isinstance(item.prompt, list) else each[0]
 
 
+async def count_tokens(frontend: Frontend, prompt: ChatPrompt) -> int:
+    return len(await asyncio.to_thread(_tokenizer(frontend).encode, prompt.to_chat()))
+
+
 def _result(tokenizer: Tokenizer, item: TokenizeItem) -> dict[str, Any]:
     try:
         return {"tokens": _encode(tokenizer, item)}
@@ -68,11 +76,20 @@ def _result(tokenizer: Tokenizer, item: TokenizeItem) -> dict[str, Any]:
 @router.post("/v1/tokenize", include_in_schema=False)
 async def tokenize(request: Request, frontend: Ready) -> Response:
     body = await read_body(request, TokenizeBody)
+    if body.image_data and body.batch is None:
+        given = [each for each in (body.messages, body.prompt, body.input_ids) if each is not None]
+        if len(given) != 1 or isinstance(body.prompt, list):
+            raise InvalidInput("image_data needs one prompt: messages, a text or input_ids")
+        prompt: Any = body.to_chat() if body.messages is not None else given[0]
+        whole = (await frontend.expand(prompt, list(body.image_data))).prompt
+        return Json({"tokens": whole, "count": len(whole), "max_model_len": frontend.builder.limit})
+    if body.input_ids is not None and body.messages is None and body.prompt is None:
+        raise InvalidInput("input_ids need image_data: they are tokens already")
     tokenizer = _tokenizer(frontend)
     if (batch := body.batch) is None:
         endpoint_of(frontend).check_limit("prompt", len(one_or_many(body.prompt)), "max_batch_size")
         ids = await asyncio.to_thread(_encode, tokenizer, body)
-        count = list(map(len, ids)) if isinstance(body.prompt, list) else len(ids)
+        count: Any = list(map(len, ids)) if isinstance(body.prompt, list) else len(ids)
         return Json({"tokens": ids, "count": count, "max_model_len": frontend.builder.limit})
     if body != TokenizeBody(batch=batch):
         raise InvalidInput("batch: the other fields belong in each of its entries")

@@ -6,9 +6,10 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import PlainTextResponse
 from msgspec import Meta, Struct
 
+from rollout.dialects.wire import Json
 from rollout.protocol.messages import MemoryTag, PauseMode
 from rollout.protocol.validation import convert
-from rollout.server.http import Json, Ready, read_body
+from rollout.server.http import Ready, read_body
 from rollout.server.schemas import takes
 
 router = APIRouter(tags=["control"])

@@ -6,9 +6,11 @@ from typing import Any
 from fastapi import APIRouter, Response
 from msgspec.structs import asdict
 
+from rollout.dialects.chat.reading import style_of
+from rollout.dialects.wire import Json
 from rollout.frontend.frontend import Frontend
 from rollout.protocol.constants import PAGE_SIZE, VERSION
-from rollout.server.http import Json, Ready, error_body
+from rollout.server.http import Ready, error_body
 
 router = APIRouter(tags=["information"])
 
@@ -61,6 +63,7 @@ async def server_info(frontend: Ready) -> Response:
         "served_model_name": _served_name(frontend),
         "num_gpus": frontend.settings.tp_size * frontend.settings.dp_size,
         "task": spec.task,
+        "weight_naming": spec.naming,
         "tie_word_embeddings": frontend.started.ties_head,
         "dtype": spec.dtype,
         "context_length": spec.context_length,
@@ -70,6 +73,10 @@ async def server_info(frontend: Ready) -> Response:
         "chunked_prefill_size": frontend.started.token_budget,
         "max_update_bytes": frontend.started.update_bytes,
     }
+    if frontend.vocabulary:
+        resolved["chat_style"] = style_of(frontend.settings, frontend.vocabulary)
+    if spec.has_recurrent_state:
+        resolved["max_mamba_cache_size"] = frontend.started.side_rows
     live = {
         "version": VERSION,
         "server_id": frontend.id,

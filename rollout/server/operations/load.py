@@ -4,9 +4,10 @@ import time
 
 from fastapi import APIRouter, Response
 
+from rollout.dialects.wire import Json
 from rollout.frontend.frontend import Frontend
 from rollout.protocol.constants import PAGE_SIZE
-from rollout.server.http import Json, Ready
+from rollout.server.http import Ready
 
 router = APIRouter(tags=["information"])
 

@@ -10,10 +10,11 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import PlainTextResponse
 from msgspec import Meta, Struct
 
+from rollout.dialects.wire import Json
 from rollout.errors import InvalidInput
 from rollout.protocol import commands
 from rollout.protocol.settings import Count, LogLevel, RequestsLevel
-from rollout.server.http import Json, Ready, read_body
+from rollout.server.http import Ready, read_body
 from rollout.server.schemas import takes
 
 router = APIRouter(tags=["operations"])

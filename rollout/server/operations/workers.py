@@ -3,9 +3,10 @@
 from fastapi import APIRouter, Request, Response
 from msgspec import Struct
 
+from rollout.dialects.wire import Json
 from rollout.errors import InvalidInput
 from rollout.protocol.validation import convert
-from rollout.server.http import Json, read_fields
+from rollout.server.http import read_fields
 from rollout.server.schemas import takes
 
 router = APIRouter(tags=["router"])

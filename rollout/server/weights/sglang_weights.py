@@ -6,13 +6,14 @@ from typing import Annotated, Any, Literal
 from fastapi import APIRouter, Request, Response
 from msgspec import Meta, Struct
 
+from rollout.dialects.wire import Json
 from rollout.errors import InvalidInput
 from rollout.frontend.frontend import Frontend
 from rollout.frontend.updates import Bucket, Label, UpdatePolicy
 from rollout.protocol import weight_commands
 from rollout.protocol.settings import Count
 from rollout.protocol.validation import convert, refuse_fields
-from rollout.server.http import Json, Ready, read_body, read_fields, success
+from rollout.server.http import Ready, read_body, read_fields, success
 from rollout.server.schemas import takes
 from rollout.server.weights import sources
 from rollout.server.weights.transactions import update_reply

@@ -12,13 +12,13 @@ from typing import Annotated, Any, Literal
 from fastapi import Request
 from msgspec import Meta, Struct
 
+from rollout.dialects.wire import bounded_body
 from rollout.errors import InvalidInput
 from rollout.frontend.frontend import Frontend
 from rollout.frontend.updates import Bucket
 from rollout.protocol.validation import convert
 from rollout.protocol.weight_commands import Broadcast, Files
 from rollout.runtime.system import REST_PER_WORK, lower_thread_priority
-from rollout.server.http import bounded_body
 
 DEFAULT_GROUP = "weight_update_group"
 WRITE_BYTES = 2**22  # of an upload, gathered for each write to its file

@@ -6,12 +6,13 @@ from fastapi import APIRouter, Request, Response
 from msgspec import Struct
 from msgspec.structs import asdict
 
+from rollout.dialects.wire import Json
 from rollout.errors import InvalidInput, name_some
 from rollout.frontend.frontend import Frontend
 from rollout.frontend.updates import UpdateOptions, UpdatePolicy
 from rollout.protocol.commands import Switched
 from rollout.protocol.validation import convert
-from rollout.server.http import Json, Ready, read_fields, success
+from rollout.server.http import Ready, read_fields, success
 from rollout.server.schemas import takes
 from rollout.server.weights import sources
 

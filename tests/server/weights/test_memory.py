@@ -51,11 +51,11 @@ def test_a_release_inside_a_transaction_keeps_only_what_is_staged(a, b):
     assert local.staging._staged[name].untyped_storage().nbytes() == b.weights[name].nbytes
     local.core.restore(["weights"])
     local.staging.apply()
-    assert torch.equal(local.staging.live.read(name, 0, 64).cpu(), b.weights[name])
+    assert torch.equal(local.staging.live.read(name, slice(64)).cpu(), b.weights[name])
 
 
 def test_a_resume_without_enough_memory_can_be_tried_again(a, monkeypatch):
-    def no_room(pages):
+    def no_room(*sizes):
         raise torch.OutOfMemoryError
 
     local = Local(a.path)

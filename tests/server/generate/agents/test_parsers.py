@@ -1,12 +1,17 @@
 import json
+from pathlib import Path
 
 import pytest
+import trl
 from hypothesis import given
 from hypothesis import strategies as st
 
+from rollout.protocol.generation import Chat
 from rollout.text.parsers import split_reasoning, split_tool_calls
+from rollout.text.tokenizer import Tokenizer
 
 F, G = '{"name": "f", "arguments": {"x": "</tool_call>"}}', '{"name": "g", "parameters": {}}'
+NAMES = dict.fromkeys("fg")
 TOOLS = [{"type": "function", "function": {"name": name}} for name in "fg"]
 
 
@@ -72,7 +77,74 @@ PIECES = [
 def test_a_stream_never_takes_anything_back(text, parser, is_open):
     before = "", "", []
     for end, is_final in [*((end, False) for end in range(len(text) + 1)), (len(text), True)]:
-        reasoning, rest = split_reasoning(text[:end], "qwen3", is_final, is_open, parser, "fg")
-        now = reasoning, *split_tool_calls(rest, parser, "fg", is_final)
+        reasoning, rest = split_reasoning(text[:end], "qwen3", is_final, is_open, parser, NAMES)
+        now = reasoning, *split_tool_calls(rest, parser, NAMES, is_final)
         assert all(new[: len(old)] == old for old, new in zip(before, now, strict=True))
         before = now
+
+
+ARGUMENTS = {
+    "code": " a\n</parameter> b ",
+    "id": "7",
+    "count": 7,
+    "flags": {"k": [True]},
+    "on": True,
+}
+SCHEMAS = {"f": {"properties": {"code": {"type": "string"}, "id": {"anyOf": [{"type": "string"}]}}}}
+
+
+def streamed(text, reasoning_parser, tool_parser, is_open=False):
+    before = "", "", []
+    for end, is_final in [*((end, False) for end in range(len(text) + 1)), (len(text), True)]:
+        thought, rest = split_reasoning(
+            text[:end], reasoning_parser, is_final, is_open, tool_parser, SCHEMAS
+        )
+        now = thought, *split_tool_calls(rest, tool_parser, SCHEMAS, is_final)
+        assert all(new[: len(old)] == old for old, new in zip(before, now, strict=True))
+        before = now
+    return before[0], before[1], [(call.name, json.loads(call.arguments)) for call in before[2]]
+
+
+@pytest.mark.parametrize(
+    ("template", "reasoning_parser", "tool_parser", "begins", "ends"),
+    [
+        ("qwen3_5_think", "qwen3", "qwen3_coder", "assistant\n", "<|im_end|>"),
+        ("glm4moe", "glm45", "glm45", "<|assistant|>", "<|observation|>"),
+        ("glm4_7", "glm45", "glm47", "<|assistant|>", "<|observation|>"),
+        ("deepseekv3_v2", "deepseek-v3", "deepseekv3", "Assistant\uff5c>", "<\uff5cend"),
+        ("deepseekv3_v6", "deepseek-v3", "deepseekv31", "</think>", "<\uff5cend"),
+        ("gptoss", "gpt-oss", "gpt-oss", "<|start|>assistant", "<|call|>"),
+    ],
+)
+def test_what_a_publisher_s_template_writes_is_read_back(
+    a, template, reasoning_parser, tool_parser, begins, ends
+):
+    tokenizer = Tokenizer(a.path, 10**6)
+    tokenizer.use_template(str(Path(trl.__file__).parent / "chat_templates" / f"{template}.jinja"))
+    count, said = (1, "") if template == "gptoss" else (2, "Hi.")
+    call = {"type": "function", "function": {"name": "f", "arguments": json.dumps(ARGUMENTS)}}
+    reply = {"role": "assistant", "content": said, "tool_calls": [call] * count}
+    reply |= dict.fromkeys(("reasoning_content", "thinking"), "Hm.")
+    chat = Chat([{"role": "user", "content": "Go!"}, reply], ending="closed")
+    text = tokenizer.vocabulary.decode(tokenizer.encode(chat))
+    written = text.partition("Go!")[2].partition(begins)[2].partition(ends)[0]
+    thought = "Hm." * ("Hm." in written)
+    assert streamed(written, reasoning_parser, tool_parser) == (
+        thought,
+        said,
+        [("f", ARGUMENTS)] * count,
+    )
+    assert streamed(written[:-3], reasoning_parser, tool_parser)[2] in ([], [("f", ARGUMENTS)])
+
+
+def test_kimi_s_calls_and_gpt_oss_s_other_messages():
+    call = '<|tool_call_begin|>functions.f:0<|tool_call_argument_begin|>{"id": 1}<|tool_call_end|>'
+    text = f"a<|tool_calls_section_begin|>{call}<|tool_calls_section_end|>"
+    assert streamed(text, "kimi_k2", "kimi_k2") == ("", "a", [("f", {"id": 1})])
+    assert split_tool_calls(text, "kimi_k2", SCHEMAS)[1][0].id == "functions.f:0"
+    thought = "<|channel|>analysis<|message|>a < b<|end|><|start|>assistant"
+    answer = "<|channel|>final<|message|>to=be"
+    assert streamed(thought + answer, "gpt-oss", "gpt-oss") == ("a < b", "to=be", [])
+    call = '<|channel|>commentary to=functions.%s <|constrain|>json<|message|>{"id": 1}'
+    assert streamed(thought + call % "f", "gpt-oss", "gpt-oss") == ("a < b", "", [("f", {"id": 1})])
+    assert streamed(thought + call % "h", "gpt-oss", "gpt-oss")[1].endswith(call % "h")

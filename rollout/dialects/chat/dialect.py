@@ -1,0 +1,131 @@
+"""What a dialect of chat has to provide."""
+
+import secrets
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
+
+from rollout.dialects.chat.reading import Delta
+from rollout.errors import InvalidInput, RolloutError
+from rollout.text.parsers.calls import ToolCall
+
+Fields = dict[str, Any]
+
+
+class ContextFull(InvalidInput):
+    """Clients know this error by its code or its words, and agents act on it."""
+
+    def __init__(self, tokens: int, most: int, cause: str) -> None:
+        super().__init__(
+            f"prompt is too long: {tokens} tokens > {most} maximum. "
+            f"This model's maximum context length is {most} tokens ({cause})"
+        )
+
+
+@dataclass(frozen=True)
+class Usage:
+    prompt: int
+    output: int
+    cached: int
+    stop: str | None = None  # the stop string that ended the output
+
+
+class Dialect(ABC):
+    """An instance answers one call. Its whole reply is what its stream's events add up to."""
+
+    ID_PREFIX: ClassVar[str]
+
+    def __init__(self, fields: Fields) -> None:
+        self.id = self.ID_PREFIX + secrets.token_hex(12)
+        self._fields = fields
+
+    @abstractmethod
+    def chat_fields(self) -> Fields:
+        """The body, as one of `/v1/chat/completions`."""
+
+    @abstractmethod
+    def events(self, delta: Delta, usage: Usage) -> Iterator[Fields]: ...
+
+    @abstractmethod
+    def whole(self) -> Fields:
+        """Once `events` has had the last delta."""
+
+    @staticmethod
+    def error(error: RolloutError) -> Fields:
+        """OpenAI's form."""
+        kind = "server_error" if error.status >= 500 else "invalid_request_error"
+        code = "context_length_exceeded" if isinstance(error, ContextFull) else None
+        return {"error": {"message": str(error), "type": kind, "param": None, "code": code}}
+
+
+@dataclass
+class ReplyBlock:
+    kind: Literal["reasoning", "text", "call"]
+    call: ToolCall
+    text: str = ""  # for a call, its arguments
+
+
+class BlockDialect(Dialect):
+    """A reply is a list of blocks, of which a stream opens, fills and closes one at a time."""
+
+    def __init__(self, fields: Fields) -> None:
+        super().__init__(fields)
+        self._blocks: list[ReplyBlock] = []
+        self._finish: str | None = None
+        self._usage: Usage | None = None
+
+    @abstractmethod
+    def _began(self) -> Iterator[Fields]: ...
+
+    @abstractmethod
+    def _opened(self, index: int) -> Iterator[Fields]: ...
+
+    @abstractmethod
+    def _grew(self, index: int, text: str) -> Iterator[Fields]: ...
+
+    @abstractmethod
+    def _closed(self, index: int) -> Iterator[Fields]: ...
+
+    @abstractmethod
+    def _ended(self) -> Iterator[Fields]: ...
+
+    def _add(self, block: ReplyBlock, text: str) -> Iterator[Fields]:
+        blocks = self._blocks
+        if not blocks or blocks[-1].kind != block.kind or block.kind == "call":
+            yield from self._closed(len(blocks) - 1) if blocks else ()
+            blocks.append(block)
+            yield from self._opened(len(blocks) - 1)
+        blocks[-1].text += text
+        yield from self._grew(len(blocks) - 1, text)
+
+    def events(self, delta: Delta, usage: Usage) -> Iterator[Fields]:
+        is_first, self._usage = self._usage is None, usage
+        yield from self._began() if is_first else ()
+        no_call = ToolCall("", "")
+        yield from (
+            self._add(ReplyBlock("reasoning", no_call), delta.reasoning) if delta.reasoning else ()
+        )
+        # Even an empty reply has a block, so that it stands in the history that comes back.
+        is_empty = not delta.calls and all(each.kind == "reasoning" for each in self._blocks)
+        if delta.content or (delta.finish and is_empty):
+            yield from self._add(ReplyBlock("text", no_call), delta.content)
+        for call in delta.calls:
+            yield from self._add(ReplyBlock("call", call), call.arguments)
+        if delta.finish:
+            self._finish = delta.finish
+            yield from self._closed(len(self._blocks) - 1)
+            yield from self._ended()
+
+
+def given(**fields: Any) -> Fields:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def function_tool(name: str, description: str | None, parameters: Fields | None) -> Fields:
+    function = given(name=name, description=description, parameters=parameters)
+    return {"type": "function", "function": function}
+
+
+def unsupported_kind(field: str, kind: Any, instead: str) -> InvalidInput:
+    return InvalidInput(f"{field}: the type {kind!r:.80} is not supported, only {instead}")

@@ -1,0 +1,156 @@
+"""A sample's text as a chat's reply: reasoning, content and tool calls."""
+
+import contextlib
+import json
+import re
+import secrets
+import string
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from rollout.dialects.openai.prompt import ChatPrompt, forcing_schema
+from rollout.errors import InvalidInput
+from rollout.protocol.settings import ReasoningParser, Settings, ToolParser
+from rollout.text.detokenizer import Vocabulary
+from rollout.text.parsers import END_THINK, split_reasoning, split_tool_calls
+from rollout.text.parsers.calls import ToolCall, Tools, as_calls
+
+_MISTRAL_ID = re.compile(r"[A-Za-z0-9]{9}")
+
+
+class ChatStyle(Struct, frozen=True):
+    """How the served model writes its replies."""
+
+    tool_parser: ToolParser | None
+    reasoning_parser: ReasoningParser | None
+    has_special_marks: bool  # of its reasoning, which decoding must then keep
+    has_mistral_ids: bool  # its template refuses other ids, also those of demanded calls
+
+
+def style_of(settings: Settings, vocabulary: Vocabulary) -> ChatStyle:
+    tools, reasoning = settings.tool_call_parser, settings.reasoning_parser
+    return ChatStyle(
+        tools,
+        reasoning,
+        END_THINK in vocabulary.special.values() or reasoning == "gpt-oss",
+        vocabulary.tokenizer.token_to_id("[TOOL_CALLS]") is not None or tools == "mistral",
+    )
+
+
+@dataclass(frozen=True)
+class Delta:
+    """What is new in a reply."""
+
+    reasoning: str
+    content: str
+    calls: list[ToolCall]
+    first_call: int  # the number of earlier ones
+    finish: str | None  # `tool_calls`, or the sample's own reason
+
+
+@dataclass
+class ReplyReader:
+    """Reads one sample, whole or as it grows."""
+
+    style: ChatStyle
+    parser: ToolParser | Literal["json"] | None  # of this reply's calls
+    tools: Tools
+    separates_reasoning: bool = True
+    streams_reasoning: bool = True
+    _reasoning_read: int = field(default=0, init=False)
+    _content_read: int = field(default=0, init=False)
+    _call_ids: list[str] = field(default_factory=list, init=False)
+
+    def _split_reasoning(
+        self, text: str, is_final: bool, is_open: bool, has_grammar: bool
+    ) -> tuple[str, str]:
+        if has_grammar and is_open:  # the engine has said where the answer begins
+            reasoning, _ = split_reasoning(text, "qwen3", is_final, is_open=True)
+            return reasoning, text.partition(END_THINK)[2].lstrip("\n")
+        if has_grammar or (parser := self.style.reasoning_parser) is None:
+            return "", text
+        marked = None if self.parser == "json" else self.parser
+        return split_reasoning(text, parser, is_final, is_open, marked, self.tools)
+
+    def _split(
+        self, text: str, is_final: bool, is_open: bool, has_grammar: bool
+    ) -> tuple[str, str, list[ToolCall]]:
+        reasoning, content = self._split_reasoning(text, is_final, is_open, has_grammar)
+        calls = list[ToolCall]()
+        if self.parser == "json":
+            with contextlib.suppress(ValueError, RecursionError):
+                calls = (is_final and as_calls(json.loads(content), self.tools)) or []
+        if not self.separates_reasoning:
+            reasoning = ""
+            content = text.removesuffix(content) if calls else text
+        elif calls:
+            content = ""
+        if self.parser == "json":
+            return reasoning, content if is_final else "", calls
+        if self.parser:
+            content, calls = split_tool_calls(content, self.parser, self.tools, is_final)
+        return reasoning, content, calls
+
+    def _id_for(self, call: ToolCall) -> str:
+        if self.parser == "kimi_k2":  # its template shows the id in place of the name
+            return call.id
+        if not self.style.has_mistral_ids:
+            return f"call_{secrets.token_hex(12)}"
+        # With the model's own id, the next turn's prompt holds the call as it was sampled.
+        if _MISTRAL_ID.fullmatch(call.id) and call.id not in self._call_ids:
+            return call.id
+        return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
+
+    def read(self, text: str, finish: str | None, is_open: bool, has_grammar: bool) -> Delta:
+        """`text` is all so far. `is_open` says that the output begins as reasoning."""
+        reasoning, content, calls = self._split(text, finish is not None, is_open, has_grammar)
+        if not (self.streams_reasoning or content or calls or finish):
+            reasoning = ""  # it comes whole, once it has ended
+        first, new = len(self._call_ids), []
+        for call in calls[first:]:
+            new.append(replace(call, id=self._id_for(call)))
+            self._call_ids.append(new[-1].id)
+        texts = reasoning[self._reasoning_read :], content[self._content_read :]
+        self._reasoning_read, self._content_read = len(reasoning), len(content)
+        return Delta(*texts, new, first, "tool_calls" if calls and finish == "stop" else finish)
+
+
+def prepare_reading(prompt: ChatPrompt, sampling: dict[str, Any], style: ChatStyle) -> ReplyReader:
+    """The reader for a chat's reply. What it needs of the sampling is added to `sampling`."""
+    tools = {function.name: function.parameters for function in prompt.functions()}
+    parser: ToolParser | Literal["json"] | None = None
+    if schema := forcing_schema(prompt):
+        if sampling.get("json_schema"):
+            raise InvalidInput("tool_choice demands a call, so it excludes response_format")
+        sampling["json_schema"] = schema
+        parser = "json"
+    elif tools:
+        if (parser := style.tool_parser) is None:
+            raise InvalidInput(
+                "tools: start the server with --tool-call-parser, or set tool_choice"
+            )
+        sampling.setdefault("skip_special_tokens", False)  # some models mark calls with one
+    if style.has_special_marks:
+        sampling.setdefault("skip_special_tokens", False)
+    return ReplyReader(style, parser, tools)
+
+
+def call_entry(call_id: str, name: str, arguments: Any) -> dict[str, Any]:
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def as_message(delta: Delta) -> dict[str, Any]:
+    """In the spelling of chat completions, without the role."""
+    message: dict[str, Any] = {
+        "content": delta.content or (None if delta.calls or delta.reasoning else "")
+    }
+    if delta.reasoning:
+        message["reasoning_content"] = delta.reasoning
+    if delta.calls:
+        message["tool_calls"] = [
+            {"index": index} | call_entry(call.id, call.name, call.arguments)
+            for index, call in enumerate(delta.calls, delta.first_call)
+        ]
+    return message

@@ -1,0 +1,237 @@
+"""`Policy` against the engine for its bits, and against transformers for its gradients."""
+
+import copy
+import dataclasses
+import json
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rollout import RolloutError, Sample
+from tests.engine.execution.test_lora import adapted
+from tests.models import test_experts
+from tests.support import families
+from tests.support.device import DEVICE, cpu_only
+from tests.support.local import Local, ids, values
+from tests.support.models import make_model, random_ids, save_model
+from tests.support.server import Server
+from tests.trainer_bridge.test_deepspeed import finished, torchrun
+from tests.trainer_bridge.test_stream import parity
+from tests.trainer_bridge.test_sync import nudge
+from trainer_bridge import Policy, RolloutClient, RolloutStream, WeightSync
+from trainer_bridge.policy import exact
+from trainer_bridge.policy.tree import pack
+from trainer_bridge.stream.batch import build_batch
+from trainer_bridge.stream.episodes import Group
+from trainer_bridge.stream.parts import packed_tokens
+
+PROMPTS = [random_ids(50), random_ids(35) + random_ids(30, 1), [7]]
+WINDOWED = {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1}
+FIRST = {"llama": {"attention_bias": True}, "qwen3": WINDOWED | {"tie_word_embeddings": True}}
+FIRST |= test_experts.FAMILIES
+FAMILIES = [*FIRST, "qwen3_5_moe_text", "deepseek_v3", "gpt_oss", "gemma3_text"]
+
+
+def tiny(family):
+    model = make_model(family, **FIRST[family]) if family in FIRST else families.tiny(family)
+    return model.to(DEVICE)
+
+
+def batch_of(outputs):
+    """From each prompt's samples, as (ids, log-probabilities)."""
+    fixed = {"text": "", "finish_reason": "stop", "sampling_seed": 0, "weight_version": "0"}
+    groups = []
+    for index, (prompt, own) in enumerate(zip(PROMPTS, outputs, strict=True)):
+        samples = [
+            Sample(prompt_ids=prompt, output_ids=x, logprobs=y, versions=["0"] * len(x), **fixed)
+            for x, y in own
+        ]
+        groups.append(Group(index, index, {}, samples, [0.0] * len(samples)))
+    return build_batch(groups, groups, 0, {}).to(DEVICE)
+
+
+def random_batch():
+    return batch_of([[(random_ids(n, n), [0.0] * n) for n in (1, 9, 30)]] * 3)
+
+
+@given(
+    st.lists(
+        st.tuples(st.integers(0, 60), st.lists(st.integers(0, 1), max_size=40)),
+        min_size=1,
+        max_size=6,
+    )
+)
+def test_a_tree_holds_every_row_and_each_shared_page_once(shapes):
+    rows = [[0] * (1 + shared) + rest for shared, rest in shapes]
+    padded = torch.nn.utils.rnn.pad_sequence(list(map(torch.tensor, rows)), True)
+    tree = pack(padded, list(map(len, rows)))
+    paths = {tuple(tree.indices_of(segment).tolist()) for segment in tree.segments}
+    for row, places in zip(rows, tree.places, strict=True):
+        own = places[: len(row)]
+        assert tree.tokens[own].tolist() == row and tuple(own.tolist()) in paths
+        assert tree.positions[own].tolist() == list(range(len(row)))
+    pages = {
+        tuple(row[: k + 16]): len(row[k : k + 16]) for row in rows for k in range(0, len(row), 16)
+    }
+    assert len(tree.tokens) == sum(pages.values())
+
+
+def recorded(kernels, monkeypatch):
+    """The rows that each kernel has given, as bytes."""
+    rows = {}
+    names = ("add_norm", "linear", "rotate_and_cache", "attend", "attend_to_latents", "gated_delta")
+    for name in (*names, "activate", "mix_experts", "logits"):
+        original = getattr(kernels, name)
+
+        def call(*args, name=name, kernel=original, **options):
+            result = kernel(*args, **options)
+            own = result.flatten(1).float().cpu().numpy()
+            rows.setdefault(name, set()).update(row.tobytes() for row in own)
+            return result
+
+        monkeypatch.setattr(kernels, name, call, raising=False)
+    return rows
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_weights_each_kernel_the_logits_and_the_log_probabilities_are_equal(
+    family, dtype, tmp_path, monkeypatch
+):
+    model = tiny(family).to(dtype)
+    model.set_experts_implementation("eager")  # the grouped product needs rounder sizes
+    local = Local(save_model(model, tmp_path), chunked_prefill_size=29)
+    decoder, policy = local.core.runner.model, Policy(model)
+    decoder._fused = None
+    own = policy._exact_pass(None, next(model.parameters()))
+    theirs, ours = (recorded(each, monkeypatch) for each in (decoder.kernels, own._kernels))
+    keys = [
+        [local.submit(p, max_new_tokens=n, temperature=0.8, sampling_seed=n) for n in (1, 9, 30)]
+        for p in PROMPTS
+    ]
+    local.run()
+    batch = batch_of([[(ids(local.tokens[k]), values(local.tokens[k])) for k in x] for x in keys])
+    out = policy(dataclasses.replace(batch, logprobs=batch.logprobs * 0), 0.8)
+
+    last = own._layers[decoder.spec.layers[-1]][1]
+    for name in last.blocks:
+        served = name.replace("layer", f"model.layers.{len(decoder.spec.layers) - 1}", 1)
+        assert torch.equal(last.read(name, slice(None)), decoder.weights.read(served, slice(None)))
+    for kernel, rows in ours.items() if DEVICE.type == "cpu" else ():  # a GPU leaves terms apart
+        assert rows <= theirs[kernel], kernel
+    assert torch.equal(out.logprobs, batch.logprobs) and out.logprobs.requires_grad
+
+
+def gradients(model, logprobs, entropy, batch):
+    factors = torch.randn(batch.loss_mask.shape, generator=torch.Generator().manual_seed(0)).to(
+        DEVICE
+    )
+    model.zero_grad()
+    ((logprobs + entropy * factors.flip(1)) * factors * batch.loss_mask).sum().backward()
+    return {n: x.grad.clone() for n, x in model.named_parameters() if x.grad is not None}
+
+
+def assert_gradients_match(model, policy):
+    batch = random_batch()
+    table = (model(batch.input_ids, use_cache=False).logits.roll(1, 1) / 0.8).log_softmax(-1)
+    logprobs = table.gather(2, batch.input_ids[..., None])[..., 0]
+    entropy = -(table.exp() * table).sum(-1)
+    expected = gradients(model, logprobs, entropy, batch)
+    out = policy(batch, 0.8, entropy=True)
+    assert ((out.entropy - entropy).abs() + (out.logprobs - logprobs).abs())[
+        batch.loss_mask
+    ].max() < 1e-3
+    found = gradients(model, out.logprobs, out.entropy, batch)
+    assert found.keys() == expected.keys()
+    floor = 1e-4 * max(each.norm() for each in expected.values())  # a key's bias has none
+    for name, each in expected.items():
+        assert (found[name] - each).norm() <= 1e-3 * max(each.norm(), floor), name
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_gradients_are_those_of_transformers_also_with_checkpointing(family, monkeypatch):
+    monkeypatch.setattr(exact, "LOGITS_AT_ONCE", 300 * 17)
+    policy = Policy(model := tiny(family).train())
+    assert_gradients_match(model, policy)
+    model.activation_checkpointing_enable()
+    assert_gradients_match(model, policy)
+    assert not any("forward" in vars(module) for module in model.modules())
+
+
+def test_lora_has_its_gradients_and_a_reference_has_none():
+    base = tiny("llama")
+    policy = Policy(model := adapted(base, modules_to_save=["lm_head"]))
+    assert_gradients_match(model, policy)
+    with torch.no_grad(), model.disable_adapter():
+        reference = policy(random_batch()).logprobs
+    assert torch.equal(reference, Policy(base.requires_grad_(False))(random_batch()).logprobs)
+    assert not reference.requires_grad
+
+
+@pytest.mark.parametrize("with_lora", [False, True])
+def test_a_stream_s_gap_is_zero_after_every_change_of_the_weights(client, b, with_lora, caplog):
+    model = (adapted(b.model) if with_lora else copy.deepcopy(b.model)).to(DEVICE)
+    sync, policy = WeightSync(client, model, "tensor"), Policy(model)
+    options = {"n": 4, "max_new_tokens": 9, "temperature": 0.7, "top_p": 0.9}
+    with RolloutStream(client, PROMPTS, parity, **options) as stream:
+        for _ in range(2):
+            parts = (batch := stream.next_batch(3).to(DEVICE)).micro_batches(tokens=150)
+            assert {part.compare(policy(part).logprobs) for part in parts} == {0}
+            assert sorted(torch.cat([part.rows for part in parts]).tolist()) == list(range(12))
+            assert len(parts) == 2 and all(len(part) % 4 == 0 for part in parts)
+            nudge(model)
+            assert batch.compare(policy(batch).logprobs) > 0
+            sync.push()
+    for part in batch.micro_batches(tokens=80):
+        lengths = part.attention_mask.sum(1).tolist()
+        assert len(pack(part.input_ids, lengths).tokens) <= 80
+    assert packed_tokens([PROMPTS[0]] * 2) == 52 and "bit for bit" not in caplog.text
+
+
+def test_it_warns_once_of_what_changes_the_sampler_s_bits(client, b, caplog):
+    WeightSync(client, model := copy.deepcopy(b.model).to(DEVICE), "tensor")
+    policy = Policy(model)
+    with RolloutStream(client, PROMPTS, parity, max_new_tokens=3, logit_bias={5: 1}) as stream:
+        for _ in range(2):
+            policy(stream.next_batch(1))
+    assert caplog.text.count("a logit bias") == 1
+
+
+@pytest.mark.slow
+@cpu_only
+def test_the_gap_is_zero_on_the_triton_kernels_too(tmp_path, monkeypatch):
+    """The interpreter leaves a product's order to BLAS, so only one shape can be compared."""
+    model = make_model("qwen3", num_hidden_layers=1, head_dim=16)
+    flags = ["--kernels", "triton", "--enable-deterministic-inference", "--disable-cuda-graph"]
+    with (
+        Server(save_model(model, tmp_path), *flags, "--max-total-tokens", "64") as server,
+        RolloutClient(server.url) as client,
+        RolloutStream(client, [random_ids(20)], parity, n=1, max_new_tokens=1) as stream,
+    ):
+        batch = stream.next_batch(1)
+    policy = Policy(model)
+    assert batch.compare(policy(batch).logprobs) == 0
+    assert [each._kernels.name for each in policy._passes.values()] == ["triton"]
+
+
+@pytest.mark.parametrize(
+    ("make", "named"),
+    [
+        (lambda: make_model("olmo2", pad_token_id=None), "olmo2"),
+        (lambda: torch.nn.Linear(2, 2), "Linear"),
+        (lambda: adapted(make_model("llama"), target_modules=["lm_head"]), "lm_head"),
+    ],
+)
+def test_an_unsupported_model_is_refused_by_name(make, named):
+    with pytest.raises(RolloutError, match=named):
+        Policy(make())
+
+
+@pytest.mark.slow
+@cpu_only
+def test_every_zero_stage_on_two_ranks_whose_trees_differ(tmp_path):
+    finished(torchrun("tests/trainer_bridge/policy_ranks.py", tmp_path / "out.json"))
+    errors = json.loads((tmp_path / "out.json").read_text())
+    assert len(errors) == 7 and max(errors.values()) < 1e-3, errors

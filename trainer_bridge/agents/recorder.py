@@ -1,0 +1,194 @@
+"""Answer one episode's calls from its recorded ids, and record the replies."""
+
+import asyncio
+import contextlib
+import logging
+import zlib
+from array import array
+from collections import Counter
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+from msgspec.structs import replace
+
+from rollout.client.sampling import FleetSampler
+from rollout.data.prompts import Messages, as_messages
+from rollout.dialects.chat.dialect import ContextFull, Dialect, Fields, Usage
+from rollout.dialects.chat.reading import ChatStyle, Delta, as_message, prepare_reading
+from rollout.dialects.chat.responses import Responses
+from rollout.dialects.openai.chat import ChatBody, requested_sampling
+from rollout.dialects.openai.prompt import ChatPrompt
+from rollout.errors import InvalidInput, RolloutError, name_some
+from rollout.protocol.generation import Chat
+from rollout.protocol.sampling import SamplingParams, as_list, checked_params, derive_seed
+from rollout.protocol.validation import convert, refuse_fields
+from trainer_bridge.agents.clock import EpisodeClock, once_a_server_is_current
+from trainer_bridge.agents.conversation import overlap
+from trainer_bridge.agents.history import History, Match, Turn, text_of
+
+log = logging.getLogger(__name__)
+
+CALLS_AFTER_THE_END = 16  # an agent that only tries again is then cancelled
+_REFUSED = (
+    *("logprobs", "top_logprobs", "input_ids", "lora_path", "custom_logit_processor"),
+    *("custom_params", "session_params", "return_token_ids", "return_prompt_token_ids"),
+    *("return_meta_info", "return_hidden_states", "return_routed_experts", "functions"),
+    *("return_input_ids_in_sglext", "return_output_ids_in_sglext", "web_search_options", "audio"),
+)
+_AGENTS_OWN = ("json_schema", "regex", "ebnf", "skip_special_tokens", "no_stop_trim")
+
+
+@dataclass(frozen=True)
+class AgentRules:
+    """What the episodes of a stream share."""
+
+    sampler: FleetSampler
+    token_limit: int
+    max_tokens: int | None
+    is_unmasked: bool
+    variables: dict[str, Any]  # of the chat template
+    overruled: set[str] = field(default_factory=set)  # parameters that a warning has named
+
+
+def _chat_of(prompt: ChatPrompt, variables: dict[str, Any]) -> Chat:
+    """With all tools, whatever the `tool_choice`, since a row's beginning cannot change later."""
+    chat = prompt.to_chat()
+    messages = as_messages(chat.messages, "messages")
+    for message in messages:
+        convert(message.get("tool_calls", []), list[Fields], "messages.tool_calls")
+    return Chat(messages, prompt.tools, variables | chat.variables, ending=chat.ending)
+
+
+class Recorder:
+    def __init__(
+        self, rules: AgentRules, params: SamplingParams, clock: EpisodeClock, group: Hashable
+    ) -> None:
+        self.history = History()
+        self.responses: dict[str, Messages] = {}  # for `previous_response_id`
+        self.spent: ContextFull | None = None
+        self.failure: RolloutError | None = None  # of the servers, and so no fault of the policy's
+        self._rules = rules
+        self._sampler = rules.sampler
+        self._params = params
+        self._clock = clock
+        self._group = group
+        self._used = 0  # of `max_tokens`
+        self._asked = Counter[int]()  # by a prompt's hash
+        self._late_calls = 0
+
+    def _sampling(self, asked: dict[str, Any]) -> SamplingParams:
+        """The stream's parameters, with what an agent may change."""
+        ours, asked = self._params, dict(asked)
+        asked.pop("stream_interval", None)
+        theirs = checked_params(None, asked)
+        if theirs.n != 1 or theirs.max_new_tokens == 0:
+            raise InvalidInput("an episode's call needs an n of 1, and max_tokens of at least 1")
+        limits = filter(None, (ours.max_new_tokens, theirs.max_new_tokens))
+        changes = {name: asked[name] for name in _AGENTS_OWN if name in asked} | {
+            "max_new_tokens": min(limits, default=None),
+            "stop": as_list(ours.stop) + as_list(theirs.stop),
+            "stop_regex": as_list(ours.stop_regex) + as_list(theirs.stop_regex),
+            "stop_token_ids": (ours.stop_token_ids or []) + (theirs.stop_token_ids or []),
+        }
+        differing = {k for k in asked.keys() - changes if getattr(theirs, k) != getattr(ours, k)}
+        if new := sorted(differing - self._rules.overruled):
+            log.warning("an agent asked for its own %s, but the stream's hold", name_some(new))
+            self._rules.overruled.update(new)
+        return checked_params(ours, changes)
+
+    async def _tokenize(self, chat: Chat, after_reply: bool = False) -> list[int]:
+        return await self._clock.waiting_for(lambda: self._sampler.tokenize(chat, after_reply))
+
+    async def _prompt(self, chat: Chat, match: Match) -> tuple[Turn | None, list[int], list[int]]:
+        """The turn that the chat continues, the recorded ids, and those of the new messages."""
+        if earlier := match.earlier:
+            with contextlib.suppress(InvalidInput):  # some templates cannot render a part alone
+                new = await self._tokenize(replace(chat, messages=match.new), after_reply=True)
+                # They begin with the template's end of a turn, which may have been sampled.
+                reply, ends = earlier.reply, (await self.info())["eos_token_ids"]
+                is_eos = reply.output_ids[-1] in ends
+                was_cut = not is_eos and reply.finish_reason != "stop"
+                written = 0 if was_cut else overlap(reply.output_ids, new)
+                return earlier, earlier.ids(), new[written or (is_eos and new[0] in ends) :]
+        return None, [], await self._tokenize(chat)
+
+    async def info(self) -> dict[str, Any]:
+        return await self._sampler.fleet.model_info()
+
+    async def count_tokens(self, fields: Fields) -> int:
+        chat = _chat_of(convert(fields, ChatPrompt), self._rules.variables)
+        _, recorded, new = await self._prompt(chat, self.history.match(chat))
+        return len(recorded) + len(new)
+
+    def _room(self, length: int, added: int) -> int:
+        """For a reply to a prompt of that length, of which the `added` tokens count as spent."""
+        rules = self._rules
+        most, cause = rules.token_limit, "the context"
+        if rules.max_tokens and (allowed := length + rules.max_tokens - self._used - added) < most:
+            most, cause = max(allowed, 0), "max_episode_tokens"
+        if length >= most:
+            self.spent = ContextFull(length, max(most - 1, 0), cause)
+            raise self.spent
+        return most - length
+
+    def _seed_for(self, ids: list[int]) -> int:
+        """From the prompt, so that it does not matter which of some parallel calls comes first."""
+        digest = zlib.crc32(array("i", ids))
+        self._asked[digest] += 1
+        return derive_seed(self._params.sampling_seed or 0, digest, self._asked[digest])
+
+    async def answer(self, dialect: Dialect) -> tuple[Delta, Usage]:
+        if self.spent:
+            self._late_calls += 1
+            if self._late_calls > CALLS_AFTER_THE_END:
+                self._clock.end_in(0)
+            raise self.spent
+        try:
+            with self._sampler.fleet.member_of(self._group):
+                return await self._answer(dialect)
+        except RolloutError as error:
+            self.failure = self.failure if isinstance(error, InvalidInput) else error
+            raise
+
+    async def _answer(self, dialect: Dialect) -> tuple[Delta, Usage]:
+        refuse_fields(fields := dialect.chat_fields(), _REFUSED)
+        body, prompt = convert(fields, ChatBody), convert(fields, ChatPrompt)
+        if "chat_style" not in (info := await self.info()):
+            raise InvalidInput("an episode's address needs servers that have a tokenizer")
+        style, asked = convert(info["chat_style"], ChatStyle), requested_sampling(fields, body)
+        reader = prepare_reading(prompt, asked, style)
+        reader.separates_reasoning = body.separate_reasoning
+        params, chat = self._sampling(asked), _chat_of(prompt, self._rules.variables)
+        earlier, recorded, new = await self._prompt(chat, match := self.history.match(chat))
+        ids, added = recorded + new, len(new) if earlier else 0
+        most = min(self._room(len(ids), added), params.max_new_tokens or self._rules.token_limit)
+        has_grammar = bool(params.json_schema or params.regex or params.ebnf)
+        is_open = bool(has_grammar or style.reasoning_parser) and await self._clock.waiting_for(
+            lambda: self._sampler.opens_reasoning(ids)
+        )
+        params = replace(
+            params,
+            max_new_tokens=most,
+            min_new_tokens=min(params.min_new_tokens, most),
+            sampling_seed=self._seed_for(ids),
+        )
+        finish: dict[str, Any] = {}
+        with self._clock.stopped() as budget:
+            options: Any = {"unmasked": self._rules.is_unmasked, "budget": budget, "finish": finish}
+            reply = await once_a_server_is_current(
+                lambda: self._sampler.sample(ids, params, self._group, **options)
+            )
+        self._used += added + len(reply.output_ids)
+        delta = reader.read(reply.text or "", reply.finish_reason, is_open, has_grammar)
+        message = {"role": "assistant"} | as_message(delta)
+        if chat.ending == "continued":
+            message["content"] = text_of(chat.messages[-1], " ") + delta.content
+        turn = Turn(dialect.id, message, earlier, replace(reply, prompt_ids=new))
+        self.history.record(match, turn)
+        if isinstance(dialect, Responses):
+            self.responses[dialect.id] = [*dialect.history, message]
+        if reply.finish_reason == "timeout":
+            await asyncio.Event().wait()  # the deadline has passed, and now ends the episode
+        stop = finish.get("matched") if isinstance(finish.get("matched"), str) else None
+        return delta, Usage(len(ids), len(reply.output_ids), reply.cached_tokens, stop)

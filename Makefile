@@ -10,7 +10,7 @@ install: $(INSTALLED)
 $(INSTALLED): pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet $$(grep '^torch==' constraints.txt)
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[train,math,ray,trl,dev]'
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[train,math,ray,trl,view,dev]'
 	touch $@
 
 # These are sized for a CPU, where trainer and server can share the machine.
@@ -18,8 +18,10 @@ demo test test-all: export CUDA_VISIBLE_DEVICES :=
 
 demo: install
 	$(BIN)/python examples/interrupt_and_update.py
+	run="$$(mktemp -d -t rollout-demo-XXXXXX)" && \
 	$(BIN)/torchrun --master-addr 127.0.0.1 examples/grpo.py --config configs/grpo-smollm2.yaml \
-		--output "$$(mktemp -d -t rollout-demo-XXXXXX)" --set steps=6 held_out=128 save_every=0
+		--output "$$run" --set steps=6 held_out=128 save_every=0 && \
+	echo "To look at the run: $(BIN)/rollout view $$run"
 
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 

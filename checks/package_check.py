@@ -36,6 +36,17 @@ def run(folder: Path, *command: object, status: int = 0) -> str:
     return done.stderr
 
 
+def check_viewer(programs: Path, folder: Path) -> None:
+    command = [programs / "rollout", "view", "out.jsonl", "--port", "0"]
+    with subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, text=True) as viewer:
+        try:
+            url = viewer.stdout.readline().split()[-1]
+            for path in ("", "main.js", "style.css", "plotly.js", "api/summary"):
+                httpx.get(f"{url}/{path}", trust_env=False).raise_for_status()
+        finally:
+            viewer.terminate()
+
+
 def exercise(programs: Path, folder: Path, has_extras: bool) -> None:
     folder.mkdir()
     run(folder, programs / "python", "-c", PROBE)
@@ -51,6 +62,10 @@ def exercise(programs: Path, folder: Path, has_extras: bool) -> None:
         assert "`ray` extra" in run(folder, programs / "python", "-c", fleet, status=1)
         run(folder, *sample)
     line = json.loads((folder / "out.jsonl").read_text().splitlines()[0])
+    if has_extras:
+        check_viewer(programs, folder)
+    else:
+        assert "`view` extra" in run(folder, programs / "rollout", "view", "out.jsonl", status=2)
 
     serve = [programs / "rollout", "serve", "--model-path", MODEL, "--port", "0"]
     with subprocess.Popen(
@@ -79,7 +94,7 @@ def main() -> None:
             run(work, sys.executable, "-m", "venv", kind)
             programs = work / kind / "bin"
             run(work, programs / "pip", "install", torch)
-            for extras in ("", "[train,ray]"):
+            for extras in ("", "[train,ray,view]"):
                 run(work, programs / "pip", "install", f"rollout{extras} @ {url}")
                 exercise(programs, work / f"use-{kind}-{len(extras)}", bool(extras))
                 print(f"ok: rollout{extras} from {kind}", flush=True)

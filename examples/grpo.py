@@ -98,7 +98,9 @@ def main():
         )
         client = enter(RolloutClient(enter(servers(config))))
         sync = enter(
-            contextlib.closing(WeightSync(client, engine, config.transport, version=first))
+            contextlib.closing(
+                WeightSync(client, engine, config.transport, version=first, delta=config.delta)
+            )
         )
         stream = enter(
             RolloutStream(
@@ -121,8 +123,9 @@ def main():
         for step in range(first, config.steps):
             figures = held_out("held_out_before") if step == 0 else {}
             batch = stream.next_batch(config.groups).to(engine.device)
-            figures["loss"] = train_on(engine, policy, batch, config)
-            push = sync.push() if config.push else None
+            with client.released() if config.colocated else contextlib.nullcontext():
+                figures["loss"] = train_on(engine, policy, batch, config)
+                push = sync.push() if config.push else None
             is_last = step + 1 == config.steps
             figures |= held_out("held_out_after") if is_last else {}
             line = log.step(step, batch, push, **figures)

@@ -52,7 +52,9 @@ class Config(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
 
     servers: list[str] = []  # none: start one
     server_flags: list[str] = []
-    transport: Literal["distributed", "tensor", "disk"] = "distributed"
+    transport: Literal["distributed", "tensor", "disk", "shared"] = "distributed"
+    delta: bool = False
+    colocated: bool = False  # the servers give up their memory while it trains
     push: bool = True  # false is the control: the sampler never sees what is learned
     wandb: dict[str, Any] | None = None
 

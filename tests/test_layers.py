@@ -14,7 +14,8 @@ ALLOWED = {
     "trainer_bridge": {"client", "checkpoint", "models", "kernels", "data", "dialects"},
     "__init__": {"api", "data"},
     "__main__": {"cli"},
-    "cli": {"server", "offline", "frontend"},
+    "cli": {"server", "offline", "frontend", "view"},
+    "view": {"server", "dialects", "text", "data"},
     "server": {"dialects", "frontend", "checkpoint", "text", "data"},
     "dialects": {"text", "data"},
     "offline": {"api", "frontend", "client", "data"},
@@ -36,7 +37,7 @@ ALLOWED = {
     "errors": set(),
 }
 WITHOUT_TORCH = {"cli", "server", "dialects", "frontend", "engine.scheduling", "client", "text"}
-WITHOUT_TORCH |= {"data", "protocol"}
+WITHOUT_TORCH |= {"data", "protocol", "view"}
 MOST_FILES = 13  # in one folder
 
 

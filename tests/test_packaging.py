@@ -26,7 +26,9 @@ def test_the_wheel_holds_every_module_and_nothing_else(tmp_path):
         shipped = {name for name in wheel.namelist() if ".dist-info/" not in name}
     modules = {str(p.relative_to(ROOT)) for name in PACKAGES for p in ROOT.glob(f"{name}/**/*.py")}
     tables = {str(path.relative_to(ROOT)) for path in ROOT.glob("rollout/**/tables/*.json")}
-    assert tables and shipped == modules | tables | {f"{name}/py.typed" for name in PACKAGES}
+    page = {str(path.relative_to(ROOT)) for path in ROOT.glob("rollout/view/page/*")}
+    assert tables and page
+    assert shipped == modules | tables | page | {f"{name}/py.typed" for name in PACKAGES}
 
 
 def test_a_missing_extra_says_what_to_install(monkeypatch, tmp_path, capsys):

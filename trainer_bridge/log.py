@@ -13,16 +13,30 @@ import msgspec
 
 from rollout.client.transaction import Push
 from rollout.data.prompts import without_surrogates
-from rollout.data.sample import FORMAT_VERSION, StoredSample
+from rollout.data.sample import FORMAT_VERSION, StoredSample, note_tokenizer
 from rollout.errors import InvalidInput, missing_extra
 from trainer_bridge import ranks
 from trainer_bridge.stream.batch import Batch
-from trainer_bridge.stream.episodes import Group
+from trainer_bridge.stream.group import Group
 
 SAMPLES_IN_WANDB = 16  # per step; the files have all
 
 
-def _records(group: Group) -> Iterator[dict[str, Any]]:
+Compared = dict[tuple[int, int], tuple[Any, float | None]]  # by a group's id and a sample
+
+
+def _compared(batch: Batch) -> Compared:
+    """Collective: what the trainer gave `compare` on all ranks."""
+    groups = batch.group_ids.tolist()
+    places = {
+        row: (group, k - groups.index(group))
+        for k, (row, group) in enumerate(zip(batch.rows.tolist(), groups, strict=True))
+    }
+    own = {places[k]: (x.numpy(), gap) for k, (x, gap) in batch._compared.items() if k in places}
+    return {place: each for theirs in ranks.all_gather(own) for place, each in theirs.items()}
+
+
+def _records(group: Group, compared: Compared) -> Iterator[dict[str, Any]]:
     data = without_surrogates(group.data)
     scored = zip_longest(group.samples, group.rewards, group.reward_parts, group.reward_figures)
     for number, (sample, reward, parts, figures) in enumerate(scored):
@@ -30,6 +44,10 @@ def _records(group: Group) -> Iterator[dict[str, Any]]:
         if group.rewards != group.episode_rewards:
             episode = group.episodes[number]
             score |= {"episode": episode, "episode_reward": group.episode_rewards[episode]}
+        if (group.id, number) in compared:
+            values, gap = compared[group.id, number]
+            own = values[len(sample.prompt_ids) :][: len(sample.output_ids)]
+            score |= {"trainer_logprobs": own.tolist(), "logprob_gap": gap}
         yield StoredSample.of(sample, group.index, number, data, **score).record()
 
 
@@ -110,12 +128,17 @@ class RunLog:
         line |= batch.stats | {"logprob_gap": gap}
         if push:
             line |= {"push_seconds": push.seconds, "stall_seconds": push.stall_seconds}
+            sizes = {"push_bytes": push.bytes_sent, "changed_share": push.changed_share}
+            line |= {name: value for name, value in sizes.items() if value is not None}
         line |= {name: float(value) for name, value in more.items()}
-        ranks.on_rank_zero(lambda: self._write(line, batch))
+        compared = _compared(batch)
+        ranks.on_rank_zero(lambda: self._write(line, batch, compared))
         return line
 
-    def _write(self, line: dict[str, Any], batch: Batch) -> None:
-        records = [record for group in batch.groups for record in _records(group)]
+    def _write(self, line: dict[str, Any], batch: Batch, compared: Compared) -> None:
+        if batch._origin:
+            note_tokenizer(self._folder, batch._origin.tokenizer)
+        records = [record for group in batch.groups for record in _records(group, compared)]
         encoder = msgspec.json.Encoder(
             enc_hook=lambda v: v.tolist() if hasattr(v, "tolist") else repr(v)
         )

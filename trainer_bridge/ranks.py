@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
+from rollout.client.blocking import Connection, connection_of
 from rollout.errors import RolloutError, error_for
 
 Result = TypeVar("Result")
@@ -36,6 +37,18 @@ def on_rank_zero(action: Callable[[], Result]) -> Result:
     if outcome[1]:
         raise error_for(*outcome[1])
     return pickle.loads(outcome[0])
+
+
+def _together(action: Callable[[], None]) -> None:
+    all_gather(None)
+    on_rank_zero(action)
+
+
+def shared_connection(client: object) -> Connection:
+    """From now on, the client's `released` is collective."""
+    connection = connection_of(client)
+    connection.leads, connection.together = rank() == 0, _together
+    return connection
 
 
 def all_gather(value: Result) -> list[Result]:

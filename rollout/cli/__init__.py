@@ -2,6 +2,7 @@
 
 import argparse
 import gc
+import importlib.util
 import logging
 import os
 import sys
@@ -11,7 +12,7 @@ from typing import Any, NoReturn
 from rollout.cli.config import take, take_keys
 from rollout.cli.flags import add_flags, given_values
 from rollout.cli.sglang_flags import screen_sglang_flags
-from rollout.errors import InvalidInput, RolloutError, name_some, printable
+from rollout.errors import InvalidInput, RolloutError, missing_extra, name_some, printable
 from rollout.offline.options import RESCORE_OPTIONS, RunOptions
 from rollout.protocol.keys import Keys
 from rollout.protocol.settings import SERVER_ONLY, Settings
@@ -39,6 +40,14 @@ def _parser() -> argparse.ArgumentParser:
     add_flags(run, "the run", RunOptions)
     add_flags(run, "access, with --server", Keys)
     add_flags(run, "the engine", Settings, without=SERVER_ONLY)
+    summary = "Serve a page that shows runs and their samples."
+    view = commands.add_parser("view", help=summary, description=summary, allow_abbrev=False)
+    view.add_argument(
+        "paths", nargs="+", metavar="PATH", help="a RunLog's folder, or a sample file"
+    )
+    view.add_argument("--host", default="127.0.0.1", help="default: loopback; it asks for no key")
+    view.add_argument("--port", type=int, default=30100, help="default: 30100; 0 is any free one")
+    view.add_argument("--tokenizer", help="a folder or a cached hub name; default: the run's own")
     return parser
 
 
@@ -89,6 +98,15 @@ def _run(values: dict[str, Any]) -> None:
     run(options, settings, keys)
 
 
+def _view(values: dict[str, Any]) -> None:
+    for package in ("duckdb", "plotly"):
+        if importlib.util.find_spec(package) is None:
+            raise missing_extra("rollout view", "duckdb plotly", "view")
+    from rollout.view.app import view
+
+    view(**values)
+
+
 class _OneLine(logging.Formatter):
     """Escapes control characters, so that quoted input cannot forge a line or drive a terminal."""
 
@@ -112,7 +130,10 @@ def main(arguments: list[str] | None = None) -> int:
             # Flags only, where there are any: the value of a misspelt one may be a key.
             flags = [each.partition("=")[0] for each in unknown if each.startswith("-")]
             parser.error(f"unrecognized arguments: {' '.join(flags or unknown)}")
-        (_serve if command == "serve" else _run)(given_values(namespace))
+        if command == "view":
+            _view(vars(namespace))
+        else:
+            (_serve if command == "serve" else _run)(given_values(namespace))
     except RolloutError as error:
         print(f"rollout: {printable(str(error))}", file=sys.stderr)
         return 2 if isinstance(error, InvalidInput) else 1

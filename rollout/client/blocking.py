@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import operator
 from collections.abc import Callable, Coroutine, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
@@ -29,6 +30,10 @@ class Connection:
     # While a `WeightSync` is open: a collective call that brings servers up to date if they have
     # restarted or missed a push. A stream calls it when no server is left.
     push_again: Callable[[], object] | None = None
+    # A stream or a weight sync replaces these with the trainer's: whether this is rank 0, and a
+    # call that waits for all ranks, runs there, and tells all how it went.
+    leads: bool = True
+    together: Callable[[Callable[[], None]], None] = operator.call
 
 
 def _blocking(
@@ -56,6 +61,8 @@ class RolloutClient:
     interrupt = _blocking(AsyncRolloutClient.interrupt)
     pause = _blocking(AsyncRolloutClient.pause)
     resume = _blocking(AsyncRolloutClient.resume)
+    add_server = _blocking(AsyncRolloutClient.add_server)
+    remove_server = _blocking(AsyncRolloutClient.remove_server)
     update_weights = _blocking(AsyncRolloutClient.update_weights)
 
     @contextlib.contextmanager
@@ -66,6 +73,23 @@ class RolloutClient:
             yield
         finally:
             self.resume()
+
+    @contextlib.contextmanager
+    def released(self) -> Iterator[None]:
+        """Hold the samples in flight and free the servers' memory, until the block ends.
+
+        Once the client has a stream or a weight sync, every rank enters the block.
+        """
+        connection = self._connection
+        run, client = connection.loop.run, connection.client
+        try:
+            connection.together(lambda: run(client._release()))
+            yield
+        except BaseException:  # the other ranks may never come
+            if connection.leads:
+                run(client._restore())
+            raise
+        connection.together(lambda: run(client._restore()))
 
     def close(self) -> None:
         async def finish() -> None:

@@ -132,6 +132,36 @@ class AsyncRolloutClient:
         finally:
             await self.resume()
 
+    async def _release(self) -> None:
+        self._fleet.releases += 1
+        if self._fleet.releases == 1:
+            await self._fleet.call_all("/pause_generation", mode="retract")
+            await self._fleet.call_all("/release_memory_occupation")
+
+    async def _restore(self) -> None:
+        self._fleet.releases = max(self._fleet.releases - 1, 0)
+        if not self._fleet.releases:
+            await self._fleet.call_all("/resume_memory_occupation")
+            if not self._fleet.holds_pause:
+                await self.resume()
+
+    @contextlib.asynccontextmanager
+    async def released(self) -> AsyncIterator[None]:
+        """Hold the samples in flight and free the servers' memory, until the block ends."""
+        try:
+            await self._release()
+            yield
+        finally:
+            await self._restore()
+
+    async def add_server(self, url: str) -> None:
+        """It gets requests once it holds the weights last pushed."""
+        self._fleet.add(url)
+
+    async def remove_server(self, url: str) -> None:
+        """It gets no more requests or pushes. Its samples finish there, or resume on another."""
+        self._fleet.remove(url)
+
     async def update_weights(
         self,
         model_path: str | os.PathLike[str],

@@ -6,6 +6,7 @@ is probed until it is current again. The push may be another client's: see `foll
 
 import asyncio
 import contextlib
+import logging
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Hashable, Iterable, Iterator
@@ -15,6 +16,8 @@ from rollout.client.server import SLOW_SECONDS, HeldWeights, RemoteServer, Serve
 from rollout.errors import InvalidInput, RolloutError, Unavailable
 from rollout.protocol.messages import DRAINING
 from rollout.runtime.tasks import gather_or_cancel
+
+log = logging.getLogger(__name__)
 
 PROBE_SECONDS = 0.5  # between probes of the servers that are set aside
 
@@ -36,15 +39,28 @@ async def on_each(
     return results, {server: each for server, each in outcomes if isinstance(each, BaseException)}
 
 
+def _is_later(one: HeldWeights, other: HeldWeights) -> bool:
+    new, old = one.version, other.version
+    return old.isdecimal() and new.isdecimal() and int(new) > int(old)
+
+
 class Fleet:
     def __init__(self, urls: list[str], timeout: float, key: str | None = None) -> None:
         self.servers = [RemoteServer(url, timeout, key) for url in urls]
         if not urls or len({server.url for server in self.servers}) < len(urls):
             raise InvalidInput("give at least one server's URL, and none twice")
         self.timeout = timeout
+        self._key = key
+        self._removed: list[RemoteServer] = []  # whose calls may still be under way
+        self.is_updating = False
+        # While a `WeightSync` is open: gives a server the current weights. A push waits for it.
+        self.catch_up: Callable[[RemoteServer, HeldWeights], Awaitable[None]] | None = None
+        self.catching_up = asyncio.Lock()
+        self._hopeless: set[tuple[str | None, HeldWeights]] = set()  # with a server's id
         self.expected: HeldWeights | None = None  # until the first push, any weights will do
         self._is_own_push = False
         self.holds_pause = False
+        self.releases = 0  # the `released` blocks that are open
         self.on_push: list[Callable[[], None]] = []
         self._server_of_group: dict[Hashable, RemoteServer] = {}
         self._members = Counter[Hashable]()
@@ -62,6 +78,31 @@ class Fleet:
     def pushed_adapter(self) -> str | None:
         """Requests name it, so that those in flight finish on it and a push recomputes nothing."""
         return self.expected.adapter if self.expected and self._is_own_push else None
+
+    def _require_awake(self) -> None:
+        if self.releases or self.holds_pause:
+            raise InvalidInput("servers cannot be added or removed while paused or released")
+
+    def add(self, url: str) -> None:
+        self._require_awake()
+        server = RemoteServer(url, self.timeout, self._key)
+        if any(each.url == server.url for each in self.servers):
+            raise InvalidInput(f"{server.url} is one of the servers already")
+        self.servers = [*self.servers, server]
+        self.probe()
+
+    def remove(self, url: str) -> None:
+        self._require_awake()
+        url = RemoteServer(url, self.timeout).url
+        kept = [each for each in self.servers if each.url != url]
+        if len(kept) in (0, len(self.servers)):
+            raise InvalidInput(f"{url} is {'not a' if kept else 'the only'} server of this client")
+        (server,) = set(self.servers) - set(kept)
+        if probe := self._probes.pop(server, None):
+            probe.cancel()
+        server.set_aside("it was removed")
+        self.servers = kept
+        self._removed.append(server)
 
     def expect(
         self, weights: HeldWeights, holders: list[RemoteServer], is_own: bool = False
@@ -175,13 +216,29 @@ class Fleet:
             self.expect(held, [server])
         elif held and not server.is_current:
             server.problem = f"it holds other weights, as version {held.version!r}"
+            await self._bring_up_to_date(server, held)
+
+    async def _bring_up_to_date(self, server: RemoteServer, held: HeldWeights) -> None:
+        async with self.catching_up:
+            wanted = self.expected
+            if not (self.catch_up and wanted and self.current and self._is_own_push):
+                return
+            if server.is_current or self.is_updating or wanted.adapter:
+                return
+            if (server.id, wanted) in self._hopeless or _is_later(held, wanted):
+                return
+            try:
+                await self.catch_up(server, wanted)
+                server.is_current = await server.weights() == self.expected
+            except RolloutError as error:
+                log.warning("%s could not catch up: %s", server.url, error)
+                self._hopeless.add((server.id, wanted))
 
     def _is_a_later_push(self, held: HeldWeights) -> bool:
         """Whether another client has brought servers up to date that all had restarted."""
         if self.current or self._is_own_push or self.expected is None:
             return False
-        old, new = self.expected.version, held.version
-        return old.isdecimal() and new.isdecimal() and int(new) > int(old)
+        return _is_later(held, self.expected)
 
     async def survey(self) -> dict[RemoteServer, dict[str, Any]]:
         """The servers that answer, current or not, with their `/server_info`. Waits for one."""
@@ -195,12 +252,12 @@ class Fleet:
                 server.set_aside(DRAINING)
             return None
 
-        deadline = time.monotonic() + self.timeout
-        while not any(infos := await gather_or_cancel(map(ask, self.servers))):
+        deadline, servers = time.monotonic() + self.timeout, self.servers
+        while not any(infos := await gather_or_cancel(map(ask, servers))):
             if time.monotonic() > deadline:
                 raise self._none_left()
             await asyncio.sleep(PROBE_SECONDS)
-        return {server: info for server, info in zip(self.servers, infos, strict=True) if info}
+        return {server: info for server, info in zip(servers, infos, strict=True) if info}
 
     async def call_all(self, route: str, **body: Any) -> list[Any]:
         """Call every server that answers. A refusal is raised once the others have been served."""
@@ -218,5 +275,5 @@ class Fleet:
     async def close(self) -> None:
         for task in filter(None, [self._round, *self._probes.values()]):
             task.cancel()
-        for server in self.servers:
+        for server in self.servers + self._removed:
             await server.close()

@@ -34,6 +34,11 @@ class HeldWeights:
     adapter: str | None = None  # the name of the default LoRA adapter
 
 
+def tokenizer_named_in(info: dict[str, Any]) -> str | None:
+    """`info` is a server's `/server_info`."""
+    return None if info["skip_tokenizer_init"] else info["tokenizer_path"] or info["model_path"]
+
+
 @functools.cache
 def _tls() -> ssl.SSLContext:
     return httpx.create_ssl_context()
@@ -152,6 +157,8 @@ class RemoteServer:
         return self._read(response)
 
     def _read(self, response: httpx.Response) -> Any:
+        if response.headers.get("content-type") == "application/vnd.msgpack":
+            return msgspec.msgpack.decode(response.content)
         try:
             reply = msgspec.json.decode(response.content or b"null")
         except msgspec.DecodeError:

@@ -27,6 +27,8 @@ class Push:
     servers: list[str]  # those that now serve it
     seconds: float
     stall_seconds: float  # the longest that a server's generation stood still for the switch
+    bytes_sent: int | None = None  # to each server, by a `WeightSync`
+    changed_share: float | None = None  # of the elements, in a push of deltas
 
 
 class FleetTransaction:
@@ -58,12 +60,19 @@ class FleetTransaction:
         are_current = (s.is_current and s.id == x["server_id"] for s, x in self.servers.items())
         return self._fleet.pushed_adapter is not None and all(are_current)
 
-    async def begin(self) -> None:
-        """Open a transaction on each server."""
+    async def all_hold(self, checksum: str) -> bool:
+        held = await gather_or_cancel(server.weights() for server in self.servers)
+        return all(each.checksum == checksum for each in held)
+
+    async def begin(self, base_checksum: str | None = None) -> None:
+        """Open a transaction on each server. Deltas need the checksum of their base."""
+        self._fleet.is_updating = True
+        async with self._fleet.catching_up:  # which now ends with its bucket
+            body = {"base_checksum": base_checksum}
 
         async def begin_on(server: RemoteServer) -> None:
             await server.call("POST", "/abort_weight_update")  # what a dead trainer left open
-            reply = await server.call("POST", "/begin_weight_update")
+            reply = await server.call("POST", "/begin_weight_update", body)
             self._ids[server] = reply["transaction_id"]
 
         await gather_or_cancel(map(begin_on, self.servers))
@@ -91,6 +100,7 @@ class FleetTransaction:
         base = next(iter(switched.values()))[0]
         holders = [server for server, (held, _) in switched.items() if held == base]
         self._fleet.expect(HeldWeights(version, base, self._adapter), holders, is_own=True)
+        self._fleet.is_updating = False
         if len(holders) < len(switched):
             raise InvalidInput(
                 "the servers read different weights from one path, or differ in dtype"
@@ -110,6 +120,7 @@ class FleetTransaction:
         return checksum or (await server.weights()).checksum, reply["stall_seconds"]
 
     async def abort(self) -> None:
+        self._fleet.is_updating = False
         _, failed = await on_each(self._ids, lambda s: s.call("POST", "/abort_weight_update"))
         for error in failed.values():
             if not isinstance(error, ServerLost):

@@ -1,6 +1,8 @@
 """A finished sample, as the Python API returns it and as rollout files store it."""
 
 import codecs
+import os
+from pathlib import Path
 from typing import Any, Literal, Self
 
 from msgspec import DecodeError, Struct, json
@@ -56,6 +58,8 @@ class StoredSample(Struct, frozen=True, kw_only=True):
     reward_figures: dict[str, float | str | None] = {}
     episode: int | None = None  # of the group, if some episode has other than one plain line
     episode_reward: float | None = None
+    trainer_logprobs: list[float | None] | None = None  # as `Batch.compare` was given them
+    logprob_gap: float | None = None  # the largest, over the tokens of the trainer's version
     data: dict[str, Any]
     run: dict[str, Any] = {}  # all that decided the lines of `rollout run`
 
@@ -78,6 +82,18 @@ class StoredSample(Struct, frozen=True, kw_only=True):
         """Without the optional fields that are empty."""
         fields = asdict(self).items()
         return {k: v for k, v in fields if k in ("text", "data") or (v is not None and v != {})}
+
+
+def about_path(samples: Path) -> Path:
+    """Of the note that goes with a run's folder, or with a file of samples."""
+    return samples / "about.json" if samples.is_dir() else Path(f"{samples}.about.json")
+
+
+def note_tokenizer(samples: Path, name: str | None) -> None:
+    """For `rollout view`. The name is a folder's, or the hub's."""
+    if name and (samples.is_dir() or samples.is_file()):
+        name = os.path.abspath(name) if os.path.exists(name) else name
+        about_path(samples).write_bytes(json.encode({"tokenizer": name}))
 
 
 class _Versioned(Struct):

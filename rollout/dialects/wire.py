@@ -28,7 +28,7 @@ def listen(host: str, port: int) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         return socket.create_server((host.strip("[]"), port), family=family, backlog=BACKLOG)
-    except (OSError, TypeError) as error:
+    except (OSError, TypeError, OverflowError) as error:
         raise InvalidInput(f"cannot listen on {host!r} port {port}: {error}") from None
 
 

@@ -23,11 +23,12 @@ from rollout.frontend.replicas.engine import Replicas
 from rollout.protocol import commands, messages, weight_commands
 from rollout.protocol.commands import Switched
 from rollout.protocol.messages import InFlight
-from rollout.protocol.weight_commands import Broadcast, Files, Scramble
+from rollout.protocol.weight_commands import Broadcast, Files, Scramble, SharedBucket
 
 log = logging.getLogger(__name__)
 
 Label = Annotated[str, Meta(min_length=1, max_length=256)]
+Source = Files | Broadcast | SharedBucket | Scramble
 
 
 class UpdateOptions(Struct, frozen=True, kw_only=True):
@@ -73,7 +74,7 @@ class Bucket:
     """One update call. The caller fills it in as it reads the call, the source first."""
 
     group: str | None = None
-    source: Files | Broadcast | Scramble | None = None
+    source: Source | None = None
     model_path: str | None = None
     policy: UpdatePolicy = field(default_factory=UpdatePolicy)
     switched: Switched | None = None  # afterwards, unless the bucket was only staged
@@ -142,7 +143,7 @@ class Updates:
         elif bucket.policy.frozen and bucket.policy.in_flight == "abort":  # as SGLang's routes ask
             await self._engine.call(commands.Interrupt())
 
-    async def unblock_sender(self, group: str, source: Files | Broadcast | Scramble | None) -> None:
+    async def unblock_sender(self, group: str, source: Source | None) -> None:
         """Receive and drop a refused bucket. Unread, it would be taken for the trainer's next."""
         with contextlib.suppress(RolloutError):
             await self._engine.call(
@@ -181,12 +182,12 @@ class Updates:
         await asyncio.shield(transaction.opened)
         self._require_open(transaction)
 
-    def begin(self) -> str:
+    def begin(self, takes_deltas: bool = False) -> str:
         current = self._current
         if current and (current.is_ending or not (current.failure or current.may_be_orphaned)):
             raise _under_way(current)
         self._close(current)
-        self._watch_for_silence(transaction := self._open("explicit"))
+        self._watch_for_silence(transaction := self._open("explicit", takes_deltas))
         return transaction.token
 
     @contextlib.asynccontextmanager
@@ -331,10 +332,12 @@ class Updates:
             )
         return found.unsent
 
-    def _open(self, kind: Literal["single", "explicit", "implicit"]) -> _Transaction:
+    def _open(
+        self, kind: Literal["single", "explicit", "implicit"], takes_deltas: bool = False
+    ) -> _Transaction:
         number = next(self._ids)
         self._current = _Transaction(
-            number, kind, self._engine.call(weight_commands.OpenStaging(number))
+            number, kind, self._engine.call(weight_commands.OpenStaging(number, takes_deltas))
         )
         return self._current
 

@@ -9,6 +9,7 @@ import os
 import tempfile
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from msgspec.structs import asdict, replace
@@ -16,7 +17,7 @@ from tqdm import tqdm
 
 from rollout.data.failures import Failures
 from rollout.data.files.reader import read_entries
-from rollout.data.sample import StoredSample
+from rollout.data.sample import StoredSample, note_tokenizer
 from rollout.data.scoring import Scorer
 from rollout.errors import InvalidInput, RolloutError, missing_extra, printable
 from rollout.offline.groups import GroupWriter, PlannedGroup
@@ -144,6 +145,8 @@ async def _sample(
             jobs = Jobs(spool, options, sampler, scorer)
             await _read_as_begun(jobs, options, output)
             done = output.resume(_identity(options, sampler, jobs), jobs.rows * n, place_of)
+            with contextlib.suppress(OSError):  # the samples matter more
+                note_tokenizer(Path(options.output), sampler.served.tokenizer)
             total = (jobs.rows - jobs.invalid) * n
             began = time.monotonic()
             with tqdm(total=total, initial=done, unit="sample", smoothing=0) as bar:

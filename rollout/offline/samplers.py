@@ -11,7 +11,7 @@ from msgspec.structs import asdict, replace
 
 from rollout.api import generate_samples
 from rollout.client.client import AsyncRolloutClient, sampler_of
-from rollout.client.server import HeldWeights
+from rollout.client.server import HeldWeights, tokenizer_named_in
 from rollout.data.sample import Sample
 from rollout.errors import InvalidInput, RolloutError, Unavailable
 from rollout.frontend.frontend import Frontend
@@ -31,6 +31,7 @@ class SamplerInfo:
     vocab_size: int
     capacity: int  # samples to keep in flight
     has_vision: bool
+    tokenizer: str | None
 
 
 class Sampler(Protocol):
@@ -79,6 +80,7 @@ async def local_sampler(settings: Settings, params: SamplingParams) -> AsyncIter
             vocab_size=frontend.model.spec.vocab_size,
             capacity=2 * settings.max_running_requests * settings.dp_size,
             has_vision=frontend.model.spec.has_vision,
+            tokenizer=tokenizer_named_in(asdict(settings)),
         )
         yield _Local(served, frontend, params)
     finally:
@@ -143,5 +145,6 @@ async def remote_sampler(
             vocab_size=infos[0]["vocab_size"],
             capacity=SAMPLES_PER_SERVER * len(infos),
             has_vision=infos[0]["has_image_understanding"],
+            tokenizer=tokenizer_named_in(infos[0]),
         )
         yield _Remote(served, client, params, weights)

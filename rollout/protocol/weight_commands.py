@@ -1,8 +1,8 @@
 """Commands about weights and adapters. They run beside the step loop, while generation goes on."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from rollout.protocol.commands import Command
 
@@ -24,6 +24,24 @@ class Broadcast(Struct, tag=True):
     flattened: bool
 
 
+class BufferHandle(Struct, frozen=True):
+    host: str
+    pid: Annotated[int, Meta(ge=1, le=2**31)]
+    descriptor: Annotated[int, Meta(ge=0, le=2**31)]
+    secret: str
+
+
+Shape = Annotated[list[Annotated[int, Meta(ge=1, le=2**40)]], Meta(max_length=8)]
+
+
+class SharedBucket(Struct, tag=True):
+    """Tensors that lie end to end in shared memory, once on each of the trainer's hosts."""
+
+    buffers: list[BufferHandle]
+    dtype: str
+    shapes: dict[str, Shape]
+
+
 class WeightCommand(Command):
     """Every rank carries it out, on its own shard of the weights."""
 
@@ -32,6 +50,7 @@ class OpenStaging(WeightCommand):
     """Empty the staging copy and take buckets of this transaction only, or of none."""
 
     transaction: int | None
+    takes_deltas: bool = False
 
 
 class Scramble(Struct, tag=True):
@@ -43,7 +62,7 @@ class Scramble(Struct, tag=True):
 class Stage(WeightCommand):
     # None: receive the bucket so that its sender does not hang, and drop it.
     transaction: int | None
-    source: Files | Uploaded | Broadcast | Scramble
+    source: Files | Uploaded | Broadcast | SharedBucket | Scramble
 
 
 class Digest(Struct):
@@ -73,6 +92,21 @@ class TensorDigests(WeightCommand):  # each live tensor's part of the checksum, 
 class ReadWeight(WeightCommand):  # each rank's first column, and its block of the first rows
     name: str
     rows: int
+
+
+class WeightPiece(Struct):
+    name: str
+    dtype: str
+    full_shape: list[int]
+    first_row: int
+    first_column: int
+    rows: int
+    content: bytes
+
+
+class ExportWeights(WeightCommand):  # all ranks' pieces of the next tensors, up to so many bytes
+    first: int
+    size: int
 
 
 class LoadAdapter(WeightCommand):

@@ -19,7 +19,7 @@ def _digest(key: str) -> bytes:
     return hashlib.sha256(key.encode()).digest()
 
 
-def _is_fixed_address(host: str) -> bool:
+def is_fixed_address(host: str) -> bool:
     """An IP address or localhost. Any other name could be pointed here by DNS rebinding."""
     name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
     try:
@@ -29,7 +29,7 @@ def _is_fixed_address(host: str) -> bool:
     return True
 
 
-def _is_from_another_site(request: Request, has_keys: bool) -> bool:
+def is_from_another_site(request: Request, has_keys: bool) -> bool:
     headers = request.headers
     host = request.headers.get("host", "")
     if headers.get("sec-fetch-site", "none") not in ("none", "same-origin"):
@@ -37,7 +37,7 @@ def _is_from_another_site(request: Request, has_keys: bool) -> bool:
     if (page := headers.get("origin", headers.get("referer"))) is None:
         return False
     is_own = page.partition("://")[2].partition("/")[0] == host
-    return not (is_own and (has_keys or _is_fixed_address(host)))
+    return not (is_own and (has_keys or is_fixed_address(host)))
 
 
 def guard(level: Level, keys: Keys) -> Callable[[Request], Awaitable[None]]:
@@ -51,7 +51,7 @@ def guard(level: Level, keys: Keys) -> Callable[[Request], Awaitable[None]]:
     flag = "--admin-api-key" if level == "admin" and keys.admin_api_key else "--api-key"
 
     async def check(request: Request) -> None:
-        if _is_from_another_site(request, has_keys=bool(keys.api_key)):
+        if is_from_another_site(request, has_keys=bool(keys.api_key)):
             raise Forbidden("requests from pages of other origins are refused")
         if digests:
             as_anthropic = f"Bearer {request.headers.get('x-api-key', '')}"

@@ -150,7 +150,19 @@ def test_the_types_that_users_are_handed(server, b):
         with RolloutStream(client, [[5]], lambda *_: 0, n=1, max_new_tokens=1) as stream:
             (group,) = stream.next_batch(groups=1).groups
     assert {type(each).__name__: surface.describe_class(type(each)) for each in (push, group)} == {
-        "Push": {"fields": ["weight_version", "checksum", "servers", "seconds", "stall_seconds"]},
+        "Push": {
+            "fields": [
+                "weight_version",
+                "checksum",
+                "servers",
+                "seconds",
+                "stall_seconds",
+                "bytes_sent",
+                "changed_share",
+            ],
+            "bytes_sent": "attribute",
+            "changed_share": "attribute",
+        },
         "Group": {
             "fields": [
                 "id",

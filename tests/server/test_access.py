@@ -15,6 +15,7 @@ from trainer_bridge import RolloutClient, WeightSync
 USER, ADMIN = "user-5f1c", "admin-90ae"
 OPEN = {"/health", "/health_generate", "/metrics"}
 FOR_USERS = """
+    /v1/responses /v1/messages /v1/messages/count_tokens
     /generate /vertex_generate /v1/completions /v1/chat/completions /tokenize /encode /classify
     /v1/embeddings /open_session /close_session /parse_function_call /separate_reasoning
     /model_info /server_info /v1/models /v1/loads /get_memory_pool_size /weights_checksum

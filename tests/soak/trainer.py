@@ -6,9 +6,12 @@ import random
 import signal
 
 import httpx
+import msgspec
 import safetensors.torch
 import torch
 
+from rollout.checkpoint.delta import SUFFIX, bits_of, encode_flips
+from rollout.checkpoint.shared_memory import SharedBuffer
 from tests.soak.ledger import Version
 from tests.support.group import Trainer
 from tests.support.server import wait_until
@@ -35,6 +38,7 @@ class SoakTrainer:
         """An update, and then something else. Turns are taken, so that a short run has all."""
         done = self.ledger.counts["updates"]
         ways = (self.from_disk, self.upload, self.broadcast, self.in_buckets, self.while_paused)
+        ways += self.in_shared_memory, self.as_deltas
         self.update(ways[done % len(ways)])
         others = (self.interrupt, self.pause, self.release, self.refused, self.refused, self.pause)
         (self.die if done % 25 == 7 else others[done % len(others)])()
@@ -43,6 +47,7 @@ class SoakTrainer:
     def update(self, way):
         label = str(self.ledger.counts["updates"] + 1)
         mode = self.rng.choice(["abort", "recompute", "keep", "wait"])
+        self.before = self.checkpoint
         self.checkpoint = (self.checkpoint + self.rng.randint(1, 3)) % 4
         version = self.ledger.versions[label] = Version(self.checkpoint, mode == "keep")
         response = way(self.ledger.weights[self.checkpoint], weight_version=label, in_flight=mode)
@@ -68,6 +73,26 @@ class SoakTrainer:
         self.server.ok("/begin_weight_update")
         for bucket in self.buckets(weights):
             self.rng.choice([self.upload, self.broadcast])(bucket).raise_for_status()
+        return self.server.post("/end_weight_update", **options)
+
+    def in_shared_memory(self, weights, **options):
+        flat = torch.cat([each.float().flatten() for each in weights.values()])
+        buffer = SharedBuffer(flat.nbytes)
+        buffer.memory.view(flat.dtype).copy_(flat)
+        shapes = {name: list(each.shape) for name, each in weights.items()}
+        bucket = {"buffers": [msgspec.to_builtins(buffer.handle)], "shapes": shapes}
+        return self.server.post("/update_weights", dtype=str(flat.dtype), **bucket, **options)
+
+    def as_deltas(self, weights, **options):
+        """Dense ones, since the checkpoints have nothing in common."""
+        base = self.ledger.weights[self.before]
+        self.server.ok("/begin_weight_update", base_checksum=self.ledger.checksums[self.before])
+        for bucket in self.buckets(weights):
+            sent = {
+                name + SUFFIX: encode_flips(bits_of(base[name]) ^ bits_of(x))
+                for name, x in bucket.items()
+            }
+            self.rng.choice([self.upload, self.broadcast])(sent).raise_for_status()
         return self.server.post("/end_weight_update", **options)
 
     def while_paused(self, weights, weight_version, in_flight):

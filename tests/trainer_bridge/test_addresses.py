@@ -345,6 +345,33 @@ def test_a_timeout_ends_a_blocking_agent_with_what_it_has(train):
     assert batch.finish_reasons[-1] == "timeout" and set(batch.episode_ids.tolist()) == {0}
 
 
+def test_a_reply_that_was_cut_off_goes_on_from_its_ids(train):
+    async def episode(conversation, row):
+        async with anthropic_on(conversation) as client:
+            options = {"model": "m", "max_tokens": 8}
+            reply = await client.messages.create(messages=[user("Hi")], **options)
+            begun = {"role": "assistant", "content": reply.content}
+            await client.messages.create(messages=[user("Hi"), begun], **options)
+            with pytest.raises(anthropic.BadRequestError, match="regex"):
+                await client.messages.create(messages=[], extra_body={"regex": "a"}, **options)
+        return 0
+
+    batch = train(episode, ignore_eos=True)
+    assert [len(sample.output_ids) for sample in batch.groups[0].samples] == [16, 16]
+
+
+def test_a_row_without_a_prompt_begins_with_what_is_appended(train):
+    async def episode(conversation, row):
+        with pytest.raises(InvalidInput, match="no prompt"):
+            await conversation.generate()
+        await conversation.append([user("Hi")])
+        return (await conversation.generate()).prompt_ids == encode(
+            "<s>user: Hi<|end|>\nassistant: "
+        )
+
+    assert train(episode).rewards.tolist() == [1, 1]
+
+
 def test_a_plain_function_may_still_return_a_task(train):
     def episode(conversation, row):
         return asyncio.create_task(one_turn(conversation))

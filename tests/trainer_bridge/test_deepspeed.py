@@ -75,10 +75,16 @@ def test_the_tiny_policy_learns_at_staleness_two(learned):
     assert (folder / "reward.png").read_bytes().startswith(b"\x89PNG")
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_at_staleness_zero_there_is_no_gap(tmp_path, dtype):
-    lines = grpo(tmp_path, "--set", f"dtype={dtype}", "max_staleness=0", "steps=4")
-    assert [line["logprob_gap"] for line in lines] == [0] * 4
+def test_at_staleness_zero_there_is_no_gap_and_the_transport_changes_no_bit(tmp_path):
+    def run(name, *changes):
+        lines = grpo(tmp_path / name, "--set", "max_staleness=0", "steps=4", *changes)
+        assert [line["logprob_gap"] for line in lines] == [0] * 4
+        return (tmp_path / name / "samples/000003.jsonl").read_bytes(), lines[-1]
+
+    assert run("whole")[0] == run("colocated", "transport=shared", "colocated=true")[0]
+    slow = "dtype=bfloat16", "learning_rate=0.00002"
+    (samples, whole), (again, delta) = run("half", *slow), run("delta", *slow, "delta=true")
+    assert samples == again and delta["push_bytes"] < whole["push_bytes"] / 2
 
 
 def test_without_pushes_it_does_not(tmp_path):

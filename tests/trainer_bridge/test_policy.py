@@ -24,7 +24,7 @@ from trainer_bridge import Policy, RolloutClient, RolloutStream, WeightSync
 from trainer_bridge.policy import exact
 from trainer_bridge.policy.tree import pack
 from trainer_bridge.stream.batch import build_batch
-from trainer_bridge.stream.episodes import Group
+from trainer_bridge.stream.group import Group
 from trainer_bridge.stream.parts import packed_tokens
 
 PROMPTS = [random_ids(50), random_ids(35) + random_ids(30, 1), [7]]
@@ -158,6 +158,14 @@ def test_gradients_are_those_of_transformers_also_with_checkpointing(family, mon
     model.activation_checkpointing_enable()
     assert_gradients_match(model, policy)
     assert not any("forward" in vars(module) for module in model.modules())
+
+
+def test_dropout_is_off():
+    policy, batch = Policy(model := adapted(tiny("llama"), lora_dropout=0.5)), random_batch()
+    found = [
+        gradients(model.train(trains), policy(batch).logprobs, 0, batch) for trains in (True, False)
+    ]
+    torch.testing.assert_close(*found)
 
 
 def test_lora_has_its_gradients_and_a_reference_has_none():

@@ -123,6 +123,10 @@ class History:
                 earlier, start = (turn, number) if number < len(whole) else (earlier, start)
             elif reasoning := _reasoning(message):  # it was edited, so this is another history
                 node = node.child(_key(reasoning))
+        for begun in chat.messages[len(whole) :]:
+            turn = node.child(_key_of(begun)).turn_for(begun)
+            if turn and turn.reply.finish_reason == "length":  # its own ids can go on
+                return Match(turn, [], node)
         return Match(earlier, chat.messages[start:], node)
 
     def record(self, match: Match, turn: Turn) -> None:

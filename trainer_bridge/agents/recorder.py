@@ -91,6 +91,9 @@ class Recorder:
             "stop_regex": as_list(ours.stop_regex) + as_list(theirs.stop_regex),
             "stop_token_ids": (ours.stop_token_ids or []) + (theirs.stop_token_ids or []),
         }
+        if theirs.json_schema or theirs.regex or theirs.ebnf:  # which decides where the reply ends
+            changes |= {name: getattr(theirs, name) for name in ("json_schema", "regex", "ebnf")}
+            changes |= {"min_new_tokens": 0, "ignore_eos": False}
         differing = {k for k in asked.keys() - changes if getattr(theirs, k) != getattr(ours, k)}
         if new := sorted(differing - self._rules.overruled):
             log.warning("an agent asked for its own %s, but the stream's hold", name_some(new))
@@ -103,6 +106,8 @@ class Recorder:
     async def _prompt(self, chat: Chat, match: Match) -> tuple[Turn | None, list[int], list[int]]:
         """The turn that the chat continues, the recorded ids, and those of the new messages."""
         if earlier := match.earlier:
+            if not match.new:
+                return earlier, earlier.ids(), []
             with contextlib.suppress(InvalidInput):  # some templates cannot render a part alone
                 new = await self._tokenize(replace(chat, messages=match.new), after_reply=True)
                 # They begin with the template's end of a turn, which may have been sampled.

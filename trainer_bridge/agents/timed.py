@@ -57,6 +57,8 @@ class TimedConversation(Conversation):
         named[-1].reward = single_score(read_score(reward, ONLY, "set_reward")).reward
 
     async def generate(self, **sampling: Any) -> Sample:
+        if not self.ids:
+            raise InvalidInput("the row has no prompt: name it with prompt_key, or append messages")
         turn = await super().generate(**sampling)
         if turn.finish_reason == "timeout":
             await asyncio.Event().wait()  # the deadline has passed, and now cancels the episode

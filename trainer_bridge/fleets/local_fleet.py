@@ -69,7 +69,9 @@ class LocalFleet:
             raise InvalidInput("a fleet needs at least one server")
         if isinstance(flags, str):
             raise InvalidInput("flags must be a list, with each flag and value as an item")
-        each = _flags_of_each(servers, ["--model-path", os.fspath(model_path), *map(str, flags)])
+        # They share the trainer's GPUs, which have no room for a staging copy.
+        usual = ["--model-path", os.fspath(model_path), "--weight-staging", "host"]
+        each = _flags_of_each(servers, [*usual, *map(str, flags)])
         nodes = ranks.all_gather((socket.gethostname(), os.environ.get("GROUP_RANK")))
         is_first_here = nodes.index(nodes[ranks.rank()]) == ranks.rank()
         self._keepers: list[Keeper] = []

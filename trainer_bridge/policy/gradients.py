@@ -164,6 +164,8 @@ class GradientPass:
         layer, block = self._body.layers[index], self._spec.layers[index].feed_forward
         with self._attending(), contextlib.ExitStack() as stack:
             stack.enter_context(replaced(layer, "gradient_checkpointing", False))
+            for dropout in (x for x in layer.modules() if isinstance(x, nn.Dropout)):
+                stack.enter_context(replaced(dropout, "training", False))  # as in the sampler
             if mixer := getattr(layer, "linear_attn", None):
                 stack.enter_context(
                     replaced(mixer, "forward", partial(_along_paths, mixer.forward, self._tree))

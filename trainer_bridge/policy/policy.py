@@ -109,8 +109,8 @@ class Policy:
         origin = batch._origin
         if temperature is None:
             temperature = origin.temperature if origin else 1.0
-        if not temperature >= 0:
-            raise InvalidInput(f"temperature must be at least 0, not {temperature}")
+        if not 0 <= temperature <= 1e9:
+            raise InvalidInput(f"temperature must be from 0 to 1e9, not {temperature}")
         temperature = 1.0 if temperature < GREEDY_BELOW else temperature
         if any(group.images for group in batch.groups):
             raise InvalidInput("Policy does not support images")

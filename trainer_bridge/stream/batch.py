@@ -13,8 +13,8 @@ from rollout.data.images import opened
 from rollout.data.scoring import RunningMeans
 from rollout.errors import InvalidInput
 from trainer_bridge import ranks
-from trainer_bridge.stream.episodes import Group
 from trainer_bridge.stream.gap import Rescored
+from trainer_bridge.stream.group import Group
 from trainer_bridge.stream.parts import as_many, within_budget
 
 
@@ -26,6 +26,7 @@ class Origin:
     temperature: float
     is_adjusted: bool  # the values are taken after penalties, a bias or a mask
     has_adapter: bool
+    tokenizer: str | None = None  # the servers' name for it
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,8 @@ class Batch:
     # Every rank's groups, by which each counts the others' parts without asking. A part has none.
     _shares: list[list[Group]] = field(default_factory=list, repr=False)
     episode_ids: Tensor = field(default_factory=torch.Tensor)  # [rows], alike for an episode's rows
+    # By row, what `compare` was last given and the row's gap. It is shared with the parts.
+    _compared: dict[int, tuple[Tensor, float | None]] = field(default_factory=dict, repr=False)
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -93,6 +96,8 @@ class Batch:
         return by_first_group[int(self.group_ids[0])], max(map(len, by_first_group.values()))
 
     def _of_size(self, size: int, keep_groups: bool) -> tuple[list[list[int]], int]:
+        if size < 1:
+            raise InvalidInput(f"size must be at least 1, not {size}")
         lengths = self.attention_mask.sum(1)
         order = (torch.zeros_like(lengths) if keep_groups else lengths).argsort(stable=True)
         most = max((sum(len(x.samples) for x in share) for share in self._shares), default=0)
@@ -138,9 +143,15 @@ class Batch:
         if self._rescored is not None:
             current = self.loss_mask & ~self._rescored.isnan()
             ours = self._rescored
+        theirs = logprobs.detach().float()
+        gaps = torch.where(current, (theirs - ours).abs(), -1).amax(1)
+        kept = theirs.masked_fill(~self.loss_mask, torch.nan).cpu()
+        for row, values, gap in zip(self.rows.tolist(), kept, gaps.tolist(), strict=True):
+            if not values.isnan().all():  # as a filler's are
+                self._compared[row] = values, None if gap < 0 else gap
         if not current.any():
             return None
-        self._gaps.append(float((logprobs.detach().float() - ours)[current].abs().max()))
+        self._gaps.append(float(gaps.max()))
         return self._gaps[-1]
 
 

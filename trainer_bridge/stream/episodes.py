@@ -10,12 +10,13 @@ from typing import Any
 from msgspec.structs import replace
 
 from rollout.client.client import AsyncRolloutClient, sampler_of
+from rollout.client.server import tokenizer_named_in
 from rollout.data.failures import Failures, GroupFailed, UnusableRow
 from rollout.data.files.reader import Entry
 from rollout.data.images import as_base64, split_with_images
 from rollout.data.prompts import PROMPT_KEYS, Row, copy_of, find_column, for_template, split_row
 from rollout.data.sample import Sample
-from rollout.data.scoring import ONLY, Figures, PartScores, Score, Scorer, read_score, single_score
+from rollout.data.scoring import ONLY, PartScores, Score, Scorer, read_score, single_score
 from rollout.errors import InvalidInput, RolloutError
 from rollout.protocol.generation import Chat
 from rollout.protocol.sampling import SamplingParams, derive_seed
@@ -26,6 +27,7 @@ from trainer_bridge.agents.conversation import Conversation, OutOfTokens
 from trainer_bridge.agents.gateway import Gateway
 from trainer_bridge.agents.recorder import AgentRules, Recorder
 from trainer_bridge.agents.timed import TimedConversation
+from trainer_bridge.stream.group import Group
 from trainer_bridge.stream.rows import DrawnRow
 
 ROWS_TOKENISED_AT_ONCE = 32
@@ -35,38 +37,6 @@ _DECIDING_BITS = (
 )
 
 Episode = Callable[[Conversation, Row], Any]  # a coroutine function, or a blocking one
-
-
-@dataclass(frozen=True)
-class Group:
-    """The samples of one prompt. An episode that uses its address may give several."""
-
-    id: int  # counts the groups of a run
-    index: int  # the row
-    data: Row  # the row's other columns
-    samples: list[Sample]
-    rewards: list[float]
-    reward_parts: list[dict[str, float | None]] = field(default_factory=list)  # for each sample
-    reward_figures: list[Figures] = field(default_factory=list)
-    images: list[str] = field(default_factory=list, repr=False)  # the prompt's files, as base64
-    episodes: list[int] = field(default_factory=list)  # for each sample, from 0 up
-    episode_rewards: list[float] = field(default_factory=list)  # for each episode
-
-    def __post_init__(self) -> None:
-        if not self.episodes:
-            object.__setattr__(self, "episodes", list(range(len(self.samples))))
-            object.__setattr__(self, "episode_rewards", self.rewards)
-
-    @property
-    def versions(self) -> set[int]:
-        labels = {label for sample in self.samples for label in sample.versions}
-        return {as_version(label) for label in labels if label is not None}
-
-
-def as_version(label: str) -> int:
-    if not label.isdecimal():
-        raise InvalidInput(f"staleness needs integer weight versions from 0 up, not {label!r}")
-    return int(label)
 
 
 class InvalidEpisode(GroupFailed, InvalidInput):
@@ -140,6 +110,7 @@ class Episodes:
         await self._sampler.fleet.model_info()  # now, so that no episode's clock runs meanwhile
         self.servers = [{key: info[key] for key in _DECIDING_BITS} for info in infos]
         self._token_limit = min(info["token_limit"] for info in infos)
+        self.tokenizer = tokenizer_named_in(infos[0])
         self._vocab_size = infos[0]["vocab_size"]
         self._has_vision = infos[0]["has_image_understanding"]
         self._truncates = all(info["allow_auto_truncate"] for info in infos)
@@ -187,7 +158,8 @@ class Episodes:
             async with self._tokenising:
                 prompt, data, sources = self.read(row.entry)
                 if prompt is None:
-                    return _Task(row.index, [], None, copy_of(data), [], {})
+                    opening = Chat([], [], self._rules.template_variables)
+                    return _Task(row.index, [], opening, copy_of(data), [], {})
                 images = await asyncio.to_thread(as_base64, sources) if sources else []
                 tokenize = partial(self._sampler.tokenize, prompt, images=images)
                 ids = await once_a_server_is_current(tokenize)
@@ -247,7 +219,7 @@ class Episodes:
             ended, reward, cut_by = await self._run(task, params, where)
         how = f"was cut short ({cut_by})" if cut_by else "returned"
         if not ended.samples and cut_by == "length":
-            raise UnusableRow("what its episode appends leaves no room for a reply")
+            raise UnusableRow("what its episode appends or sends leaves no room for a reply")
         if not ended.samples:
             raise GroupFailed(f"the episode {how} on {where} before it had sampled any token")
         if cut_by:

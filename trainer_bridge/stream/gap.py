@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from rollout.client.sampling import FleetSampler
 from rollout.errors import RolloutError
 from rollout.protocol.sampling import GREEDY_BELOW
-from trainer_bridge.stream.episodes import Group
+from trainer_bridge.stream.group import Group
 
 log = logging.getLogger(__name__)
 

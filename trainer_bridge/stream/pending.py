@@ -8,7 +8,7 @@ import heapq
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 
-from trainer_bridge.stream.episodes import Group
+from trainer_bridge.stream.group import Group
 
 
 @dataclass

@@ -18,7 +18,7 @@ from rollout.client.fleet import Fleet
 from rollout.data.failures import Failures, GroupFailed, UnusableRow
 from rollout.errors import InvalidInput, RolloutError
 from rollout.runtime.tasks import contained
-from trainer_bridge.stream.episodes import Group, as_version
+from trainer_bridge.stream.group import Group, as_version
 from trainer_bridge.stream.pending import PendingGroups
 from trainer_bridge.stream.position import Position
 from trainer_bridge.stream.rows import OutOfRows

@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping, S
 from concurrent.futures import wait
 from typing import Any, Self, TypeVar
 
-from rollout.client.blocking import RolloutClient, connection_of
+from rollout.client.blocking import RolloutClient
 from rollout.client.client import sampler_of
 from rollout.client.server import LONG_WAIT_SECONDS
 from rollout.data.failures import Failures, GroupFailed, OnError
@@ -21,14 +21,9 @@ from rollout.protocol.validation import convert
 from rollout.runtime.tasks import gather_or_cancel
 from trainer_bridge import ranks
 from trainer_bridge.stream.batch import Batch, Origin, build_batch, groups_for_rank
-from trainer_bridge.stream.episodes import (
-    Episode,
-    EpisodeRules,
-    Episodes,
-    Group,
-    as_version,
-)
+from trainer_bridge.stream.episodes import Episode, EpisodeRules, Episodes
 from trainer_bridge.stream.gap import Rescored, rescore_one
+from trainer_bridge.stream.group import Group, as_version
 from trainer_bridge.stream.position import Position
 from trainer_bridge.stream.producer import Producer, ProducerRules, TakenGroups
 from trainer_bridge.stream.rows import IndexedRows, Rows, rows_of
@@ -114,7 +109,7 @@ class RolloutStream:
         ):
             if limit is not None and not limit > 0:
                 raise InvalidInput(f"{name} must be positive, or None")
-        self._connection = connection_of(client)
+        self._connection = ranks.shared_connection(client)
         self._fleet, self._loop = self._connection.fleet, self._connection.loop
         self._rows = rows_of(prompts, prompt_key, encoding, seed if shuffle else None)
         self._reading = prompt_key, encoding
@@ -185,7 +180,13 @@ class RolloutStream:
         adjusts = params.penalises or params.logit_bias or params.min_new_tokens or grammar
         has_adapter = bool(self._fleet.expected and self._fleet.expected.adapter)
         is_adjusted = bool(adjusts) and not self._is_unmasked
-        return Origin(self._episodes.servers, params.temperature, is_adjusted, has_adapter)
+        return Origin(
+            self._episodes.servers,
+            params.temperature,
+            is_adjusted,
+            has_adapter,
+            self._episodes.tokenizer,
+        )
 
     def _oldest_row(self) -> int | None:
         number = self._producer.pending.oldest_unfinished()

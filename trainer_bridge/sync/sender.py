@@ -3,6 +3,7 @@
 import logging
 import math
 import uuid
+from dataclasses import replace
 
 import safetensors.torch
 import torch
@@ -15,6 +16,7 @@ from rollout.errors import InvalidInput
 from rollout.models.names import TOWER, canonical, served_name
 from rollout.protocol.model_spec import Naming
 from rollout.protocol.validation import convert
+from trainer_bridge.sync.deltas import DeltaBase
 from trainer_bridge.sync.parameters import Weight, check_ties, sent_dtype, size_of
 from trainer_bridge.sync.transports import PackedBucket, Transport
 
@@ -24,7 +26,10 @@ log = logging.getLogger(__name__)
 class Sender:
     """A push is `open`, perhaps `send_adapter`, then `begin`, `take` and `send`, and `commit`."""
 
-    def __init__(self, connection: Connection, transport: Transport) -> None:
+    def __init__(self, connection: Connection, transport: Transport, sends_deltas: bool) -> None:
+        self._base = DeltaBase() if sends_deltas else None
+        self._is_delta = False  # this push
+        self._bytes_sent = 0
         self.transport = transport
         self._fleet = connection.fleet
         self._loop = connection.loop
@@ -32,7 +37,7 @@ class Sender:
         self._digests: list[int] = []  # of the buckets, or else of the adapter
         self._has_adapter = self._has_base = False
         self._device = torch.device("cpu")  # of the buckets
-        self._buffer = torch.empty(0)
+        self._buffer = torch.empty(0)  # bytes
         self._bucket: PackedBucket | None = None
         self._naming = Naming()
         self._leaves_tower_out = False
@@ -40,19 +45,20 @@ class Sender:
 
     def take_over(self) -> None:
         """Before the first push: undo what a dead trainer left, except for its pause."""
-        if not self._fleet.holds_pause:
+        if not (self._fleet.holds_pause or self._fleet.releases):
             self._loop.run(self._fleet.call_all("/abort_weight_update"))
             self._loop.run(self._fleet.call_all("/resume_memory_occupation"))
 
     def end_foreign_pause(self) -> None:
         """After the first push, so that the requests that were held meet the new weights."""
-        if not self._fleet.holds_pause:
+        if not (self._fleet.holds_pause or self._fleet.releases):
             self._loop.run(self._fleet.call_all("/continue_generation"))
 
     def open(self) -> None:
         """Find the servers that are alive."""
         self._transaction = None
         self._has_adapter = self._has_base = False
+        self._bytes_sent = 0
         self._loop.run(self._fleet.follow())
         self._transaction = FleetTransaction(self._fleet, self._loop.run(self._fleet.survey()))
         for server in self._fleet.servers:
@@ -67,6 +73,7 @@ class Sender:
         name = f"v{version}-{uuid.uuid4().hex[:8]}"
         content = safetensors.torch.save(tensors)
         checksum = format_checksum(self._digests)
+        self._bytes_sent += len(content)
         self._loop.run(self._transaction.load_adapter(name, content, str(version), checksum))
         if self._transaction.servers_hold_the_base:
             self._loop.run(self._transaction.begin())
@@ -84,33 +91,47 @@ class Sender:
         self._naming = convert(info.get("weight_naming", {}), Naming)
         self._leaves_tower_out = self._naming.has_tower
         self._device = self.transport.open(self._transaction, model_device)
-        self._loop.run(self._transaction.begin())
+        base = self._base.checksum if self._base else None
+        self._is_delta = bool(base and self._loop.run(self._transaction.all_hold(base)))
+        if self._base:
+            self._base.begin()
+        self._loop.run(self._transaction.begin(base if self._is_delta else None))
         return dtypes.pop()
 
     def take(self, bucket: list[Weight], dtype: torch.dtype) -> None:
         """Copy a gathered bucket into our own buffer, so that its gather can end before we send."""
-        assert self._transaction is not None
-        check_ties(bucket, self._transaction.servers.values())
+        if self._transaction:  # which another host's first rank lacks
+            check_ties(bucket, self._transaction.servers.values())
         dtype = sent_dtype(bucket[0], dtype)
-        count = size_of(bucket, dtype) // dtype.itemsize
-        if len(self._buffer) < count or self._buffer.dtype != dtype:
-            self._drop_buffer()
-            self._buffer = torch.empty(count, dtype=dtype, device=self._device)
-        parts = self._buffer[:count].split([math.prod(weight.shape) for weight in bucket])
+        if len(self._buffer) < (size := size_of(bucket, dtype)):
+            self.drop_buffer()
+            self._buffer = self.transport.allocate(size, self._device)
+        memory = self._buffer[:size].view(dtype)
+        parts = memory.split([math.prod(weight.shape) for weight in bucket])
         tensors = {
             weight.name: part.view(weight.shape).copy_(weight.value())
             for weight, part in zip(bucket, parts, strict=True)
         }
-        self._bucket = PackedBucket(tensors, self._buffer[:count])
+        self._bucket = PackedBucket(tensors, memory)
 
     def send(self) -> None:
         assert self._transaction is not None and self._bucket is not None
-        for item in self._bucket.tensors.items():
-            for name, tensor in canonical(*item, self._naming.keeps_experts_fused):
-                if served := served_name(name, self._naming):
-                    self._digests.append(tensor_digest(served, tensor))
-                    self._leaves_tower_out &= not served.startswith(TOWER)
-        self.transport.send(self._transaction, self._bucket)
+        served = {
+            own: tensor
+            for item in self._bucket.tensors.items()
+            for name, tensor in canonical(*item, self._naming.keeps_experts_fused)
+            if (own := served_name(name, self._naming))
+        }
+        self._digests += (tensor_digest(*item) for item in served.items())
+        self._leaves_tower_out &= not any(name.startswith(TOWER) for name in served)
+        buckets = [self._bucket]
+        if self._base and self._is_delta:
+            buckets = self._base.buckets_for(served, self._device)
+        elif self._base:
+            self._base.keep(served)
+        for bucket in buckets:
+            self.transport.send(self._transaction, bucket)
+            self._bytes_sent += bucket.memory.nbytes
 
     def _tower_digest(self) -> int:
         """A trainer on text leaves the servers their vision tower, which the checksum covers."""
@@ -135,15 +156,18 @@ class Sender:
         if self._has_base:
             self.transport.finish(self._transaction)
         push = self._loop.run(self._transaction.commit(label, in_flight, checksum))
-        self._drop_buffer()
+        self.drop_buffer()
         self.transport.tidy()
-        return push
+        if self._base:
+            self._base.checksum = checksum
+        share = self._base.changed_share if self._base else None
+        return replace(push, bytes_sent=self._bytes_sent, changed_share=share)
 
     def recover(self) -> bool:
         """Undo a failed push, and say whether something has changed that is worth another try."""
         was_reused = self.transport.is_reused
         self._tower_digests = {}
-        self._drop_buffer()
+        self.drop_buffer()
         self.transport.tidy()
         self.transport.close()
         if self._transaction is None:
@@ -152,6 +176,6 @@ class Sender:
         alive = FleetTransaction(self._fleet, self._loop.run(self._fleet.survey())).server_ids
         return was_reused or alive != self._transaction.server_ids
 
-    def _drop_buffer(self) -> None:
+    def drop_buffer(self) -> None:
         self._bucket = None
         self._buffer = torch.empty(0)

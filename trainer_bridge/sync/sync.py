@@ -9,22 +9,29 @@ from typing import Any, Literal, get_args
 
 import torch
 
-from rollout.client.blocking import RolloutClient, connection_of
+from rollout.checkpoint.shared_memory import this_host
+from rollout.client.blocking import RolloutClient
 from rollout.client.server import ServerLost
 from rollout.client.transaction import Push
 from rollout.errors import InvalidInput
 from rollout.protocol.messages import InFlight
 from trainer_bridge import ranks
 from trainer_bridge.sync.adapters import adapter_parts, base_digest, copy_adapter
+from trainer_bridge.sync.catch_up import catch_up
 from trainer_bridge.sync.parameters import Weight, gathered, into_buckets, list_weights
 from trainer_bridge.sync.sender import Sender
-from trainer_bridge.sync.transports import BroadcastTransport, DiskTransport, UploadTransport
+from trainer_bridge.sync.transports import (
+    BroadcastTransport,
+    DiskTransport,
+    SharedTransport,
+    UploadTransport,
+)
 
 log = logging.getLogger(__name__)
 
 ATTEMPTS = 4
 
-TransportName = Literal["distributed", "tensor", "disk"]
+TransportName = Literal["distributed", "tensor", "disk", "shared"]
 
 
 class WeightSync:
@@ -43,13 +50,14 @@ class WeightSync:
         folder: str | os.PathLike[str] | None = None,
         address: str | None = None,
         rename: Callable[[str], str | None] | None = None,
+        delta: bool = False,
     ) -> None:
         """Pushes `model` at once as `version`, so that no sample comes from other weights.
         It also ends a pause or a release, unless `client` itself has paused the servers.
 
         `model` is a DeepSpeed engine or any module. `folder` is where the disk transport writes,
         and `address` is this host's, for the servers of a broadcast. `rename` maps a parameter's
-        name to the server's, or to None to leave it out.
+        name to the server's, or to None to leave it out. `delta` sends only what has changed.
         """
         for name, value, kind in (
             ("transport", transport, TransportName),
@@ -59,13 +67,18 @@ class WeightSync:
                 raise InvalidInput(f"{name} must be one of {', '.join(get_args(kind))}")
         if int(version) < 0:
             raise InvalidInput(f"version must be at least 0, not {version}")
-        self._connection = connection = connection_of(client)
+        if delta and (adapter_only or transport == "shared"):
+            raise InvalidInput("delta saves nothing with adapter_only or the shared transport")
+        self._connection = connection = ranks.shared_connection(client)
         transports = {
             "distributed": BroadcastTransport(connection.loop, address),
             "tensor": UploadTransport(connection.loop),
             "disk": DiskTransport(connection.loop, os.fspath(folder) if folder else None),
+            "shared": SharedTransport(connection.loop),
         }
-        self._sender = Sender(connection, transports[transport])
+        self._sender = Sender(connection, transports[transport], delta)
+        hosts = ranks.all_gather(this_host()) if transport == "shared" else []
+        self._feeds_own_host = bool(hosts) and hosts.index(this_host()) == ranks.rank()
         self._weights = partial(list_weights, model, rename)
         self._in_flight = in_flight
         self._is_adapter_only = adapter_only
@@ -75,6 +88,7 @@ class WeightSync:
         self._push(int(version))
         ranks.on_rank_zero(self._sender.end_foreign_pause)
         connection.push_again = lambda: self._push(self.version + 1, only_if_changed=True)
+        connection.fleet.catch_up = partial(catch_up, connection.fleet)
 
     def push(self) -> Push:
         """Make the model's weights the next version on all live servers."""
@@ -120,10 +134,20 @@ class WeightSync:
             # The trainer's group and the update group take strict turns, since two NCCL
             # communicators at work at once can deadlock. `on_rank_zero` ends each turn.
             with gathered(bucket):
-                ranks.on_rank_zero(partial(self._sender.take, bucket, dtype))
+                take = partial(self._sender.take, bucket, dtype)
+                ranks.on_rank_zero(take)
+                if isinstance(shared := self._sender.transport, SharedTransport):
+                    self._share(shared, take)
             if device.type == "cuda":
                 torch.cuda.synchronize(device)
             ranks.on_rank_zero(self._sender.send)
+
+    def _share(self, transport: SharedTransport, take: Callable[[], None]) -> None:
+        """Each other host's first rank fills a buffer too, for the servers beside it."""
+        if self._feeds_own_host and ranks.rank():
+            take()
+        handles = ranks.all_gather(transport.buffer.handle if transport.buffer else None)
+        transport.handles = list(filter(None, handles))
 
     def _send_adapter(self, weights: list[Weight], version: int) -> bool:
         """Returns whether some server also needs the base."""
@@ -133,5 +157,6 @@ class WeightSync:
         return ranks.on_rank_zero(partial(self._sender.send_adapter, tensors, version))
 
     def close(self) -> None:
-        self._connection.push_again = None
+        self._connection.push_again = self._connection.fleet.catch_up = None
+        self._sender.drop_buffer()
         self._sender.transport.close()

@@ -11,7 +11,9 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from rollout.checkpoint.shared_memory import SharedBuffer
 from rollout.client.transaction import FleetTransaction
+from rollout.protocol.weight_commands import BufferHandle
 from rollout.runtime.loop_thread import LoopThread
 from rollout.runtime.process_groups import gpu_identity
 from trainer_bridge.sync.update_group import GROUP_NAME, UpdateGroup
@@ -37,6 +39,10 @@ class Transport:
         """Returns the device that buckets must be on."""
         return HOST
 
+    def allocate(self, size: int, device: torch.device) -> Tensor:
+        """So many bytes for buckets."""
+        return torch.empty(size, dtype=torch.uint8, device=device)
+
     def send(self, transaction: FleetTransaction, bucket: PackedBucket) -> None:
         raise NotImplementedError
 
@@ -53,6 +59,28 @@ class Transport:
 class UploadTransport(Transport):
     def send(self, transaction: FleetTransaction, bucket: PackedBucket) -> None:
         self._loop.run(transaction.stage(safetensors.torch.save(bucket.tensors)))
+
+
+class SharedTransport(Transport):
+    """The buffer stays from push to push, since new pages cost more than the copy."""
+
+    def __init__(self, loop: LoopThread) -> None:
+        super().__init__(loop)
+        self.buffer: SharedBuffer | None = None
+        self.handles: list[BufferHandle] = []  # of all hosts' buffers
+
+    def allocate(self, size: int, device: torch.device) -> Tensor:
+        if self.buffer is None or len(self.buffer.memory) < size:
+            self.buffer = SharedBuffer(size)
+        return self.buffer.memory[:size]
+
+    def send(self, transaction: FleetTransaction, bucket: PackedBucket) -> None:
+        shapes = {name: list(tensor.shape) for name, tensor in bucket.tensors.items()}
+        body = {"buffers": self.handles, "dtype": str(bucket.memory.dtype), "shapes": shapes}
+        self._loop.run(transaction.stage(body))
+
+    def close(self) -> None:
+        self.buffer = None
 
 
 class DiskTransport(Transport):

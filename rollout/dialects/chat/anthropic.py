@@ -12,12 +12,13 @@ from rollout.dialects.chat.dialect import (
     ReplyBlock,
     function_tool,
     given,
+    read_own_body,
     unsupported_kind,
 )
 from rollout.dialects.chat.reading import call_entry
 from rollout.errors import RolloutError
 from rollout.protocol.sampling import Natural
-from rollout.protocol.validation import convert, refuse_fields
+from rollout.protocol.validation import refuse_fields
 
 _REFUSED = ("container", "mcp_servers", "context_management", "prefill")
 _ERROR_TYPES = {
@@ -135,10 +136,10 @@ class AnthropicMessages(BlockDialect):
 
     def chat_fields(self) -> Fields:
         refuse_fields(self._fields, _REFUSED)
-        body = convert(self._fields, MessagesBody)
+        body = read_own_body(self._fields, MessagesBody)
         system = [{"role": "system", "content": _text(body.system)}] if body.system else []
         choice = body.tool_choice
-        choices: Fields = {"any": "required", "tool": function_tool(choice.name, None, None)}
+        choices: Fields = {"any": "required", "tool": {"function": {"name": choice.name}}}
         return given(
             model=body.model,
             messages=system + [each for x in body.messages for each in _as_messages(x)],

@@ -4,13 +4,19 @@ import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, TypeVar
+
+from msgspec import Struct
 
 from rollout.dialects.chat.reading import Delta
+from rollout.dialects.openai.chat import ChatBody
 from rollout.errors import InvalidInput, RolloutError
+from rollout.protocol.sampling import SamplingParams
+from rollout.protocol.validation import convert, refuse_fields
 from rollout.text.parsers.calls import ToolCall
 
 Fields = dict[str, Any]
+Body = TypeVar("Body", bound=Struct)
 
 
 class ContextFull(InvalidInput):
@@ -118,11 +124,20 @@ class BlockDialect(Dialect):
             yield from self._ended()
 
 
+def read_own_body(fields: Fields, kind: type[Body]) -> Body:
+    """What only chat completions takes is refused, so that it cannot seem to have been applied."""
+    others = {*ChatBody.__struct_fields__, *SamplingParams.__struct_fields__} - {"stream_options"}
+    refuse_fields(fields, tuple(sorted(others - set(kind.__struct_fields__))))
+    return convert(fields, kind)
+
+
 def given(**fields: Any) -> Fields:
     return {name: value for name, value in fields.items() if value is not None}
 
 
 def function_tool(name: str, description: str | None, parameters: Fields | None) -> Fields:
+    if not name:
+        raise InvalidInput("tools: each needs a name")
     function = given(name=name, description=description, parameters=parameters)
     return {"type": "function", "function": function}
 

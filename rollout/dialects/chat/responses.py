@@ -13,12 +13,13 @@ from rollout.dialects.chat.dialect import (
     Fields,
     function_tool,
     given,
+    read_own_body,
     unsupported_kind,
 )
 from rollout.dialects.chat.reading import call_entry
 from rollout.errors import InvalidInput
 from rollout.protocol.sampling import Natural
-from rollout.protocol.validation import convert, refuse_fields
+from rollout.protocol.validation import refuse_fields
 
 _REFUSED = (
     *("background", "conversation", "prompt", "context_management", "moderation"),
@@ -41,7 +42,7 @@ class InputItem(Struct):
     """The fields of all the types that we take."""
 
     type: str = "message"
-    role: str = ""
+    role: Literal["user", "assistant", "system", "developer", ""] = ""
     content: str | list[ItemPart] | None = None
     summary: list[ItemPart] | None = None
     call_id: str = ""
@@ -142,7 +143,7 @@ class Responses(BlockDialect):
 
     def chat_fields(self) -> Fields:
         refuse_fields(self._fields, _REFUSED)
-        body = convert(self._fields, ResponsesBody)
+        body = read_own_body(self._fields, ResponsesBody)
         if (earlier := body.previous_response_id) and earlier not in self._stored:
             raise InvalidInput("previous_response_id: it is not stored, so send the whole input")
         self.history = self._stored.get(earlier or "", []) + _as_messages(body.input)

@@ -113,7 +113,7 @@ def _combine(command: WeightCommand, answers: list[Any]) -> Any:
         return Digest(sum(each.digest for each in digests) % 2**64, digests[0].unsent)
     if isinstance(command, weight_commands.TensorDigests):
         return {name: sum(each[name] for each in answers) % 2**64 for name in answers[0]}
-    if isinstance(command, weight_commands.ReadWeight):
+    if isinstance(command, weight_commands.ReadWeight | weight_commands.ExportWeights):
         return [block for blocks in answers for block in blocks]
     return None
 

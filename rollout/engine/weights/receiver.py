@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rollout.checkpoint.shared_memory import read_shared
 from rollout.checkpoint.tensors import NamedTensors, read_files
 from rollout.engine.weights.group import GroupLost, GroupMember
 from rollout.engine.weights.staging import Staging
@@ -21,6 +22,7 @@ from rollout.protocol.weight_commands import (
     JoinGroup,
     LoadAdapter,
     Scramble,
+    SharedBucket,
     WeightCommand,
 )
 from rollout.runtime import cuda
@@ -71,8 +73,8 @@ class Receiver:
     def submit(self, command: WeightCommand) -> Future[Any]:
         """Start a command."""
         match command:
-            case weight_commands.OpenStaging(transaction):
-                return self._in_order.submit(self._staging.open, transaction)
+            case weight_commands.OpenStaging(transaction, takes_deltas):
+                return self._in_order.submit(self._staging.open, transaction, takes_deltas)
             case weight_commands.Stage(transaction, Broadcast() as bucket):
                 if member := self._memberships.get(bucket.group):
                     return member.thread.submit(self._stage, member, transaction, bucket)
@@ -89,8 +91,8 @@ class Receiver:
 
     def _execute(self, command: WeightCommand) -> Any:
         match command:
-            case weight_commands.Stage(transaction, Files(paths)):
-                for name, tensor in read_files(paths):
+            case weight_commands.Stage(transaction, Files() | SharedBucket() as source):
+                for name, tensor in _tensors_of(source):
                     began = time.thread_time()
                     self._staging.put(transaction, name, tensor)
                     if self._staging.live.device.type == "cpu" and self._is_generating():
@@ -109,6 +111,8 @@ class Receiver:
                 return self._staging.check(partial, with_digest)
             case weight_commands.Checksum():
                 return weight_commands.Digest(self._staging.digest({}), [])
+            case weight_commands.ExportWeights(first, size):
+                return self._staging.export(first, size)
             case weight_commands.ReadWeight(name, rows):
                 return self._staging.live_rows(name, rows)
             case weight_commands.Stage(_, Broadcast(name)) | weight_commands.LeaveGroup(name):
@@ -162,6 +166,10 @@ class Receiver:
             member.group = None
         if refusal is not None:
             raise InvalidInput(refusal)
+
+
+def _tensors_of(source: Files | SharedBucket) -> NamedTensors:
+    return read_files(source.paths) if isinstance(source, Files) else read_shared(source)
 
 
 def _no_group(name: str) -> InvalidInput:

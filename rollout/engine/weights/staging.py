@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 
 from rollout.checkpoint.checksum import tensor_digest
+from rollout.checkpoint.delta import SUFFIX, bits_of, decode_delta
 from rollout.checkpoint.tensors import StoredTensor
 from rollout.errors import InvalidInput, name_some
 from rollout.kernels.memory import mapped_zeros
 from rollout.models.weights import LiveWeights
-from rollout.protocol.weight_commands import Digest
+from rollout.protocol.weight_commands import Digest, WeightPiece
 from rollout.runtime import cuda
 
 _READ_ELEMENTS = 2**20  # of the live weights at once
@@ -36,10 +37,11 @@ class Staging:
         self._is_loaded = False
         self.open(None)
 
-    def open(self, transaction: int | None) -> None:
+    def open(self, transaction: int | None, takes_deltas: bool = False) -> None:
         """Drop what is staged. From now on, only this transaction's tensors are taken."""
         with self._lock:
             self._transaction = transaction
+            self._takes_deltas = takes_deltas
             self._received = set()
             self._staged = {}
             self.reserve(self._is_reserved)
@@ -69,12 +71,24 @@ class Staging:
 
     def put(self, transaction: int | None, name: str, sent: Tensor | StoredTensor) -> None:
         """Cast this rank's block of a tensor into the staging copy, or say what is wrong."""
+        if name.endswith(SUFFIX):
+            return self._put_delta(transaction, self.live.resolve(name.removesuffix(SUFFIX)), sent)
         for ours, piece in self.live.translate(name, sent):
-            self._put(transaction, ours, piece)
+            parameter = self._parameter_for(ours, piece)
+            self._put(transaction, ours, parameter, self.live.blocks[parameter].cut_from(piece))
 
-    def _put(self, transaction: int | None, name: str, sent: Tensor | StoredTensor) -> None:
-        parameter = self._parameter_for(name, sent)
-        tensor = self.live.blocks[parameter].cut_from(sent)
+    def _put_delta(self, transaction: int | None, name: str, delta: Tensor | StoredTensor) -> None:
+        if not self._takes_deltas:
+            raise InvalidInput("deltas need an update that was begun with their base_checksum")
+        if not isinstance(delta, Tensor) or delta.dtype != torch.uint8:
+            raise InvalidInput(f"the delta of {name!r} must be uint8")
+        block = self.live.blocks[parameter := self._resolve(name)]
+        old = self.live.read(parameter, slice(None))
+        flips = decode_delta(name, delta, math.prod(block.full_shape), old.dtype)
+        own = block.cut_from(flips.view(block.full_shape)).to(old.device)
+        self._put(transaction, name, parameter, (bits_of(old) ^ own).view(old.dtype))
+
+    def _put(self, transaction: int | None, name: str, parameter: str, tensor: Tensor) -> None:
         with self._lock:
             if transaction is None or transaction != self._transaction:
                 raise InvalidInput("the update that this bucket belongs to has ended")
@@ -162,6 +176,20 @@ class Staging:
             step = rows if block.is_transposed else max(_READ_ELEMENTS // math.prod(columns), 1)
             self._live_digests[name] = self._digest_of(name, partial(self.live.read, name), step)
         return self._live_digests[name]
+
+    def export(self, first: int, size: int) -> list[WeightPiece]:
+        """This rank's part of the live tensors from the `first` on: one, or up to `size` bytes."""
+        pieces = []
+        for number, (name, block) in enumerate(list(self.live.blocks.items())[first:]):
+            dtype = self.live.dtype_of(name)
+            if (size := size - math.prod(block.full_shape) * dtype.itemsize) < 0 and number:
+                break
+            about = name, str(dtype).removeprefix("torch."), list(block.full_shape)
+            for rows, top in block.row_ranges(block.shape[0]) if block.is_owned else ():
+                values = self.live.read(name, rows).cpu().contiguous()
+                content = bits_of(values).numpy().tobytes()
+                pieces.append(WeightPiece(*about, top, block.first_column, len(values), content))
+        return pieces
 
     def live_rows(self, name: str, count: int) -> list[tuple[int, list[Any]]]:
         """This rank's shard of a parameter's first rows, if any, as (first column, values)."""

@@ -1,24 +1,36 @@
 """Our own routes for weights: one call for any source, and transactions."""
 
-from typing import Any
+from typing import Annotated, Any
 
 from fastapi import APIRouter, Request, Response
-from msgspec import Struct
+from msgspec import Meta, Struct, msgpack
 from msgspec.structs import asdict
 
 from rollout.dialects.wire import Json
-from rollout.errors import InvalidInput, name_some
+from rollout.errors import Conflict, InvalidInput, name_some
 from rollout.frontend.frontend import Frontend
 from rollout.frontend.updates import UpdateOptions, UpdatePolicy
 from rollout.protocol.commands import Switched
+from rollout.protocol.sampling import Natural
 from rollout.protocol.validation import convert
-from rollout.server.http import Ready, read_fields, success
+from rollout.protocol.weight_commands import ExportWeights, SharedBucket
+from rollout.server.http import Ready, read_body, read_fields, success
 from rollout.server.schemas import takes
 from rollout.server.weights import sources
 
 router = APIRouter(tags=["weights"])
 
 _SOURCE_FIELDS = {*sources.DiskBody.__struct_fields__, *sources.BroadcastBody.__struct_fields__}
+
+
+class BeginBody(Struct):
+    selector: str = "all"
+    base_checksum: str | None = None  # of the weights that its deltas apply to
+
+
+class ExportBody(Struct):
+    first: Natural = 0  # among the tensors
+    size: Annotated[int, Meta(ge=1, le=2**30)] = 2**26
 
 
 class EndBody(Struct):
@@ -58,11 +70,14 @@ async def update_weights(request: Request, frontend: Ready) -> Response:
         sources.refuse_pickle(fields)
         if "names" in fields:
             sources.read_broadcast(fields, bucket)
-        if ("names" in fields) == ("model_path" in fields):
+        if len(fields.keys() & {"names", "model_path", "buffers"}) != 1:
             raise InvalidInput(
-                "give one source: model_path; names, dtypes and shapes; "
+                "give one source: model_path; names, dtypes and shapes; buffers; "
                 "or safetensors bytes as application/octet-stream"
             )
+        if "buffers" in fields:
+            bucket.source = convert(fields, SharedBucket)
+            fields = {k: v for k, v in fields.items() if k not in SharedBucket.__struct_fields__}
         if "model_path" in fields:
             await sources.read_disk(fields, frontend, bucket)
         _refuse_query(request)
@@ -70,11 +85,23 @@ async def update_weights(request: Request, frontend: Ready) -> Response:
     return Json(update_reply(frontend, bucket.switched))
 
 
-@router.post("/begin_weight_update")
+@router.post("/begin_weight_update", openapi_extra=takes(BeginBody))
 async def begin_weight_update(request: Request, frontend: Ready) -> Response:
-    if (await read_fields(request)).get("selector", "all") not in ("all", "target"):
+    body = await read_body(request, BeginBody)
+    if body.selector not in ("all", "target"):
         raise InvalidInput("selector: there is one model to update; use all")
-    return success("an update is open", transaction_id=frontend.updates.begin())
+    base = body.base_checksum
+    if base is not None and (held := (await frontend.checksum())[0]) != base.lower():
+        raise Conflict(f"base_checksum: the weights have checksum {held}, not {base!r}")
+    return success("an update is open", transaction_id=frontend.updates.begin(base is not None))
+
+
+@router.post("/export_weights", openapi_extra=takes(ExportBody))
+async def export_weights(request: Request, frontend: Ready) -> Response:
+    body = await read_body(request, ExportBody)
+    async with frontend.updates.live_weights:
+        pieces = await frontend.engine.call(ExportWeights(body.first, body.size))
+    return Response(msgpack.encode(pieces), media_type="application/vnd.msgpack")
 
 
 @router.post("/end_weight_update", openapi_extra=takes(UpdateOptions, EndBody))

@@ -125,7 +125,6 @@ def test_openapi_types_every_body(server):
     bodiless = {
         "continue_generation",
         "flush_cache",
-        "begin_weight_update",
         "abort_weight_update",
         "stop_profile",
     }

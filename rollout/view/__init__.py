@@ -1,0 +1,1 @@
+"""`rollout view`: a page for runs and their samples. It only reads, and needs no torch."""

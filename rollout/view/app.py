@@ -1,0 +1,160 @@
+"""The viewer's routes, and its process."""
+
+import asyncio
+import contextlib
+import importlib.util
+import signal
+import tempfile
+import threading
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from fastapi import Depends, FastAPI, Request, Response
+from fastapi.responses import FileResponse, StreamingResponse
+from fastapi.staticfiles import StaticFiles
+from tokenizers import Tokenizer
+
+from rollout.data.sample import StoredSample, read_record
+from rollout.dialects.wire import HttpServer, listen
+from rollout.errors import Forbidden, InvalidInput, RolloutError
+from rollout.protocol.validation import convert
+from rollout.server.access import is_fixed_address, is_from_another_site
+from rollout.view import queries
+from rollout.view.index import SampleIndex
+from rollout.view.queries import Selection
+from rollout.view.runs import find_run
+from rollout.view.tokens import load_tokenizer, pieces_of, turns_of
+
+_HEADERS = {
+    # Plotly writes style sheets of its own. No script may be inline, and nothing may be fetched.
+    "content-security-policy": "default-src 'self'; style-src 'self' 'unsafe-inline'; "
+    "img-src 'self' data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
+    "x-content-type-options": "nosniff",
+    "cache-control": "no-cache",
+}
+NAMED_LINES = 20  # of a run's broken ones
+_GONE = "there is no such sample: it may not be indexed yet, or its run has been resumed"
+
+
+def _json(content: Any, status: int = 200) -> Response:
+    return Response(msgspec.json.encode(content), status, media_type="application/json")
+
+
+def _plotly() -> Path:
+    found = importlib.util.find_spec("plotly")
+    assert found is not None and found.origin is not None
+    return Path(found.origin).parent / "package_data" / "plotly.min.js"
+
+
+def build_app(index: SampleIndex, host: str, tokenizer_name: str | None) -> FastAPI:
+    app = FastAPI(openapi_url=None)
+
+    @app.middleware("http")
+    async def guard(request: Request, call_next: Any) -> Response:
+        named = request.headers.get("host", "")
+        is_own_name = is_fixed_address(named) or named.partition(":")[0] == host
+        try:
+            if not is_own_name or is_from_another_site(request, has_keys=True):
+                raise Forbidden("requests from other sites, or under another name, are refused")
+            response = await call_next(request)
+        except RolloutError as error:
+            response = _json({"message": str(error)}, error.status)
+        response.headers.update(_HEADERS)
+        return response
+
+    def selection(request: Request) -> Selection:
+        chosen = convert(dict(request.query_params), Selection, strict=False)
+        if not 0 <= chosen.run < len(index.runs):
+            raise InvalidInput(f"run: there are {len(index.runs)}, counted from 0")
+        return chosen
+
+    selected = Depends(selection)
+
+    def stored_at(run: int, rows: list[dict[str, Any]]) -> list[StoredSample]:
+        with contextlib.suppress(OSError, KeyError):
+            found = list(filter(None, map(read_record, index.lines_at(run, rows))))
+            if rows and len(found) == len(rows):
+                return found
+        raise InvalidInput(_GONE)
+
+    def tokenizer_of(run: int) -> tuple[Tokenizer | None, str | None]:
+        """Or why there is none."""
+        try:
+            if (name := tokenizer_name or index.runs[run].tokenizer_name()) is None:
+                raise InvalidInput("the run does not say where its tokenizer is")
+            return load_tokenizer(name), None
+        except InvalidInput as error:
+            return None, f"Prompts and tokens are shown as ids, since {error}. Give --tokenizer."
+
+    @app.get("/api/runs")
+    def runs() -> Response:
+        found = []
+        for number, run in enumerate(index.runs):
+            curves, broken = run.metrics()
+            broken += index.broken(number)
+            about = {"name": run.path.name, "path": str(run.path), "is_folder": run.is_folder}
+            lines = {"broken": broken[:NAMED_LINES], "broken_count": len(broken)}
+            found.append(about | lines | {"curves": curves})
+        return _json({"runs": found, "is_ready": index.is_ready, "changes": index.changes})
+
+    @app.get("/api/summary")
+    def summary(chosen: Selection = selected) -> Response:
+        return _json(queries.summary_of(index, chosen.run))
+
+    @app.get("/api/samples")
+    def samples(chosen: Selection = selected) -> Response:
+        return _json(queries.page_of(index, chosen))
+
+    @app.get("/api/export")
+    def export(chosen: Selection = selected) -> Response:
+        lines = index.lines_at(chosen.run, queries.places_of(index, chosen))
+        saved = {"content-disposition": 'attachment; filename="samples.jsonl"'}
+        return StreamingResponse(lines, headers=saved, media_type="application/jsonl")
+
+    @app.get("/api/group")
+    def group(chosen: Selection = selected) -> Response:
+        (first,) = stored_at(chosen.run, places := queries.places_of(index, chosen)[:1])
+        found = queries.group_of(index, chosen.run, places[0])
+        members = stored_at(chosen.run, found["samples"])
+        for row, stored in zip(found["samples"], members, strict=True):
+            row["text"] = str(stored.output_ids) if stored.text is None else stored.text
+        tokenizer, missing = tokenizer_of(chosen.run)
+        ids = first.prompt_ids
+        prompt = "".join(pieces_of(tokenizer, ids)) if tokenizer else str(ids)
+        return _json(found | {"prompt": prompt, "index": first.index, "missing": missing})
+
+    @app.get("/api/sample")
+    def sample(chosen: Selection = selected) -> Response:
+        (stored,) = stored_at(chosen.run, queries.places_of(index, chosen)[:1])
+        tokenizer, missing = tokenizer_of(chosen.run)
+        pieces = tokenizer and pieces_of(tokenizer, stored.prompt_ids + stored.output_ids)
+        turns = turns_of(stored, pieces)
+        return _json({"stored": stored, "pieces": pieces, "turns": turns, "missing": missing})
+
+    @app.get("/plotly.js")
+    def plotly() -> Response:
+        return FileResponse(_plotly())
+
+    app.mount("/", StaticFiles(directory=Path(__file__).parent / "page", html=True))
+    return app
+
+
+def view(paths: list[str], host: str, port: int, tokenizer: str | None) -> None:
+    runs = list(map(find_run, paths))
+    if tokenizer:
+        load_tokenizer(tokenizer)
+    with listen(host, port) as listener, tempfile.TemporaryDirectory("-rollout-view") as folder:
+        index = SampleIndex(runs, folder)
+        server = HttpServer(build_app(index, host, tokenizer))
+        for each in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(each, lambda *_: setattr(server, "should_exit", True))
+        (follower := threading.Thread(target=index.follow)).start()
+        try:
+            name = f"[{host.strip('[]')}]" if ":" in host else host
+            print(f"Open http://{name}:{listener.getsockname()[1]}", flush=True)
+            asyncio.run(server.serve([listener]))
+        finally:
+            index.stop.set()
+            follower.join()
+            index.close()

@@ -1,0 +1,64 @@
+"""A stored sample as turns of tokens, for the page."""
+
+import contextlib
+import functools
+import itertools
+import json
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import try_to_load_from_cache
+from tokenizers import Tokenizer
+from tokenizers.decoders import DecodeStream
+
+from rollout.data.sample import StoredSample
+from rollout.errors import InvalidInput
+from rollout.text.parsers import split_tool_calls
+from rollout.text.parsers.calls import FORMATS, ToolCall, as_calls
+
+
+@functools.cache
+def load_tokenizer(name: str) -> Tokenizer:
+    """From a folder, a file, or the hub's cache."""
+    path: Any = Path(name).expanduser()
+    try:
+        if not path.exists():
+            path = try_to_load_from_cache(name, "tokenizer.json")
+        elif path.is_dir():
+            path = path / "tokenizer.json"
+        return Tokenizer.from_file(str(path))
+    except Exception:  # the library raises no narrower kind
+        raise InvalidInput(f"there is no tokenizer.json at {name!r} on this machine") from None
+
+
+def pieces_of(tokenizer: Tokenizer, ids: list[int]) -> list[str]:
+    """A character of several tokens stands at its last."""
+    stream, pieces = DecodeStream(skip_special_tokens=False), []
+    for token in ids:
+        try:
+            pieces.append(stream.step(tokenizer, token) or "")
+        except Exception:  # an id that it lacks, or bytes that are no text
+            stream = DecodeStream(skip_special_tokens=False)
+            pieces.append("\ufffd")
+    return pieces
+
+
+def _calls_in(text: str) -> list[ToolCall]:
+    """Files do not say which format the model writes, so each is tried."""
+    with contextlib.suppress(ValueError, RecursionError):  # as a demanded call is written
+        value = json.JSONDecoder().raw_decode(text.lstrip())[0]
+        return (isinstance(value, list) and as_calls(value, None)) or []
+    parsers: Any = [name for name, form in FORMATS.items() if form.opening in text]
+    return next(filter(None, (split_tool_calls(text, each, None)[1] for each in parsers)), [])
+
+
+def turns_of(stored: StoredSample, pieces: list[str] | None) -> list[dict[str, Any]]:
+    """Ranges of the prompt's and the output's tokens, end to end."""
+    end = len(stored.prompt_ids)
+    turns: list[dict[str, Any]] = [{"kind": "prompt", "start": 0, "end": end, "calls": []}]
+    for is_sampled, run in itertools.groupby(stored.loss_mask or [1] * len(stored.output_ids)):
+        start, end = end, end + len(list(run))
+        calls = _calls_in("".join(pieces[start:end])) if pieces and is_sampled else []
+        kind = "model" if is_sampled else "environment"
+        turns.append({"kind": kind, "start": start, "end": end, "calls": calls})
+    return turns

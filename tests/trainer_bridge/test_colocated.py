@@ -1,0 +1,156 @@
+"""Shared memory, deltas, released servers, and servers that join in mid-run."""
+
+import copy
+import os
+
+import msgspec
+import pytest
+import torch
+
+from rollout.checkpoint.delta import _HEADER, SUFFIX, _zstd, bits_of, decode_delta, encode_delta
+from rollout.checkpoint.shared_memory import SharedBuffer
+from rollout.errors import InvalidInput
+from tests.support.families import tiny
+from tests.support.models import make_model, save_model
+from tests.support.server import Server, background, wait_until
+from tests.trainer_bridge.test_sync import nudge
+from trainer_bridge import RolloutClient, WeightSync, ranks
+from trainer_bridge.sync import catch_up, sync
+
+NORM = "model.norm.weight"
+
+
+def step_some(model, share=0.01, seed=0):
+    """Move that share of the elements by one step in the last place."""
+    generator = torch.Generator().manual_seed(seed)
+    for parameter in model.parameters():
+        bits_of(parameter.data).add_(torch.rand(parameter.shape, generator=generator) < share)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("share", [0, 0.01, 0.3])
+def test_a_delta_is_lossless(dtype, share):
+    old = torch.randn(300, 70, generator=torch.Generator().manual_seed(0)).to(dtype)
+    new = torch.where(torch.rand(old.shape) < share, -old * 1.5, old)
+    old[0, 0], new[0, 0] = 0.0, -0.0 if share else 0.0
+    delta, changed = encode_delta(old, new)
+    flips = decode_delta("x", delta, old.numel(), dtype).view(old.shape)
+    assert torch.equal(bits_of(old) ^ flips, bits_of(new)) and changed == flips.count_nonzero()
+
+
+@pytest.fixture(scope="module")
+def wide(tmp_path_factory):
+    model = make_model(hidden_size=256, intermediate_size=1024).bfloat16()
+    with Server(save_model(model, tmp_path_factory.mktemp("wide")), "--tp-size", "2") as running:
+        yield model, running
+
+
+@pytest.mark.parametrize("transport", ["tensor", "distributed", "disk"])
+def test_deltas_on_two_ranks(wide, transport):
+    model, server = copy.deepcopy(wide[0]), wide[1]
+    size = sum(each.nbytes for each in model.parameters())
+    with RolloutClient(server.url) as client:
+        pusher = WeightSync(client, model, transport, delta=True, bucket_bytes=2**20)
+        step_some(model)
+        push = pusher.push()
+        assert push.bytes_sent < 0.015 * size and 0.009 < push.changed_share < 0.011
+        assert push.checksum == server.checksum()
+        model.model.layers[0].mlp.up_proj.weight.data.normal_()
+        assert pusher.push().bytes_sent == pytest.approx(256 * 1024 * 2, rel=0.01)
+        server.upload({NORM: torch.zeros(256)}, partial=True).raise_for_status()  # another base
+        push = pusher.push()
+        assert (push.bytes_sent, push.checksum) == (size, server.checksum())
+        pusher.close()
+
+
+def test_a_bad_delta_leaves_the_old_weights(server, a):
+    old, before = a.weights[NORM], server.checksum()
+    new = old.clone()
+    new[3] += 1
+    good, _ = encode_delta(old, new)
+    past_the_end = bytes([len(old)] + [0] * 7 + [1] * 4)
+    content = _HEADER.pack(len(old), 1, 4) + _zstd().compress(past_the_end, asbytes=True)
+    bad_index = torch.frombuffer(bytearray(content), dtype=torch.uint8)
+    assert "base_checksum" in server.upload({NORM + SUFFIX: good}, partial=True).text
+    assert server.post("/begin_weight_update", base_checksum="0" * 16).status_code == 409
+    for delta, cause in ((good[:-3], "cut off"), (good[:5], "cut off"), (bad_index, "index")):
+        server.ok("/begin_weight_update", base_checksum=before)
+        assert cause in server.upload({NORM + SUFFIX: delta}).text
+        assert server.post("/end_weight_update", partial=True).status_code >= 400
+        assert server.checksum() == before
+
+
+def test_a_push_in_shared_memory_while_released(server, client, policy):
+    pusher = WeightSync(client, policy, "shared", bucket_bytes=2**15)
+    options = {"max_new_tokens": 1500, "ignore_eos": True, "sampling_seed": 1}
+    expected = client.generate([5], **options)
+    sample = background.submit(client.generate, [5], **options)
+    wait_until(lambda: server.info()["num_used_tokens"] > 32)
+    with pytest.raises(KeyError), client.released():
+        pusher.push()
+        assert server.info()["state"] == "released" and not sample.done()
+        raise KeyError
+    assert sample.result().logprobs == expected.logprobs
+    assert set(sample.result().versions) == {"0", "1"}
+    with client.released():
+        with client.released(), pytest.raises(InvalidInput, match="released"):
+            client.add_server("http://127.0.0.1:1")
+        assert server.info()["state"] == "released"
+        nudge(policy)
+        push = pusher.push()
+    assert (server.info()["state"], server.checksum()) == ("serving", push.checksum)
+    pusher.close()
+    descriptors = (f"/proc/{pid}/fd" for pid in (os.getpid(), server.worker.pid))
+    links = [os.path.realpath(x.path) for folder in descriptors for x in os.scandir(folder)]
+    assert not any("rollout-bucket" in link for link in links)
+
+
+def test_a_handle_names_only_a_buffer_on_this_host(server, a, tmp_path):
+    buffer, before = SharedBuffer(4096), server.checksum()
+    os.mkfifo(tmp_path / "pipe")
+    pipe = os.open(tmp_path / "pipe", os.O_RDONLY | os.O_NONBLOCK)
+    for change, shape, cause in (
+        ({"host": "elsewhere"}, a.weights[NORM].shape, "this server's host"),
+        ({"secret": "0"}, a.weights[NORM].shape, "no buffer for weights"),
+        ({"descriptor": pipe}, a.weights[NORM].shape, "no buffer for weights"),
+        ({}, [2000], "past the end"),
+    ):
+        handle = msgspec.to_builtins(buffer.handle) | change
+        body = {"buffers": [handle], "dtype": "torch.float32", "shapes": {NORM: list(shape)}}
+        assert cause in server.post("/update_weights", partial=True, **body).text
+    os.close(pipe)
+    assert server.checksum() == before
+
+
+def test_each_host_fills_a_buffer_of_its_own(client, policy, monkeypatch):
+    pusher, taken = WeightSync(client, policy, "shared"), []
+    monkeypatch.setattr(ranks, "rank", lambda: 1)
+    for feeds in (False, True):
+        pusher._feeds_own_host = feeds
+        pusher._share(pusher._sender.transport, lambda feeds=feeds: taken.append(feeds))
+    assert taken == [True]
+    with pytest.raises(InvalidInput, match="delta"):
+        sync.WeightSync(client, policy, "shared", delta=True)
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_moe_text", "gpt_oss"])
+def test_a_server_that_joins_catches_up_from_a_peer(family, tmp_path, monkeypatch):
+    monkeypatch.setattr(catch_up, "BUCKET_BYTES", 2**16)
+    path, flags = save_model(model := tiny(family), tmp_path), ["--skip-tokenizer-init"]
+    with (
+        Server(path, *flags, "--tp-size", "2") as peer,
+        Server(path, *flags, "--load-format", "dummy") as new,
+        RolloutClient(peer.url) as client,
+    ):
+        pusher = WeightSync(client, model, "tensor", delta=True)
+        step_some(model)
+        push = pusher.push()
+        assert push.changed_share < 0.02
+        client.add_server(new.url)
+        wait_until(lambda: new.info()["weight_version"] == "1")
+        assert new.checksum() == push.checksum
+        client.remove_server(peer.url)
+        assert client.generate([5], max_new_tokens=2).weight_version == "1"
+        assert pusher.push().servers == [new.url] and peer.info()["weight_version"] == "1"
+        with pytest.raises(InvalidInput, match="only server"):
+            client.remove_server(new.url)

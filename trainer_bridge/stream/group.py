@@ -1,0 +1,40 @@
+"""A prompt's scored samples."""
+
+from dataclasses import dataclass, field
+
+from rollout.data.prompts import Row
+from rollout.data.sample import Sample
+from rollout.data.scoring import Figures
+from rollout.errors import InvalidInput
+
+
+@dataclass(frozen=True)
+class Group:
+    """The samples of one prompt. An episode that uses its address may give several."""
+
+    id: int  # counts the groups of a run
+    index: int  # the row
+    data: Row  # the row's other columns
+    samples: list[Sample]
+    rewards: list[float]
+    reward_parts: list[dict[str, float | None]] = field(default_factory=list)  # for each sample
+    reward_figures: list[Figures] = field(default_factory=list)
+    images: list[str] = field(default_factory=list, repr=False)  # the prompt's files, as base64
+    episodes: list[int] = field(default_factory=list)  # for each sample, from 0 up
+    episode_rewards: list[float] = field(default_factory=list)  # for each episode
+
+    def __post_init__(self) -> None:
+        if not self.episodes:
+            object.__setattr__(self, "episodes", list(range(len(self.samples))))
+            object.__setattr__(self, "episode_rewards", self.rewards)
+
+    @property
+    def versions(self) -> set[int]:
+        labels = {label for sample in self.samples for label in sample.versions}
+        return {as_version(label) for label in labels if label is not None}
+
+
+def as_version(label: str) -> int:
+    if not label.isdecimal():
+        raise InvalidInput(f"staleness needs integer weight versions from 0 up, not {label!r}")
+    return int(label)

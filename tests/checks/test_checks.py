@@ -22,7 +22,7 @@ def test_every_specialisation_compiles_without_faults():
     report = run_check("-m", "checks.kernel_report")
     for chip in ("sm_80", "sm_90", "sm_100"):
         lines = [line for line in report.splitlines() if line.startswith(chip)]
-        assert len({line.split()[1] for line in lines}) == 17
+        assert len({line.split()[1] for line in lines}) == 20
         assert all(
             any(f"{kernel} size={size} " in line for line in lines)
             for kernel in ("prefill", "decode")

@@ -46,8 +46,8 @@ def operations(description):
 
 
 def assert_handled(target, response):
-    assert response.status_code < 500, response.text
-    assert '"code":500' not in response.text  # a stream's errors are events
+    assert response.status_code < 500, response.content
+    assert b'"code":500' not in response.content  # a stream's errors are events
     assert "Traceback" not in target.log()
 
 

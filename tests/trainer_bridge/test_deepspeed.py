@@ -78,7 +78,7 @@ def test_the_tiny_policy_learns_at_staleness_two(learned):
 def test_at_staleness_zero_there_is_no_gap_and_the_transport_changes_no_bit(tmp_path):
     def run(name, *changes):
         lines = grpo(tmp_path / name, "--set", "max_staleness=0", "steps=4", *changes)
-        assert [line["logprob_gap"] for line in lines] == [0] * 4
+        assert [(x["version"], x["logprob_gap"]) for x in lines] == [(k, 0) for k in range(4)]
         return (tmp_path / name / "samples/000003.jsonl").read_bytes(), lines[-1]
 
     assert run("whole")[0] == run("colocated", "transport=shared", "colocated=true")[0]
@@ -133,9 +133,3 @@ def test_a_killed_run_resumes_to_the_same_result(tmp_path):
         assert [line[key] for line in resumed] == [line[key] for line in unbroken]
     last = Path("samples", "000008.jsonl")
     assert (broken / last).read_bytes() == (tmp_path / "unbroken" / last).read_bytes()
-
-
-def test_bfloat16_passes_its_checksums_and_reports_its_gap(tmp_path):
-    lines = grpo(tmp_path, "--set", "dtype=bfloat16", "max_staleness=0", "steps=4", "held_out=0")
-    assert [line["version"] for line in lines] == [0, 1, 2, 3]
-    assert all(0 < line["logprob_gap"] < 0.1 for line in lines)

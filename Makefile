@@ -86,4 +86,5 @@ gpu-test:
 		tests/kernels/test_triton.py tests/test_api.py tests/models tests/engine/test_exact.py \
 		tests/engine/scheduling/test_speculation.py tests/engine/execution/test_lora.py \
 		tests/server/generate tests/server/weights tests/frontend/test_layouts.py \
-		tests/trainer_bridge/test_sync.py tests/trainer_bridge/test_stream.py
+		tests/trainer_bridge/test_sync.py tests/trainer_bridge/test_stream.py \
+		tests/trainer_bridge/test_colocated.py

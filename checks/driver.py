@@ -66,12 +66,18 @@ class Driver:
         live = self.model.weights
         return ((name, live.read(name, slice(None))) for name in live.blocks)
 
-    def update(self, weights):
-        self.runner.staging.open(1)
+    def stage(self, weights, takes_deltas=False, with_digest=True):
+        self.runner.staging.open(1, takes_deltas)
         for name, tensor in weights:
             self.runner.staging.put(1, name, tensor)
-        self.runner.staging.check(is_partial=False)
+        return self.runner.staging.check(is_partial=False, with_digest=with_digest)
+
+    def switch(self):
         return self.core.switch(Switch(None, "recompute")).result()
+
+    def update(self, weights):
+        self.stage(weights, with_digest=False)
+        return self.switch()
 
     def load_adapter(self, rank, seed):
         """A random one, on every projection that LoRA covers."""

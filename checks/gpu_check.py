@@ -14,7 +14,7 @@ os.environ |= {"HF_HUB_OFFLINE": "1", "VLLM_NO_USAGE_STATS": "1"}
 
 import torch
 
-from checks import gpu_engine, gpu_kernels, gpu_peers, gpu_speed
+from checks import gpu_engine, gpu_kernels, gpu_peers, gpu_pushes, gpu_speed
 from checks.driver import start_engine
 from checks.shapes import (
     LATER_FAMILIES,
@@ -28,7 +28,7 @@ from checks.shapes import (
 from rollout.runtime.system import collect_rarely
 
 TIME_LIMIT = 8 * 60
-PARTS = ("kernels", "engine", "families", "speed", "switch", "peers")
+PARTS = ("kernels", "engine", "families", "pushes", "speed", "switch", "peers")
 
 
 @dataclass(frozen=True)
@@ -82,6 +82,12 @@ def family_checks(device, configs):
     for config in configs:
         for passed, what in gpu_engine.check_engine(config, device, [5, 250, 700], 24):
             yield passed, f"{config['model_type']}: {what}"
+
+
+def push_checks(device, config):
+    for staging in ("device", "host") if device.type == "cuda" else ("host",):
+        for passed, what in gpu_pushes.check_pushes(config, device, weight_staging=staging):
+            yield passed, f"{staging} staging: {what}"
 
 
 def measure(driver, limits, work):
@@ -154,6 +160,7 @@ def main():
         "kernels": kernel_checks(device, args.toy),
         "engine": engine_checks(device, args.toy),
         "families": family_checks(device, [] if args.toy else LATER_FAMILIES),
+        "pushes": push_checks(device, TOY if args.toy else QWEN3_06B),
     }
     for part, results in checks.items():
         for passed, what in results if part in args.only else ():

@@ -27,7 +27,7 @@ ALLOWED = {
     "engine.weights": {"checkpoint", "models", "kernels"},
     "engine.scheduling": {"text"},
     "client": {"data"},
-    "checkpoint": {"models"},
+    "checkpoint": {"models", "kernels"},
     "models": {"kernels"},
     "kernels": set(),
     "text": {"data"},

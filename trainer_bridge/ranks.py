@@ -20,6 +20,11 @@ def count() -> int:
     return dist.get_world_size() if dist.is_initialized() else 1
 
 
+def _described(error: BaseException) -> tuple[int, str]:
+    is_ours = isinstance(error, RolloutError)
+    return getattr(error, "status", 500), str(error) if is_ours else repr(error)
+
+
 def on_rank_zero(action: Callable[[], Result]) -> Result:
     """Collective: rank 0 runs `action`, and every rank gets its result or raises its error."""
     if count() == 1:
@@ -29,14 +34,28 @@ def on_rank_zero(action: Callable[[], Result]) -> Result:
         if rank() == 0:
             outcome[0] = pickle.dumps(action())  # here, where a failure still reaches the others
     except BaseException as error:
-        is_ours = isinstance(error, RolloutError)
-        outcome[1] = getattr(error, "status", 500), str(error) if is_ours else repr(error)
+        outcome[1] = _described(error)
         raise
     finally:
         dist.broadcast_object_list(outcome, src=0)
     if outcome[1]:
         raise error_for(*outcome[1])
     return pickle.loads(outcome[0])
+
+
+def on_each(action: Callable[[], Result]) -> list[Result]:
+    """Collective: every rank runs `action`, and gets all results or raises if any rank failed."""
+    outcome: tuple[Any, tuple[int, str] | None] = None, None
+    try:
+        outcome = action(), None
+    except BaseException as error:
+        outcome = None, _described(error)
+        raise
+    finally:
+        outcomes = all_gather(outcome)
+    if failure := next(filter(None, (failure for _, failure in outcomes)), None):
+        raise error_for(*failure)
+    return [result for result, _ in outcomes]
 
 
 def _together(action: Callable[[], None]) -> None:

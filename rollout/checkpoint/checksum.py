@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-_BLOCK_ELEMENTS = {"cpu": 2**17}  # widened to 64 bits at a time, so that they fit the cache
+_BLOCK_ELEMENTS = 2**23  # widened to 64 bits at a time
 _INTEGERS = {2: torch.int16, 4: torch.int32}
 
 
@@ -25,15 +25,22 @@ def _multipliers(label: str, start: int, count: int, device: torch.device) -> Te
     return torch.from_numpy((mixed | np.uint64(1)).view(np.int64)).to(device)
 
 
+def _row_sums(bits: Tensor, by_column: Tensor) -> Tensor:
+    if bits.device.type == "cpu":
+        from rollout.kernels.cpu.rowwise import weighted_sums  # late: a GPU's ranks need no Numba
+
+        return torch.from_numpy(weighted_sums(bits.contiguous().numpy(), by_column.numpy()))
+    blocks = bits.split(max(_BLOCK_ELEMENTS // len(by_column), 1))
+    return torch.cat([block.long().mul_(by_column).sum(1) for block in blocks])
+
+
 def tensor_digest(name: str, tensor: Tensor, first_row: int = 0, first_column: int = 0) -> int:
     """What a tensor adds to the checksum. For a shard, give its first row and column."""
     bits = tensor.detach().reshape(len(tensor), -1).view(_INTEGERS[tensor.dtype.itemsize])
     rows, columns = bits.shape
     by_row = _multipliers(f"{name}/row", first_row, rows, bits.device)
     by_column = _multipliers(f"{name}/column", first_column, columns, bits.device)
-    step = max(_BLOCK_ELEMENTS.get(bits.device.type, 2**23) // columns, 1)
-    sums = torch.cat([block.long().mul_(by_column).sum(1) for block in bits.split(step)])
-    return int(((sums + by_column.sum()) * by_row).sum())
+    return int(((_row_sums(bits, by_column) + by_column.sum()) * by_row).sum())
 
 
 def format_checksum(digests: Iterable[int]) -> str:

@@ -29,13 +29,14 @@ class BufferHandle(Struct, frozen=True):
     pid: Annotated[int, Meta(ge=1, le=2**31)]
     descriptor: Annotated[int, Meta(ge=0, le=2**31)]
     secret: str
+    gpu: str | None = None  # the UUID of the one that the tensors are on
 
 
 Shape = Annotated[list[Annotated[int, Meta(ge=1, le=2**40)]], Meta(max_length=8)]
 
 
 class SharedBucket(Struct, tag=True):
-    """Tensors that lie end to end in shared memory, once on each of the trainer's hosts."""
+    """Tensors that lie end to end in shared memory, once on each host or GPU of the servers."""
 
     buffers: list[BufferHandle]
     dtype: str

@@ -31,9 +31,9 @@ def test_every_specialisation_compiles_without_faults():
 
 
 def test_the_gpu_check_at_toy_size_without_http_packages():
-    hide = "import sys; sys.modules |= dict.fromkeys(['fastapi', 'uvicorn', 'zmq', 'numba'])"
+    hide = "import sys; sys.modules |= dict.fromkeys(['fastapi', 'uvicorn', 'zmq'])"
     output = run_check("-c", f"{hide}; from checks.gpu_check import main; main()", "--toy")
-    assert output.count("ok      ") == 22 and "of the limit" in output and "transformers" in output
+    assert output.count("ok      ") == 25 and "of the limit" in output and "transformers" in output
 
 
 def test_the_nccl_check_over_gloo():

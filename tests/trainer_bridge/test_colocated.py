@@ -10,12 +10,14 @@ import torch
 from rollout.checkpoint.delta import _HEADER, SUFFIX, _zstd, bits_of, decode_delta, encode_delta
 from rollout.checkpoint.shared_memory import SharedBuffer
 from rollout.errors import InvalidInput
+from tests.support.device import gpu_only
 from tests.support.families import tiny
 from tests.support.models import make_model, save_model
 from tests.support.server import Server, background, wait_until
 from tests.trainer_bridge.test_sync import nudge
-from trainer_bridge import RolloutClient, WeightSync, ranks
-from trainer_bridge.sync import catch_up, sync
+from trainer_bridge import RolloutClient, WeightSync
+from trainer_bridge.sync import catch_up
+from trainer_bridge.sync.transports import choose_fillers
 
 NORM = "model.norm.weight"
 
@@ -106,12 +108,13 @@ def test_a_push_in_shared_memory_while_released(server, client, policy):
 
 
 def test_a_handle_names_only_a_buffer_on_this_host(server, a, tmp_path):
-    buffer, before = SharedBuffer(4096), server.checksum()
+    buffer, before = SharedBuffer(4096, torch.device("cpu")), server.checksum()
     os.mkfifo(tmp_path / "pipe")
     pipe = os.open(tmp_path / "pipe", os.O_RDONLY | os.O_NONBLOCK)
     for change, shape, cause in (
         ({"host": "elsewhere"}, a.weights[NORM].shape, "this server's host"),
         ({"secret": "0"}, a.weights[NORM].shape, "no buffer for weights"),
+        ({"gpu": "another"}, a.weights[NORM].shape, "this server's host"),
         ({"descriptor": pipe}, a.weights[NORM].shape, "no buffer for weights"),
         ({}, [2000], "past the end"),
     ):
@@ -122,15 +125,33 @@ def test_a_handle_names_only_a_buffer_on_this_host(server, a, tmp_path):
     assert server.checksum() == before
 
 
-def test_each_host_fills_a_buffer_of_its_own(client, policy, monkeypatch):
-    pusher, taken = WeightSync(client, policy, "shared"), []
-    monkeypatch.setattr(ranks, "rank", lambda: 1)
-    for feeds in (False, True):
-        pusher._feeds_own_host = feeds
-        pusher._share(pusher._sender.transport, lambda feeds=feeds: taken.append(feeds))
-    assert taken == [True]
+@pytest.mark.parametrize(
+    ("servers_gpus", "expected"),
+    [
+        (["g1", "some-host/g3", "g1"], (True, {0, 1, 3})),
+        (["g1", "g9"], (False, {0, 2})),  # no rank is on g9
+        ([], (False, {0, 2})),
+    ],
+)
+def test_which_ranks_fill_a_shared_buffer(servers_gpus, expected):
+    places = [("a", "g0"), ("a", "g1"), ("b", "g2"), ("b", "g3")]
+    assert choose_fillers(places, servers_gpus) == expected
+
+
+@gpu_only
+def test_a_shared_push_stays_on_the_gpu(server, client, policy):
+    pusher = WeightSync(client, policy.cuda(), "shared", bucket_bytes=2**15)
+    with client.released():
+        nudge(policy)
+        push = pusher.push()
+    assert server.checksum() == push.checksum
+    assert [bool(handle.gpu) for handle in pusher._sender.transport._handles] == [True]
+    assert pusher._sender.transport._buffer is None
+
+
+def test_deltas_are_refused_where_they_save_nothing(client, policy):
     with pytest.raises(InvalidInput, match="delta"):
-        sync.WeightSync(client, policy, "shared", delta=True)
+        WeightSync(client, policy, "shared", delta=True)
 
 
 @pytest.mark.parametrize("family", ["qwen3_5_moe_text", "gpt_oss"])

@@ -100,7 +100,7 @@ class Sender:
 
     def take(self, bucket: list[Weight], dtype: torch.dtype) -> None:
         """Copy a gathered bucket into our own buffer, so that its gather can end before we send."""
-        if self._transaction:  # which another host's first rank lacks
+        if self._transaction:  # which only rank 0 has
             check_ties(bucket, self._transaction.servers.values())
         dtype = sent_dtype(bucket[0], dtype)
         if len(self._buffer) < (size := size_of(bucket, dtype)):
@@ -156,7 +156,6 @@ class Sender:
         if self._has_base:
             self.transport.finish(self._transaction)
         push = self._loop.run(self._transaction.commit(label, in_flight, checksum))
-        self.drop_buffer()
         self.transport.tidy()
         if self._base:
             self._base.checksum = checksum
@@ -167,7 +166,6 @@ class Sender:
         """Undo a failed push, and say whether something has changed that is worth another try."""
         was_reused = self.transport.is_reused
         self._tower_digests = {}
-        self.drop_buffer()
         self.transport.tidy()
         self.transport.close()
         if self._transaction is None:

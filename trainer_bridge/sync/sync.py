@@ -9,7 +9,6 @@ from typing import Any, Literal, get_args
 
 import torch
 
-from rollout.checkpoint.shared_memory import this_host
 from rollout.client.blocking import RolloutClient
 from rollout.client.server import ServerLost
 from rollout.client.transaction import Push
@@ -77,8 +76,6 @@ class WeightSync:
             "shared": SharedTransport(connection.loop),
         }
         self._sender = Sender(connection, transports[transport], delta)
-        hosts = ranks.all_gather(this_host()) if transport == "shared" else []
-        self._feeds_own_host = bool(hosts) and hosts.index(this_host()) == ranks.rank()
         self._weights = partial(list_weights, model, rename)
         self._in_flight = in_flight
         self._is_adapter_only = adapter_only
@@ -130,24 +127,20 @@ class WeightSync:
     def _send_buckets(self, weights: list[Weight]) -> None:
         device = weights[0].base.device
         dtype = getattr(torch, ranks.on_rank_zero(partial(self._sender.begin, device)))
-        for bucket in into_buckets(weights, dtype, self._bucket_bytes):
-            # The trainer's group and the update group take strict turns, since two NCCL
-            # communicators at work at once can deadlock. `on_rank_zero` ends each turn.
-            with gathered(bucket):
-                take = partial(self._sender.take, bucket, dtype)
-                ranks.on_rank_zero(take)
-                if isinstance(shared := self._sender.transport, SharedTransport):
-                    self._share(shared, take)
-            if device.type == "cuda":
-                torch.cuda.synchronize(device)
-            ranks.on_rank_zero(self._sender.send)
-
-    def _share(self, transport: SharedTransport, take: Callable[[], None]) -> None:
-        """Each other host's first rank fills a buffer too, for the servers beside it."""
-        if self._feeds_own_host and ranks.rank():
-            take()
-        handles = ranks.all_gather(transport.buffer.handle if transport.buffer else None)
-        transport.handles = list(filter(None, handles))
+        transport = self._sender.transport
+        transport.join(device)
+        try:
+            for bucket in into_buckets(weights, dtype, self._bucket_bytes):
+                # The trainer's group and the update group take strict turns, since two NCCL
+                # communicators at work at once can deadlock. `on_rank_zero` ends each turn.
+                with gathered(bucket):
+                    transport.fill(partial(self._sender.take, bucket, dtype))
+                if device.type == "cuda":
+                    torch.cuda.synchronize(device)
+                ranks.on_rank_zero(self._sender.send)
+        finally:
+            self._sender.drop_buffer()
+            transport.leave()
 
     def _send_adapter(self, weights: list[Weight], version: int) -> bool:
         """Returns whether some server also needs the base."""
@@ -158,5 +151,4 @@ class WeightSync:
 
     def close(self) -> None:
         self._connection.push_again = self._connection.fleet.catch_up = None
-        self._sender.drop_buffer()
         self._sender.transport.close()

@@ -3,7 +3,7 @@
 import os
 import shutil
 import tempfile
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,11 +11,14 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from rollout.checkpoint.shared_memory import SharedBuffer
+from rollout.checkpoint.shared_memory import SharedBuffer, this_host
 from rollout.client.transaction import FleetTransaction
 from rollout.protocol.weight_commands import BufferHandle
+from rollout.runtime import cuda
+from rollout.runtime.cuda_ipc import gpu_uuid
 from rollout.runtime.loop_thread import LoopThread
 from rollout.runtime.process_groups import gpu_identity
+from trainer_bridge import ranks
 from trainer_bridge.sync.update_group import GROUP_NAME, UpdateGroup
 
 HOST = torch.device("cpu")
@@ -28,7 +31,10 @@ class PackedBucket:
 
 
 class Transport:
-    """A push calls `open`, `send` for each bucket, `finish` before its commit, and `tidy`."""
+    """A push calls `open`, `send` for each bucket, `finish` before its commit, and `tidy`.
+
+    Those run on rank 0. Every rank calls `join` after `open`, `fill` before `send`, and `leave`.
+    """
 
     is_reused = False  # it kept a connection from an earlier push, which may have gone stale
 
@@ -39,9 +45,19 @@ class Transport:
         """Returns the device that buckets must be on."""
         return HOST
 
+    def join(self, model_device: torch.device) -> None:
+        pass
+
     def allocate(self, size: int, device: torch.device) -> Tensor:
         """So many bytes for buckets."""
         return torch.empty(size, dtype=torch.uint8, device=device)
+
+    def fill(self, take: Callable[[], None]) -> None:
+        """Call `take` on the ranks that need a copy of the gathered bucket."""
+        ranks.on_rank_zero(take)
+
+    def leave(self) -> None:
+        pass
 
     def send(self, transaction: FleetTransaction, bucket: PackedBucket) -> None:
         raise NotImplementedError
@@ -62,25 +78,77 @@ class UploadTransport(Transport):
 
 
 class SharedTransport(Transport):
-    """The buffer stays from push to push, since new pages cost more than the copy."""
+    """If each GPU of the servers has a rank of the trainer, that rank fills a buffer on it.
+    Otherwise each host's first rank fills one in host memory.
+    """
 
     def __init__(self, loop: LoopThread) -> None:
         super().__init__(loop)
-        self.buffer: SharedBuffer | None = None
-        self.handles: list[BufferHandle] = []  # of all hosts' buffers
+        self._servers_gpus: list[str] = []  # none if some server is on a CPU
+        self._device: torch.device | None = None  # of this rank's buffer, if it fills one
+        self._buffer: SharedBuffer | None = None
+        self._handles: list[BufferHandle] = []  # of all ranks' buffers
+
+    def open(self, transaction: FleetTransaction, model_device: torch.device) -> torch.device:
+        infos = transaction.servers.values()
+        are_on_gpus = all(info["device"] == "cuda" for info in infos)
+        self._servers_gpus = [gpu for info in infos for gpu in info["gpus"]] if are_on_gpus else []
+        return HOST  # `join` decides
+
+    def join(self, model_device: torch.device) -> None:
+        wanted = ranks.on_rank_zero(lambda: self._servers_gpus)
+        places = ranks.all_gather((this_host(), gpu_uuid(model_device)))
+        uses_gpus, fillers = choose_fillers(places, wanted)
+        self._device = (model_device if uses_gpus else HOST) if ranks.rank() in fillers else None
+        if self._buffer and self._buffer.memory.device != self._device:
+            self._buffer = None
 
     def allocate(self, size: int, device: torch.device) -> Tensor:
-        if self.buffer is None or len(self.buffer.memory) < size:
-            self.buffer = SharedBuffer(size)
-        return self.buffer.memory[:size]
+        assert self._device is not None
+        if self._buffer is None or len(self._buffer.memory) < size:
+            self._buffer = None  # before the larger one takes its memory
+            self._buffer = SharedBuffer(size, self._device)
+        return self._buffer.memory[:size]
+
+    def fill(self, take: Callable[[], None]) -> None:
+        def fill_own() -> BufferHandle | None:
+            if self._device is None:
+                return None
+            take()
+            cuda.fence(self._device)()  # another process reads it next
+            return self._buffer.handle if self._buffer else None
+
+        self._handles = list(filter(None, ranks.on_each(fill_own)))
 
     def send(self, transaction: FleetTransaction, bucket: PackedBucket) -> None:
         shapes = {name: list(tensor.shape) for name, tensor in bucket.tensors.items()}
-        body = {"buffers": self.handles, "dtype": str(bucket.memory.dtype), "shapes": shapes}
+        body = {"buffers": self._handles, "dtype": str(bucket.memory.dtype), "shapes": shapes}
         self._loop.run(transaction.stage(body))
 
+    def leave(self) -> None:
+        """Host memory stays for the next push, since new pages cost more than the copy."""
+        if self._device != HOST:
+            self._buffer = None
+
     def close(self) -> None:
-        self.buffer = None
+        self._buffer = None
+
+
+def choose_fillers(
+    places: list[tuple[str, str | None]], servers_gpus: list[str]
+) -> tuple[bool, set[int]]:
+    """From each rank's (host, GPU): whether buffers are on GPUs, and the ranks that fill one.
+
+    Rank 0 always does, for the checksum. A server's name for a GPU ends with its UUID.
+    """
+    on_gpus = [
+        next((rank for rank, (_, own) in enumerate(places) if own and gpu.endswith(own)), None)
+        for gpu in servers_gpus
+    ]
+    if on_gpus and None not in on_gpus:
+        return True, {0, *filter(None, on_gpus)}
+    hosts = [host for host, _ in places]
+    return False, {hosts.index(host) for host in hosts}
 
 
 class DiskTransport(Transport):
@@ -131,9 +199,9 @@ class BroadcastTransport(Transport):
         self._members = transaction.server_ids
         self.is_reused = self.group is not None
         uses_nccl = _suits_nccl(model_device, transaction.servers.values())
-        ranks = {server: info["num_gpus"] for server, info in transaction.servers.items()}
+        sizes = {server: info["num_gpus"] for server, info in transaction.servers.items()}
         backend = "nccl" if uses_nccl else "gloo"
-        self.group = self.group or UpdateGroup(self._loop, ranks, backend, self._address)
+        self.group = self.group or UpdateGroup(self._loop, sizes, backend, self._address)
         return model_device if uses_nccl else HOST
 
     def send(self, transaction: FleetTransaction, bucket: PackedBucket) -> None:

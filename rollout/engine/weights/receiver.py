@@ -92,7 +92,7 @@ class Receiver:
     def _execute(self, command: WeightCommand) -> Any:
         match command:
             case weight_commands.Stage(transaction, Files() | SharedBucket() as source):
-                for name, tensor in _tensors_of(source):
+                for name, tensor in _tensors_of(source, self._staging.live.device):
                     began = time.thread_time()
                     self._staging.put(transaction, name, tensor)
                     if self._staging.live.device.type == "cpu" and self._is_generating():
@@ -168,8 +168,8 @@ class Receiver:
             raise InvalidInput(refusal)
 
 
-def _tensors_of(source: Files | SharedBucket) -> NamedTensors:
-    return read_files(source.paths) if isinstance(source, Files) else read_shared(source)
+def _tensors_of(source: Files | SharedBucket, device: torch.device) -> NamedTensors:
+    return read_files(source.paths) if isinstance(source, Files) else read_shared(source, device)
 
 
 def _no_group(name: str) -> InvalidInput:

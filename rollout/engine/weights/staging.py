@@ -31,6 +31,7 @@ class Staging:
         self._transaction: int | None = None
         self._received: set[str] = set()  # names as they were sent
         self._staged: dict[str, Tensor] = {}
+        self._staged_digests: dict[str, int] = {}  # those that were known on arrival
         self._buffers: dict[str, Tensor] = {}
         self._is_reserved = True
         self._live_digests: dict[str, int] = {}
@@ -44,6 +45,7 @@ class Staging:
             self._takes_deltas = takes_deltas
             self._received = set()
             self._staged = {}
+            self._staged_digests = {}
             self.reserve(self._is_reserved)
 
     def reserve(self, is_reserved: bool) -> None:
@@ -102,7 +104,12 @@ class Staging:
                 return
             if (buffer := self._buffers.get(parameter)) is None:
                 buffer = mapped_zeros(tuple(tensor.shape), self.live.dtype_of(parameter))
-            if not _is_finite(buffer.copy_(tensor)):
+            values = buffer.copy_(tensor)
+            if tensor.is_cuda and not buffer.is_cuda:  # the GPU reads it many times faster
+                values = tensor.to(buffer.dtype)
+                digest = self._digest_of(parameter, values.__getitem__, len(values))
+                self._staged_digests[parameter] = digest
+            if not _is_finite(values):
                 raise InvalidInput(f"{name!r} has values that are not finite in {buffer.dtype}")
             self._staged[parameter] = buffer
 
@@ -142,7 +149,7 @@ class Staging:
     def digest(self, replaced: dict[str, Tensor]) -> int:
         """What this rank adds to the checksum of the live weights, with some of them `replaced`."""
         digests = (
-            self._digest_of(name, replaced[name].__getitem__, block.shape[0])
+            self._staged_digest(name, replaced[name])
             if name in replaced
             else self._live_digest(name)
             for name, block in self.live.blocks.items()
@@ -168,6 +175,10 @@ class Staging:
         block = self.live.blocks[name]
         pieces = block.row_ranges(rows_at_once)
         return sum(tensor_digest(name, read(rows), top, block.first_column) for rows, top in pieces)
+
+    def _staged_digest(self, name: str, tensor: Tensor) -> int:
+        known = self._staged_digests.get(name)
+        return self._digest_of(name, tensor.__getitem__, len(tensor)) if known is None else known
 
     def _live_digest(self, name: str) -> int:
         if name not in self._live_digests:

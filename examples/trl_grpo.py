@@ -89,6 +89,8 @@ def main():
     parser.add_argument("--steps", type=int, default=100)
     parser.add_argument("--zero-stage", type=int, choices=[1, 2, 3])
     parser.add_argument("--lora", action="store_true")
+    parser.add_argument("--exact", action="store_true", help="the sampler's very log-probabilities")
+    parser.add_argument("--sleep", action="store_true", help="free the servers' memory to train")
     parser.add_argument("--servers", nargs="+", metavar="URL", help="instead of starting one")
     parser.add_argument("--plain-trl", action="store_true", help="sample with TRL's own generate")
     args = parser.parse_args()
@@ -107,6 +109,7 @@ def main():
         lr_scheduler_type="constant",
         bf16=False,
         gradient_checkpointing=False,
+        vllm_enable_sleep_mode=args.sleep,
         logging_steps=1,
         save_strategy="no",
         report_to="none",
@@ -120,7 +123,8 @@ def main():
     if args.plain_trl:
         trainer = trl.GRPOTrainer(model, reward, config, **options)
     else:
-        trainer = GRPOTrainer(model, reward, config, servers=args.servers, **options)
+        options |= {"servers": args.servers, "exact_logprobs": args.exact}
+        trainer = GRPOTrainer(model, reward, config, **options)
     trainer.train()
 
     if trainer.is_world_process_zero():

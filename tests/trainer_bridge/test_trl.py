@@ -8,6 +8,7 @@ import pytest
 import trl
 from datasets import Dataset
 from peft import LoraConfig
+from transformers import set_seed
 from trl.chat_template_utils import qwen3_chat_template
 
 from tests.support.models import encode, scripted, tokenizer
@@ -61,6 +62,34 @@ def test_trl_agrees_with_the_sampler_at_every_step(server, b, tmp_path, changes,
     assert len(figures(trainer, GAP)) == 3 and max(figures(trainer, GAP)) < 1e-3
     assert figures(trainer, "grad_norm")[0] > 0 and server.checksum() != before
     assert all(len(set(map(tuple, step[:4]))) > 1 for step in trainer.seen)
+
+
+@pytest.mark.parametrize("options", [{}, {"peft_config": LoraConfig(target_modules="all-linear")}])
+def test_exact_logprobs_have_no_gap_and_trls_own_gradients(server, b, tmp_path, options):
+    rows = [{"prompt": "1 + " * number + "1 ="} for number in range(8)]  # so that TRL pads them
+    trainers = []
+    for is_exact in (False, True):
+        set_seed(0)
+        settings = config(tmp_path, temperature=0.7, beta=0.1, max_steps=2)
+        own = options | {"exact_logprobs": is_exact}
+        trainers.append(trainer := make(b.path, settings, server.url, rows, **own))
+        trainer.train()
+    plain, exact = trainers
+    assert figures(exact, GAP) == [0, 0] and max(figures(plain, GAP)) > 0
+    for name in ("grad_norm", "entropy"):
+        assert figures(exact, name)[0] == pytest.approx(figures(plain, name)[0], rel=1e-3)
+    assert figures(exact, "kl") == pytest.approx(figures(plain, "kl"), rel=0.05, abs=1e-6)
+    with pytest.raises(ValueError, match="top_p"):
+        make(b.model, config(tmp_path, top_p=0.9), server.url, exact_logprobs=True)
+
+
+def test_sleep_mode_releases_the_servers_while_trl_trains(server, b, tmp_path):
+    trainer = make(b.model, config(tmp_path, vllm_enable_sleep_mode=True), server.url)
+    states = []
+    trainer.model.register_forward_hook(lambda *_: states.append(server.info()["state"]))
+    trainer.train()
+    assert set(states) == {"released"} and server.info()["state"] == "serving"
+    assert max(figures(trainer, GAP)) < 1e-3
 
 
 def test_the_figure_notices_a_push_that_is_left_out(server, b, tmp_path):
@@ -156,7 +185,10 @@ def test_the_example_learns_under_zero_3(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("flags", [[2], [2, "--lora"], [3, "--lora"]], ids=str)
+@pytest.mark.parametrize(
+    "flags", [[2], [2, "--lora"], [3, "--lora"], [3, "--exact", "--sleep"]], ids=str
+)
 def test_other_stages_and_lora_on_two_ranks(tmp_path, flags):
     lines = example(tmp_path, "--steps", 4, "--zero-stage", *flags)
     assert len(lines) == 4 and all(line["grad_norm"] > 0 for line in lines)
+    assert "--exact" not in flags or not any(line[GAP] for line in lines)

@@ -106,17 +106,23 @@ class Policy:
         self, batch: Batch, temperature: float | None = None, *, entropy: bool = False
     ) -> PolicyOutput:
         """`temperature` is the stream's by default. `torch.no_grad()` skips torch's pass."""
+        if any(group.images for group in batch.groups):
+            raise InvalidInput("Policy does not support images")
         origin = batch._origin
         if temperature is None:
             temperature = origin.temperature if origin else 1.0
+        return self._score(batch.input_ids, batch.loss_mask, origin, temperature, entropy)
+
+    def _score(
+        self, ids: Tensor, mask: Tensor, origin: Origin | None, temperature: float, entropy: bool
+    ) -> PolicyOutput:
+        """`ids` and `mask` are [rows, width], padded on the right."""
         if not 0 <= temperature <= 1e9:
             raise InvalidInput(f"temperature must be from 0 to 1e9, not {temperature}")
         temperature = 1.0 if temperature < GREEDY_BELOW else temperature
-        if any(group.images for group in batch.groups):
-            raise InvalidInput("Policy does not support images")
         weights = list_weights(self._model, None)
         device = weights[0].base.device
-        ids, mask = batch.input_ids.to(device), batch.loss_mask.to(device)
+        ids, mask = ids.to(device), mask.to(device)
         if mask[:, 0].any():
             raise InvalidInput("a row's first token cannot be trained: nothing predicts it")
         # A row is needed up to the token before its last trained one.

@@ -18,11 +18,18 @@ from trainer_bridge.stream.group import Group
 from trainer_bridge.stream.parts import as_many, within_budget
 
 
+def deciding_bits(info: dict[str, Any]) -> dict[str, Any]:
+    """The keys of a `/server_info` that decide the bits of its log-probabilities."""
+    keys = ["device", "kernels", "dtype", "kv_cache_dtype", "tp_size"]
+    keys += ["enable_deterministic_inference", "json_model_override_args"]
+    return {key: info[key] for key in keys}
+
+
 @dataclass(frozen=True)
 class Origin:
     """How a batch was sampled, as far as that decides the bits of its log-probabilities."""
 
-    servers: list[dict[str, Any]]  # some keys of each one's `/server_info`
+    servers: list[dict[str, Any]]  # the `deciding_bits` of each
     temperature: float
     is_adjusted: bool  # the values are taken after penalties, a bias or a mask
     has_adapter: bool

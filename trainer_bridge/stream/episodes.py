@@ -27,14 +27,11 @@ from trainer_bridge.agents.conversation import Conversation, OutOfTokens
 from trainer_bridge.agents.gateway import Gateway
 from trainer_bridge.agents.recorder import AgentRules, Recorder
 from trainer_bridge.agents.timed import TimedConversation
+from trainer_bridge.stream.batch import deciding_bits
 from trainer_bridge.stream.group import Group
 from trainer_bridge.stream.rows import DrawnRow
 
 ROWS_TOKENISED_AT_ONCE = 32
-_DECIDING_BITS = (
-    *("device", "kernels", "dtype", "kv_cache_dtype", "tp_size"),
-    *("enable_deterministic_inference", "json_model_override_args"),
-)
 
 Episode = Callable[[Conversation, Row], Any]  # a coroutine function, or a blocking one
 
@@ -108,7 +105,7 @@ class Episodes:
         """Learn the servers' limits."""
         infos = await self._sampler.fleet.infos()
         await self._sampler.fleet.model_info()  # now, so that no episode's clock runs meanwhile
-        self.servers = [{key: info[key] for key in _DECIDING_BITS} for info in infos]
+        self.servers = list(map(deciding_bits, infos))
         self._token_limit = min(info["token_limit"] for info in infos)
         self.tokenizer = tokenizer_named_in(infos[0])
         self._vocab_size = infos[0]["vocab_size"]

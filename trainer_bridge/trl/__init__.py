@@ -6,12 +6,18 @@ with `use_vllm` off, and afterwards we turn it on and put in an object of our ow
 """
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from rollout.errors import missing_extra
+from trainer_bridge.policy.policy import Policy
+from trainer_bridge.trl.exact import completion_values
 from trainer_bridge.trl.generation import TrlGeneration
-from trainer_bridge.trl.settings import check_config
+from trainer_bridge.trl.settings import check_config, check_exact
 
 try:
     import trl
@@ -39,6 +45,7 @@ def _sampling_from_rollout(base: type) -> Any:
     class Trainer(base):
         """Takes the arguments of TRL's trainer of this name, and `servers`: their URLs. Without
         those it starts a server for each `train` or `evaluate`, and ends it afterwards.
+        With `exact_logprobs`, its log-probabilities come from `Policy`.
         """
 
         def __init__(
@@ -48,6 +55,7 @@ def _sampling_from_rollout(base: type) -> Any:
             args: Any = None,
             *others: Any,
             servers: str | Sequence[str] | None = None,
+            exact_logprobs: bool = False,
             **options: Any,
         ) -> None:
             if args is not None:
@@ -56,8 +64,33 @@ def _sampling_from_rollout(base: type) -> Any:
                 super().__init__(model, reward_funcs, args, *others, **options)
             self.use_vllm = True
             self.vllm_mode = "server"  # in which every rank takes part in every `generate`
-            self.vllm_generation = TrlGeneration(self, servers)
+            self.vllm_generation = TrlGeneration(self, servers, exact_logprobs)
             self._last_loaded_step = -1
+            if exact_logprobs:
+                check_exact(self.args, self.aux_loss_enabled)
+                # By the model as TRL passes it, which may be wrapped or the reference.
+                self._policy_of = functools.cache(Policy)
+                self._policy_of(self.model)  # it refuses what it cannot run
+                self._get_per_token_logps_and_entropies = self._exact_values
+
+        def _exact_values(
+            self,
+            model: Any,
+            input_ids: Tensor,
+            attention_mask: Tensor,
+            logits_to_keep: int,
+            batch_size: int | None = None,
+            compute_entropy: bool = False,
+            **_: Any,  # for images, kept sets and the routers' loss, which have been refused
+        ) -> tuple[Tensor, Tensor | None, None]:
+            policy, origin = self._policy_of(model), self.vllm_generation.origin
+            size = batch_size or len(input_ids)
+            parts = [
+                completion_values(policy, origin, ids, mask, logits_to_keep, compute_entropy)
+                for ids, mask in zip(input_ids.split(size), attention_mask.split(size), strict=True)
+            ]
+            logprobs, entropies = zip(*parts, strict=True)
+            return torch.cat(logprobs), torch.cat(entropies) if compute_entropy else None, None
 
         @contextlib.contextmanager
         def _connected(self) -> Iterator[None]:

@@ -15,8 +15,9 @@ from rollout.protocol.sampling import derive_seed
 from rollout.runtime.tasks import gather_or_cancel
 from trainer_bridge import ranks
 from trainer_bridge.fleets.local_fleet import LocalFleet
+from trainer_bridge.stream.batch import Origin, deciding_bits
 from trainer_bridge.sync.parameters import list_weights
-from trainer_bridge.sync.sync import WeightSync
+from trainer_bridge.sync.sync import TransportName, WeightSync
 from trainer_bridge.trl import settings
 
 _EVALUATION = -1  # stands for the step in the seeds, so that evaluations can be compared
@@ -27,33 +28,37 @@ Completion = tuple[list[int], list[float], list[list[int]] | None]  # ids, log-p
 class TrlGeneration:
     """Every method is collective."""
 
-    def __init__(self, trainer: Any, servers: str | Sequence[str] | None) -> None:
+    def __init__(self, trainer: Any, servers: str | Sequence[str] | None, is_exact: bool) -> None:
         if trainer.is_fsdp_enabled:
             raise InvalidInput("fsdp is not supported: weights are gathered only from DeepSpeed")
         self._dtype = list_weights(trainer.model, None)[0].base.dtype  # it refuses quantized ones
         self._trainer = trainer
         self._servers = servers
+        self._is_exact = is_exact
         params = settings.sampling_params(trainer.args)
         stops = {*(params.stop_token_ids or ()), *trainer.eos_token_ids} - {None}
         self._params = replace(params, stop_token_ids=sorted(stops))
         self._reports_kept = settings.corrects(trainer.args) and settings.needs_kept_sets(params)
         self._open = contextlib.ExitStack()
-        self._sessions = 0
+        self._asleep = contextlib.ExitStack()  # holds the servers released, between two `generate`s
+        self._is_in_session = False
         self._sync: WeightSync | None = None
         self._calls: dict[int, int] = {}  # of `generate` in this step, and in this evaluation
 
     @contextlib.contextmanager
     def session(self) -> Iterator[bool]:
         """The outermost one ends the connection, and the server if it is ours."""
-        self._sessions += 1
+        if self._is_in_session:
+            yield False
+            return
+        self._is_in_session = True
         try:
-            yield self._sessions == 1
+            with self._open, self._asleep:
+                yield True
         finally:
-            self._sessions -= 1
-            if not self._sessions:
-                self._sync = None
-                self._calls.clear()
-                self._open.close()
+            self._is_in_session = False
+            self._sync = None
+            self._calls.clear()
 
     def begin_evaluation(self) -> None:
         self._calls.pop(_EVALUATION, None)
@@ -65,7 +70,9 @@ class TrlGeneration:
             part.save_pretrained(folder)
         gpus = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if config.device.type == "cuda" else 1
         count = max(gpus // config.vllm_tensor_parallel_size, 1)
-        fleet = LocalFleet(count, folder, settings.server_flags(config, self._dtype))
+        fleet = LocalFleet(
+            count, folder, settings.server_flags(config, self._dtype, self._is_exact)
+        )
         return self._open.enter_context(fleet).urls
 
     def sync_weights(self) -> None:
@@ -76,8 +83,15 @@ class TrlGeneration:
         urls = self._start_servers() if self._servers is None else self._servers
         client = RolloutClient(urls, timeout=trainer.args.vllm_server_timeout)
         self._client = self._open.enter_context(client)
-        self._sync = WeightSync(client, trainer.model, version=trainer.state.global_step)
+        transport: TransportName = "shared" if self._servers is None else "distributed"
+        self._sync = WeightSync(client, trainer.model, transport, version=trainer.state.global_step)
         self._open.callback(self._sync.close)
+        connection = connection_of(client)
+        infos = ranks.on_rank_zero(lambda: connection.loop.run(connection.fleet.infos()))
+        is_adjusted = bool(self._params.penalises or self._params.logit_bias)
+        self.origin = Origin(
+            list(map(deciding_bits, infos)), trainer.temperature, is_adjusted, False
+        )
 
     def generate(
         self,
@@ -95,11 +109,14 @@ class TrlGeneration:
         everyone = [list(prompt) for own, _ in gathered for prompt in own]
         seed = self._next_seed()
         connection = connection_of(self._client)
+        self._asleep.close()
         with profiler or contextlib.nullcontext():
             if ranks.on_rank_zero(lambda: connection.loop.run(self._has_lost_its_servers())):
                 assert connection.push_again is not None
                 connection.push_again()
             made = ranks.on_rank_zero(lambda: connection.loop.run(self._complete(everyone, seed)))
+        if self._trainer.args.vllm_enable_sleep_mode:
+            self._asleep.enter_context(self._client.released())
         start = sum(len(own) for own, _ in gathered[: ranks.rank()])
         own = made[start : start + len(prompts)]
         ids = [each for each, _, _ in own]

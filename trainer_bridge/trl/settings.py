@@ -20,7 +20,6 @@ _REFUSED = {
     "use_transformers_paged": "rollout does the sampling",
     "cache_implementation": "rollout does the sampling",
     "vllm_model_impl": "rollout chooses the model's implementation",
-    "vllm_enable_sleep_mode": "the servers keep their memory",
     **dict.fromkeys(
         ("vllm_server_base_url", "vllm_server_host", "vllm_server_port"),
         "give the trainer `servers=[URL]`",
@@ -89,7 +88,17 @@ def check_config(config: Any, has_servers: bool) -> None:
         raise InvalidInput("vespo needs vllm_importance_sampling_mode token_truncate or token_mask")
 
 
-def server_flags(config: Any, weights: torch.dtype) -> list[str]:
+def check_exact(config: Any, has_router_loss: bool) -> None:
+    """Refuse what `Policy` does not compute."""
+    if corrects(config) and needs_kept_sets(sampling_params(config)):
+        raise InvalidInput("exact_logprobs does not support top_p, top_k, min_p or a grammar")
+    if has_router_loss:
+        raise InvalidInput("exact_logprobs needs router_aux_loss_coef=0")
+    if getattr(config, "cast_lm_head_to_fp32", False):
+        raise InvalidInput("exact_logprobs has float32 logits already: unset cast_lm_head_to_fp32")
+
+
+def server_flags(config: Any, weights: torch.dtype, is_exact: bool) -> list[str]:
     """Our own server starts on dummy weights, which the first push replaces."""
     dtype = "bfloat16" if config.bf16 else "float16" if config.fp16 else str(weights)
     flags = [
@@ -105,4 +114,5 @@ def server_flags(config: Any, weights: torch.dtype) -> list[str]:
     # TRL's fraction is the sampler's own. Ours counts all that is on the GPU.
     free, total = torch.cuda.mem_get_info(config.device)
     fraction = min(1 - free / total + config.vllm_gpu_memory_utilization, 0.95)
-    return [*flags, f"--mem-fraction-static={fraction:.3f}", "--weight-staging=host"]
+    flags += ["--enable-deterministic-inference"] if is_exact else []
+    return [*flags, f"--mem-fraction-static={fraction:.3f}"]

@@ -13,6 +13,7 @@ from rollout.frontend.requests import LiveRequest
 from rollout.protocol.generation import Chat, Embeddings, GenerateCall, PromptCall
 from rollout.protocol.messages import AdapterRef, ExpandedPrompt, Grammar, Logprobs, Request
 from rollout.protocol.sampling import SamplingParams, as_list, seeds_for
+from rollout.protocol.validation import ContextFull
 from rollout.text.parsers import END_THINK, opens_reasoning
 from rollout.text.stop_patterns import check_stop_patterns
 
@@ -24,7 +25,9 @@ def _naming_the_prompt(call: GenerateCall, index: int) -> Iterator[None]:
     try:
         yield
     except InvalidInput as error:
-        raise InvalidInput(f"{error} (prompt {index})" if call.is_batch else str(error)) from None
+        if not call.is_batch:
+            raise
+        raise InvalidInput(f"{error} (prompt {index})") from None
 
 
 def _fits_msgpack(value: object, depth: int = 32) -> bool:
@@ -178,14 +181,17 @@ class RequestBuilder:
         limit = f"{self._limit_name}, {self.limit}"
         room = self.limit - len(prompt)
         if room < 1:
-            raise InvalidInput(f"input_ids: the prompt's {len(prompt)} tokens reach {limit}")
+            message = f"input_ids: the prompt's {len(prompt)} tokens reach {limit}"
+            raise ContextFull(len(prompt), self.limit - 1, self._limit_name, message)
         most = room if params.max_new_tokens is None else params.max_new_tokens
         most = min(most, room) if self._truncates else most
         if most > room:
-            raise InvalidInput(
+            message = (
                 f"sampling_params.max_new_tokens: {most} and the prompt's {len(prompt)} tokens "
                 f"exceed {limit}"
             )
+            cause = f"{self._limit_name}; {most} of the tokens are for the reply"
+            raise ContextFull(len(prompt) + most, self.limit, cause, message)
         if params.min_new_tokens > most + resumed:
             raise InvalidInput(f"sampling_params.min_new_tokens is above max_new_tokens, {most}")
         return most

@@ -44,3 +44,17 @@ def refuse_fields(fields: dict[str, Any], names: tuple[str, ...]) -> None:
 def without_nulls(fields: dict[str, Any], keep: tuple[str, ...] = ()) -> dict[str, Any]:
     """Clients send null for a field's default."""
     return {name: value for name, value in fields.items() if value is not None or name in keep}
+
+
+class ContextFull(InvalidInput):
+    """Agents know this error by its code or its words, and shorten their history."""
+
+    def __init__(self, tokens: int, most: int, cause: str, message: str | None = None) -> None:
+        self.as_agents_know_it = (
+            f"prompt is too long: {tokens} tokens > {most} maximum. "
+            f"This model's maximum context length is {most} tokens ({cause})"
+        )
+        super().__init__(message or self.as_agents_know_it)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return InvalidInput, self.args  # for errors that a worker process hands back

@@ -20,6 +20,7 @@ from tests.support.server import Server, wait_until
 from tests.trainer_bridge.test_stream import trainer_logprobs
 from tests.trainer_bridge.test_sync import nudge
 from trainer_bridge import Policy, RolloutStream, RunLog, WeightSync, ranks
+from trainer_bridge.agents import stalls
 from trainer_bridge.agents.history import History, Turn
 from trainer_bridge.stream.batch import build_batch, groups_for_rank
 
@@ -343,6 +344,16 @@ def test_a_timeout_ends_a_blocking_agent_with_what_it_has(train):
 
     batch = train(episode, lambda *_: 0, n=1, episode_timeout=1)
     assert batch.finish_reasons[-1] == "timeout" and set(batch.episode_ids.tolist()) == {0}
+
+
+def test_an_async_episode_that_blocks_is_pointed_out(train, monkeypatch, caplog):
+    async def blocking_episode(conversation, row):
+        await chat(conversation, [user("Hi")])
+        return float(bool(wait_until(lambda: "in blocking_episode" in caplog.text)))
+
+    monkeypatch.setattr(stalls, "STALL_SECONDS", 1)
+    assert train(blocking_episode, n=1).rewards.tolist() == [1]
+    assert "make it a plain function" in caplog.text
 
 
 def test_a_reply_that_was_cut_off_goes_on_from_its_ids(train):

@@ -20,6 +20,7 @@ from rollout.dialects.chat.dialect import Dialect, Fields
 from rollout.dialects.chat.responses import Responses
 from rollout.errors import InvalidInput, RolloutError
 from trainer_bridge.agents.recorder import Recorder
+from trainer_bridge.agents.stalls import warn_of_stalls
 
 _COUNT, _MODELS = "v1/messages/count_tokens", "v1/models"
 _DIALECTS: dict[str, type[Dialect]] = {
@@ -75,6 +76,9 @@ class Gateway:
         self._addresses: dict[str, _OpenAddress] = {}
         self._opening = threading.Lock()  # blocking episodes ask from their own threads
         self._listener: socket.socket | None = None
+        self._closed = threading.Event()
+        watched = self._loop, threading.get_ident(), self._closed
+        self._watcher = threading.Thread(target=warn_of_stalls, args=watched, daemon=True)
         with contextlib.suppress(ValueError):
             host = "" if ipaddress.ip_address(self._host).is_unspecified else host
         if host == "":
@@ -89,6 +93,7 @@ class Gateway:
                 self._server = wire.HttpServer(self._handle)
                 serving = self._server.serve([self._listener])
                 self._serving = asyncio.run_coroutine_threadsafe(serving, self._loop)
+                self._watcher.start()
         host = f"[{self._host}]" if ":" in self._host else self._host
         return f"http://{host}:{self._listener.getsockname()[1]}/{secret}"
 
@@ -126,6 +131,7 @@ class Gateway:
         await response(scope, receive, send)
 
     async def close(self) -> None:
+        self._closed.set()
         if self._listener and not self._serving.done():
             self._server.should_exit = True
             await asyncio.wrap_future(self._serving)

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from rollout.client.sampling import FleetSampler
 from rollout.data.prompts import Messages, as_messages
-from rollout.dialects.chat.dialect import ContextFull, Dialect, Fields, Usage
+from rollout.dialects.chat.dialect import Dialect, Fields, Usage
 from rollout.dialects.chat.reading import ChatStyle, Delta, as_message, prepare_reading
 from rollout.dialects.chat.responses import Responses
 from rollout.dialects.openai.chat import ChatBody, requested_sampling
@@ -22,7 +22,7 @@ from rollout.dialects.openai.prompt import ChatPrompt
 from rollout.errors import InvalidInput, RolloutError, name_some
 from rollout.protocol.generation import Chat
 from rollout.protocol.sampling import SamplingParams, as_list, checked_params, derive_seed
-from rollout.protocol.validation import convert, refuse_fields
+from rollout.protocol.validation import ContextFull, convert, refuse_fields
 from trainer_bridge.agents.clock import EpisodeClock, once_a_server_is_current
 from trainer_bridge.agents.conversation import overlap
 from trainer_bridge.agents.history import History, Match, Turn, text_of

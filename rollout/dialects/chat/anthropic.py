@@ -14,6 +14,7 @@ from rollout.dialects.chat.dialect import (
     given,
     read_own_body,
     unsupported_kind,
+    words_of,
 )
 from rollout.dialects.chat.reading import call_entry
 from rollout.errors import RolloutError
@@ -163,7 +164,7 @@ class AnthropicMessages(BlockDialect):
     def error(error: RolloutError) -> Fields:
         usual = "api_error" if error.status >= 500 else "invalid_request_error"
         kind = _ERROR_TYPES.get(error.status, usual)
-        return {"type": "error", "error": {"type": kind, "message": str(error)}}
+        return {"type": "error", "error": {"type": kind, "message": words_of(error)}}
 
     def _stop(self) -> Fields:
         stop = self._usage.stop if self._usage and self._finish == "stop" else None

@@ -12,21 +12,11 @@ from rollout.dialects.chat.reading import Delta
 from rollout.dialects.openai.chat import ChatBody
 from rollout.errors import InvalidInput, RolloutError
 from rollout.protocol.sampling import SamplingParams
-from rollout.protocol.validation import convert, refuse_fields
+from rollout.protocol.validation import ContextFull, convert, refuse_fields
 from rollout.text.parsers.calls import ToolCall
 
 Fields = dict[str, Any]
 Body = TypeVar("Body", bound=Struct)
-
-
-class ContextFull(InvalidInput):
-    """Clients know this error by its code or its words, and agents act on it."""
-
-    def __init__(self, tokens: int, most: int, cause: str) -> None:
-        super().__init__(
-            f"prompt is too long: {tokens} tokens > {most} maximum. "
-            f"This model's maximum context length is {most} tokens ({cause})"
-        )
 
 
 @dataclass(frozen=True)
@@ -35,6 +25,10 @@ class Usage:
     output: int
     cached: int
     stop: str | None = None  # the stop string that ended the output
+
+
+def words_of(error: RolloutError) -> str:
+    return error.as_agents_know_it if isinstance(error, ContextFull) else str(error)
 
 
 class Dialect(ABC):
@@ -62,7 +56,7 @@ class Dialect(ABC):
         """OpenAI's form."""
         kind = "server_error" if error.status >= 500 else "invalid_request_error"
         code = "context_length_exceeded" if isinstance(error, ContextFull) else None
-        return {"error": {"message": str(error), "type": kind, "param": None, "code": code}}
+        return {"error": {"message": words_of(error), "type": kind, "param": None, "code": code}}
 
 
 @dataclass

@@ -67,5 +67,10 @@ def test_calls_stops_keys_and_errors(a):
             anthropic_on(keyed).messages.create(**asked)
         with pytest.raises(anthropic.BadRequestError, match="bash_20250124"):
             messages.create(**asked, tools=[{"type": "bash_20250124", "name": "bash"}])
+        with pytest.raises(anthropic.BadRequestError, match=r"prompt is too long: \d+ tokens > "):
+            messages.create(**asked | {"max_tokens": 10**6}, timeout=60)
+        with pytest.raises(openai.BadRequestError, match="maximum context length") as refusal:
+            client.responses.create(model="any", input="Hi", max_output_tokens=10**6)
+        assert refusal.value.code == "context_length_exceeded"
         with pytest.raises(openai.BadRequestError, match="previous_response_id"):
             client.responses.create(model="any", input="Hi", previous_response_id="resp_1")

@@ -19,6 +19,7 @@ from rollout.kernels.triton.launch import ceil_div, launch, wait_for_inputs
 from rollout.kernels.triton.tiles import ProductTiling
 
 SPAN_UNIT = 128  # spans begin at multiples of this
+_SILU = tl.constexpr("silu")  # Triton 3.6 takes no plain string as a default
 
 
 @triton.jit
@@ -71,7 +72,7 @@ def store_tile(
     tile: tl.tensor,
     rows: tl.tensor,
     GATED: tl.constexpr,
-    KIND: tl.constexpr = "silu",
+    KIND: tl.constexpr = _SILU,
     ALPHA: tl.constexpr = 0.0,
     LIMIT: tl.constexpr = 0.0,
 ) -> None:

@@ -52,14 +52,17 @@ class Failures:
             await asyncio.sleep(min(FIRST_RETRY_SECONDS * 2**retry, LONGEST_RETRY_SECONDS))
         return await attempt()
 
-    def note_start(self) -> None:
+    def note_start(self) -> int:
+        """Returns the group's number."""
         self._started += 1
+        return self._started
 
-    def drop(self, error: GroupFailed) -> None:
+    def drop(self, error: GroupFailed, number: int | None = None) -> None:
         """Count a group as dropped, or raise if none may be."""
         if not self.drops:
             raise error
-        while self._dropped_at and self._dropped_at[0] <= self._started - MOST_GROUPS:
+        number = number or self._started
+        while self._dropped_at and self._dropped_at[0] <= number - MOST_GROUPS:
             self._dropped_at.popleft()
         groups = min(max(self._started, FEWEST_GROUPS), MOST_GROUPS)
         if len(self._dropped_at) + 1 > self._share * groups:
@@ -67,5 +70,5 @@ class Failures:
                 f"{len(self._dropped_at) + 1} of the last {min(self._started, groups)} groups "
                 f"failed, which is above max_error_share ({self._share:g}). The last: {error}"
             ) from error
-        self._dropped_at.append(self._started)
+        self._dropped_at.append(number)
         log.warning("dropping a group: %s", printable(str(error), keep=""))

@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 from rollout.data.answers import marked_answer
@@ -25,15 +26,26 @@ ANSWER_KEYS = ("answer", "reward_model.ground_truth")  # the second is verl's
 
 @dataclass(frozen=True)
 class GroupReward:
-    function: Callable[[list[Sample], Row], Any]
+    function: Any
 
-    def __call__(self, samples: list[Sample], row: Row) -> Any:
-        return self.function(samples, row)
+    def __call__(self, *args: Any, **options: Any) -> Any:
+        return self.function(*args, **options)
+
+    def __get__(self, instance: object, owner: type) -> "GroupReward":
+        """As a method, it is bound like the function."""
+        bind = getattr(self.function, "__get__", None)
+        return GroupReward(bind(instance, owner)) if bind else self
 
 
-def group_reward(function: Callable[[list[Sample], Row], Any]) -> Reward:
+def group_reward(function: Callable[..., Any]) -> Reward:
     """Mark a reward that takes all samples of a prompt, and returns a value for each."""
     return GroupReward(function)
+
+
+def is_group_reward(function: Any) -> bool:
+    if isinstance(function, partial):
+        return is_group_reward(function.func)
+    return isinstance(function, GroupReward) or isinstance(function.__call__, GroupReward)
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from rollout.data.failures import Failures, GroupFailed
 from rollout.data.prompts import Row, without_surrogates
 from rollout.data.reward_runners import Runners
 from rollout.data.reward_worker import RewardFailed
-from rollout.data.rewards import AnswerReward, GroupReward, Rewards, find_reward
+from rollout.data.rewards import AnswerReward, Rewards, find_reward, is_group_reward
 from rollout.data.sample import Sample
 from rollout.errors import InvalidInput, name_some
 from rollout.runtime.tasks import gather_or_cancel
@@ -129,11 +129,15 @@ class Scorer:
         self._failures = failures or Failures()
         self._runners = Runners(self._functions, timeout, processes)
         self._timeout = timeout
-        self._of_groups = [n for n, f in self._functions.items() if isinstance(f, GroupReward)]
+        self._of_groups = [n for n, f in self._functions.items() if is_group_reward(f)]
 
     @property
     def needs_whole_groups(self) -> bool:
         return bool(self._of_groups)
+
+    @property
+    def has_parts(self) -> bool:
+        return ONLY not in self._functions
 
     def check_row(self, row: Row) -> None:
         """Raises `InvalidInput` for a row on which a built-in reward could not score."""

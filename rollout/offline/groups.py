@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from msgspec.structs import replace
@@ -20,6 +20,8 @@ from rollout.runtime.tasks import gather_or_cancel
 class PlannedGroup:
     places: Sequence[int]  # of its samples, in the output
     make: Callable[[int], Awaitable[StoredSample]]  # the sample at one of those, without a score
+    # An episode's earlier lines take the score of its last: from their places to that one.
+    followers: dict[int, int] = field(default_factory=dict)
 
 
 class GroupWriter:
@@ -39,18 +41,18 @@ class GroupWriter:
         try:
             async with asyncio.TaskGroup() as tasks:
                 for group in groups:
+                    number = self._failures.note_start()  # those that are done count as successes
                     if missing := [place for place in group.places if not self._output.has(place)]:
                         await self._groups.acquire()
-                        self._failures.note_start()
-                        tasks.create_task(self._write_or_drop(group, missing))
+                        tasks.create_task(self._write_or_drop(number, group, missing))
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None
 
-    async def _write_or_drop(self, group: PlannedGroup, missing: list[int]) -> None:
+    async def _write_or_drop(self, number: int, group: PlannedGroup, missing: list[int]) -> None:
         try:
             await self._write_group(group, missing)
         except GroupFailed as error:
-            self._failures.drop(error)
+            self._failures.drop(error, number)
             self.dropped += 1
         finally:
             self._groups.release()
@@ -58,25 +60,28 @@ class GroupWriter:
     async def _write_group(self, group: PlannedGroup, missing: list[int]) -> None:
         # A sample is written at once, unless its siblings can still change its fate. New siblings
         # change a group reward, so the stored ones are scored again, and are written first.
-        is_held = self._ranks or self._failures.drops
-        places = [*filter(self._output.has, group.places), *missing] if self._ranks else missing
+        is_joint = self._ranks or bool(group.followers)
+        is_held = is_joint or self._failures.drops
+        places = [*filter(self._output.has, group.places), *missing] if is_joint else missing
 
         async def one(place: int) -> tuple[StoredSample, PartScores]:
             async with self._slots:
                 stored = await self._sample(group, place)
-                parts = await self._parts(stored)
+                parts = {} if place in group.followers else await self._parts(stored)
             if not is_held:
                 self._write(place, self._scored(stored, parts))
             return stored, parts
 
         ended = dict(zip(places, await gather_or_cancel(map(one, places)), strict=True))
         if self._scorer and self._ranks:
-            in_order = [ended[place] for place in group.places]
+            in_order = [ended[place] for place in group.places if place not in group.followers]
             first = in_order[0][0]
             samples = [stored.as_sample() for stored, _ in in_order]
             shared = await self._scorer.score_group(samples, first.data, f"row {first.index}")
             for (_, parts), more in zip(in_order, shared, strict=True):
                 parts.update(more)
+        for place, last in group.followers.items():
+            ended[place][1].update(ended[last][1])
         if is_held:
             for place, stored in [(place, self._scored(*ended[place])) for place in places]:
                 self._write(place, stored)
@@ -94,7 +99,11 @@ class GroupWriter:
             return stored
         score = self._scorer.total(parts, stored.where)
         return replace(
-            stored, reward=score.reward, reward_parts=score.parts, reward_figures=score.figures
+            stored,
+            reward=score.reward,
+            episode_reward=None if stored.episode is None else score.reward,
+            reward_parts=score.parts,
+            reward_figures=score.figures,
         )
 
     def _write(self, place: int, stored: StoredSample) -> None:

@@ -75,7 +75,11 @@ class OutputFile:
         )
 
     def resume(
-        self, run: dict[str, Any], places: int, place_of: Callable[[StoredSample], int | None]
+        self,
+        run: dict[str, Any],
+        places: int,
+        place_of: Callable[[StoredSample], int | None],
+        still_holds: Callable[[int, StoredSample], bool] = lambda place, stored: True,
     ) -> int:
         """Take up what an earlier start of this run wrote, and return how many samples that is."""
         self._run = run = msgspec.json.decode(msgspec.json.encode(run))
@@ -92,7 +96,7 @@ class OutputFile:
                 self._check_run(stored.run)
                 if (place := place_of(stored)) is None:
                     raise self._not_from_this_run(number)
-                self._offsets[place] = start
+                self._offsets[place] = start if still_holds(place, stored) else _MISSING
         if torn_at is not None:
             self._file.truncate(torn_at)
         return places - self._offsets.count(_MISSING)

@@ -2,15 +2,20 @@
 
 import hashlib
 import itertools
+import logging
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import IO, Any
+
+from msgspec.structs import replace
 
 from rollout.data.sample import StoredSample
 from rollout.data.scoring import Scorer
 from rollout.errors import InvalidInput, name_some
 from rollout.offline.groups import PlannedGroup
 from rollout.offline.output import sample_at, scan
+
+log = logging.getLogger(__name__)
 
 _REWARD_KEYS = ("reward", "reward_weights", "answer_key")
 _DIGEST_KEYS = ("weights", "model", "input", "samples")
@@ -20,6 +25,11 @@ def _key(stored: StoredSample) -> tuple[int, int, int]:
     return stored.index, stored.sample, stored.sampling_seed
 
 
+def _unscored(stored: StoredSample) -> StoredSample:
+    empty: dict[str, Any] = {"reward_parts": {}, "reward_figures": {}, "run": {}}
+    return replace(stored, reward=None, episode_reward=None, **empty)
+
+
 class SampleFile:
     def __init__(self, file: IO[bytes], scorer: Scorer, skips_invalid: bool) -> None:
         self._file = file
@@ -27,6 +37,7 @@ class SampleFile:
         self._digest = hashlib.sha256()
         problems: dict[int, str] = {}  # by line
         lines: dict[tuple[int, int, int], int] = {}  # their starts; the last of a sample counts
+        self._episodes: dict[int, int] = {}  # by the start of a line that names one
         for number, start, text, stored in scan(file):
             self._digest.update(text)
             try:
@@ -40,6 +51,8 @@ class SampleFile:
                 continue
             self._run = stored.run
             lines[_key(stored)] = start
+            if stored.episode is not None:
+                self._episodes[start] = stored.episode
         if not lines or (problems and not skips_invalid):
             named = name_some([f"line {number}: {why}" for number, why in problems.items()])
             hint = ": fix them, or pass --skip-invalid" if lines else ""
@@ -59,8 +72,12 @@ class SampleFile:
         self._places = {key: place for place, key in enumerate(itertools.chain(*in_order))}
         self._starts = [lines[key] for key in self._places]
         self.group_of = [group for group, size in enumerate(self._sizes) for _ in range(size)]
-        if scorer.needs_whole_groups and min(self._sizes) < self._run.get("n", 0):
-            raise InvalidInput(f"a group reward needs whole groups: finish the run of {file.name}")
+        if short := sum(size < self._run.get("n", 0) for size in self._sizes):
+            if scorer.needs_whole_groups:
+                raise InvalidInput(
+                    f"a group reward needs whole groups: finish the run of {file.name}"
+                )
+            log.warning("%d groups of %s lack samples: its run is unfinished", short, file.name)
 
     def __len__(self) -> int:
         return len(self._starts)
@@ -74,9 +91,18 @@ class SampleFile:
     def place_of(self, stored: StoredSample) -> int | None:
         return self._places.get(_key(stored))
 
+    def is_scored_by(self, place: int, scored: StoredSample) -> bool:
+        """Not if the input has been edited since, to mend an answer for instance."""
+        return _unscored(scored) == _unscored(sample_at(self._file, self._starts[place]))
+
     async def _read(self, place: int) -> StoredSample:
         return sample_at(self._file, self._starts[place])
 
     def groups(self) -> Iterator[PlannedGroup]:
         for start, end in itertools.pairwise(itertools.accumulate(self._sizes, initial=0)):
-            yield PlannedGroup(range(start, end), self._read)
+            named = [
+                (place, self._episodes.get(self._starts[place])) for place in range(start, end)
+            ]
+            lasts = {episode: place for place, episode in named if episode is not None}
+            followers = {p: lasts[e] for p, e in named if e is not None and p != lasts[e]}
+            yield PlannedGroup(range(start, end), self._read, followers)

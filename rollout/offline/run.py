@@ -94,9 +94,11 @@ def _scorer(options: RunOptions, failures: Failures) -> Scorer | None:
     return Scorer(rewards, *limits, options.weights(), failures, options.answer_key)
 
 
-def _summary(output: OutputFile, group_of: Callable[[int], int]) -> dict[str, float]:
+def _summary(output: OutputFile, group_of: Callable[[int], int], n: int = 1) -> dict[str, float]:
+    """Of the groups that have `n` samples. One that was dropped from a larger run has fewer."""
     groups = itertools.groupby(output.finish(), lambda placed: group_of(placed[0]))
-    return summarise([stored for _, stored in group] for _, group in groups)
+    samples = ([stored for _, stored in group] for _, group in groups)
+    return summarise(group for group in samples if len(group) >= n)
 
 
 def _rescore(
@@ -105,7 +107,7 @@ def _rescore(
     with open(options.input, "rb") as file:
         samples = SampleFile(file, scorer, options.skip_invalid)
         identity = samples.identity(_reward_identity(options))
-        done = output.resume(identity, len(samples), samples.place_of)
+        done = output.resume(identity, len(samples), samples.place_of, samples.is_scored_by)
         with tqdm(total=len(samples), initial=done, unit="sample", smoothing=0) as bar:
             asyncio.run(writer.write(samples.groups(), RESCORED_AT_ONCE, bar))
     extras = {"skipped_lines": samples.skipped, "resumed_samples": done}
@@ -153,7 +155,7 @@ async def _sample(
                 await writer.write(map(plan, jobs), sampler.served.capacity, bar)
             speed = writer.tokens / (time.monotonic() - began)
     extras = {"skipped_rows": jobs.invalid, "resumed_samples": done, "tokens_per_second": speed}
-    return _summary(output, lambda place: place // n) | extras
+    return _summary(output, lambda place: place // n, n) | extras
 
 
 async def _read_as_begun(jobs: Jobs, options: RunOptions, output: OutputFile) -> None:

@@ -35,9 +35,10 @@ def summarise(groups: Iterable[list[StoredSample]]) -> dict[str, float]:
         prompts += 1
         lengths.update(len(each.output_ids) for each in group)
         truncated += sum(each.finish_reason == "length" for each in group)
-        for each in group:
+        episodes = {k if x.episode is None else x.episode: x for k, x in enumerate(group)}.values()
+        for each in episodes:
             named.add(each.reward_parts | each.reward_figures)
-        if rewards := [each.reward for each in group if each.reward is not None]:
+        if rewards := [each.reward for each in episodes if each.reward is not None]:
             passes[sum(reward >= PASSING_REWARD for reward in rewards), len(rewards)] += 1
             mean = sum(rewards) / len(rewards)
             means, squares = means + mean, squares + mean**2

@@ -84,6 +84,8 @@ class SampleIndex:
         self.changes = 0
         limits: Any = {"memory_limit": "200MB", "threads": 2, "autoload_known_extensions": False}
         self._database = duckdb.connect(f"{folder}/index.duckdb", config=limits)
+        # A filter reads all of the text, which is quicker than unpacking it.
+        self._database.execute("SET force_compression = 'uncompressed'")
         self._database.execute(f"CREATE TABLE samples ({_COLUMNS})")
         self._progress: dict[tuple[int, int], _Progress] = {}  # by run and step
         self.stop = threading.Event()

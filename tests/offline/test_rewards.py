@@ -40,9 +40,10 @@ def rescore(source, target, *flags):
     return main(["run", "--rescore", "--input", str(source), "--output", str(target), *flags])
 
 
-def test_the_summary_gives_each_part(made, tmp_path, capsys):
+def test_the_summary_gives_each_part(made, server, tmp_path, capsys):
+    capsys.readouterr()  # what loading transformers has printed
     made("a", *BOTH)
-    figures = {k: float(v) for k, v in map(str.split, capsys.readouterr().out.splitlines())}
+    figures = summary_of(capsys)
     lines = lines_of(tmp_path / "a")
     assert all(x["reward"] == x["output_ids"][0] % 2 + x["reward_parts"]["rank"] / 2 for x in lines)
     assert figures["reward/odd"] == sum(x["output_ids"][0] % 2 for x in lines) / 16
@@ -121,3 +122,62 @@ def test_every_sampling_parameter_is_a_flag(made, tmp_path, capsys):
     for _ in range(2):
         made("b", "--logit-bias", json.dumps({7: 100}))
     assert all(line["output_ids"] == [7] * 12 for line in lines_of(tmp_path / "b"))
+
+
+def worth(sample, row):
+    return 1 / row["divisor"] if "divisor" in row else len(sample.text)
+
+
+def summary_of(capsys):
+    return {k: float(v) for k, v in map(str.split, capsys.readouterr().out.splitlines())}
+
+
+def sample_file(path, lines):
+    usual = {"format_version": 1, "index": 0, "sample": 0, "prompt_ids": [5], "output_ids": [6]}
+    usual |= {"logprobs": [-1.0], "text": "", "finish_reason": "stop", "sampling_seed": 0}
+    usual |= {"weight_version": "0", "data": {}}
+    path.write_text("".join(json.dumps(usual | line) + "\n" for line in lines))
+    return path
+
+
+WORTH = ["--reward", f"{__name__}:worth"]
+
+
+def test_scoring_again_follows_an_edit_of_its_input(tmp_path, capsys):
+    for divisor in (1, 4):
+        rows = [{"data": {"divisor": 1}}, {"index": 1, "data": {"divisor": divisor}}]
+        source = sample_file(tmp_path / "in", [row | {"run": {"input": "x"}} for row in rows])
+        assert rescore(source, tmp_path / "out", *WORTH) == 0
+        assert [line["reward"] for line in lines_of(tmp_path / "out")] == [1, 1 / divisor]
+        assert summary_of(capsys)["resumed_samples"] == (divisor == 4)
+
+
+def test_an_episode_is_scored_again_on_its_last_line(tmp_path, capsys):
+    texts = [(0, "a"), (0, "bbb"), (1, "cc"), (1, "")]
+    lines = [
+        {"sample": k, "episode": episode, "text": text, "episode_reward": 9.0}
+        for k, (episode, text) in enumerate(texts)
+    ]
+    flags = ["--reward", f"worth={__name__}:worth", f"rank={__name__}:rank"]
+    assert rescore(sample_file(tmp_path / "in", lines), tmp_path / "out", *flags) == 0
+    found = [(x["reward"], x["episode_reward"]) for x in lines_of(tmp_path / "out")]
+    assert found == [(3, 3), (3, 3), (0, 0), (0, 0)]
+    summary = summary_of(capsys)
+    assert (summary["reward/rank/size"], summary["pass@2"]) == (2, 1) and "pass@4" not in summary
+
+
+def test_groups_that_always_fail_stay_a_small_share_when_run_again(tmp_path, capsys):
+    rows = [{"index": k, "data": {"divisor": k % 20}} for k in range(6000)]
+    flags = [*WORTH, "--on-error", "drop", "--error-retries", "0"]
+    for _ in range(2):
+        assert rescore(sample_file(tmp_path / "in", rows), tmp_path / "out", *flags) == 0
+        assert summary_of(capsys)["dropped_groups"] == 300
+
+
+def test_a_group_dropped_from_a_larger_run_is_not_in_its_summary(made, monkeypatch, capsys):
+    flags = ["--reward", f"{__name__}:flaky", "--on-error", "drop", "--error-retries", "0"]
+    made("a", *flags, "--n", "1")
+    monkeypatch.setitem(globals(), "is_down", True)
+    made("a", *flags, "--n", "8")
+    summary = summary_of(capsys)
+    assert (summary["dropped_groups"], summary["prompts"], summary["pass@8"]) == (1, 3, 1)

@@ -3,6 +3,7 @@
 import json
 import statistics
 from collections import Counter
+from functools import partial
 
 import pytest
 
@@ -120,6 +121,41 @@ def test_every_step_of_an_asynchronous_run_has_a_gap(client, sync, policy):
             nudge(policy)
             assert batch.compare(trainer_logprobs(policy, batch, 0.7)) > 0.01
             sync.push()
+
+
+def test_the_gap_is_taken_past_what_an_episode_appends(client, sync, policy):
+    async def episode(conversation, row):
+        await conversation.append([5] * 300)
+        await conversation.generate()
+        return 1
+
+    options = SHORT | {"max_staleness": 1, "logit_bias": {"7": 1}, "episode": episode}
+    with RolloutStream(client, ROWS, {"odd": parity}, **options) as stream:
+        with pytest.warns(UserWarning, match="replaces all"):
+            stream.next_batch(2)
+            wait_until(lambda: stream._producer.pending.finished == 2)
+        sync.push()
+        with pytest.warns(UserWarning, match="unmasked_logprobs"):
+            batch = stream.next_batch(2)
+        assert batch.versions.max() < batch.version
+        assert batch.compare(trainer_logprobs(policy, batch, 1.0)) < 1e-3
+
+
+class Judge:
+    @rollout.group_reward
+    async def by_method(self, samples, row, value=1):
+        return [value] * len(samples)
+
+    @rollout.group_reward
+    def __call__(self, samples, row):
+        return [2] * len(samples)
+
+
+@pytest.mark.parametrize("processes", [0, 1])
+def test_a_group_reward_may_be_a_method_or_a_partial(client, sync, processes):
+    rewards = {"a": Judge().by_method, "b": Judge(), "c": partial(Judge().by_method, value=4)}
+    with RolloutStream(client, ROWS, rewards, reward_processes=processes, **SHORT) as stream:
+        assert set(stream.next_batch(1).rewards.tolist()) == {7}
 
 
 @pytest.mark.slow

@@ -3,6 +3,7 @@
 import itertools
 import json
 import threading
+from collections import UserList
 
 import pandas as pd
 import pytest
@@ -110,6 +111,38 @@ def test_an_iterator_that_ends_or_fails_says_so_and_loses_no_row(client):
         assert sorted(g.index for g in groups + stream.next_batch(2).groups) == list(range(10))
     with pytest.raises(RolloutError, match=r"ZeroDivisionError.* after 1 rows"):
         take(client, ([1 // k] for k in (1, 0)), 1)
+
+
+def test_an_iterable_goes_on_after_a_failed_read(client):
+    class Flaky:
+        has_failed = False
+
+        def __iter__(self):
+            for number, row in enumerate(ROWS):
+                if number == 2 and not self.has_failed:
+                    self.has_failed = True
+                    raise OSError("no route")
+                yield row
+
+    with RolloutStream(client, Flaky(), parity, **SHORT) as stream:
+        with pytest.raises(RolloutError, match="no route"):
+            stream.next_batch(4)
+        assert sorted(group.index for group in stream.next_batch(4).groups) == [0, 1, 2, 3]
+
+
+def test_a_read_that_hangs_ends_at_the_batch_timeout(client):
+    class Stuck(UserList):
+        def __getitem__(self, index):
+            if is_started:
+                freed.wait()
+            return self.data[index]
+
+    is_started, freed = False, threading.Event()
+    with RolloutStream(client, Stuck(ROWS), parity, batch_timeout=1, **SHORT) as stream:
+        is_started = True
+        with pytest.raises(RolloutError, match="batch_timeout"):
+            stream.next_batch(2)
+        freed.set()
 
 
 def test_a_position_notices_other_prompts(client):

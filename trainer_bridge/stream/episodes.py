@@ -2,6 +2,7 @@
 
 import asyncio
 import statistics
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import astuple, dataclass, field
 from functools import partial
@@ -32,6 +33,8 @@ from trainer_bridge.stream.group import Group
 from trainer_bridge.stream.rows import DrawnRow
 
 ROWS_TOKENISED_AT_ONCE = 32
+
+_REPLACES_PARTS = "an episode returned a reward, which replaces all of the stream's named rewards"
 
 Episode = Callable[[Conversation, Row], Any]  # a coroutine function, or a blocking one
 
@@ -225,6 +228,8 @@ class Episodes:
         if reward is None and self._scorer is None and of_calls:
             reward = statistics.fmean(of_calls)
         if reward is not None:
+            if self._scorer and self._scorer.has_parts:
+                warnings.warn(_REPLACES_PARTS, stacklevel=1)
             ended.own_score = single_score(read_score(reward, ONLY, where))
         elif self._scorer is None:
             how = how if cut_by else "returned no reward"

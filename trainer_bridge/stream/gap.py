@@ -14,7 +14,7 @@ from trainer_bridge.stream.group import Group
 
 log = logging.getLogger(__name__)
 
-SCORED_TOKENS = 256  # of one sample's output
+SCORED_TOKENS = 256  # of one sample's output, from its first sampled one
 WAIT_SECONDS = 30.0
 
 
@@ -37,7 +37,8 @@ async def rescore_one(
     temperature = 1.0 if temperature < GREEDY_BELOW else temperature
     try:
         async with asyncio.timeout(WAIT_SECONDS):
-            output = sample.output_ids[:SCORED_TOKENS]
+            first = next((k for k, is_own in enumerate(sample.loss_mask or ()) if is_own), 0)
+            output = sample.output_ids[: first + SCORED_TOKENS]
             scored = await sampler.score(
                 sample.prompt_ids, output, temperature, str(version), group.images
             )

@@ -66,6 +66,8 @@ class IndexedRows:
         self._rows = getattr(rows, "iloc", rows)  # a DataFrame's own index takes columns
         self._is_from_arrow = hasattr(rows, "features")
         self._prompt_key = prompt_key
+        self._turn = asyncio.Lock()
+        self._reading = threading.Lock()  # a cancelled draw's thread may still be at work
         self._shuffles = None
         if seed is not None:
             self._shuffles = functools.lru_cache(2)(functools.partial(Shuffle, self.count, seed))
@@ -106,15 +108,27 @@ class IndexedRows:
     def index_of(self, number: int) -> int | None:
         return self.place_of(number)[1]
 
+    def _read(self, index: int) -> Entry:
+        with self._reading:
+            return self.entry(index)
+
     async def draw(self, number: int) -> DrawnRow:
+        """A data set may wait for a disk or a network, so it is read on a thread."""
         epoch, index = self.place_of(number)
         try:
-            return DrawnRow(epoch, index, self.entry(index))
+            if isinstance(self._rows, list | tuple):
+                return DrawnRow(epoch, index, self.entry(index))
+            async with self._turn:
+                entry = await asyncio.wrap_future(on_daemon_thread(lambda: self._read(index)))
+            return DrawnRow(epoch, index, entry)
         except Exception as error:
             raise GroupFailed(f"the data set raised {error!r} on row {index}") from error
 
     def keep_only(self, numbers: Iterable[int], issued: int) -> None:
         """No row is held."""
+
+    def recover(self) -> None:
+        """A failed read leaves nothing behind."""
 
 
 class IteratedRows:
@@ -130,7 +144,8 @@ class IteratedRows:
         self.digests: dict[str, str] = {}
         self._saved: Mapping[str, str] = {}
         self._prompt_key = prompt_key
-        self._source = self._epochs(rows)
+        self._rows = rows
+        self._source: Iterator[DrawnRow] = self._epochs(rows)
         self._held: dict[int, DrawnRow] = {}
         self._read = 0
         self._consumed_below = 0
@@ -160,7 +175,8 @@ class IteratedRows:
     def index_of(self, number: int) -> int | None:
         return self._held[number].index if number in self._held else None
 
-    def _read_up_to(self, number: int) -> None:
+    def _read_up_to(self, number: int) -> RolloutError | None:
+        """Returns what has ended the rows, if anything has."""
         with self._reading:
             try:
                 while self._read <= number and not self._end:
@@ -171,16 +187,24 @@ class IteratedRows:
             except RolloutError as error:
                 self._end = error
             except Exception as error:  # which has ended the iterator
-                self._end = RolloutError(f"the prompts raised {error!r} after {self._read} rows")
-                self._end.__cause__ = error
+                failure = RolloutError(f"the prompts raised {error!r} after {self._read} rows")
+                failure.__cause__ = error
+                self._end = failure
+            return self._end
+
+    def recover(self) -> None:
+        """After its error has been reported, an iterable that raised is read again to that row."""
+        if type(self._end) is RolloutError and not isinstance(self._rows, Iterator):
+            self._source = itertools.islice(self._epochs(self._rows), self._read, None)
+            self._end = None
 
     async def draw(self, number: int) -> DrawnRow:
         if number not in self._held:
             async with self._turn:
-                await asyncio.wrap_future(on_daemon_thread(lambda: self._read_up_to(number)))
-        if number not in self._held:
-            assert self._end is not None
-            raise self._end.with_traceback(None)
+                reading = on_daemon_thread(lambda: self._read_up_to(number))
+                end = await asyncio.wrap_future(reading)
+            if number not in self._held:
+                raise end.with_traceback(None)
         return self._held[number]
 
     def keep_only(self, numbers: Iterable[int], issued: int) -> None:

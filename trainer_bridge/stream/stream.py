@@ -5,6 +5,7 @@ import copy
 import logging
 import os
 import time
+import warnings
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping, Sized
 from concurrent.futures import wait
 from typing import Any, Self, TypeVar
@@ -29,6 +30,11 @@ from trainer_bridge.stream.producer import Producer, ProducerRules, TakenGroups
 from trainer_bridge.stream.rows import IndexedRows, Rows, rows_of
 
 log = logging.getLogger(__name__)
+
+_GAP_IS_UNADJUSTED = (
+    "batch.logprobs are taken after a grammar, bias or penalty, but the logprob_gap of a stale "
+    "batch is taken without those. With unmasked_logprobs=True, both are without."
+)
 
 ROUND_SECONDS = 1.0  # the other ranks hear from rank 0 this often, so no collective times out
 _HELD_OUT = -2  # stands for the epoch in the seeds of an evaluation
@@ -166,14 +172,22 @@ class RolloutStream:
         return build_batch(own, taken.groups, taken.version, taken.counts, rescored, origin)
 
     async def _take(self, groups: int) -> tuple[TakenGroups, Rescored | None, Origin] | None:
-        if (taken := await self._producer.take(groups, ROUND_SECONDS)) is None:
+        try:
+            taken = await self._producer.take(groups, ROUND_SECONDS)
+        except Exception:
+            self._rows.recover()
+            raise
+        if taken is None:
             return None
+        origin = self._origin(self._params)
         if not self._checks_gap:
-            return taken, None, self._origin(self._params)
+            return taken, None, origin
         sampler = sampler_of(self._connection.client)
         temperature = self._params.temperature
         rescored = await rescore_one(sampler, taken.groups, taken.version, temperature)
-        return taken, rescored, self._origin(self._params)
+        if rescored and origin.is_adjusted:
+            warnings.warn(_GAP_IS_UNADJUSTED, stacklevel=1)
+        return taken, rescored, origin
 
     def _origin(self, params: SamplingParams) -> Origin:
         grammar = params.json_schema or params.regex or params.ebnf

@@ -40,7 +40,7 @@ def sampling_params(config: Any) -> SamplingParams:
     given = {_SPELLINGS.get(key, key): x for key, x in (config.generation_kwargs or {}).items()}
     if seeding := [key for key in _SEEDING if key in given]:
         raise InvalidInput(f"generation_kwargs: {seeding[0]} follows from seed and num_generations")
-    if corrects(config) and given.get("temperature", config.temperature) != config.temperature:
+    if given.get("temperature", config.temperature) != config.temperature:
         raise InvalidInput(
             "generation_kwargs: set temperature in the config, where TRL sees it too"
         )

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 from msgspec.structs import asdict
 
 from rollout.data.images import as_base64, split_with_images
-from rollout.data.prompts import Prompt, Row, as_prompt, for_template, listed_prompts, split_row
+from rollout.data.prompts import Prompt, Row, as_prompt, for_template, listed_prompts
 from rollout.data.sample import Sample
 from rollout.errors import InvalidInput, Unavailable
 from rollout.frontend.frontend import Frontend
@@ -119,12 +119,10 @@ class Engine:
     def _encode(self, given: Any, field: str) -> ExpandedPrompt:
         frontend = self._frontend
         images: list[Any] = []
-        if frontend.model.spec.has_vision:
-            prompt, row, images = split_with_images(given)
+        if (has_vision := frontend.model.spec.has_vision) or isinstance(given, Mapping):
+            prompt, row, images = split_with_images(given, None, has_vision)
         else:
-            prompt, row = (
-                split_row(given) if isinstance(given, Mapping) else (as_prompt(given, field), {})
-            )
+            prompt, row = as_prompt(given, field), {}
         prepared = for_template(prompt, row, None, is_from_arrow=False)
         if images:
             return self._start(frontend.expand(prepared, as_base64(images))).result()

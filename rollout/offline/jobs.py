@@ -12,7 +12,7 @@ from tqdm import tqdm
 from rollout.data.failures import FEWEST_GROUPS
 from rollout.data.files.reader import Entry, read_entries
 from rollout.data.images import as_base64, split_with_images
-from rollout.data.prompts import Row, as_messages, for_template, split_row
+from rollout.data.prompts import Row, as_messages, for_template
 from rollout.data.scoring import Scorer
 from rollout.errors import InvalidInput, printable
 from rollout.offline.options import RunOptions
@@ -120,11 +120,8 @@ class Jobs:
         yield rows
 
     def _split(self, entry: Entry, is_verbatim: bool) -> _ReadRow:
-        images: list[Any] = []
-        if self._sampler.served.has_vision and not is_verbatim:
-            prompt, data, images = split_with_images(entry.value, self._options.prompt_key)
-        else:
-            prompt, data = split_row(entry.value, self._options.prompt_key)
+        has_vision = self._sampler.served.has_vision and not is_verbatim
+        prompt, data, images = split_with_images(entry.value, self._options.prompt_key, has_vision)
         if self._scorer:
             self._scorer.check_row(data)
         if is_verbatim and isinstance(prompt[0], dict):

@@ -3,6 +3,7 @@ import copy
 import functools
 import io
 import json
+import shutil
 
 import openai
 import pytest
@@ -39,8 +40,8 @@ def noise(width, height, seed):
     )
 
 
-def encoded(image):
-    image.save(file := io.BytesIO(), "PNG")
+def encoded(image, kind="PNG"):
+    image.save(file := io.BytesIO(), kind)
     return base64.b64encode(file.getvalue()).decode()
 
 
@@ -245,7 +246,7 @@ def test_a_trainer_on_text_pushes_to_a_published_qwen3_5(tmp_path):
         assert "no image processor" in server.post("/generate", **body).text
 
 
-def test_the_ways_in_which_data_sets_store_an_image(tmp_path):
+def test_the_ways_in_which_data_sets_store_an_image(tmp_path, caplog):
     image = noise(8, 8, 1)
     image.save(path := tmp_path / "a.png")
     text, part = {"type": "text", "text": "What is this?"}, {"type": "image"}
@@ -258,6 +259,9 @@ def test_the_ways_in_which_data_sets_store_an_image(tmp_path):
         {"prompt": ASKED, "image": image},
         {"prompt": ASKED, "images": [str(path)]},
         {"prompt": ASKED, "Image": encoded(image)},
+        {"prompt": ASKED, "images": json.dumps([str(path)])},
+        {"prompt": ASKED, "image": str(shutil.copy(path, tmp_path / "bare"))},
+        {"prompt": ASKED, "image": encoded(image, "BMP")},
         {
             "prompt": [{"role": "user", "content": "<image>What is this?"}],
             "images": [{"path": path}],
@@ -274,10 +278,15 @@ def test_the_ways_in_which_data_sets_store_an_image(tmp_path):
         assert [opened(each).tobytes() for each in as_base64(sources)] == [image.tobytes()]
     row = {"prompt": ASKED, "image": "python:3.11"}
     assert split_with_images(row) == (ASKED, {"image": "python:3.11"}, [])
+    assert split_with_images(row | {"image": url}, has_vision=False)[2] == []
+    assert "names no image file" in caplog.text and "only text" in caplog.text
     for row, cause in [
         ({"prompt": asked(part, part), "image": image}, "more placeholders"),
         ({"prompt": asked(part), "images": [image] * 2}, "no place for 1"),
         ({"prompt": ASKED, "image": "absent.png"}, "absent.png"),
+        ({"prompt": ASKED, "images": [str(path), "a-b"]}, "a-b"),
+        ({"prompt": asked(part), "image": "a-b"}, "a-b"),
+        ({"prompt": ASKED, "image": "https://example.com/get?id=1"}, "download"),
         ({"prompt": ASKED, "image": "https://example.com/a.png"}, "download"),
     ]:
         with pytest.raises(ValueError, match=cause):

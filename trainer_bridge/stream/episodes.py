@@ -15,7 +15,7 @@ from rollout.client.server import tokenizer_named_in
 from rollout.data.failures import Failures, GroupFailed, UnusableRow
 from rollout.data.files.reader import Entry
 from rollout.data.images import as_base64, split_with_images
-from rollout.data.prompts import PROMPT_KEYS, Row, copy_of, find_column, for_template, split_row
+from rollout.data.prompts import PROMPT_KEYS, Row, copy_of, find_column, for_template
 from rollout.data.sample import Sample
 from rollout.data.scoring import ONLY, PartScores, Score, Scorer, read_score, single_score
 from rollout.errors import InvalidInput, RolloutError
@@ -145,9 +145,7 @@ class Episodes:
             if self._scorer:
                 self._scorer.check_row(entry.value)
             return None, dict(entry.value), []  # an agent may write its own prompts
-        prompt, data, images = (
-            split_with_images(*given) if self._has_vision else (*split_row(*given), [])
-        )
+        prompt, data, images = split_with_images(*given, self._has_vision)
         if self._scorer:
             self._scorer.check_row(data)
         variables = self._rules.template_variables

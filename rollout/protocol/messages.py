@@ -53,7 +53,7 @@ class Logprobs(Struct, frozen=True):
 class Grammar(Struct, frozen=True):
     kind: Literal["json_schema", "regex", "ebnf"]
     text: str
-    follows_reasoning: bool = False  # it applies once the output has closed the prompt's `<think>`
+    follows_reasoning: bool = False  # it applies after the reasoning that the prompt has opened
 
 
 class Processor(Struct, frozen=True):

@@ -170,7 +170,7 @@ class Recorder:
         most = min(self._room(len(ids), added), params.max_new_tokens or self._rules.token_limit)
         has_grammar = bool(params.json_schema or params.regex or params.ebnf)
         is_open = bool(has_grammar or style.reasoning_parser) and await self._clock.waiting_for(
-            lambda: self._sampler.opens_reasoning(ids)
+            lambda: self._sampler.opens_reasoning(ids, style.has_channels)
         )
         params = replace(
             params,

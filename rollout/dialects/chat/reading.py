@@ -14,7 +14,13 @@ from rollout.dialects.openai.prompt import ChatPrompt, forcing_schema
 from rollout.errors import InvalidInput
 from rollout.protocol.settings import ReasoningParser, Settings, ToolParser
 from rollout.text.detokenizer import Vocabulary
-from rollout.text.parsers import END_THINK, split_reasoning, split_tool_calls
+from rollout.text.parsers import (
+    END_THINK,
+    channels,
+    split_reasoning,
+    split_tool_calls,
+    writes_channels,
+)
 from rollout.text.parsers.calls import ToolCall, Tools, as_calls
 
 _MISTRAL_ID = re.compile(r"[A-Za-z0-9]{9}")
@@ -27,15 +33,18 @@ class ChatStyle(Struct, frozen=True):
     reasoning_parser: ReasoningParser | None
     has_special_marks: bool  # of its reasoning, which decoding must then keep
     has_mistral_ids: bool  # its template refuses other ids, also those of demanded calls
+    has_channels: bool = False  # gpt-oss's, in place of `<think>`
 
 
 def style_of(settings: Settings, vocabulary: Vocabulary) -> ChatStyle:
     tools, reasoning = settings.tool_call_parser, settings.reasoning_parser
+    has_channels = writes_channels(vocabulary)
     return ChatStyle(
         tools,
         reasoning,
-        END_THINK in vocabulary.special.values() or reasoning == "gpt-oss",
+        END_THINK in vocabulary.special.values() or has_channels or reasoning == "gpt-oss",
         vocabulary.tokenizer.token_to_id("[TOOL_CALLS]") is not None or tools == "mistral",
+        has_channels,
     )
 
 
@@ -67,6 +76,10 @@ class ReplyReader:
         self, text: str, is_final: bool, is_open: bool, has_grammar: bool
     ) -> tuple[str, str]:
         if has_grammar and is_open:  # the engine has said where the answer begins
+            if self.style.has_channels:
+                before, _, answer = text.partition(channels.END)
+                reasoning, _ = channels.split_reasoning(before, is_final)
+                return reasoning, answer[len(channels.FINAL) :]
             reasoning, _ = split_reasoning(text, "qwen3", is_final, is_open=True)
             return reasoning, text.partition(END_THINK)[2].lstrip("\n")
         if has_grammar or (parser := self.style.reasoning_parser) is None:
@@ -78,20 +91,22 @@ class ReplyReader:
         self, text: str, is_final: bool, is_open: bool, has_grammar: bool
     ) -> tuple[str, str, list[ToolCall]]:
         reasoning, content = self._split_reasoning(text, is_final, is_open, has_grammar)
-        calls = list[ToolCall]()
+        calls, head = list[ToolCall](), ""
+        if not self.separates_reasoning:
+            reasoning, head = "", text.removesuffix(content)
         if self.parser == "json":
             with contextlib.suppress(ValueError, RecursionError):
                 calls = (is_final and as_calls(json.loads(content), self.tools)) or []
-        if not self.separates_reasoning:
-            reasoning = ""
-            content = text.removesuffix(content) if calls else text
-        elif calls:
-            content = ""
-        if self.parser == "json":
-            return reasoning, content if is_final else "", calls
-        if self.parser:
+            return reasoning, (head + ("" if calls else content)) if is_final else "", calls
+        if not self.separates_reasoning and (
+            self.style.reasoning_parser == "gpt-oss" or not self.parser
+        ):
+            head, content = "", text  # its messages stay as they were written
+        if self.parser and head and not content:  # a call may yet turn out to end the reasoning
+            return "", head if is_final else split_tool_calls(head, self.parser, {}, False)[0], []
+        if self.parser:  # a call in closed reasoning is only a thought
             content, calls = split_tool_calls(content, self.parser, self.tools, is_final)
-        return reasoning, content, calls
+        return reasoning, head + content, calls
 
     def _id_for(self, call: ToolCall) -> str:
         if self.parser == "kimi_k2":  # its template shows the id in place of the name

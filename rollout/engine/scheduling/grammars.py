@@ -1,16 +1,24 @@
 """Constrained decoding through llguidance. A mask depends only on the grammar and the tokens."""
 
 import functools
+import re
 import threading
 import time
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 from tokenizers import Tokenizer
 
-from rollout.engine.scheduling.reasoning import AfterReasoning, Constraint, ReasoningTokens
+from rollout.engine.scheduling.reasoning import (
+    AfterReasoning,
+    AfterTokens,
+    Constraint,
+    ReasoningTokens,
+)
 from rollout.errors import InvalidInput
 from rollout.protocol.messages import Grammar
+from rollout.text.parsers import END_THINK, channels
 from rollout.text.schemas import schema_grammar
 from rollout.text.tokenizer import without_prefix_space
 
@@ -68,6 +76,23 @@ class _PlainTokens:
     def __call__(self, text: str) -> list[int]:
         return self._tokenizer.encode(text, add_special_tokens=False).ids
 
+    def with_marks(self, text: str) -> list[int]:
+        """Its `<|marks|>` become the special tokens."""
+        parts = re.split(r"(<\|\w+\|>)", text)
+        marks = {self.tokens[index].decode(): [index] for index in self.special_token_ids}
+        return [token for part in parts for token in marks.get(part) or self(part)]
+
+
+def _deferral(
+    plain: _PlainTokens, size: int, eos_ids: list[int]
+) -> Callable[[Constraint], Constraint]:
+    if channels.CHANNEL.encode() not in (plain.tokens[i] for i in plain.special_token_ids):
+        tokens = ReasoningTokens(plain.tokens, size, eos_ids, END_THINK.encode())
+        return lambda answer: AfterReasoning(answer, tokens)
+    tokens = ReasoningTokens(plain.tokens, size, eos_ids, channels.END.encode())
+    analysis, final = map(plain.with_marks, (channels.ANALYSIS, channels.FINAL))
+    return lambda answer: AfterTokens(analysis, AfterReasoning(AfterTokens(final, answer), tokens))
+
 
 class _Compiled(NamedTuple):
     matcher: Any
@@ -83,7 +108,8 @@ class Grammars:
         self._lock = threading.Lock()
 
     @functools.cached_property
-    def _tokenizer(self) -> tuple[Any, ReasoningTokens]:
+    def _tokenizer(self) -> tuple[Any, Callable[[Constraint], Constraint]]:
+        """llguidance's, and what makes a constraint wait for this model's reasoning."""
         from llguidance import LLTokenizer, TokenizerWrapper
 
         text, size, eos_ids = self._source
@@ -92,7 +118,7 @@ class Grammars:
             wrapped = LLTokenizer(TokenizerWrapper(plain), n_vocab=size, eos_token=eos_ids or None)
         except ValueError as error:
             raise InvalidInput(f"grammars cannot use this tokenizer: {error}") from None
-        return wrapped, ReasoningTokens(plain.tokens, size, eos_ids)
+        return wrapped, _deferral(plain, size, eos_ids)
 
     def _compile(self, grammar: Grammar) -> _Compiled:
         from llguidance import LLMatcher, regex_to_lark
@@ -139,7 +165,7 @@ class Grammars:
         problem = None
         if grammar.follows_reasoning:
             problem = constraint.push([])
-            constraint = AfterReasoning(constraint, self._tokenizer[1])
+            constraint = self._tokenizer[1](constraint)
         if problem := problem or constraint.push(earlier):
             where = "resumed_tokens do not follow" if earlier else "nothing can follow"
             raise InvalidInput(f"{where} sampling_params.{grammar.kind}: {problem}")

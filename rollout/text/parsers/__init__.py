@@ -12,7 +12,7 @@ from rollout.text.parsers import channels
 from rollout.text.parsers.calls import FORMATS, ToolCall, Tools
 
 _THINK, END_THINK = "<think>", "</think>"
-_OPENING_TOKENS = 16  # enough for the tag and some line breaks, also at a byte per token
+OPENING_TOKENS = 16  # enough for the tag and some line breaks, also at a byte per token
 
 
 def _without_start_of(mark: str, text: str) -> str:
@@ -20,9 +20,18 @@ def _without_start_of(mark: str, text: str) -> str:
     return text[: len(text) - overlap]
 
 
+def writes_channels(vocabulary: Vocabulary) -> bool:
+    return channels.CHANNEL in vocabulary.special.values()
+
+
+def ends_with_opening(text: str, has_channels: bool) -> bool:
+    return text.rstrip().endswith(channels.START if has_channels else _THINK)
+
+
 def opens_reasoning(vocabulary: Vocabulary, prompt: list[int]) -> bool:
     """Whether the prompt ends with the opening tag, so that the output begins as reasoning."""
-    return vocabulary.decode(prompt[-_OPENING_TOKENS:]).rstrip().endswith(_THINK)
+    ending = vocabulary.decode(prompt[-OPENING_TOKENS:])
+    return ends_with_opening(ending, writes_channels(vocabulary))
 
 
 def split_reasoning(

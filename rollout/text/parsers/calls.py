@@ -4,14 +4,21 @@ import ast
 import contextlib
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
+from itertools import islice
+from operator import getitem
 from typing import Any, NamedTuple
 
 Tools = Mapping[str, Any] | None  # the schemas of their parameters, by name; None allows any
 
 _JSON = json.JSONDecoder()
+_MOST_SCHEMAS = 64  # references can make a small schema stand for very many
+# A value with one of these has lost its closing tag, and has run on into what follows.
+_LATER_TAG = re.compile(
+    r"(^|\n)(<parameter=|</function>)|</arg_key>\s*<arg_value>|</tool_call>\s*<tool_call>"
+)
 _NAMED_CALL = re.compile(r"([^\[{]+)(?:\[CALL_ID\]([^\[]*))?\[ARGS\]\s*")  # newer Mistral models
 
 
@@ -81,22 +88,37 @@ def _read_section(head: str, tail: str, closing: str, text: str, tools: Tools) -
     return _closed(calls, text, closing, tools)
 
 
-def _types(schema: Any) -> list[Any]:
-    if not isinstance(schema, dict):
-        return []
-    own = [schema.get(key) for key in ("type", "anyOf", "oneOf")]
-    listed = [x for each in own for x in (each if isinstance(each, list) else [each]) if x]
-    if isinstance(schema.get("enum"), list) and all(isinstance(x, str) for x in schema["enum"]):
-        listed.append("string")
-    return [
-        kind for each in listed for kind in (_types(each) if isinstance(each, dict) else [each])
-    ]
+def _schemas(schema: Any, root: Any, depth: int = 8) -> Iterator[dict[str, Any]]:
+    """It, and those that it is made of. The depth ends a cycle of references."""
+    if not isinstance(schema, dict) or not depth:
+        return
+    yield schema
+    lists = (schema.get(key) for key in ("anyOf", "oneOf", "allOf"))
+    inner = [each for found in lists if isinstance(found, list) for each in found]
+    if isinstance(reference := schema.get("$ref"), str) and reference.startswith("#"):
+        with contextlib.suppress(KeyError, TypeError):
+            inner.append(reduce(getitem, reference.split("/")[1:], root))
+    for each in inner:
+        yield from _schemas(each, root, depth - 1)
+
+
+def _types(key: str, parameters: Any) -> list[Any]:
+    """The JSON types that a tool's schema names for one argument."""
+    kinds: list[Any] = []
+    for whole in islice(_schemas(parameters, parameters), _MOST_SCHEMAS):
+        named = found if isinstance(found := whole.get("properties"), dict) else {}
+        own = named.get(key, whole.get("additionalProperties"))
+        for schema in islice(_schemas(own, parameters), _MOST_SCHEMAS):
+            kinds += kind if isinstance(kind := schema.get("type"), list) else [kind]
+            values = schema.get("enum", [schema.get("const")])
+            if isinstance(values, list) and all(isinstance(each, str) for each in values):
+                kinds.append("string")
+    return kinds
 
 
 def _typed(text: str, key: str, parameters: Any) -> Any:
     """These formats write a string without quotes, so only the tool's schema tells "7" from 7."""
-    properties = parameters.get("properties") if isinstance(parameters, dict) else None
-    kinds = _types(properties.get(key) if isinstance(properties, dict) else None)
+    kinds = _types(key, parameters)
     if "string" in kinds and not ("null" in kinds and text in ("null", "None")):
         return text
     for parse in (json.loads, ast.literal_eval):  # Qwen's template writes True and None
@@ -111,6 +133,8 @@ def _read_tagged(head: str, argument: str, closing: str, text: str, tools: Tools
     name, arguments = found[1], {}
     text = text[found.end() :]
     while found := re.match(rf"\s*{argument}", text, re.DOTALL):
+        if _LATER_TAG.search(found[2]):
+            return None
         arguments[found[1]] = _typed(found[2], found[1], (tools or {}).get(name))
         text = text[found.end() :]
     return _closed({"name": name, "arguments": arguments}, text, closing, tools)

@@ -11,7 +11,13 @@ from typing import NamedTuple
 
 from rollout.text.parsers.calls import ToolCall, Tools, as_calls, json_at
 
-_START = "<|start|>assistant"
+START, CHANNEL = "<|start|>assistant", "<|channel|>"
+# Before a grammar's text: these open the reasoning, end it, and open the answer.
+ANALYSIS, END, FINAL = (
+    f"{CHANNEL}analysis<|message|>",
+    "<|end|>",
+    f"{START}{CHANNEL}final<|message|>",
+)
 _HEADER = re.compile(r"(?:<\|start\|>|\A\s*to=|<\|channel\|>).*?(<\|message\|>|\Z)", re.DOTALL)
 _END = re.compile(r"<\|(?:end|call|return)\|>")
 _BEGUN_MARK = re.compile(r"<(\|[a-z]*\|?)?\Z")
@@ -50,7 +56,7 @@ def split_reasoning(text: str, is_final: bool) -> tuple[str, str]:
     thoughts, rest = [], ""
     for message in _messages(text, is_final):
         if message.tool:
-            rest += _START + "".join(message).removeprefix(_START)
+            rest += START + "".join(message).removeprefix(START)
         elif "<|channel|>analysis" in message.header:
             thoughts.append(message.body)
         else:

@@ -148,3 +148,35 @@ def test_kimi_s_calls_and_gpt_oss_s_other_messages():
     call = '<|channel|>commentary to=functions.%s <|constrain|>json<|message|>{"id": 1}'
     assert streamed(thought + call % "f", "gpt-oss", "gpt-oss") == ("a < b", "", [("f", {"id": 1})])
     assert streamed(thought + call % "h", "gpt-oss", "gpt-oss")[1].endswith(call % "h")
+
+
+@pytest.mark.parametrize(
+    ("parser", "body"),
+    [
+        (
+            "qwen3_coder",
+            "<function=f>\n<parameter=code>\na\n<parameter=id>\n7\n</parameter>\n</function>",
+        ),
+        (
+            "glm45",
+            "f<arg_key>code</arg_key><arg_value>a<arg_key>id</arg_key><arg_value>7</arg_value>",
+        ),
+    ],
+)
+def test_a_value_without_its_closing_tag_makes_no_call(parser, body):
+    text = f"<tool_call>{body}</tool_call>"
+    assert streamed(text, "qwen3", parser) == ("", text, [])
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"properties": {"id": {"$ref": "#/$defs/Id"}}, "$defs": {"Id": {"type": "string"}}},
+        {"properties": {"id": {"allOf": [{"$ref": "#/properties/id"}, {"enum": ["7"]}]}}},
+        {"properties": {"id": {"const": "7"}}},
+        {"allOf": [{"additionalProperties": {"type": "string"}}]},
+    ],
+)
+def test_a_string_stays_one_however_its_schema_says_so(schema):
+    text = "<tool_call>f<arg_key>id</arg_key><arg_value>7</arg_value></tool_call>"
+    assert split_tool_calls(text, "glm45", {"f": schema})[1][0].arguments == '{"id": "7"}'

@@ -1,16 +1,20 @@
 """A model whose template opens the reasoning, and which writes and checks calls as Mistral's do."""
 
+import copy
 import json
 import re
 
 import openai
 import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
 
+from rollout.dialects.chat.reading import ChatStyle, ReplyReader
 from rollout.engine.scheduling.grammars import Grammars
 from rollout.errors import InvalidInput
 from rollout.protocol.messages import Grammar
 from tests.server.generate.agents.test_openai import ASK, CITY, TOOLS, chat, saying
-from tests.support.models import END_TURN, EOS, TEMPLATE, VOCAB, encode, tokenizer
+from tests.support.models import END_TURN, EOS, TEMPLATE, VOCAB, encode, save_model, tokenizer
 from tests.support.server import Server, pairs
 
 CHECKS_IDS = (
@@ -20,6 +24,7 @@ CHECKS_IDS = (
 )
 OPENED = encode("Well? <think>\n")
 OSLO = '{"city": "Oslo"}'
+CALL = '<tool_call>{"name": "f"}</tool_call>'
 
 
 @pytest.fixture(scope="module")
@@ -127,3 +132,55 @@ def test_no_token_carries_the_reasoning_s_end_into_the_answer():
     assert allowed([tag, line_break], r"\n1") == {digit}
     with pytest.raises(InvalidInput, match="resumed_tokens"):
         allowed([*encode("</think"), overrun])
+
+
+@given(st.lists(st.sampled_from(["a", " ", "\n", "<think>", "</think>", CALL, "<tool_call>"])))
+@example(["<think>", CALL, "</think>", "a"])
+def test_unseparated_reasoning_has_the_same_calls_and_streams_the_same_text(pieces):
+    text, style = "".join(pieces), ChatStyle("hermes", "qwen3", False, False)
+    apart, whole, stream = (
+        ReplyReader(style, "hermes", {"f": {}}, x) for x in (True, False, False)
+    )
+    expected, found = (each.read(text, "stop", False, False) for each in (apart, whole))
+    assert len(found.calls) == len(expected.calls) and expected.reasoning in found.content
+    deltas = [stream.read(text[:end], None, False, False) for end in range(len(text))]
+    deltas.append(stream.read(text, "stop", False, False))
+    assert "".join(delta.content for delta in deltas) == found.content
+
+
+def test_with_channels_a_grammar_applies_to_the_final_message(a, tmp_path):
+    marked = copy.deepcopy(tokenizer())
+    marked.add_tokens(["<|start|>", "<|channel|>", "<|message|>"], special_tokens=True)
+    marked.chat_template = "{{ messages[-1].content }}<|start|>assistant"
+    marked.save_pretrained(tmp_path)
+    model = copy.deepcopy(a.model)
+    model.generation_config.eos_token_id = EOS
+    flags = ["--tokenizer-path", tmp_path, "--reasoning-parser", "gpt-oss"]
+    flags += ["--logit-processors", "recite=tests.server.generate.agents.processors:recite"]
+    before = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final<|message|>"
+
+    def writing(text):
+        script = [*marked.encode(before + text, add_special_tokens=False), EOS]
+        return {"custom_logit_processor": "recite", "custom_params": {"script": script}}
+
+    with Server(save_model(model, tmp_path / "model"), *flags) as server:
+        api = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0)
+        for message in whole_and_streamed(api, writing(OSLO) | {"json_schema": CITY}):
+            assert (message.reasoning_content, message.content) == ("Hm.", OSLO)
+        extra = writing(f'[{{"name": "time", "arguments": {OSLO}}}]')
+        for message in whole_and_streamed(api, extra, tools=TOOLS, tool_choice="required"):
+            assert message.tool_calls[0].function.arguments == OSLO
+        params = {"regex": "[0-9]{2}", "logit_bias": {END_TURN: 50}, "skip_special_tokens": False}
+        prompt = marked.encode("<|start|>assistant")
+        reply = server.generate(prompt, max_new_tokens=60, sampling_seed=1, **params)
+        assert re.fullmatch(re.escape(before.replace("Hm.", "")) + "[0-9]{2}", reply["text"])
+        ids, logprobs = pairs(reply)
+        for cut in range(1, len(ids)):
+            rest = server.generate(
+                prompt + ids[:cut],
+                {"resumed_tokens": cut},
+                max_new_tokens=60,
+                sampling_seed=1,
+                **params,
+            )
+            assert pairs(rest) == (ids[cut:], logprobs[cut:])

@@ -27,6 +27,7 @@ _MERGED = _SERVED | {
 }
 
 MERGE_ADVICE = "merge the adapter into the weights, as WeightSync does without adapter_only"
+MOVED_TARGETS = "On some models with experts, PEFT itself turns MLP targets into target_parameters"
 
 
 def _is_set(value: Any) -> bool:
@@ -41,6 +42,7 @@ def check_fields(config: Mapping[str, Any], can_merge: bool) -> None:
     known = _MERGED if can_merge else _SERVED
     if refused := [key for key, value in config.items() if key not in known and _is_set(value)]:
         advice = f": {MERGE_ADVICE}" if _MERGED.issuperset(refused) else ""
+        advice += f". {MOVED_TARGETS}" * ("target_parameters" in refused)
         raise InvalidInput(
             f"the adapter's config sets {name_some(refused)}, which is not supported{advice}"
         )

@@ -34,6 +34,7 @@ _STRAY = (
 )
 _CLASSIFIER = "ForSequenceClassification"
 _ROTARY_KEYS = {"rope_scaling", "rope_parameters", "rope_theta"}
+_THETA_OF = {"rope_theta": "full_attention", "rope_local_base_freq": "sliding_attention"}
 _GRID_KEYS = ("mrope_section", "mrope_interleaved")
 _NOT_OF_THE_SCALING = ("rope_theta", "partial_rotary_factor", *_GRID_KEYS)
 # transformers derives `layer_types` from these.
@@ -46,6 +47,15 @@ def _rotary_of(config: dict[str, Any]) -> dict[str, Any]:
     return theta | convert(found, dict[str, Any], "rope_parameters")
 
 
+def _with_thetas(merged: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    """Gemma 3 has a rotary for each kind of layer, which transformers prefers to the old keys."""
+    kinds = convert(merged.get("rope_parameters") or {}, dict[str, Any], "rope_parameters")
+    for key, kind in _THETA_OF.items():
+        if key in overrides and isinstance(kinds.get(kind), dict):
+            kinds = kinds | {kind: kinds[kind] | {"rope_theta": overrides[key]}}
+    return merged | {"rope_parameters": kinds or None}
+
+
 def _override(raw: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
     """Merge, so that an override wins whichever of transformers' two spellings the file uses."""
     merged = raw | overrides
@@ -56,11 +66,13 @@ def _override(raw: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
         merged.pop("layer_types", None)
     if "torch_dtype" in overrides:
         merged["dtype"] = overrides["torch_dtype"]
-    rotary = _rotary_of(raw)
-    if raw.get("model_type") not in families.FIRST_FAMILIES and not overrides.keys() & _ROTARY_KEYS:
-        return merged  # some have a default of their own, or one for each kind of layer
-    if raw.get("model_type") == "gemma3_text":
-        return merged
+    rotary, family = _rotary_of(raw), raw.get("model_type")
+    if "partial_rotary_factor" in overrides and "partial_rotary_factor" in rotary:
+        rotary = rotary | {"partial_rotary_factor": overrides["partial_rotary_factor"]}
+    elif family == "gemma3_text":
+        return _with_thetas(merged, overrides)
+    elif family not in families.FIRST_FAMILIES and not overrides.keys() & _ROTARY_KEYS:
+        return merged  # some have a default of their own
     if overrides.keys() & {"rope_scaling", "rope_parameters"}:
         rotary = {key: value for key, value in rotary.items() if key in _NOT_OF_THE_SCALING}
     merged.pop("rope_scaling", None)
@@ -98,10 +110,12 @@ def _check_unread(merged: dict[str, Any], raw: dict[str, Any], overrides: dict[s
         )
     defaults = defaults.get_text_config()
     known |= {*_STRAY, *_ROTARY_KEYS, *defaults.to_dict(), "hidden_act", "head_dim"}
+    known |= {key for key, kind in _THETA_OF.items() if kind in (defaults.rope_parameters or {})}
     for key in overrides.keys() - known:
         raise InvalidInput(f"json_model_override_args: {family} has no config key {key!r}")
     unread = [key for key in _STRAY if merged.get(key) and not hasattr(defaults, key)]
-    if merged.get("partial_rotary_factor") == 1 and "partial_rotary_factor" in unread:
+    is_partial = "partial_rotary_factor" in (defaults.rope_parameters or {})
+    if "partial_rotary_factor" in unread and (is_partial or merged["partial_rotary_factor"] == 1):
         unread.remove("partial_rotary_factor")
     if "long_factor" not in (rotary := _rotary_of(merged)):  # longrope has keys of its own
         read = {"type", *_GRID_KEYS, *Rotary.__struct_fields__}

@@ -3,6 +3,7 @@
 import base64
 import functools
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from safetensors.torch import load_file, save_file
 from rollout.checkpoint.tensors import read_files
 from rollout.errors import InvalidInput
 from rollout.kernels.cpu import CpuKernels
+from rollout.models.config import read_spec
 from rollout.protocol.commands import AdapterChanges, Switch
 from rollout.protocol.messages import Logprobs
 from rollout.protocol.weight_commands import Files, LoadAdapter
@@ -96,7 +98,7 @@ def test_the_same_bits_whatever_else_happens(saved, family, monkeypatch):
 
 def test_a_recurrent_model_computes_little_twice(saved):
     local = Local(saved("qwen3_5_text"), speculative_algorithm="NONE")
-    totals, prompt = local.core.scheduler.totals, random_ids(16 * 12 + 3)
+    totals, prompt = local.core.scheduler.totals, random_ids(16 * 12 + 9)
 
     def computed(prompts, new=1):
         before = totals.computed_tokens
@@ -104,18 +106,17 @@ def test_a_recurrent_model_computes_little_twice(saved):
         local.run()
         return totals.computed_tokens - before, ids(local.tokens[keys[0]])
 
-    assert computed([prompt] * 8)[0] == 16 * 12 + 8 * 3
-    assert computed([prompt])[0] == 3
+    assert computed([prompt] * 8)[0] == 16 * 12 + 8 * 9
+    assert computed([prompt])[0] == 9
     for length in (1, 44, 45, 46, 47, 150):
         prompt = prompt + computed([prompt], length)[1] + [9]
         assert computed([prompt])[0] <= 64 + 1
     system = random_ids(160, 1)
-    counts = [computed([system + random_ids(20, k)] * 4)[0] for k in range(2, 5)]
-    assert counts == [
-        176 + 4 * 4,
-        176 + 4 * 4,
-        16 + 4 * 4,
-    ]  # the second leaves a snapshot at the fork
+    counts = [computed([system + random_ids(25, k)] * 4)[0] for k in range(2, 5)]
+    assert counts == [176 + 36, 176 + 36, 16 + 36]  # the second leaves a snapshot at the fork
+    for length in range(160, 176):  # the next turn leaves out the end of the generation prompt
+        computed([asked := random_ids(length, length)])
+        assert computed([asked[:-4] + [299] * 10])[0] <= 16 + 8 + 6
     update(local, tiny("qwen3_5_text", 2).state_dict())
     assert (
         computed([prompt])[0] == len(prompt)
@@ -131,7 +132,7 @@ def test_snapshots_stay_within_their_budget_and_scoring_uses_them(saved):
     assert len(local.core.runner._caches[0].matrices) == 2
     scores = []
     for _ in range(2):
-        key = local.submit(random_ids(100, 5), Logprobs(prompt_start=97), max_new_tokens=0)
+        key = local.submit(random_ids(105, 5), Logprobs(prompt_start=97), max_new_tokens=0)
         local.run()
         scores.append(local.scores[key])
     assert scores[0] == scores[1] != [] and local.last[key].cached_tokens == 96
@@ -260,3 +261,18 @@ def test_what_is_not_implemented_is_refused_by_name(family, config, named, tmp_p
     as_published(tmp_path, config, [])
     with pytest.raises(InvalidInput, match=named):
         Local(path)
+
+
+@pytest.mark.parametrize(
+    ("family", "key", "value"),
+    [("glm4_moe", "partial_rotary_factor", 0.25), ("gemma3_text", "rope_theta", 50.0)],
+)
+def test_a_rotary_override_in_the_published_spelling_takes_effect(
+    saved, family, key, value, caplog
+):
+    raw = json.loads(Path(saved(family), "config.json").read_text())
+    layers = read_spec(raw, {}, {key: value}).layers
+    unwindowed = [layer.mixer for layer in layers if not layer.mixer.sliding_window]
+    assert {getattr(mixer.rope_parameters, key) for mixer in unwindowed} == {value}
+    read_spec(raw | {key: value}, {}, {})
+    assert "no effect" not in caplog.text

@@ -3,9 +3,9 @@
 A running sequence owns a row, which its chunks overwrite. A chunk that writes to another row
 instead leaves a snapshot, and the next chunk goes on from there. So nothing is ever copied:
 
-- A prefill pauses at its prompt's last whole page. The other samples of the group wait one step,
-  and then all go on from that snapshot. It also pauses where it leaves a cached prefix that has no
-  snapshot, such as a system prompt.
+- A prefill pauses at the last page boundary before its prompt's tail. The other samples of the
+  group wait one step, and then all go on from that snapshot. It also pauses where it leaves a
+  cached prefix that has no snapshot, such as a system prompt.
 - A decode leaves one every INTERVAL tokens and drops the one before, for the next turn.
 - Each draft token writes a row of its own, and the sequence goes on from the last one accepted.
 """
@@ -18,7 +18,12 @@ from rollout.engine.scheduling.sequence import Sequence
 from rollout.protocol.constants import PAGE_SIZE
 
 INTERVAL = 3 * PAGE_SIZE  # with the prompt's last page, a next turn recomputes at most 64 tokens
+TAIL = 8  # a template ends a prompt with tokens, such as `<think>`, that the next turn leaves out
 ZEROS = -1  # stands for the state before the first token
+
+
+def _last_pause(sequence: Sequence) -> int:
+    return (sequence.tokens.count - TAIL) // PAGE_SIZE * PAGE_SIZE
 
 
 @dataclass(slots=True)
@@ -56,7 +61,7 @@ class Snapshots:
             count -= 1
         row = self.rows.by_page[hits[count - 1]] if count else ZEROS
         # If it waited among the running, its siblings would find none of its pages.
-        is_too_soon = row in self._written and count < (sequence.tokens.count - 1) // PAGE_SIZE
+        is_too_soon = row in self._written and count * PAGE_SIZE < _last_pause(sequence)
         if self._pauses_early or is_too_soon or not self.rows.available([row]):
             return None
         return count * PAGE_SIZE
@@ -65,7 +70,7 @@ class Snapshots:
         position, row = sequence.computed, ZEROS
         if position:
             row = self.rows.hold(self.rows.by_page[sequence.pages[position // PAGE_SIZE - 1]])
-        last = (sequence.tokens.count - 1) // PAGE_SIZE * PAGE_SIZE
+        last = _last_pause(sequence)
         fork = [sequence.shared] if position + INTERVAL < sequence.shared < last else []
         pauses = [*fork, last] if sequence.is_publishing else []
         sequence.waits_a_step = row in self._written

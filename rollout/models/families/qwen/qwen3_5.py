@@ -4,6 +4,7 @@ from typing import Any
 
 from rollout.models.families.common import attention, experts, require, rotary, unsupported
 from rollout.protocol.model_spec import (
+    CONVOLUTION_TAPS,
     AttentionSpec,
     DeltaSpec,
     DenseSpec,
@@ -23,6 +24,8 @@ def _mixer(config: Any, kind: str) -> AttentionSpec | DeltaSpec:
     keys, values = config.linear_num_key_heads, config.linear_num_value_heads
     if keys < 1 or values % keys:
         raise unsupported("linear_num_key_heads", keys, f" with {values} value heads")
+    if (taps := config.linear_conv_kernel_dim) > CONVOLUTION_TAPS:
+        raise unsupported("linear_conv_kernel_dim", taps, f": the most is {CONVOLUTION_TAPS}")
     sizes = config.linear_key_head_dim, config.linear_value_head_dim, config.linear_conv_kernel_dim
     return DeltaSpec(keys, values, *sizes, is_fused=config.model_type == "qwen3_next")
 

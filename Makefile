@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: install demo test test-all lint soak package-check conformance families-check kernel-report gpu-check gpu-tune nccl-check gpu-test
+.PHONY: install demo test test-all lint soak package-check conformance families-check kernel-report oldest-triton gpu-check gpu-tune nccl-check gpu-test
 
 install: $(INSTALLED)
 
@@ -70,6 +70,11 @@ families-check: install
 
 kernel-report: install
 	$(BIN)/python -m checks.kernel_report
+
+# Its compiler refuses some of what later ones take.
+oldest-triton: install
+	test -d .venv-triton || $(BIN)/pip install --quiet --no-deps --target .venv-triton triton==3.6.0
+	PYTHONPATH=.venv-triton $(BIN)/python -m checks.kernel_report --chips 90 --allow-spills
 
 # These use the environment as it is, since a GPU machine may have no network.
 gpu-check:

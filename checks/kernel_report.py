@@ -89,14 +89,15 @@ def main():
     parser.add_argument(
         "--chips", type=int, nargs="+", choices=SHARED_BYTES, default=list(SHARED_BYTES)
     )
-    results = []
+    parser.add_argument("--allow-spills", action="store_true", help="for an older compiler")
+    args, results = parser.parse_args(), []
     print(f"{'chip':7}{'kernel':55}registers spilled  shared  matrix")
-    for capability in parser.parse_args().chips:
+    for capability in args.chips:
         compile_for(capability)
         compiled = compile_all(shipped(Chip(capability, 132)))
         for line, faults in sorted(examine(*each, capability) for each in compiled):
             print(line, *faults, flush=True)
-            results.append(bool(faults))
+            results.append(any(fault != "SPILLS" or not args.allow_spills for fault in faults))
     print(f"{len(results)} compiled, {sum(results)} with faults")
     raise SystemExit(any(results))
 

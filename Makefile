@@ -92,4 +92,4 @@ gpu-test:
 		tests/engine/scheduling/test_speculation.py tests/engine/execution/test_lora.py \
 		tests/server/generate tests/server/weights tests/frontend/test_layouts.py \
 		tests/trainer_bridge/test_sync.py tests/trainer_bridge/test_stream.py \
-		tests/trainer_bridge/test_colocated.py
+		tests/trainer_bridge/test_colocated.py tests/trainer_bridge/test_policy.py

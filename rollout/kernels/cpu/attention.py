@@ -59,21 +59,26 @@ def _mix_tile(zeros: Tile, args: Any) -> None:
     weights, row, column, values, page, slots, ahead, pace, sums = args
     width = values.shape[3]
     for feature in range(0, width, PANEL):
-        tile = zeros
+        tile, place = zeros, page + slots[0] * width + feature
         for slot in range(slots[0], slots[1]):
             for line in range(0, PANEL, per_cache_line(values)):
                 prefetch(values, ahead + line)
-            ahead += pace
-            place = page + slot * width + feature
             features = load_parts(values, place, place + LANES)
             weight = row * weights.shape[1] + column + slot
             tile = add_outer(tile, weights, weight, weights.shape[1], features)
+            ahead, place = ahead + pace, place + width  # a product here compiles to slower code
         for index in range(len(tile)):
             place = (row + index) * width + feature
             store(sums, place, load_panel(sums, place) + tile[index])
 
 
 _score, _mix = tiled(_score_tile), tiled(_mix_tile)
+
+
+@inlined
+def _divide(count: int, parts: int) -> Any:
+    """A signed 64-bit division for each read would cost 3% of the attention."""
+    return count if parts == 1 else np.int64(np.uint32(count) // np.uint32(parts))
 
 
 @inlined
@@ -104,9 +109,9 @@ def _score_reads(
         ahead = _offsets(keys, reads[min(index + 1, len(reads) - 1)], kv_head)
         row, end = (read[2] - first_token) * group, (read[3] - first_token) * group
         tiles = (end - row + TILE_ROWS - 1) // TILE_ROWS
-        pace, part = (PAGE_SIZE + tiles - 1) // tiles, size // tiles
+        pace, part = _divide(PAGE_SIZE + tiles - 1, tiles), _divide(size, tiles)
         for tiles_left in range(tiles, 0, -1):
-            count = (end - row) // tiles_left
+            count = _divide(end - row, tiles_left)
             args = (queries, row, keys, pages, ahead, pace, scores, read[4] - first_position)
             _score(count, splat_panel(0.0), args)
             row, ahead = row + count, (ahead[0] + part, ahead[1] + part)
@@ -124,13 +129,13 @@ def _mix_reads(
         following = _offsets(values, reads[min(index + 1, len(reads) - 1)], kv_head)
         first, end = (read[2] - first_token) * group, (read[3] - first_token) * group
         tiles = (end - first + TILE_ROWS - 1) // TILE_ROWS
-        pace, part = (PANEL + tiles - 1) // tiles, size // tiles
+        pace, part = _divide(PANEL + tiles - 1, tiles), _divide(size, tiles)
         for half in range(STRETCH // PAGE_SIZE):
             start = read[4] + half * PAGE_SIZE
             slots = max(read[5] - start, 0), min(read[6] - start, PAGE_SIZE)
             row, ahead, column = first, following[half], start - first_position
             for tiles_left in range(tiles if slots[0] < slots[1] else 0, 0, -1):
-                count = (end - row) // tiles_left
+                count = _divide(end - row, tiles_left)
                 args = (weights, row, column, values, pages[half], slots, ahead, pace, sums)
                 _mix(count, splat_panel(0.0), args)
                 row, ahead = row + count, ahead + part

@@ -3,6 +3,7 @@
 python benchmarks/kv_dtype.py
 """
 
+import argparse
 import random
 import statistics
 
@@ -14,6 +15,7 @@ from rollout import Engine
 
 
 def main():
+    argparse.ArgumentParser(description=__doc__).parse_args()
     prompt = workloads.story(random.Random(0), AutoTokenizer.from_pretrained(MODEL), 512)
     with Engine(model_path=MODEL, device="cpu") as engine:
         samples = engine.generate(prompt, n=8, max_new_tokens=64, ignore_eos=True, sampling_seed=0)

@@ -52,8 +52,10 @@ class Work(NamedTuple):
     pages: int  # the most that were in use
 
 
-def requests_for(lengths):
-    prompts = [[10**6 + index] * PROMPT for index in range(len(lengths) // GROUP)]
+def requests_for(lengths, common=0):
+    prompts = [
+        [1] * common + [10**6 + index] * (PROMPT - common) for index in range(len(lengths) // GROUP)
+    ]
     params, stops = SamplingParams(max_new_tokens=LONGEST), frozenset([STOP])
     return [
         Request(key, prompts[key // GROUP], params, key, LONGEST, stops)
@@ -61,19 +63,20 @@ def requests_for(lengths):
     ]
 
 
-def run(lengths, pages=None, slots=None, forecasts=True, reorders=True):
+def run(lengths, pages=None, slots=None, forecasts=True, reorders=True, common=0, side=None):
+    """All prompts begin with `common` tokens of one system prompt."""
     pages = pages or len(lengths) * (PROMPT + LONGEST) // PAGE_SIZE
-    scheduler = Scheduler(pages, 8192, slots or len(lengths))
+    scheduler = Scheduler(pages, 8192, slots or len(lengths), side=side)
     scheduler.forecast = scheduler.forecast if forecasts else None
     scheduler.longest_first = scheduler.longest_first if reorders else None
     core = EngineCore(StoppingRunner(lengths), scheduler)
-    core.submit(requests_for(lengths))
+    core.submit(requests_for(lengths, common))
     steps = peak = 0
     while core.can_step:
         core.step()
         steps += 1
         peak = max(peak, pages - scheduler.cache.available)
-    needed = len(lengths) // GROUP * (PROMPT - 1) + sum(lengths)
+    needed = common + len(lengths) // GROUP * (PROMPT - common - 1) + sum(lengths)
     return Work(scheduler.totals.computed_tokens / needed, steps, peak)
 
 
@@ -90,6 +93,11 @@ def tail(lengths):
     for slots in (64, 128, 256):
         in_order, longest_first = (run(lengths, slots=slots, reorders=x) for x in (False, True))
         yield f"{slots} slots: steps over those in order", longest_first.steps / in_order.steps
+        for share in (2, 1):
+            pages = share * in_order.pages
+            ours, theirs = (run(lengths, pages, slots, reorders=x) for x in (True, False))
+            yield f"{slots} slots, {share} times the demand: steps", ours.steps / theirs.steps
+            yield f"{slots} slots, {share} times the demand: waste", ours.waste
 
 
 def replicas(lengths, slots=64):

@@ -114,7 +114,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     ] = 0.9
     max_running_requests: Annotated[Count, described("the most sequences in a batch")] = 256
     schedule_policy: Annotated[
-        str, described("fcfs keeps the order of arrival; any other starts long groups first")
+        str, described("lof starts long groups first; fcfs keeps the order of arrival")
     ] = "lof"
     chunked_prefill_size: Annotated[
         Annotated[int, Meta(ge=-1, le=LARGEST)] | None,

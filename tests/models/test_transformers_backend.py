@@ -116,3 +116,9 @@ def test_what_cannot_be_served_is_refused_at_start_up(family, changes, settings,
     AutoConfig.for_model(family, **sizes, **heads, **SHORT, **changes).save_pretrained(tmp_path)
     with pytest.raises(InvalidInput, match=cause):
         Local(tmp_path, load_format="dummy", **settings)
+
+
+@cpu_only
+def test_it_takes_16_bit_kv(tmp_path):
+    local = Local(save_model(model := make("olmo2", 1), tmp_path), kv_cache_dtype="bfloat16")
+    assert 0 < batched_gap(local, model) < 0.1

@@ -1,5 +1,6 @@
 """Build an engine: choose the device, load the weights, size the KV pool, warm up."""
 
+import logging
 import math
 from typing import TYPE_CHECKING
 
@@ -36,6 +37,8 @@ from rollout.runtime import cuda
 from rollout.runtime.process_groups import allow_gpu_sharing, gpu_identity
 from rollout.runtime.system import free_memory
 from rollout.text.detokenizer import Vocabulary
+
+log = logging.getLogger(__name__)
 
 if TYPE_CHECKING:
     from rollout.models.vision import Encoder, Vision
@@ -222,7 +225,9 @@ def _speculates(start: Start, started: Started) -> bool:
     """`auto` drafts only where that changes no bit and has been measured to be faster."""
     if start.settings.speculative_algorithm == "auto":
         is_exact = started.kernels == "cpu" and not start.spec.uses_transformers
-        return is_exact and not started.is_asynchronous
+        # A rejected draft whose KV overflows would fail the tokens before it.
+        may_overflow = start.settings.kv_cache_dtype == "float16"
+        return is_exact and not (started.is_asynchronous or may_overflow)
     return start.settings.speculative_algorithm == "NGRAM"
 
 
@@ -250,8 +255,10 @@ def build_core(start: Start, runner: StepRunner, started: Started) -> EngineCore
     )
     if started.is_asynchronous:  # a GPU recomputes cheaply, and loses more to a smaller batch
         scheduler.forecast = None
-    if settings.schedule_policy == "fcfs":
+    if (policy := settings.schedule_policy.lower()) == "fcfs":
         scheduler.longest_first = None
+    elif policy != "lof":
+        log.warning("--schedule-policy %r has no effect: there are only lof and fcfs", policy)
     overlaps = started.is_asynchronous and not settings.disable_overlap_schedule
     speculation = None
     if _speculates(start, started):

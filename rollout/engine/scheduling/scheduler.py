@@ -6,6 +6,7 @@ a head start, and a preemption a count set back.
 """
 
 import itertools
+import math
 from collections.abc import Iterable
 
 import numpy as np
@@ -16,6 +17,7 @@ from rollout.engine.scheduling.admission.waiting import WaitingQueue
 from rollout.engine.scheduling.kv.partial_pages import PartialPages
 from rollout.engine.scheduling.kv.prefix_cache import PrefixCache
 from rollout.engine.scheduling.kv.side_cache import SideCache
+from rollout.engine.scheduling.kv.window_pages import WindowPages
 from rollout.engine.scheduling.plan import Chunk
 from rollout.engine.scheduling.sequence import Sequence
 from rollout.protocol.constants import PAGE_SIZE
@@ -50,7 +52,8 @@ class Scheduler:
         self.running: list[Sequence] = []  # oldest first
         self.waiting = WaitingQueue()
         self.forecast: Forecast | None = Forecast()  # without one, it admits until the pool is full
-        self.longest_first: LongestFirst | None = LongestFirst(self.waiting)
+        # A side cache is sized by the slots, so it would lose a probe's prompt too early.
+        self.longest_first = None if side else LongestFirst(self.waiting)
         self.budget = budget
         self.max_running = max_running
         self._caches_prefixes = caches_prefixes
@@ -58,7 +61,8 @@ class Scheduler:
         self._partial_pages = PartialPages()
         self._most_growth = 0  # in pages, of all running sequences
         self._steps = self._learned_at = self._refused_until = 0
-        self._expected: np.ndarray | None = None  # the running sequences' pages, within this plan
+        # The running sequences' pages within this plan, by the most that one holds of a pool.
+        self._expected: dict[float, np.ndarray] = {}
         # The queue's head if it did not fit, and how many pages it could share with running
         # sequences. This saves matching its prefix again at every step.
         self._blocked: tuple[Sequence, int] | None = None
@@ -88,9 +92,11 @@ class Scheduler:
         may_admit = True
         index = 0
         self._steps += 1
-        self._expected = None
+        self._expected = {}
         if side := self.side:
             side.begin_plan()
+        if self.longest_first and not self.cache.pool.free:
+            self._keep_cached(self.longest_first.follower(self._steps))
         while budget:
             if index == len(self.running):
                 if not (may_admit and self._admit_next()):
@@ -135,26 +141,29 @@ class Scheduler:
 
     def _is_expected_to_fit(self, newcomer: Sequence, pages_in_use: int) -> bool:
         """`pages_in_use` of the newcomer's are held by running sequences already."""
-        total = self.cache.pool.total
-        most = _pages_for(newcomer) + _most_growth(newcomer)
-        if (
-            self.forecast is None
-            or not self.running
-            or most + self._most_growth <= self.cache.available
-        ):
+        if self.forecast is None or not self.running:
             return True
-        if self._steps >= self._learned_at + FORECAST_STEPS:
-            self._learned_at = self._steps
-            self.forecast.learn(self.running)
-        if self._expected is None:
-            self._expected = self.forecast.pages(self.running, self._caches_prefixes)
-            # Prompts that only begin alike share pages too, which the forecast counts twice.
-            held = total - self.cache.available + len(self.running)
-            self._expected *= min(held / self._expected[0], 1)
-        own = self.forecast.pages([newcomer], self._caches_prefixes)
-        expected = self._expected + np.maximum(own - pages_in_use, 0)
-        if expected.max() > FILL * total:
-            return False
+        pools = [(self.cache.pool.total, self.cache.available, math.inf)]
+        if isinstance(side := self.side, WindowPages):
+            pools.append((side.rows.pool.total, side.rows.available(), side.most_pages))
+        needed = _pages_for(newcomer) + _most_growth(newcomer) + self._most_growth
+        expected = {}
+        for total, available, most in pools:
+            if min(needed, most * (len(self.running) + 1)) <= available:
+                continue
+            if self._steps >= self._learned_at + FORECAST_STEPS:
+                self._learned_at = self._steps
+                self.forecast.learn(self.running)
+            if most not in self._expected:
+                own, prompts = self.forecast.pages(self.running, self._caches_prefixes, most)
+                # Prompts that only begin alike share pages too, which the forecast counts twice.
+                held = max(total - available + len(self.running) - own[0], 0)
+                self._expected[most] = own + prompts * min(held / max(prompts[0], 1), 1)
+            own, prompt = self.forecast.pages([newcomer], self._caches_prefixes, most)
+            shared = max(pages_in_use - max(_pages_for(newcomer) - most, 0), 0)
+            expected[most] = self._expected[most] + own + np.maximum(prompt - shared, 0)
+            if expected[most].max() > FILL * total:
+                return False
         self._expected = expected
         return True
 
@@ -292,9 +301,14 @@ class Scheduler:
                 self.forecast.note_ended(sequence)
         # What has just been released is evicted before the pages that a preempted sequence left.
         for sequence in reversed(list(itertools.islice(self.waiting, PROTECTED))):
-            if sequence.preemptions and sequence.can_cache:
-                self.cache.hold(pages := self.cache.match(sequence.tokens, sequence.salt))
-                self.cache.release(pages)
+            if sequence.preemptions:
+                self._keep_cached(sequence)
+
+    def _keep_cached(self, sequence: Sequence | None) -> None:
+        """Make a waiting sequence's cached pages the last to be evicted."""
+        if sequence and sequence.can_cache:
+            self.cache.hold(pages := self.cache.match(sequence.tokens, sequence.salt))
+            self.cache.release(pages)
 
     def invalidate(self) -> None:
         """The weights have changed: nothing computed so far may serve another sequence."""

@@ -4,6 +4,8 @@ import pytest
 
 from benchmarks import scheduling
 from rollout.engine.scheduling.core import EngineCore
+from rollout.engine.scheduling.kv.snapshots import Snapshots
+from rollout.engine.scheduling.kv.window_pages import WindowPages
 from rollout.engine.scheduling.scheduler import Scheduler
 from rollout.protocol.messages import Request
 from rollout.protocol.sampling import SamplingParams
@@ -21,6 +23,19 @@ def test_a_short_pool_wastes_little_without_reserving_the_longest_output(share):
     assert waste < 1.1 < scheduling.run(lengths, pages, forecasts=False).waste
     groups_if_reserved = pages * 16 // (1024 + 8 * 2048)
     assert steps < sum(lengths) / (8 * groups_if_reserved) / 2
+
+
+def test_a_system_prompt_or_a_short_window_pool_does_not_mislead_the_forecast():
+    lengths = scheduling.output_lengths(32, 1200, seed=0)
+    assert scheduling.run(lengths, 5400, common=960).waste < 1.1
+    lengths = scheduling.output_lengths(32, 400, seed=0)
+    assert scheduling.run(lengths, 2680, side=WindowPages(1340, 1024)).waste < 1.1
+
+
+@pytest.mark.parametrize("side", [None, Snapshots(64)])
+def test_reordering_never_computes_a_prompt_twice(side):
+    lengths = scheduling.output_lengths(48, 200, seed=0)
+    assert scheduling.run(lengths, 3000, slots=16, side=side).waste < 1.05
 
 
 def test_a_long_group_at_the_queue_s_end_does_not_become_the_tail():

@@ -6,6 +6,7 @@ stop at each length, from those that stopped and from those that got past it, an
 expected use stays within the pool. Where nothing is known yet, nothing is expected to stop.
 """
 
+import math
 from collections import deque
 
 import numpy as np
@@ -60,8 +61,13 @@ class Forecast:
         counts = np.histogram(ends - 1, _LENGTHS, weights=stops)[0]
         self._hazard[1:] = np.cumsum(counts / (tokens / widths + DOUBT))
 
-    def pages(self, sequences: list[Sequence], shares_prompts: bool) -> np.ndarray:
-        """The expected pages within each interval of `_STEPS`. A group's prompt counts once."""
+    def pages(
+        self, sequences: list[Sequence], shares_prompts: bool, most: float = math.inf
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The expected pages in each interval of `_STEPS`: the samples' own, and the prompts'.
+
+        A group's prompt counts once. A sequence holds only its last `most` pages.
+        """
         rows = [
             (
                 each.length,
@@ -79,10 +85,12 @@ class Forecast:
         alive = np.exp((hazard[:, :1] - hazard) * can_stop) * (left >= _STEPS[:-1])
         prompt = prompt * shares_prompts
         own = np.ceil((length + np.minimum(_STEPS[1:], left)) / PAGE_SIZE) - prompt
+        own = np.minimum(own, most)
+        prompt = np.minimum(prompt, most - own)
         _, firsts, groups = np.unique([x.group for x in sequences], True, True)
         all_ended = np.ones((len(firsts), alive.shape[1]))
         np.multiply.at(all_ended, groups, 1 - alive)
-        return (alive * own).sum(0) + ((1 - all_ended) * prompt[firsts]).sum(0)
+        return (alive * own).sum(0), ((1 - all_ended) * prompt[firsts]).sum(0)
 
 
 def _tokens_by_range(lengths: np.ndarray) -> np.ndarray:

@@ -51,6 +51,14 @@ class LongestFirst:
                 break
         self._probes.extend(probes.values())
 
+    def follower(self, turn: int) -> Sequence | None:
+        """A sample that will need its probe's prompt, from each group in turn."""
+        if not self._groups:
+            return None
+        return next(
+            itertools.islice(self._groups.values(), turn % len(self._groups), None)
+        ).waiting[-1]
+
     def choose(self) -> Sequence | None:
         """The sequence to start next, if a round is under way."""
         while self._probes:

@@ -35,6 +35,7 @@ class _Window:
 class WindowPages:
     def __init__(self, rows: int, window: int) -> None:
         self.rows = SideRows(rows)
+        self.most_pages = pages_in_window(window)
         self._window = window
         self._windows: dict[Sequence, _Window] = {}
 
@@ -54,7 +55,7 @@ class WindowPages:
                 break
             del hits[gap:]
         missing = -(-sequence.length // PAGE_SIZE) - len(hits)
-        missing = min(missing, pages_in_window(self._window) - len(seen))
+        missing = min(missing, self.most_pages - len(seen))
         spare = self.rows.available([filed[hits[index]] for index in seen]) - missing
         return position if spare >= len(self._windows) else None
 

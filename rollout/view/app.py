@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import importlib.util
+import json
 import signal
 import tempfile
 import threading
@@ -15,10 +16,10 @@ from fastapi.responses import FileResponse, StreamingResponse
 from fastapi.staticfiles import StaticFiles
 from tokenizers import Tokenizer
 
-from rollout.data.sample import StoredSample, read_record
+from rollout.data.sample import StoredSample
 from rollout.dialects.wire import HttpServer, listen
 from rollout.errors import Forbidden, InvalidInput, RolloutError
-from rollout.protocol.validation import convert
+from rollout.protocol.validation import convert, without_nulls
 from rollout.server.access import is_fixed_address, is_from_another_site
 from rollout.view import queries
 from rollout.view.index import SampleIndex
@@ -39,6 +40,24 @@ _GONE = "there is no such sample: it may not be indexed yet, or its run has been
 
 def _json(content: Any, status: int = 200) -> Response:
     return Response(msgspec.json.encode(content), status, media_type="application/json")
+
+
+def _stored(line: bytes) -> StoredSample:
+    """Also as pandas saves it, with a null for each absent field and the version as a number."""
+    try:
+        fields = msgspec.json.decode(line, type=dict[str, Any])
+    except msgspec.DecodeError:
+        raise InvalidInput(_GONE) from None
+    fields = without_nulls(fields) | {"weight_version": str(fields.get("weight_version"))}
+    return convert({"text": None} | fields, StoredSample, "the sample's line", strict=False)
+
+
+def _as_typed(name: str, text: str) -> str | float:
+    """A filter's value. People write `.5`, which is no JSON, and leave spaces around it."""
+    if name.endswith("_reward"):
+        with contextlib.suppress(ValueError):
+            return float(text)
+    return text if name == "text" else text.strip()
 
 
 def _plotly() -> Path:
@@ -64,7 +83,8 @@ def build_app(index: SampleIndex, host: str, tokenizer_name: str | None) -> Fast
         return response
 
     def selection(request: Request) -> Selection:
-        chosen = convert(dict(request.query_params), Selection, strict=False)
+        given = {name: _as_typed(name, text) for name, text in request.query_params.items()}
+        chosen = convert(given, Selection, strict=False)
         if not 0 <= chosen.run < len(index.runs):
             raise InvalidInput(f"run: there are {len(index.runs)}, counted from 0")
         return chosen
@@ -73,9 +93,8 @@ def build_app(index: SampleIndex, host: str, tokenizer_name: str | None) -> Fast
 
     def stored_at(run: int, rows: list[dict[str, Any]]) -> list[StoredSample]:
         with contextlib.suppress(OSError, KeyError):
-            found = list(filter(None, map(read_record, index.lines_at(run, rows))))
-            if rows and len(found) == len(rows):
-                return found
+            if rows:
+                return list(map(_stored, index.lines_at(run, rows)))
         raise InvalidInput(_GONE)
 
     def tokenizer_of(run: int) -> tuple[Tokenizer | None, str | None]:
@@ -130,7 +149,9 @@ def build_app(index: SampleIndex, host: str, tokenizer_name: str | None) -> Fast
         tokenizer, missing = tokenizer_of(chosen.run)
         pieces = tokenizer and pieces_of(tokenizer, stored.prompt_ids + stored.output_ids)
         turns = turns_of(stored, pieces)
-        return _json({"stored": stored, "pieces": pieces, "turns": turns, "missing": missing})
+        data = json.dumps(stored.data, indent=2, ensure_ascii=False)  # JavaScript would round ids
+        shown = {"pieces": pieces, "turns": turns, "missing": missing, "data": data}
+        return _json({"stored": stored} | shown)
 
     @app.get("/plotly.js")
     def plotly() -> Response:
@@ -147,7 +168,8 @@ def view(paths: list[str], host: str, port: int, tokenizer: str | None) -> None:
     with listen(host, port) as listener, tempfile.TemporaryDirectory("-rollout-view") as folder:
         index = SampleIndex(runs, folder)
         server = HttpServer(build_app(index, host, tokenizer))
-        for each in (signal.SIGINT, signal.SIGTERM):
+        outlives_terminal = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN  # under nohup
+        for each in (signal.SIGINT, signal.SIGTERM, *[signal.SIGHUP] * (not outlives_terminal)):
             signal.signal(each, lambda *_: setattr(server, "should_exit", True))
         (follower := threading.Thread(target=index.follow)).start()
         try:

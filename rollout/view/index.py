@@ -2,6 +2,7 @@
 
 import codecs
 import contextlib
+import os
 import threading
 import zlib
 from dataclasses import dataclass, field
@@ -40,7 +41,7 @@ class _Line(Struct):
     logprobs: Raw
     text: str | None
     finish_reason: str
-    weight_version: str
+    weight_version: str | int  # pandas makes a number of it
     loss_mask: Raw = Raw()
     reward: float | None = None
     episode: int | None = None
@@ -48,7 +49,13 @@ class _Line(Struct):
     logprob_gap: float | None = None
 
 
-_DECODER = msgspec.json.Decoder(_Line)
+_DECODER = msgspec.json.Decoder(_Line, strict=False)
+_OTHER_FORMATS = {  # by how they begin
+    b"[": "a JSON array",
+    b"\x1f\x8b": "compressed with gzip",
+    codecs.BOM_UTF16_LE: "in UTF-16",
+    codecs.BOM_UTF16_BE: "in UTF-16",
+}
 
 
 def _length(items: Raw) -> int:
@@ -67,6 +74,7 @@ def _repeats(text: str) -> bool:
 class _Progress:
     """How far one file has been read."""
 
+    inode: int
     stamp: tuple[int, int] = (0, 0)  # its size and time of change, as last seen
     position: int = 0
     last: bytes = b""  # the line before that, by which a rewritten file shows
@@ -120,14 +128,29 @@ class SampleIndex:
         self.changes += 1
 
     def _read(self, key: tuple[int, int], path: Path) -> None:
-        status, done = path.stat(), self._progress.setdefault(key, _Progress())
-        if (stamp := (status.st_size, status.st_mtime_ns)) == done.stamp:
+        status = path.stat()
+        done = self._progress.setdefault(key, _Progress(status.st_ino))
+        stamp = status.st_size, status.st_mtime_ns
+        if stamp == done.stamp and status.st_ino == done.inode:
             return
+        # A run ends by sorting its file, which may leave the last line where it was.
+        is_rewritten = status.st_ino != done.inode or 0 < done.stamp[0] >= status.st_size
         with path.open("rb", buffering=2**20) as file:
             file.seek(done.position - len(done.last))
-            if file.read(len(done.last)) != done.last:
+            if is_rewritten or file.read(len(done.last)) != done.last:
                 self._forget(key)
                 return self._read(key, path)
+            start = (
+                b""
+                if done.position
+                else os.pread(file.fileno(), 8, 0).removeprefix(codecs.BOM_UTF8)
+            )
+            for kind in (kind for mark, kind in _OTHER_FORMATS.items() if start.startswith(mark)):
+                done.broken = [
+                    f"{path.name} is {kind}: save it in UTF-8, with a sample on each line"
+                ]
+                done.stamp = stamp
+                return self._insert([])
             rows, flushed = [], done.position
             for line in file:
                 row = self._row(key, line, done, path.name)
@@ -165,7 +188,12 @@ class SampleIndex:
         text, mask = found.text or "", bytes(found.loss_mask)
         return [
             *(*key, done.lines + 1, done.position, done.group, found.index, found.sample),
-            *(found.reward, found.finish_reason, length - mask.count(b"0"), found.weight_version),
+            *(
+                found.reward,
+                found.finish_reason,
+                length - mask.count(b"0"),
+                str(found.weight_version),
+            ),
             *(found.logprob_gap, _repeats(text), counts),
             found.reward if found.episode_reward is None else found.episode_reward,
             *(text[:240], text.lower()),

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import gzip
 import json
 import shutil
 import subprocess
@@ -178,6 +179,38 @@ def test_it_serves_only_its_own_site_and_files(viewer, folder):
     assert http.get("/api/samples", params={"text": "' OR 1=1 --"}).json()["total"] == 0
     text = next(x["text"] for x in lines_of(folder) if x["text"].isprintable())
     assert http.get("/api/samples", params={"text": text}).json()["total"] >= 1
+
+
+def test_a_file_that_is_sorted_behind_its_last_line_is_read_again(tmp_path):
+    first, second, *rest = (OLD / "samples.jsonl").read_bytes().splitlines(True)
+    (path := tmp_path / "samples.jsonl").write_bytes(b"".join([second, first, *rest]))
+    with viewing(path) as (_, http):
+        (tmp_path / "sorted").write_bytes(b"".join([first, second, *rest]))
+        (tmp_path / "sorted").replace(path)
+        wait_until(
+            lambda: [x["sample"] for x in http.get("/api/samples").json()["rows"][:2]] == [0, 1]
+        )
+        assert http.get("/api/export").content == path.read_bytes()
+
+
+def test_a_file_saved_by_another_program_opens_or_is_named(tmp_path):
+    line = json.loads((OLD / "samples.jsonl").read_bytes().splitlines()[0])
+    line |= {"weight_version": 3, "reward_parts": None, "reward": 0.75, "data": {"id": 2**62 + 1}}
+    text = json.dumps(line) + "\n"
+    files = [
+        text.encode(),
+        f"[{text.strip()}]".encode(),
+        text.encode("utf-16"),
+        gzip.compress(b"{}"),
+    ]
+    for number, content in enumerate(files):
+        (tmp_path / f"{number}.jsonl").write_bytes(content)
+    with viewing(*sorted(tmp_path.iterdir())) as (_, http):
+        found = http.get("/api/sample", params={"min_reward": ".5 ", "version": "3"}).json()
+        assert json.loads(found["data"]) == line["data"]
+        runs = http.get("/api/runs").json()["runs"][1:]
+        for run, cause in zip(runs, ["JSON array", "UTF-16", "gzip"], strict=True):
+            assert len(run["broken"]) == 1 and cause in run["broken"][0]
 
 
 def test_a_foreign_folder_is_named(tmp_path, capsys):

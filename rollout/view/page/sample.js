@@ -84,6 +84,6 @@ export async function sample({ colour = "logprob", ...values }) {
     found.missing && stored.text != null && card("Text", el("pre", {}, stored.text)),
     el("div", { class: "card toolbar" }, el("div", { class: "row" }, el("span", { class: "choices" }, choices), el("span", { class: "faint end" }, legend)), readout),
     el("div", { class: "turns", tabindex: 0, onkeydown, onmousemove }, found.turns.map((turn) => turnOf(turn, spans))),
-    card("The row's data", el("pre", {}, JSON.stringify(stored.data, null, 2))),
+    card("The row's data", el("pre", {}, found.data)),
   ];
 }

@@ -9,7 +9,7 @@ export const TROUBLES = {
 };
 const INPUTS = {
   step: "Step", prompt: "Prompt", min_reward: "Reward from", max_reward: "to",
-  min_length: "Length from", max_length: "to", version: "Version",
+  min_length: "Length from", max_length: "to", version: "Last version",
 };
 
 export function table(values, { rows }, hasSteps) {
@@ -60,6 +60,6 @@ export async function samples(values, runs) {
     el("div", { class: "row" }, el("span", { id: "count", class: found.error ? "bad" : "faint" }, found.error?.message ?? count),
       page > 0 && turn(-1, "← Previous"), first + found.rows.length < found.total && turn(1, "Next →"),
       found.total > 0 && el("a", { class: "end", href: `api/export?${query(values)}` }, `Export ${number(found.total)} as JSONL`)),
-    table(values, found, runs[values.run].is_folder),
+    table(values, found, runs[values.run]?.is_folder),
   ];
 }

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from rollout.client.fleet import Fleet
 from rollout.client.sampling import FleetSampler
 from rollout.client.transaction import FleetTransaction, Push
+from rollout.client.watch import start_watching
 from rollout.data.prompts import Prompt, as_prompt, as_prompts
 from rollout.data.sample import Sample
 from rollout.errors import InvalidInput
@@ -135,15 +136,18 @@ class AsyncRolloutClient:
     async def _release(self) -> None:
         self._fleet.releases += 1
         if self._fleet.releases == 1:
-            await self._fleet.call_all("/pause_generation", mode="retract")
-            await self._fleet.call_all("/release_memory_occupation")
+            async with self._fleet.releasing:
+                await self._fleet.call_all("/pause_generation", mode="retract")
+                await self._fleet.call_all("/release_memory_occupation")
+            await start_watching(self._fleet)
 
     async def _restore(self) -> None:
         self._fleet.releases = max(self._fleet.releases - 1, 0)
         if not self._fleet.releases:
-            await self._fleet.call_all("/resume_memory_occupation")
-            if not self._fleet.holds_pause:
-                await self.resume()
+            async with self._fleet.releasing:
+                await self._fleet.call_all("/resume_memory_occupation")
+                if not self._fleet.holds_pause:
+                    await self.resume()
 
     @contextlib.asynccontextmanager
     async def released(self) -> AsyncIterator[None]:

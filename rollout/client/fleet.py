@@ -52,6 +52,7 @@ class Fleet:
         self.timeout = timeout
         self._key = key
         self._removed: list[RemoteServer] = []  # whose calls may still be under way
+        self._added: set[RemoteServer] = set()  # whose own version, from another run, says nothing
         self.is_updating = False
         # While a `WeightSync` is open: gives a server the current weights. A push waits for it.
         self.catch_up: Callable[[RemoteServer, HeldWeights], Awaitable[None]] | None = None
@@ -61,6 +62,8 @@ class Fleet:
         self._is_own_push = False
         self.holds_pause = False
         self.releases = 0  # the `released` blocks that are open
+        self.releasing = asyncio.Lock()  # or restoring
+        self.watcher: asyncio.Task[None] | None = None
         self.on_push: list[Callable[[], None]] = []
         self._server_of_group: dict[Hashable, RemoteServer] = {}
         self._members = Counter[Hashable]()
@@ -89,6 +92,7 @@ class Fleet:
         if any(each.url == server.url for each in self.servers):
             raise InvalidInput(f"{server.url} is one of the servers already")
         self.servers = [*self.servers, server]
+        self._added.add(server)
         self.probe()
 
     def remove(self, url: str) -> None:
@@ -225,9 +229,12 @@ class Fleet:
                 return
             if server.is_current or self.is_updating or wanted.adapter:
                 return
-            if (server.id, wanted) in self._hopeless or _is_later(held, wanted):
+            if (server.id, wanted) in self._hopeless:
                 return
             try:
+                if _is_later(held, wanted) and server not in self._added:
+                    raise InvalidInput(f"another client has given it version {held.version!r}")
+                self._added.discard(server)
                 await self.catch_up(server, wanted)
                 server.is_current = await server.weights() == self.expected
             except RolloutError as error:
@@ -273,7 +280,7 @@ class Fleet:
         return NoCurrentServer(f"no server was usable for {self.timeout:g} seconds ({problems})")
 
     async def close(self) -> None:
-        for task in filter(None, [self._round, *self._probes.values()]):
+        for task in filter(None, [self.watcher, self._round, *self._probes.values()]):
             task.cancel()
         for server in self.servers + self._removed:
             await server.close()

@@ -2,6 +2,7 @@
 
 import copy
 import os
+from unittest.mock import Mock
 
 import msgspec
 import pytest
@@ -149,6 +150,15 @@ def test_a_shared_push_stays_on_the_gpu(server, client, policy):
     assert pusher._sender.transport._buffer is None
 
 
+def test_ctrl_c_in_a_push_leaves_nothing_behind(server, client, policy, tmp_path, monkeypatch):
+    pusher = WeightSync(client, policy, "disk", folder=tmp_path)
+    before = set(tmp_path.iterdir())
+    monkeypatch.setattr(pusher._sender, "commit", Mock(side_effect=KeyboardInterrupt))
+    with pytest.raises(KeyboardInterrupt):
+        pusher.push()
+    assert set(tmp_path.iterdir()) <= before and not pusher._connection.fleet.is_updating
+
+
 def test_deltas_are_refused_where_they_save_nothing(client, policy):
     with pytest.raises(InvalidInput, match="delta"):
         WeightSync(client, policy, "shared", delta=True)
@@ -163,10 +173,13 @@ def test_a_server_that_joins_catches_up_from_a_peer(family, tmp_path, monkeypatc
         Server(path, *flags, "--load-format", "dummy") as new,
         RolloutClient(peer.url) as client,
     ):
+        earlier = WeightSync(client, model, "tensor")
         pusher = WeightSync(client, model, "tensor", delta=True)
+        earlier.close()
         step_some(model)
         push = pusher.push()
         assert push.changed_share < 0.02
+        new.ok("/update_weight_version", new_version="500")  # from another run
         client.add_server(new.url)
         wait_until(lambda: new.info()["weight_version"] == "1")
         assert new.checksum() == push.checksum

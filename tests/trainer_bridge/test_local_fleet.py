@@ -1,12 +1,15 @@
+import contextlib
+import io
 import subprocess
 import sys
 
+import httpx
 import psutil
 import pytest
 
 from rollout import RolloutError
 from tests.support.server import has_ended, wait_until
-from trainer_bridge import LocalFleet, RolloutClient
+from trainer_bridge import LocalFleet, RolloutClient, WeightSync
 
 FLAGS = ["--threads", "1", "--max-total-tokens", "4096"]
 
@@ -14,6 +17,8 @@ FLAGS = ["--threads", "1", "--max-total-tokens", "4096"]
 def test_a_failed_start_has_the_server_s_last_words(a):
     with pytest.raises(RolloutError, match=r"did not start.*unrecognized arguments: --nonsense"):
         LocalFleet(2, a.path, ["--nonsense"])
+    with pytest.raises(RolloutError, match="not --config"):
+        LocalFleet(1, a.path, ["--config", "s.yaml"])
 
 
 @pytest.mark.slow
@@ -36,3 +41,23 @@ def test_no_process_outlasts_a_killed_trainer(a):
         children = psutil.Process(trainer.pid).children(True)
         trainer.kill()
     assert len(children) == 2 and wait_until(lambda: all(map(has_ended, children)))
+
+
+@pytest.mark.slow
+def test_a_restart_is_released_and_catches_up_with_no_request(a, b, monkeypatch):
+    def info(url):
+        with contextlib.suppress(httpx.HTTPError):
+            return httpx.get(f"{url}/server_info", trust_env=False).json()
+        return {}
+
+    monkeypatch.setattr(sys, "stdout", io.StringIO())
+    sys.stdout.close()  # as behind `| head`
+    with LocalFleet(2, a.path, FLAGS) as fleet, RolloutClient(fleet.urls) as client:
+        WeightSync(client, b.model, "shared", version=7)
+        old = info(url := fleet.urls[1])["server_id"]
+        with client.released():
+            fleet._keepers[1]._server.kill()
+            wait_until(lambda: info(url).get("server_id", old) != old)
+            wait_until(lambda: info(url)["state"] == "released")
+        wait_until(lambda: info(url)["weight_version"] == "7")
+        assert info(url)["state"] == "serving"

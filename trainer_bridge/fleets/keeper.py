@@ -54,7 +54,8 @@ class Keeper:
             last = deque[str](maxlen=LAST_LINES)
             with server:
                 for line in server.stdout or ():
-                    print(line, end="", flush=True)
+                    with contextlib.suppress(OSError, ValueError):  # our stdout may be closed
+                        print(line, end="", flush=True)
                     last.append(line)
                     if line.startswith("Serving "):
                         self._first_start.set()

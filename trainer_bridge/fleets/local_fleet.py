@@ -23,7 +23,7 @@ def _flags_of_each(servers: int, flags: list[str]) -> list[list[str]]:
     parser.add_argument("--dp-size", "--dp", "--data-parallel-size", type=int, default=1)
     parser.add_argument("--base-gpu-id", type=int, default=0)
     parser.add_argument("--gpu-id-step", type=int, default=1)
-    for name in ("--host", "--port", "--device"):
+    for name in ("--host", "--port", "--device", "--config"):
         parser.add_argument(name)
     try:
         given = parser.parse_known_args(flags)[0]
@@ -31,6 +31,8 @@ def _flags_of_each(servers: int, flags: list[str]) -> list[list[str]]:
         raise InvalidInput(str(error)) from None
     if given.host or given.port:
         raise InvalidInput("a fleet chooses --port itself, and takes --host as its `host`")
+    if given.config:
+        raise InvalidInput("a fleet must see the settings, so give them as flags and not --config")
     if given.device == "cpu" or not torch.cuda.is_available():
         return [flags] * servers
     step = given.tp_size * given.dp_size * given.gpu_id_step

@@ -162,15 +162,19 @@ class Sender:
         share = self._base.changed_share if self._base else None
         return replace(push, bytes_sent=self._bytes_sent, changed_share=share)
 
-    def recover(self) -> bool:
-        """Undo a failed push, and say whether something has changed that is worth another try."""
-        was_reused = self.transport.is_reused
+    def abandon(self) -> None:
         self._tower_digests = {}
         self.transport.tidy()
         self.transport.close()
+        if self._transaction:
+            self._loop.run(self._transaction.abort())
+
+    def recover(self) -> bool:
+        """Undo a failed push, and say whether something has changed that is worth another try."""
+        was_reused = self.transport.is_reused
+        self.abandon()
         if self._transaction is None:
             return False
-        self._loop.run(self._transaction.abort())
         alive = FleetTransaction(self._fleet, self._loop.run(self._fleet.survey())).server_ids
         return was_reused or alive != self._transaction.server_ids
 

@@ -12,6 +12,7 @@ import torch
 from rollout.client.blocking import RolloutClient
 from rollout.client.server import ServerLost
 from rollout.client.transaction import Push
+from rollout.client.watch import start_watching
 from rollout.errors import InvalidInput
 from rollout.protocol.messages import InFlight
 from trainer_bridge import ranks
@@ -84,12 +85,16 @@ class WeightSync:
         ranks.on_rank_zero(self._sender.take_over)
         self._push(int(version))
         ranks.on_rank_zero(self._sender.end_foreign_pause)
-        connection.push_again = lambda: self._push(self.version + 1, only_if_changed=True)
+        connection.push_again = self._push_again
         connection.fleet.catch_up = partial(catch_up, connection.fleet)
+        ranks.on_rank_zero(lambda: connection.loop.run(start_watching(connection.fleet)))
 
     def push(self) -> Push:
         """Make the model's weights the next version on all live servers."""
         return self._push(self.version + 1)
+
+    def _push_again(self) -> Push:
+        return self._push(self.version + 1, only_if_changed=True)
 
     def _push(self, version: int, only_if_changed: bool = False) -> Push:
         for attempt in range(1, ATTEMPTS + 1):
@@ -100,6 +105,9 @@ class WeightSync:
                 is_worth_it = ranks.on_rank_zero(partial(self._may_retry, error))
                 if not is_worth_it or attempt == ATTEMPTS:
                     raise
+            except BaseException:  # such as Ctrl-C, of which the other ranks may know nothing
+                self._sender.abandon()
+                raise
         self.version = int(push.weight_version)
         return push
 
@@ -150,5 +158,6 @@ class WeightSync:
         return ranks.on_rank_zero(partial(self._sender.send_adapter, tensors, version))
 
     def close(self) -> None:
-        self._connection.push_again = self._connection.fleet.catch_up = None
+        if self._connection.push_again == self._push_again:  # and not a later sync's
+            self._connection.push_again = self._connection.fleet.catch_up = None
         self._sender.transport.close()

@@ -17,7 +17,6 @@ from rollout.data.sample import Sample
 from rollout.errors import Conflict, InvalidInput, Overloaded
 from rollout.protocol.generation import Chat
 from rollout.protocol.sampling import SamplingParams
-from rollout.text.parsers import OPENING_TOKENS, ends_with_opening
 
 
 @dataclass
@@ -101,10 +100,10 @@ class FleetSampler:
             x["tokens"] if "tokens" in x else InvalidInput(x["error"]) for x in reply["results"]
         ]
 
-    async def opens_reasoning(self, prompt: list[int], has_channels: bool) -> bool:
-        """Whether the prompt ends with the opening tag, so that the output begins as reasoning."""
-        body = {"tokens": prompt[-OPENING_TOKENS:], "skip_special_tokens": False}
-        return ends_with_opening((await self._post("/detokenize", body))["text"], has_channels)
+    async def ending_of(self, prompt: list[int]) -> str:
+        """Enough of its text to show a tag that opens reasoning."""
+        body = {"tokens": prompt[-16:], "skip_special_tokens": False}
+        return (await self._post("/detokenize", body))["text"]
 
     async def score(
         self,

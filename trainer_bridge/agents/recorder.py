@@ -169,8 +169,8 @@ class Recorder:
         ids, added = recorded + new, len(new) if earlier else 0
         most = min(self._room(len(ids), added), params.max_new_tokens or self._rules.token_limit)
         has_grammar = bool(params.json_schema or params.regex or params.ebnf)
-        is_open = bool(has_grammar or style.reasoning_parser) and await self._clock.waiting_for(
-            lambda: self._sampler.opens_reasoning(ids, style.has_channels)
+        is_open = bool(has_grammar or style.reasoning_parser) and style.opens_reasoning(
+            await self._clock.waiting_for(lambda: self._sampler.ending_of(ids))
         )
         params = replace(
             params,

@@ -17,6 +17,7 @@ from rollout.text.detokenizer import Vocabulary
 from rollout.text.parsers import (
     END_THINK,
     channels,
+    ends_with_opening,
     split_reasoning,
     split_tool_calls,
     writes_channels,
@@ -34,6 +35,9 @@ class ChatStyle(Struct, frozen=True):
     has_special_marks: bool  # of its reasoning, which decoding must then keep
     has_mistral_ids: bool  # its template refuses other ids, also those of demanded calls
     has_channels: bool = False  # gpt-oss's, in place of `<think>`
+
+    def opens_reasoning(self, prompt: str) -> bool:
+        return ends_with_opening(prompt, self.has_channels)
 
 
 def style_of(settings: Settings, vocabulary: Vocabulary) -> ChatStyle:

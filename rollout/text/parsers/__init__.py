@@ -12,7 +12,7 @@ from rollout.text.parsers import channels
 from rollout.text.parsers.calls import FORMATS, ToolCall, Tools
 
 _THINK, END_THINK = "<think>", "</think>"
-OPENING_TOKENS = 16  # enough for the tag and some line breaks, also at a byte per token
+_OPENING_TOKENS = 16  # enough for the tag and some line breaks, also at a byte per token
 
 
 def _without_start_of(mark: str, text: str) -> str:
@@ -30,7 +30,7 @@ def ends_with_opening(text: str, has_channels: bool) -> bool:
 
 def opens_reasoning(vocabulary: Vocabulary, prompt: list[int]) -> bool:
     """Whether the prompt ends with the opening tag, so that the output begins as reasoning."""
-    ending = vocabulary.decode(prompt[-OPENING_TOKENS:])
+    ending = vocabulary.decode(prompt[-_OPENING_TOKENS:])
     return ends_with_opening(ending, writes_channels(vocabulary))
 
 

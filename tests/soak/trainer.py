@@ -77,7 +77,7 @@ class SoakTrainer:
 
     def in_shared_memory(self, weights, **options):
         flat = torch.cat([each.float().flatten() for each in weights.values()])
-        buffer = SharedBuffer(flat.nbytes)
+        buffer = SharedBuffer(flat.nbytes, flat.device)
         buffer.memory.view(flat.dtype).copy_(flat)
         shapes = {name: list(each.shape) for name, each in weights.items()}
         bucket = {"buffers": [msgspec.to_builtins(buffer.handle)], "shapes": shapes}

@@ -1,6 +1,7 @@
 """The scheduler with too little KV or too few slots, on a runner that computes nothing.
 
 python benchmarks/scheduling.py pool|tail|replicas [--prompts N] [--seeds 3]
+python benchmarks/scheduling.py throughput --prompts 8 --medians 200 --seeds 1  # with a model
 
 Each prompt has 1,024 tokens and 8 samples. A sample stops after a number of tokens that the
 scheduler cannot see: log-normal, alike within a group, and at most 2,048. The demand is the most KV
@@ -10,24 +11,31 @@ that the batch holds when it has all it wants. Waste is tokens computed over tok
 import argparse
 import random
 import statistics
+import time
 from typing import NamedTuple
 
+from rollout import Settings
+from rollout.engine.process.startup import build_runner
 from rollout.engine.scheduling.core import EngineCore
 from rollout.engine.scheduling.plan import ChunkResult
 from rollout.engine.scheduling.scheduler import Scheduler
+from rollout.frontend.model import resolve_model
 from rollout.frontend.replicas.router import Router
 from rollout.protocol.constants import PAGE_SIZE
-from rollout.protocol.messages import Request, Token
+from rollout.protocol.messages import Placement, Request, Token
 from rollout.protocol.sampling import SamplingParams
 
 PROMPT, GROUP, LONGEST, STOP = 1024, 8, 2048, 0
 
 
 class StoppingRunner:
-    def __init__(self, lengths):
+    def __init__(self, lengths, real=None):
         self._lengths = lengths  # by seed
+        self._real = real  # a runner that does each step's work, though its tokens are not used
 
     def launch(self, plan):
+        if self._real:
+            self._real.collect(self._real.launch(plan))
         return [ChunkResult([self._token(chunk)] if chunk.sampling else []) for chunk in plan]
 
     def _token(self, chunk):
@@ -54,7 +62,7 @@ class Work(NamedTuple):
 
 def requests_for(lengths, common=0):
     prompts = [
-        [1] * common + [10**6 + index] * (PROMPT - common) for index in range(len(lengths) // GROUP)
+        [1] * common + [10**4 + index] * (PROMPT - common) for index in range(len(lengths) // GROUP)
     ]
     params, stops = SamplingParams(max_new_tokens=LONGEST), frozenset([STOP])
     return [
@@ -63,13 +71,15 @@ def requests_for(lengths, common=0):
     ]
 
 
-def run(lengths, pages=None, slots=None, forecasts=True, reorders=True, common=0, side=None):
+def run(
+    lengths, pages=None, slots=None, forecasts=True, reorders=True, common=0, side=None, real=None
+):
     """All prompts begin with `common` tokens of one system prompt."""
     pages = pages or len(lengths) * (PROMPT + LONGEST) // PAGE_SIZE
     scheduler = Scheduler(pages, 8192, slots or len(lengths), side=side)
     scheduler.forecast = scheduler.forecast if forecasts else None
     scheduler.longest_first = scheduler.longest_first if reorders else None
-    core = EngineCore(StoppingRunner(lengths), scheduler)
+    core = EngineCore(StoppingRunner(lengths, real), scheduler)
     core.submit(requests_for(lengths, common))
     steps = peak = 0
     while core.can_step:
@@ -87,6 +97,23 @@ def pool(lengths):
             work = run(lengths, int(demand * share), forecasts=forecasts)
             yield f"{share} of the demand, {name}: waste", work.waste
             yield f"{share} of the demand, {name}: steps", work.steps
+
+
+def throughput(lengths):
+    """`pool`, with SmolLM2 computing each step."""
+    from serving import MODEL
+
+    demand = run(lengths).pages
+    settings = Settings(model_path=MODEL, device="cpu", max_total_tokens=demand * PAGE_SIZE)
+    real, _ = build_runner(resolve_model(settings).start_command(), Placement())
+    run([2] * GROUP, demand, real=real)  # to warm up
+    for share in (0.5, 0.25):
+        for name, forecasts in (("admitting until full", False), ("by the forecast", True)):
+            began = time.perf_counter()
+            work = run(lengths, int(demand * share), forecasts=forecasts, real=real)
+            rate = sum(lengths) / (time.perf_counter() - began)
+            yield f"{share} of the demand, {name}: tokens/s", rate
+            yield f"{share} of the demand, {name}: waste", work.waste
 
 
 def tail(lengths):
@@ -112,7 +139,7 @@ def replicas(lengths, slots=64):
 
 
 def main():
-    parts = {each.__name__: each for each in (pool, tail, replicas)}
+    parts = {each.__name__: each for each in (pool, throughput, tail, replicas)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     parser.add_argument("--prompts", type=int, default=96)

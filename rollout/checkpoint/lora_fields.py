@@ -42,7 +42,8 @@ def check_fields(config: Mapping[str, Any], can_merge: bool) -> None:
     known = _MERGED if can_merge else _SERVED
     if refused := [key for key, value in config.items() if key not in known and _is_set(value)]:
         advice = f": {MERGE_ADVICE}" if _MERGED.issuperset(refused) else ""
-        advice += f". {MOVED_TARGETS}" * ("target_parameters" in refused)
+        if "target_parameters" in refused:
+            advice += f". {MOVED_TARGETS}"
         raise InvalidInput(
             f"the adapter's config sets {name_some(refused)}, which is not supported{advice}"
         )

@@ -136,7 +136,7 @@ class Fleet:
             return
 
         async def ask(server: RemoteServer) -> HeldWeights | None:
-            info = await asyncio.wait_for(server.call("GET", "/server_info"), SLOW_SECONDS)
+            info = await server.quick_info()
             if info["server_id"] != server.id:
                 server.set_aside("it has restarted")
             elif info["weight_version"] != known.version:

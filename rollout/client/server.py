@@ -94,6 +94,10 @@ class RemoteServer:
         except TimeoutError:
             raise self._lost(f"it was silent for {self._timeout:g} seconds") from None
 
+    async def quick_info(self) -> Any:
+        """Its `/server_info`, for a caller that can do without: raises `TimeoutError` if slow."""
+        return await asyncio.wait_for(self.call("GET", "/server_info"), SLOW_SECONDS)
+
     async def weights(self) -> HeldWeights:
         reply = await self.call("GET", "/weights_checksum")
         self.id = reply["server_id"]

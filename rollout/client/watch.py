@@ -1,16 +1,11 @@
 """Look after servers that no request reaches: a restart would otherwise go unseen until a push."""
 
 import asyncio
-from typing import Any
 
 from rollout.client.fleet import Fleet, on_each
-from rollout.client.server import SLOW_SECONDS, RemoteServer
+from rollout.client.server import RemoteServer
 
 WATCH_SECONDS = 1.0
-
-
-async def _info(server: RemoteServer) -> Any:
-    return await asyncio.wait_for(server.call("GET", "/server_info"), SLOW_SECONDS)
 
 
 async def _release(server: RemoteServer) -> None:
@@ -24,7 +19,7 @@ async def _watch(fleet: Fleet) -> None:
         if fleet.is_updating:
             continue
         known = {server: server.id for server in fleet.servers}
-        infos, _ = await on_each(known, _info)
+        infos, _ = await on_each(known, RemoteServer.quick_info)
         if fleet.is_updating:
             continue
         for server, info in infos.items():

@@ -39,10 +39,8 @@ class ServedModel:
         shaping = [*self.spec.fingerprint().values(), self.spec.eos_token_id]
         if self.tokenizer is None:
             shaping.append("no text")
-        if self.settings.kv_cache_dtype not in (
-            "auto",
-            "float32",
-        ):  # wherever it is taken, they are one
+        # float32 is accepted only where `auto` means the same.
+        if self.settings.kv_cache_dtype not in ("auto", "float32"):
             shaping.append(self.settings.kv_cache_dtype.replace("bf16", "bfloat16"))
         return hashlib.sha256(json.encode(shaping)).hexdigest()[:16]
 

@@ -168,8 +168,10 @@ def view(paths: list[str], host: str, port: int, tokenizer: str | None) -> None:
     with listen(host, port) as listener, tempfile.TemporaryDirectory("-rollout-view") as folder:
         index = SampleIndex(runs, folder)
         server = HttpServer(build_app(index, host, tokenizer))
-        outlives_terminal = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN  # under nohup
-        for each in (signal.SIGINT, signal.SIGTERM, *[signal.SIGHUP] * (not outlives_terminal)):
+        endings = [signal.SIGINT, signal.SIGTERM]
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
+            endings.append(signal.SIGHUP)
+        for each in endings:
             signal.signal(each, lambda *_: setattr(server, "should_exit", True))
         (follower := threading.Thread(target=index.follow)).start()
         try:

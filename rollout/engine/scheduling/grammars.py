@@ -11,6 +11,7 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from rollout.engine.scheduling.reasoning import (
+    LINE_BREAKS,
     AfterReasoning,
     AfterTokens,
     Constraint,
@@ -87,9 +88,9 @@ def _deferral(
     plain: _PlainTokens, size: int, eos_ids: list[int]
 ) -> Callable[[Constraint], Constraint]:
     if channels.CHANNEL.encode() not in (plain.tokens[i] for i in plain.special_token_ids):
-        tokens = ReasoningTokens(plain.tokens, size, eos_ids, END_THINK.encode())
+        tokens = ReasoningTokens(plain.tokens, size, eos_ids, END_THINK.encode(), LINE_BREAKS)
         return lambda answer: AfterReasoning(answer, tokens)
-    tokens = ReasoningTokens(plain.tokens, size, eos_ids, channels.END.encode())
+    tokens = ReasoningTokens(plain.tokens, size, eos_ids, channels.END.encode(), ())
     analysis, final = map(plain.with_marks, (channels.ANALYSIS, channels.FINAL))
     return lambda answer: AfterTokens(analysis, AfterReasoning(AfterTokens(final, answer), tokens))
 

@@ -13,7 +13,7 @@ on the output so far, so a sample resumes exactly.
 from collections.abc import Iterable
 from typing import Protocol
 
-_LINE_BREAKS = (b"\n", b"\n\n")
+LINE_BREAKS = (b"\n", b"\n\n")
 
 
 class Constraint(Protocol):
@@ -38,10 +38,18 @@ def _begun_tag(text: bytes, tag: bytes) -> bytes:
 class ReasoningTokens:
     """What a vocabulary's tokens mean for the end of reasoning."""
 
-    def __init__(self, pieces: list[bytes], size: int, eos_ids: list[int], tag: bytes) -> None:
+    def __init__(
+        self,
+        pieces: list[bytes],
+        size: int,
+        eos_ids: list[int],
+        tag: bytes,
+        breaks: tuple[bytes, ...],
+    ) -> None:
+        """One token of `breaks` may stand between the tag and the answer."""
         self.tag = tag
         self.pieces = pieces + [b""] * (size - len(pieces))
-        self.line_breaks = _bits(i for i, piece in enumerate(pieces) if piece in _LINE_BREAKS)
+        self.line_breaks = _bits(i for i, piece in enumerate(pieces) if piece in breaks)
         # A token that ends the tag and goes on with text would begin the answer unchecked.
         closers = [(index, piece) for index, piece in enumerate(pieces) if tag[-1:] in piece]
         self.banned = dict[bytes, frozenset[int]]()  # by the part of the tag that has been written
@@ -108,8 +116,7 @@ class AfterReasoning:
     def _reason(self, text: bytes) -> None:
         tag = self._tokens.tag
         self._begun = None if tag in text else _begun_tag(text, tag)
-        if text.endswith(tag) and not isinstance(self._answer, AfterTokens):
-            # A line break that the grammar allows is the answer's own.
+        if text.endswith(tag):  # a line break that the grammar allows is the answer's own
             self._skippable = self._tokens.line_breaks & ~int.from_bytes(
                 self._answer.mask, "little"
             )

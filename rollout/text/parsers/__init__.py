@@ -21,7 +21,7 @@ def _without_start_of(mark: str, text: str) -> str:
 
 
 def writes_channels(vocabulary: Vocabulary) -> bool:
-    return channels.CHANNEL in vocabulary.special.values()
+    return vocabulary.tokenizer.token_to_id(channels.CHANNEL) in vocabulary.special
 
 
 def ends_with_opening(text: str, has_channels: bool) -> bool:

@@ -13,11 +13,9 @@ from rollout.text.parsers.calls import ToolCall, Tools, as_calls, json_at
 
 START, CHANNEL = "<|start|>assistant", "<|channel|>"
 # Before a grammar's text: these open the reasoning, end it, and open the answer.
-ANALYSIS, END, FINAL = (
-    f"{CHANNEL}analysis<|message|>",
-    "<|end|>",
-    f"{START}{CHANNEL}final<|message|>",
-)
+ANALYSIS = f"{CHANNEL}analysis<|message|>"
+END = "<|end|>"
+FINAL = f"{START}{CHANNEL}final<|message|>"
 _HEADER = re.compile(r"(?:<\|start\|>|\A\s*to=|<\|channel\|>).*?(<\|message\|>|\Z)", re.DOTALL)
 _END = re.compile(r"<\|(?:end|call|return)\|>")
 _BEGUN_MARK = re.compile(r"<(\|[a-z]*\|?)?\Z")

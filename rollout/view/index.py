@@ -7,7 +7,7 @@ import threading
 import zlib
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import duckdb
 import msgspec
@@ -51,11 +51,16 @@ class _Line(Struct):
 
 _DECODER = msgspec.json.Decoder(_Line, strict=False)
 _OTHER_FORMATS = {  # by how they begin
-    b"[": "a JSON array",
+    **dict.fromkeys((b"[{", b"[ ", b"[\n", b"[\r"), "a JSON array"),
     b"\x1f\x8b": "compressed with gzip",
     codecs.BOM_UTF16_LE: "in UTF-16",
     codecs.BOM_UTF16_BE: "in UTF-16",
 }
+
+
+def _other_format(file: BinaryIO) -> str | None:
+    start = os.pread(file.fileno(), 8, 0).removeprefix(codecs.BOM_UTF8)
+    return next((kind for mark, kind in _OTHER_FORMATS.items() if start.startswith(mark)), None)
 
 
 def _length(items: Raw) -> int:
@@ -140,12 +145,7 @@ class SampleIndex:
             if is_rewritten or file.read(len(done.last)) != done.last:
                 self._forget(key)
                 return self._read(key, path)
-            start = (
-                b""
-                if done.position
-                else os.pread(file.fileno(), 8, 0).removeprefix(codecs.BOM_UTF8)
-            )
-            for kind in (kind for mark, kind in _OTHER_FORMATS.items() if start.startswith(mark)):
+            if not done.position and (kind := _other_format(file)):
                 done.broken = [
                     f"{path.name} is {kind}: save it in UTF-8, with a sample on each line"
                 ]

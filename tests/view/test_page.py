@@ -213,5 +213,13 @@ def test_a_file_saved_by_another_program_opens_or_is_named(tmp_path):
             assert len(run["broken"]) == 1 and cause in run["broken"][0]
 
 
+def test_a_stray_first_line_is_not_taken_for_an_array(tmp_path):
+    samples = (OLD / "samples.jsonl").read_bytes()
+    (path := tmp_path / "samples.jsonl").write_bytes(b"[INFO] started\n" + samples)
+    with viewing(path) as (_, http):
+        assert http.get("/api/export").content == samples
+        assert http.get("/api/runs").json()["runs"][0]["broken_count"] == 1
+
+
 def test_a_foreign_folder_is_named(tmp_path, capsys):
     assert main(["view", str(tmp_path)]) == 2 and "is no run" in capsys.readouterr().err

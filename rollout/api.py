@@ -24,6 +24,8 @@ from rollout.protocol.settings import Settings
 from rollout.protocol.validation import convert
 from rollout.protocol.weight_commands import Files
 from rollout.runtime.loop_thread import LoopThread, other_tasks
+from rollout.text.detokenizer import Vocabulary
+from rollout.text.output import reasoning_length_of
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -33,10 +35,10 @@ Result = TypeVar("Result")
 
 async def generate_samples(frontend: Frontend, requests: list[Request]) -> list[Sample]:
     generation = await frontend.submit(list(map(LiveRequest, requests)))
-    return list(map(_as_sample, await generation.finished()))
+    return [_as_sample(each, frontend.vocabulary) for each in await generation.finished()]
 
 
-def _as_sample(result: SampleResult) -> Sample:
+def _as_sample(result: SampleResult, vocabulary: Vocabulary | None) -> Sample:
     request, latest = result.request, result.latest
     assert latest.finish is not None and latest.finish.type != "error"
     is_scored = request.logprobs.prompt_start is not None
@@ -51,6 +53,7 @@ def _as_sample(result: SampleResult) -> Sample:
         weight_version=latest.version,
         cached_tokens=latest.cached_tokens,
         prompt_logprobs=[token.logprob for token in result.prompt_scores] if is_scored else None,
+        reasoning_length=reasoning_length_of(vocabulary, result),
     )
 
 

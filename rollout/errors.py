@@ -1,5 +1,8 @@
 """Errors that reach users. Each has a message that names the cause, and an HTTP status."""
 
+import difflib
+import re
+from collections.abc import Iterable
 from typing import ClassVar
 
 
@@ -64,6 +67,33 @@ def name_some(names: list[str], limit: int = 5) -> str:
     """List the first few of many names, for a message."""
     listed = ", ".join(map(repr, names[:limit]))
     return listed if len(names) <= limit else f"{listed} and {len(names) - limit} more"
+
+
+def nearest_hint(name: str, known: Iterable[str]) -> str:
+    """The end of a message about a misspelt name. It is empty if no known name is near."""
+    nearest = difflib.get_close_matches(name, list(known), n=1)
+    return f": did you mean {nearest[0]!r}?" if nearest else ""
+
+
+def refuse_unknown(given: Iterable[str], known: Iterable[str]) -> None:
+    """Raise for the first of the given options that is not known, with the nearest that is."""
+    known = list(known)
+    for name in given:
+        if name not in known:
+            raise InvalidInput(f"unknown option {name!r}{nearest_hint(name, known)}")
+
+
+def as_keywords(message: str, options: Iterable[str]) -> str:
+    """Respell the flags of these options for Python: `--tp-size` becomes `tp_size`."""
+    names = {f"--{name.replace('_', '-')}": name for name in options}
+    return re.sub(r"(?<![\w'\"/-])--[\w-]+", lambda flag: names.get(flag[0], flag[0]), message)
+
+
+def as_flags(message: str, options: Iterable[str]) -> str:
+    """Respell these options for the command line. Quoted text and paths stay as they are."""
+    flags = {name: f"--{name.replace('_', '-')}" for name in options}
+    words = r"(?<![\w'\"`/.-])\w+(?![\w'\"`/-]|\.\w)"
+    return re.sub(words, lambda word: flags.get(word[0], word[0]), message)
 
 
 def printable(text: str, keep: str = "\n") -> str:

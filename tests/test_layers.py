@@ -18,8 +18,8 @@ ALLOWED = {
     "view": {"server", "dialects", "text", "data"},
     "server": {"dialects", "frontend", "checkpoint", "text", "data"},
     "dialects": {"text", "data"},
-    "offline": {"api", "frontend", "client", "data"},
-    "api": {"frontend", "data"},
+    "offline": {"api", "frontend", "client", "text", "data"},
+    "api": {"frontend", "text", "data"},
     "frontend": {"checkpoint", "models", "text", "data"},
     "engine": {"engine.scheduling", "engine.execution", "engine.weights", "checkpoint", "models"}
     | {"kernels", "text"},

@@ -199,4 +199,5 @@ class FleetSampler:
             sampling_seed=meta["sampling_seed"],
             weight_version=versions[-1] or "" if versions else meta["weight_version"],
             cached_tokens=cached,
+            reasoning_length=meta.get("reasoning_length", 0),
         )

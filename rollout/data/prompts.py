@@ -127,13 +127,13 @@ def split_row(
     if not present:
         raise InvalidInput(
             f"it has no {' or '.join(wanted)}, only {name_some(list(row), 10) or 'nothing'}: "
-            "name the column with --prompt-key"
+            "name the column with prompt_key"
         )
     filled = [key for key in present if not _is_blank(row[key])]
     if not filled:
         raise InvalidInput(f"{present[0]} is empty")
     if len(filled) > 1:
-        raise InvalidInput(f"it has both {' and '.join(filled)}: choose one with --prompt-key")
+        raise InvalidInput(f"it has both {' and '.join(filled)}: choose one with prompt_key")
     others = {key: value for key, value in row.items() if key not in present}
     return as_prompt(row[filled[0]], filled[0], takes_placeholders), others
 

@@ -71,7 +71,7 @@ class AnswerReward(ABC, Generic[Expected]):
             elif answer.is_integer():
                 answer = int(answer)
         if not isinstance(answer, str | int | float):
-            raise InvalidInput(f"it has no {keys[0]}: name the column with --answer-key")
+            raise InvalidInput(f"it has no {keys[0]}: name the column with answer_key")
         return self._read(str(answer).strip())
 
     def __call__(self, sample: Sample, row: Row) -> float:

@@ -8,13 +8,14 @@ from typing import Any, Literal, Self
 from msgspec import DecodeError, Struct, json
 from msgspec.structs import asdict
 
+from rollout.data.replies import reply_start
 from rollout.errors import InvalidInput
 from rollout.protocol.sampling import Natural
 
 FORMAT_VERSION = 1
 _SHARED = (
     *("prompt_ids", "output_ids", "logprobs", "text", "finish_reason"),
-    *("sampling_seed", "weight_version", "loss_mask"),
+    *("sampling_seed", "weight_version", "loss_mask", "reasoning_length"),
 )
 
 FinishReason = Literal["stop", "length", "abort", "timeout"]
@@ -36,6 +37,17 @@ class Sample(Struct, frozen=True, kw_only=True):
     # With several turns, 0 marks the tokens between them: their log-probability is 0, their
     # version None. `text` is then the last turn's.
     loss_mask: list[int] | None = None
+    # The characters at the start of `text` that are reasoning. The text alone may not show it:
+    # the prompt may have opened the reasoning, and its tags may be special tokens.
+    reasoning_length: int = 0
+
+    @property
+    def reply(self) -> str | None:
+        """The text after the reasoning. It is empty if the reasoning never ended."""
+        if self.text is None:
+            return None
+        rest = self.text[self.reasoning_length :]
+        return rest[reply_start(rest) :]
 
 
 class StoredSample(Struct, frozen=True, kw_only=True):
@@ -53,6 +65,7 @@ class StoredSample(Struct, frozen=True, kw_only=True):
     weight_version: str
     versions: list[str | None] | None = None  # if the tokens have several
     loss_mask: list[int] | None = None
+    reasoning_length: Natural = 0
     reward: float | None = None
     reward_parts: dict[str, float | None] = {}
     reward_figures: dict[str, float | str | None] = {}
@@ -80,8 +93,8 @@ class StoredSample(Struct, frozen=True, kw_only=True):
 
     def record(self) -> dict[str, Any]:
         """Without the optional fields that are empty."""
-        fields = asdict(self).items()
-        return {k: v for k, v in fields if k in ("text", "data") or (v is not None and v != {})}
+        fields = asdict(self) | {"reasoning_length": self.reasoning_length or None}
+        return {k: v for k, v in fields.items() if k in ("text", "data") or v not in (None, {})}
 
 
 def about_path(samples: Path) -> Path:

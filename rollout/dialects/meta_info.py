@@ -12,6 +12,7 @@ from rollout.dialects.common import Endpoint
 from rollout.dialects.lazy_json import Base64, GrowingArray
 from rollout.protocol.generation import SampleResult
 from rollout.protocol.messages import Logprobs, Token
+from rollout.text.output import reasoning_length_of
 
 
 def _finish_reason(result: SampleResult) -> dict[str, Any] | None:
@@ -85,6 +86,8 @@ class MetaInfos:
         if with_logprobs:
             meta |= self._logprobs(result)
             meta["output_token_logprobs_length"] = len(result.tokens)
+        if length := reasoning_length_of(self._endpoint.vocabulary, result):
+            meta["reasoning_length"] = length
         if latest.decode_seconds is not None:
             meta["decode_seconds"] = latest.decode_seconds
         if result.request.logprobs.kept:

@@ -15,7 +15,7 @@ from rollout.data.images import as_base64, split_with_images
 from rollout.data.prompts import Row, as_messages, for_template
 from rollout.data.scoring import Scorer
 from rollout.errors import InvalidInput, printable
-from rollout.offline.options import RunOptions
+from rollout.offline.options import RunOptions, with_flags
 from rollout.offline.samplers import Sampler
 from rollout.protocol.generation import Chat
 
@@ -139,7 +139,7 @@ class Jobs:
             self.invalid += 1
             where = f"row {self.rows}" + (f" (line {row.line})" if row.line else "")
             if not is_quiet:
-                tqdm.write(printable(f"{where}: {problem}"), file=sys.stderr)
+                tqdm.write(printable(f"{where}: {with_flags(problem)}"), file=sys.stderr)
         self.rows += 1
 
     def _problem(self, ids: list[int]) -> str | None:

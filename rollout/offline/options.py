@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import msgspec
 
 from rollout.data.failures import OnError
-from rollout.errors import InvalidInput
+from rollout.errors import InvalidInput, as_flags
 from rollout.protocol.sampling import Natural, SamplingParams, Seed
 from rollout.protocol.settings import Count, Seconds, described
 from rollout.protocol.validation import convert, parse_json
@@ -101,6 +101,15 @@ RESCORE_OPTIONS = {
     *("reward_weights", "reward_timeout", "reward_processes"),
     *("on_error", "error_retries", "max_error_share"),
 }
+# The options that `rollout.data` names in its errors, where they have Python's spelling.
+_DATA_OPTIONS = (
+    *("prompt_key", "answer_key", "reward_weights", "reward_timeout", "reward_processes"),
+    *("on_error", "error_retries", "max_error_share"),
+)
+
+
+def with_flags(message: object) -> str:
+    return as_flags(str(message), _DATA_OPTIONS)
 
 
 def _by_name(items: list[str], flag: str, form: str) -> dict[str, str]:

@@ -13,6 +13,7 @@ from rollout.data.sample import StoredSample
 from rollout.data.scoring import Scorer
 from rollout.errors import InvalidInput, name_some
 from rollout.offline.groups import PlannedGroup
+from rollout.offline.options import with_flags
 from rollout.offline.output import sample_at, scan
 
 log = logging.getLogger(__name__)
@@ -47,7 +48,7 @@ class SampleFile:
                     raise InvalidInput("it is from another run than the lines before it")
                 scorer.check_row(stored.data)
             except InvalidInput as error:
-                problems[number] = str(error)
+                problems[number] = with_flags(error)
                 continue
             self._run = stored.run
             lines[_key(stored)] = start

@@ -22,7 +22,7 @@ from rollout.data.scoring import Scorer
 from rollout.errors import InvalidInput, RolloutError, missing_extra, printable
 from rollout.offline.groups import GroupWriter, PlannedGroup
 from rollout.offline.jobs import Job, Jobs
-from rollout.offline.options import RunOptions
+from rollout.offline.options import RunOptions, with_flags
 from rollout.offline.output import OutputFile
 from rollout.offline.rescore import SampleFile
 from rollout.offline.samplers import Sampler, local_sampler, remote_sampler
@@ -38,6 +38,14 @@ RESCORED_AT_ONCE = 512
 
 def run(options: RunOptions, settings: Settings | None, keys: Keys) -> None:
     """Without `settings`, the samples come from `options.server`, or from the input."""
+    try:
+        _run(options, settings, keys)
+    except RolloutError as error:
+        error.args = (with_flags(error),)
+        raise
+
+
+def _run(options: RunOptions, settings: Settings | None, keys: Keys) -> None:
     _check_early(options)
     failures = Failures(options.on_error, options.error_retries, options.max_error_share)
     try:

@@ -37,7 +37,7 @@ def test_exact_match_and_where_answers_are_found():
     assert find_reward("exact_match")(sample, {"reward_model": {"ground_truth": "Paris"}}) == 1
     assert find_reward("exact_match", "a.b")(sample, {"a": {"b": "paris"}}) == 0
     for row, cause in [
-        ({}, "--answer-key"),
+        ({}, "with answer_key"),
         ({"answer": "3,5"}, "not one number"),
         ({"answer": r"2\pi"}, "not one number"),
         ({"answer": float("nan")}, "no answer"),

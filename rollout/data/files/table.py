@@ -29,7 +29,7 @@ def _find_header(file: IO[str], keys: list[str]) -> tuple[list[str], str, bool, 
         raise InvalidInput("it is empty")
     raise InvalidInput(
         f"no column is called {' or '.join(keys)} (the file begins {first[:80]!r}): "
-        "name the column with --prompt-key"
+        "name the column with prompt_key"
     )
 
 

@@ -45,9 +45,18 @@ def _parser() -> argparse.ArgumentParser:
     view.add_argument(
         "paths", nargs="+", metavar="PATH", help="a RunLog's folder, or a sample file"
     )
-    view.add_argument("--host", default="127.0.0.1", help="default: loopback; it asks for no key")
+    view.add_argument("--host", default="127.0.0.1", help="default: loopback")
     view.add_argument("--port", type=int, default=30100, help="default: 30100; 0 is any free one")
     view.add_argument("--tokenizer", help="a folder or a cached hub name; default: the run's own")
+    view.add_argument(
+        "--api-key", help="the password to ask for; default beyond loopback: $ROLLOUT_API_KEY"
+    )
+    view.add_argument(
+        "--allow-unauthenticated", action="store_true", help="listen beyond loopback without a key"
+    )
+    view.add_argument(
+        "--allowed-hosts", nargs="+", default=[], help="further names to answer to without a key"
+    )
     return parser
 
 

@@ -18,7 +18,7 @@ SERVER_ONLY = (
     *("max_stop_strings", "max_stop_length", "max_grammar_bytes", "max_top_logprobs"),
     *("max_reply_bytes", "max_update_bytes"),
     *("sampling_defaults", "max_lora_rank", "max_loras_per_batch", "lora_target_modules"),
-    "engine_info_bootstrap_port",
+    *("engine_info_bootstrap_port", "allow_unauthenticated", "allowed_hosts"),
 )
 LARGEST = 2**31 - 1
 
@@ -149,6 +149,12 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
 
     host: Annotated[str, described("the address to listen on")] = "127.0.0.1"
     port: Annotated[int, Meta(ge=0, le=65535), described("0 picks a free port")] = 30000
+    allow_unauthenticated: Annotated[
+        bool, described("listen beyond loopback without --api-key")
+    ] = False
+    allowed_hosts: Annotated[
+        list[str] | None, described("further names under which a server without a key answers")
+    ] = None
     served_model_name: Annotated[str | None, described("default: the model's path")] = None
     incremental_streaming_output: Annotated[
         bool, described("stream only what is new in each event")

@@ -2,14 +2,15 @@
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from rollout.dialects.wire import Json
-from rollout.errors import InvalidInput, RolloutError
+from rollout.errors import Forbidden, InvalidInput, RolloutError
 from rollout.frontend.frontend import Frontend
 from rollout.protocol.keys import Keys
 from rollout.protocol.sampling import SamplingParams
 from rollout.server import schemas
-from rollout.server.access import Level, guard
+from rollout.server.access import Level, guard, require_own_host
 from rollout.server.generate import agents, chats, embeddings, openai, sglang, tokens
 from rollout.server.http import error_body
 from rollout.server.operations import control, info, load, probes, tuning, workers
@@ -24,6 +25,25 @@ _ROUTERS: dict[Level, list[APIRouter]] = {
 }
 
 
+def _refusal(request: Request, error: RolloutError) -> Response:
+    dialect = chats.DIALECTS.get(request.scope["path"])
+    body = dialect.error(error) if dialect else error_body(str(error), error.status)
+    return Json(body, error.status, error.headers)
+
+
+def _checking_host(app: ASGIApp, names: list[str]) -> ASGIApp:
+    """Middleware, so that it also covers the routes that FastAPI adds, such as `/docs`."""
+
+    async def call(scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            require_own_host(request := Request(scope), names)
+        except Forbidden as error:
+            return await _refusal(request, error)(scope, receive, send)
+        await app(scope, receive, send)
+
+    return call
+
+
 def build_app(frontend: Frontend, keys: Keys) -> FastAPI:
     app = FastAPI(title="rollout", redoc_url=None)
     app.state.frontend = frontend
@@ -33,12 +53,13 @@ def build_app(frontend: Frontend, keys: Keys) -> FastAPI:
         for router in routers:
             app.include_router(router, dependencies=[Depends(guard(level, keys))])
     schemas.add_components(app, SamplingParams)
+    if not keys.api_key:
+        settings = frontend.settings
+        app.add_middleware(_checking_host, [settings.host, *(settings.allowed_hosts or ())])
 
     @app.exception_handler(RolloutError)
     async def refuse(request: Request, error: RolloutError) -> Response:
-        dialect = chats.DIALECTS.get(request.scope["path"])
-        body = dialect.error(error) if dialect else error_body(str(error), error.status)
-        return Json(body, error.status, error.headers)
+        return _refusal(request, error)
 
     @app.exception_handler(RecursionError)
     async def too_deep(request: Request, error: RecursionError) -> Response:

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import gc
-import ipaddress
 import logging
 import signal
 from typing import Any
@@ -17,6 +16,7 @@ from rollout.frontend.frontend import Frontend
 from rollout.protocol.keys import Keys
 from rollout.protocol.messages import DRAINING
 from rollout.protocol.settings import Settings
+from rollout.server.access import require_key_beyond_loopback
 from rollout.server.app import build_app
 from rollout.server.http import error_body
 
@@ -38,12 +38,6 @@ def _with_last_replies(app: ASGIApp) -> ASGIApp:
                 await Json(error_body(DRAINING, 503), 503)(scope, receive, send)
 
     return call
-
-
-def _warn_if_open(host: str, keys: Keys) -> None:
-    if not ipaddress.ip_address(host).is_loopback and not keys.api_key:
-        may = "generate" if keys.admin_api_key else "generate, and replace the weights"
-        log.warning("listening on %s without --api-key: anyone who reaches it can %s", host, may)
 
 
 async def _run(frontend: Frontend, url: str, terminated: asyncio.Future[None]) -> None:
@@ -72,10 +66,10 @@ async def _run(frontend: Frontend, url: str, terminated: asyncio.Future[None]) -
 
 async def serve(settings: Settings, keys: Keys) -> None:
     """Serve until SIGINT or SIGTERM. Raises if the engine cannot start, or stops."""
+    require_key_beyond_loopback(settings.host, keys.api_key, settings.allow_unauthenticated)
     listener = listen(settings.host, settings.port)
     host, port = listener.getsockname()[:2]
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-    _warn_if_open(host, keys)
     frontend = Frontend(settings)
     server = HttpServer(_with_last_replies(build_app(frontend, keys)), LAST_REPLIES_SECONDS)
     serving = asyncio.create_task(server.serve([listener]))

@@ -1,12 +1,14 @@
 """The viewer's routes, and its process."""
 
 import asyncio
+import base64
 import contextlib
 import importlib.util
 import json
 import signal
 import tempfile
 import threading
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,9 +20,10 @@ from tokenizers import Tokenizer
 
 from rollout.data.sample import StoredSample
 from rollout.dialects.wire import HttpServer, listen
-from rollout.errors import Forbidden, InvalidInput, RolloutError
+from rollout.errors import InvalidInput, RolloutError, Unauthorised
+from rollout.protocol.keys import Keys
 from rollout.protocol.validation import convert, without_nulls
-from rollout.server.access import is_fixed_address, is_from_another_site
+from rollout.server import access
 from rollout.view import queries
 from rollout.view.index import SampleIndex
 from rollout.view.queries import Selection
@@ -66,19 +69,34 @@ def _plotly() -> Path:
     return Path(found.origin).parent / "package_data" / "plotly.min.js"
 
 
-def build_app(index: SampleIndex, host: str, tokenizer_name: str | None) -> FastAPI:
+def _require_key(request: Request, key: str) -> None:
+    """A browser sends it as the password of HTTP Basic, and a script may send it as a bearer."""
+    scheme, _, given = request.headers.get("authorization", "").partition(" ")
+    if scheme.lower() == "basic":
+        with contextlib.suppress(ValueError):
+            given = base64.b64decode(given).decode().partition(":")[2]
+    if not access.is_among(given.strip(), [key]):
+        raise Unauthorised("give the viewer's --api-key as the password, with any user name")
+
+
+def build_app(
+    index: SampleIndex, names: list[str], tokenizer_name: str | None, key: str | None
+) -> FastAPI:
     app = FastAPI(openapi_url=None)
 
     @app.middleware("http")
     async def guard(request: Request, call_next: Any) -> Response:
-        named = request.headers.get("host", "")
-        is_own_name = is_fixed_address(named) or named.partition(":")[0] == host
         try:
-            if not is_own_name or is_from_another_site(request, has_keys=True):
-                raise Forbidden("requests from other sites, or under another name, are refused")
+            access.require_own_origin(request)
+            if key:
+                _require_key(request, key)
+            else:
+                access.require_own_host(request, names)
             response = await call_next(request)
         except RolloutError as error:
             response = _json({"message": str(error)}, error.status)
+            if isinstance(error, Unauthorised):  # the browser then asks for the password
+                response.headers["www-authenticate"] = 'Basic realm="rollout view"'
         response.headers.update(_HEADERS)
         return response
 
@@ -161,13 +179,25 @@ def build_app(index: SampleIndex, host: str, tokenizer_name: str | None) -> Fast
     return app
 
 
-def view(paths: list[str], host: str, port: int, tokenizer: str | None) -> None:
+def view(
+    paths: list[str],
+    host: str,
+    port: int,
+    tokenizer: str | None,
+    api_key: str | None = None,
+    allow_unauthenticated: bool = False,
+    allowed_hosts: Sequence[str] = (),
+) -> None:
+    # On loopback, a key that is in the environment for a server does not lock the viewer.
+    if api_key is not None or not access.is_loopback(host):
+        api_key = Keys(api_key=api_key).or_from_environment().api_key
+    access.require_key_beyond_loopback(host, api_key, allow_unauthenticated)
     runs = list(map(find_run, paths))
     if tokenizer:
         load_tokenizer(tokenizer)
     with listen(host, port) as listener, tempfile.TemporaryDirectory("-rollout-view") as folder:
         index = SampleIndex(runs, folder)
-        server = HttpServer(build_app(index, host, tokenizer))
+        server = HttpServer(build_app(index, [host, *allowed_hosts], tokenizer, api_key))
         endings = [signal.SIGINT, signal.SIGTERM]
         if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
             endings.append(signal.SIGHUP)

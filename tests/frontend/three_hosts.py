@@ -34,6 +34,7 @@ def start_node(rank):
         ip(f"-netns node{rank} {line}")
     command = [sys.executable, "-m", "rollout", "serve", "--model-path", old, "--threads", "1"]
     command += ["--tp-size", "2", "--nnodes", "2", "--node-rank", str(rank), "--host", "10.0.0.10"]
+    command += ["--allow-unauthenticated"]
     command += ["--dist-init-addr", "10.0.0.10:5000"]
     # Each node has a temporary folder that the other cannot see.
     own = tempfile.mkdtemp(dir=scratch)

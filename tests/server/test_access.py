@@ -3,12 +3,14 @@
 import json
 import logging
 import os
+import socket
+import subprocess
+import sys
 
+import httpx
 import pytest
 
 from rollout import RolloutError, cli
-from rollout.protocol.keys import Keys
-from rollout.server import serve
 from tests.support.server import Server
 from trainer_bridge import RolloutClient, WeightSync
 
@@ -48,7 +50,7 @@ def test_every_route_needs_its_key(locked):
                 assert status(headers) == (200 if path in OPEN else 401), path
             assert (status(bearer(USER)) != 401) == (path in OPEN or path in FOR_USERS.split())
             assert status(bearer(ADMIN)) != 401
-    for alias in ("/flush_cache", "/release_memory_occupation", "/get_weights_by_name"):
+    for alias in ("/flush_cache", "/weights_checker", "/get_weights_by_name"):
         assert locked.http.get(alias, headers=bearer(USER)).status_code == 401
     locked.http.post("/abort_weight_update", headers=bearer(ADMIN)).raise_for_status()
 
@@ -99,20 +101,73 @@ def test_a_mistake_at_start_up_shows_no_key(tmp_path, capsys):
     )
 
 
+@pytest.mark.parametrize("host", ["0.0.0.0", "::", ""])
+def test_an_open_address_needs_more_than_an_admin_key(host, capsys):
+    assert cli.main(["serve", "--model-path", "m", "--admin-api-key", ADMIN, "--host", host]) == 2
+    assert "--allow-unauthenticated" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("command", [["serve", "--model-path", "m"], ["view", "."]])
 @pytest.mark.parametrize(
-    ("host", "keys", "warning"),
+    ("flags", "environment", "listens"),
     [
-        ("127.0.0.1", Keys(), ""),
-        ("::1", Keys(), ""),
-        ("0.0.0.0", Keys(), "can generate, and replace the weights\n"),
-        ("::", Keys(admin_api_key=ADMIN), "can generate\n"),
-        ("0.0.0.0", Keys(api_key=USER), ""),
+        ([], {}, False),
+        ([], {"ROLLOUT_ALLOW_UNAUTHENTICATED": "0"}, False),
+        ([], {"ROLLOUT_ALLOW_UNAUTHENTICATED": "1"}, True),
+        ([], {"ROLLOUT_API_KEY": USER}, True),
+        (["--api-key", USER], {}, True),
+        (["--allow-unauthenticated"], {}, True),
     ],
 )
-def test_an_open_address_gets_a_warning(caplog, host, keys, warning):
-    with caplog.at_level(logging.WARNING):
-        serve._warn_if_open(host, keys)
-    assert caplog.text.endswith(warning) and bool(caplog.text) == bool(warning)
+def test_a_key_or_a_waiver_opens_an_address(command, flags, environment, listens, tmp_path):
+    """The address is reserved for documentation, so binding it fails and nothing is exposed."""
+    (tmp_path / "metrics.jsonl").touch()
+    line = [sys.executable, "-m", "rollout", *command, "--host", "192.0.2.1", *flags]
+    ran = subprocess.run(
+        line, env=os.environ | environment, cwd=tmp_path, capture_output=True, text=True
+    )
+    assert ("cannot listen" if listens else "--allow-unauthenticated") in ran.stderr
+
+
+def test_a_server_without_a_key_answers_only_to_its_own_names(server, locked):
+    paths = [*server.get("/openapi.json")["paths"], "/docs", "/openapi.json"]
+    for path in [*paths, "/get_weights_by_name?name=model.norm.weight"]:
+        for method in ("GET", "POST"):
+            reply = server.http.request(method, path, headers={"host": "rebound.test:30000"})
+            assert reply.status_code == 403 and "--allowed-hosts" in reply.text, path
+    for host in ("LOCALHOST:1", "[::1]:1", "10.0.0.1", socket.gethostname()):
+        assert server.http.get("/health", headers={"host": host}).status_code == 200
+    named = bearer(USER) | {"host": "sampler.test"}
+    assert locked.http.get("/server_info", headers=named).status_code == 200
+
+
+def test_a_get_changes_nothing(server):
+    before = server.checksum()
+    routes = "release_memory_occupation resume_memory_occupation open_session close_session"
+    for route in f"{routes} start_profile stop_profile configure_logging".split():
+        assert server.http.get(f"/{route}").status_code == 405, route
+    for action, status in (("reset_tensors", 400), ("snapshot", 400), ("checksum", 200)):
+        assert server.http.get("/weights_checker", params={"action": action}).status_code == status
+    assert server.http.get("/flush_cache").status_code == 200
+    assert (server.checksum(), server.info()["state"]) == (before, "serving")
+
+
+def test_the_viewer_asks_a_browser_for_its_key(tmp_path):
+    (tmp_path / "metrics.jsonl").touch()
+    line = [sys.executable, "-m", "rollout", "view", tmp_path, "--port", "0", "--api-key", USER]
+    with subprocess.Popen(line, stdout=subprocess.PIPE, text=True) as viewer:
+        try:
+            url = viewer.stdout.readline().split()[-1]
+            with httpx.Client(base_url=url, trust_env=False, timeout=60) as http:
+                for path in ("/", "/main.js", "/api/runs"):
+                    for wrong in (None, (USER, ""), ("me", ADMIN)):
+                        refusal = http.get(path, auth=wrong)
+                        assert refusal.status_code == 401
+                        assert refusal.headers["www-authenticate"].startswith("Basic ")
+                    assert http.get(path, auth=("me", USER)).status_code == 200
+                    assert http.get(path, headers=bearer(USER)).status_code == 200
+        finally:
+            viewer.terminate()
 
 
 @pytest.mark.parametrize(
@@ -127,7 +182,7 @@ def test_an_open_address_gets_a_warning(caplog, host, keys, warning):
     ],
 )
 def test_other_sites_are_refused(server, headers):
-    for method, route in (("POST", "/pause_generation"), ("GET", "/release_memory_occupation")):
+    for method, route in (("POST", "/pause_generation"), ("GET", "/flush_cache")):
         reply = server.http.request(method, route, headers=headers)
         assert reply.status_code == 403 and "access-control-allow-origin" not in reply.headers
     assert server.info()["state"] == "serving"

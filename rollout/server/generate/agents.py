@@ -39,14 +39,12 @@ class SeparateReasoningBody(Struct):
 
 
 @router.post("/open_session", openapi_extra=takes(OpenSessionBody))
-@router.get("/open_session", include_in_schema=False)
 async def open_session(request: Request, frontend: Ready) -> Response:
     body = await read_body(request, OpenSessionBody)
     return Json(frontend.sessions.open(body.session_id, body.timeout, body.streaming))
 
 
 @router.post("/close_session", openapi_extra=takes(CloseSessionBody))
-@router.get("/close_session", include_in_schema=False)
 async def close_session(request: Request, frontend: Ready) -> Response:
     frontend.sessions.close((await read_body(request, CloseSessionBody)).session_id)
     return Response()

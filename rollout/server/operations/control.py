@@ -74,14 +74,12 @@ async def _tags(request: Request) -> list[MemoryTag]:
 
 
 @router.post("/release_memory_occupation", openapi_extra=takes(MemoryBody))
-@router.get("/release_memory_occupation", include_in_schema=False)
 async def release_memory_occupation(request: Request, frontend: Ready) -> Response:
     await frontend.release(await _tags(request))
     return Json(None)
 
 
 @router.post("/resume_memory_occupation", openapi_extra=takes(MemoryBody))
-@router.get("/resume_memory_occupation", include_in_schema=False)
 async def resume_memory_occupation(request: Request, frontend: Ready) -> Response:
     await frontend.restore(await _tags(request))
     return Json(None)

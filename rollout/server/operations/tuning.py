@@ -57,7 +57,6 @@ def _trace_folder(root: str | None, wanted: str) -> Path:
 
 
 @router.post("/start_profile", openapi_extra=takes(ProfileBody))
-@router.get("/start_profile", include_in_schema=False)
 async def start_profile(request: Request, frontend: Ready) -> Response:
     body = await read_body(
         request, ProfileBody, ("start_step", "profile_by_stage", "merge_profiles")
@@ -71,7 +70,6 @@ async def start_profile(request: Request, frontend: Ready) -> Response:
 
 
 @router.post("/stop_profile")
-@router.get("/stop_profile", include_in_schema=False)
 async def stop_profile(frontend: Ready) -> Response:
     await frontend.engine.call(commands.StopProfile())
     return PlainTextResponse("The trace is written.\n")
@@ -100,7 +98,6 @@ async def set_internal_state(request: Request, frontend: Ready) -> Response:
 
 
 @router.post("/configure_logging", openapi_extra=takes(LoggingBody))
-@router.get("/configure_logging", include_in_schema=False)
 async def configure_logging(request: Request, frontend: Ready) -> Response:
     body = await read_body(request, LoggingBody)
     activity = frontend.activity

@@ -51,6 +51,8 @@ def _checksums(digests: dict[str, int], body: CheckerBody) -> dict[str, Any]:
 @router.get("/weights_checker", include_in_schema=False)
 async def weights_checker(request: Request, frontend: Ready) -> Response:
     body = convert(dict(request.query_params) | await read_fields(request), CheckerBody)
+    if request.method == "GET" and body.action in ("snapshot", "reset_tensors"):
+        raise InvalidInput(f"action: {body.action} changes the server, so it needs a POST")
     if body.action == "reset_tensors":
         await _scramble(frontend, body.skip_tensor_list)
         return success("the weights are scrambled, until the next update")

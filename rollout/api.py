@@ -1,10 +1,11 @@
 """`rollout.Engine`: the server's front end and engine, without HTTP."""
 
 import asyncio
+import contextlib
 import os
 import tempfile
 import weakref
-from collections.abc import Coroutine, Mapping, Sequence
+from collections.abc import Coroutine, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
@@ -13,7 +14,14 @@ from msgspec.structs import asdict
 from rollout.data.images import as_base64, split_with_images
 from rollout.data.prompts import Prompt, Row, as_prompt, for_template, listed_prompts
 from rollout.data.sample import Sample
-from rollout.errors import InvalidInput, Unavailable
+from rollout.errors import (
+    InvalidInput,
+    RolloutError,
+    Unavailable,
+    as_keywords,
+    checks_keywords,
+    refuse_unknown,
+)
 from rollout.frontend.frontend import Frontend
 from rollout.frontend.requests import LiveRequest
 from rollout.frontend.updates import UpdatePolicy
@@ -57,6 +65,21 @@ def _as_sample(result: SampleResult, vocabulary: Vocabulary | None) -> Sample:
     )
 
 
+@contextlib.contextmanager
+def _naming_keywords() -> Iterator[None]:
+    """The front end and the engine name settings by their flags, which `Engine` does not take."""
+    try:
+        yield
+    except RolloutError as error:
+        error.args = (as_keywords(str(error), Settings.__struct_fields__),)
+        raise
+
+
+async def _awaited_naming_keywords(work: Coroutine[Any, Any, Result]) -> Result:
+    with _naming_keywords():
+        return await work
+
+
 async def _start_frontend(settings: Settings) -> Frontend:
     frontend = Frontend(settings)
     await frontend.start()
@@ -77,8 +100,10 @@ class Engine:
     ...     samples = engine.generate(["Once upon a time"], n=4, max_new_tokens=32)
     """
 
+    @_naming_keywords()
     def __init__(self, settings: Settings | None = None, /, **options: Any) -> None:
         """`options` are fields of `Settings`, and replace those in `settings`."""
+        refuse_unknown(options, Settings.__struct_fields__)
         paths = {k: os.fspath(v) for k, v in options.items() if isinstance(v, os.PathLike)}
         self.settings = convert((asdict(settings) if settings else {}) | options | paths, Settings)
         self._loop = loop = LoopThread("engine")
@@ -89,14 +114,16 @@ class Engine:
             raise
         self._finalizer = weakref.finalize(self, lambda: loop.close(_shut_down(frontend)))
 
+    @_naming_keywords()
     def _start(self, work: Coroutine[Any, Any, Result]) -> Future[Result]:
         try:
             self._frontend.require_ready()
         except Unavailable:
             work.close()
             raise
-        return self._loop.start(work)
+        return self._loop.start(_awaited_naming_keywords(work))
 
+    @_naming_keywords()
     def submit(
         self,
         prompts: Prompt | Row | Sequence[Prompt | Row],
@@ -108,6 +135,9 @@ class Engine:
         **sampling: Any,
     ) -> Future[list[Sample]]:
         """As `generate`, without waiting. Cancelling the future ends its requests."""
+        refuse_unknown(
+            sampling, [*SamplingParams.__struct_fields__, "score_prompt", "resumed_tokens"]
+        )
         params = checked_params(params, sampling)
         resumed = convert(resumed_tokens, Natural, "resumed_tokens")
         builder = self._frontend.builder
@@ -157,6 +187,7 @@ class Engine:
         """End every request with its partial output, and return how many there were."""
         return self._start(self._frontend.interrupt()).result()
 
+    @checks_keywords
     def update_weights(
         self,
         source: "str | os.PathLike[str] | Mapping[str, Tensor]",

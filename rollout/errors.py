@@ -1,9 +1,14 @@
 """Errors that reach users. Each has a message that names the cause, and an HTTP status."""
 
 import difflib
+import functools
+import inspect
 import re
-from collections.abc import Iterable
-from typing import ClassVar
+from collections.abc import Callable, Iterable
+from typing import ClassVar, ParamSpec, TypeVar
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 
 class RolloutError(Exception):
@@ -71,7 +76,9 @@ def name_some(names: list[str], limit: int = 5) -> str:
 
 def nearest_hint(name: str, known: Iterable[str]) -> str:
     """The end of a message about a misspelt name. It is empty if no known name is near."""
-    nearest = difflib.get_close_matches(name, list(known), n=1)
+    known = list(known)
+    longer = [each for each in known if set(name.split("_")) <= set(each.split("_"))]
+    nearest = difflib.get_close_matches(name, longer or known, n=1, cutoff=0 if longer else 0.6)
     return f": did you mean {nearest[0]!r}?" if nearest else ""
 
 
@@ -81,6 +88,21 @@ def refuse_unknown(given: Iterable[str], known: Iterable[str]) -> None:
     for name in given:
         if name not in known:
             raise InvalidInput(f"unknown option {name!r}{nearest_hint(name, known)}")
+
+
+def checks_keywords(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Make a function refuse an unknown keyword with the nearest of its own."""
+    parameters = inspect.signature(function).parameters
+    if any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
+        return function  # only its own body can tell
+    known = [name for name in parameters if name != "self"]
+
+    @functools.wraps(function)
+    def checked(*args: Arguments.args, **options: Arguments.kwargs) -> Result:
+        refuse_unknown(options, known)
+        return function(*args, **options)
+
+    return checked
 
 
 def as_keywords(message: str, options: Iterable[str]) -> str:

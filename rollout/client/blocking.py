@@ -10,7 +10,7 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from rollout.client.client import AsyncRolloutClient, sampler_of
 from rollout.client.fleet import Fleet
-from rollout.errors import InvalidInput
+from rollout.errors import InvalidInput, checks_keywords
 from rollout.protocol.messages import PauseMode
 from rollout.runtime.loop_thread import LoopThread, other_tasks
 
@@ -39,11 +39,13 @@ class Connection:
 def _blocking(
     method: Callable[Concatenate[AsyncRolloutClient, Arguments], Coroutine[Any, Any, Result]],
 ) -> Callable[Concatenate["RolloutClient", Arguments], Result]:
+    checked = checks_keywords(method)
+
     @functools.wraps(method)
     def call(
         self: "RolloutClient", /, *args: Arguments.args, **options: Arguments.kwargs
     ) -> Result:
-        return self._connection.loop.run(method(self._connection.client, *args, **options))
+        return self._connection.loop.run(checked(self._connection.client, *args, **options))
 
     return call
 

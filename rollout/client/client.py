@@ -13,7 +13,7 @@ from rollout.client.transaction import FleetTransaction, Push
 from rollout.client.watch import start_watching
 from rollout.data.prompts import Prompt, as_prompt, as_prompts
 from rollout.data.sample import Sample
-from rollout.errors import InvalidInput
+from rollout.errors import InvalidInput, checks_keywords, refuse_unknown
 from rollout.protocol.generation import Chat
 from rollout.protocol.keys import Keys
 from rollout.protocol.messages import InFlight, PauseMode
@@ -21,8 +21,11 @@ from rollout.protocol.sampling import SamplingParams, checked_params, seeds_for
 from rollout.runtime.system import allow_many_connections
 from rollout.runtime.tasks import gather_or_cancel
 
+_SAMPLING = SamplingParams.__struct_fields__
+
 
 class AsyncRolloutClient:
+    @checks_keywords
     def __init__(
         self,
         urls: str | Sequence[str],
@@ -79,6 +82,7 @@ class AsyncRolloutClient:
         Samples in flight under one `group` go to one server. `unmasked_logprobs` gives the values
         before grammars, penalties and bias, which a plain trainer computes.
         """
+        refuse_unknown(sampling, [*_SAMPLING, "resume", "group", "unmasked_logprobs"])
         params = checked_params(params, sampling)
         if params.n != 1:
             raise InvalidInput("generate returns one sample: use generate_many for n above 1")
@@ -99,6 +103,7 @@ class AsyncRolloutClient:
         **sampling: Any,
     ) -> list[Sample]:
         """`n` samples of each prompt, all at once. The result is flat, one prompt after another."""
+        refuse_unknown(sampling, [*_SAMPLING, "resume"])
         checked = checked_params(params, sampling)
         encoded = await gather_or_cancel(map(self.tokenize, as_prompts(prompts)))
         groups = [(ids, object()) for ids in encoded]

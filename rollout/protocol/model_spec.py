@@ -6,12 +6,30 @@ straight from a config keep transformers' names, so that an error names the key 
 
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, to_builtins
 
 CONVOLUTION_TAPS = 4
 
 Size = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 Positive = Annotated[float, Meta(gt=0)]
+
+# The config's spelling of the fields that have another here, for messages.
+_CONFIG_KEYS = {
+    "feed_forward.count": "num_experts",
+    "feed_forward.per_token": "num_experts_per_tok",
+    "feed_forward.normalises": "norm_topk_prob",
+    "feed_forward.activation.limit": "swiglu_limit",
+    "mixer.score_factor": "query_pre_attn_scalar ** -0.5 * head_dim ** 0.5",
+}
+
+
+def flattened(nested: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """The same values under dotted keys, such as `rope_parameters.rope_theta`."""
+    flat: dict[str, Any] = {}
+    for key, value in nested.items():
+        is_nested = isinstance(value, dict)
+        flat |= flattened(value, f"{prefix}{key}.") if is_nested else {f"{prefix}{key}": value}
+    return flat
 
 
 class Rotary(Struct, frozen=True, forbid_unknown_fields=True):
@@ -144,6 +162,21 @@ class DecoderSpec(Struct, frozen=True, tag=True):
     tower: TowerSpec | None = None
     shaping_keys: dict[str, Any] | None = None  # see `fingerprint`
 
+    def computation(self, context_length: int) -> dict[str, Any]:
+        """See `ModelSpec.computation`. A value that varies from layer to layer is a list."""
+        layers = [flattened(to_builtins(layer)) for layer in self.layers]
+        for layer in layers:
+            if (layer.get("mixer.sliding_window") or 0) >= context_length:
+                layer["mixer.sliding_window"] = None
+        found: dict[str, Any] = {"num_hidden_layers": len(layers)}
+        for key in dict.fromkeys(key for layer in layers for key in layer):
+            values = [layer[key] for layer in layers if key in layer]
+            name = _CONFIG_KEYS.get(key, key.removeprefix("mixer."))
+            found[name] = values[0] if values.count(values[0]) == len(values) else values
+        for key in ("rms_norm_eps", "norm_offset", "embedding_scale"):
+            found[key] = getattr(self, key)
+        return found | ({"mrope_section": self.tower.rotary_axes} if self.tower else {})
+
 
 class Naming(Struct, frozen=True):
     """What a trainer must know to name its weights as a server does, for the checksum."""
@@ -215,6 +248,12 @@ class ModelSpec(Struct, frozen=True):
         """Those of the first layer that has any."""
         blocks = (layer.feed_forward for layer in self.layers)
         return next((block for block in blocks if isinstance(block, ExpertsSpec)), None)
+
+    def computation(self) -> dict[str, Any]:
+        """What decides the function that given weights compute, for a trainer to compare."""
+        if isinstance(self.network, TransformersSpec):
+            return {"model_type": self.model_type} | flattened(self.network.shaping_keys)
+        return self.network.computation(self.context_length)
 
     def fingerprint(self) -> dict[str, Any]:
         """What changes the model's function but no tensor's shape, so no check of weights sees it.

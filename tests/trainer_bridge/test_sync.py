@@ -1,12 +1,14 @@
 """`WeightSync` from one process. test_deepspeed.py has several ranks."""
 
 import copy
+import subprocess
+import sys
 
 import peft
 import pytest
 import torch
 
-from rollout import RolloutError
+from rollout import Engine, RolloutError
 from rollout.client.blocking import connection_of
 from rollout.client.transaction import FleetTransaction
 from tests.support.device import cpu_only
@@ -152,3 +154,77 @@ def test_tied_weights_go_once_and_in_the_servers_dtype(tmp_path, monkeypatch):
             gap_to(rounded(new, torch.bfloat16), client) < 1e-3
             and server.info()["dtype"] == "bfloat16"
         )
+
+
+@pytest.mark.parametrize(
+    ("changes", "key"),
+    [
+        ({"rope_theta": 5e5}, "rope_theta is 500000.0, the server's 10000.0"),
+        ({"rms_norm_eps": 0.1}, "rms_norm_eps"),
+        ({"hidden_act": "gelu"}, "hidden_act"),
+        ({"rope_scaling": {"rope_type": "linear", "factor": 2.0}}, "rope_type"),
+    ],
+)
+def test_another_config_is_refused_at_the_first_push(server, client, changes, key):
+    model, before = make_model("llama", attention_bias=True, **changes), server.checksum()
+    lora = peft.get_peft_model(copy.deepcopy(model), peft.LoraConfig(target_modules=["q_proj"]))
+    for each in (model, lora):
+        with pytest.raises(ValueError, match=key):
+            WeightSync(client, each, "tensor")
+    assert server.checksum() == before
+
+
+def test_a_module_without_a_config_is_pushed(server, server_b, client, policy):
+    plain = torch.nn.ModuleDict({"model": policy.model, "lm_head": policy.lm_head})
+    for module in plain.modules():
+        vars(module).pop("config", None)
+    WeightSync(client, plain, "tensor")
+    assert server.checksum() == server_b.checksum()
+
+
+def test_a_server_s_overrides_count_also_when_it_joins_later(a, client, policy):
+    with Server(a.path, "--json-model-override-args", '{"rope_theta": 500000}') as other:
+        sync = WeightSync(client, policy, "tensor")
+        client.add_server(other.url)
+        with pytest.raises(ValueError, match=r"rope_theta.*overrides"):
+            sync.push()
+        with RolloutClient(other.url) as own:
+            WeightSync(own, model := make_model("llama", attention_bias=True, rope_theta=5e5))
+            assert gap_to(model, own) < 1e-3
+
+
+STUCK_TRAINER = """
+import sys, torch, trainer_bridge
+from rollout.client.transaction import FleetTransaction
+
+FleetTransaction.stage = lambda *_: print(flush=True) or sys.stdin.read()
+url, folder = sys.argv[1:]
+client = trainer_bridge.RolloutClient(url)
+trainer_bridge.WeightSync(client, torch.nn.Linear(2, 2), "disk", folder=folder)
+"""
+
+
+def test_a_killed_trainer_s_folder_is_removed_and_no_other(client, second, policy, tmp_path):
+    (mine := tmp_path / "weights-final").mkdir()
+    command = [sys.executable, "-c", STUCK_TRAINER, second.url, str(tmp_path)]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as trainer:
+        assert trainer.stdout.readline()
+        sync = WeightSync(client, policy, "disk", folder=tmp_path)
+        assert len(list(tmp_path.glob("weights-*/*.safetensors"))) == 1
+        trainer.kill()
+    second.ok("/abort_weight_update")
+    sync.push()
+    assert list(tmp_path.iterdir()) == [mine]
+
+
+def test_a_misspelt_option_gets_the_nearest_name(a, client, policy):
+    for call, nearest in [
+        (lambda: WeightSync(client, policy, bucket_byte=1), "bucket_bytes"),
+        (lambda: RolloutClient("http://127.0.0.1:1", time_out=1), "timeout"),
+        (lambda: client.generate(PROMPT, max_tokens=1), "max_new_tokens"),
+        (lambda: client.generate_many([PROMPT], seed=1), "sampling_seed"),
+        (lambda: client.update_weights(a.path, inflight="keep"), "in_flight"),
+        (lambda: Engine(model_path=a.path, context_lenght=8), "context_length"),
+    ]:
+        with pytest.raises(ValueError, match=f"did you mean '{nearest}'"):
+            call()

@@ -4,6 +4,7 @@ import logging
 import math
 import uuid
 from dataclasses import replace
+from typing import Any
 
 import safetensors.torch
 import torch
@@ -16,6 +17,7 @@ from rollout.errors import InvalidInput
 from rollout.models.names import TOWER, canonical, served_name
 from rollout.protocol.model_spec import Naming
 from rollout.protocol.validation import convert
+from trainer_bridge.sync.configs import check_config
 from trainer_bridge.sync.deltas import DeltaBase
 from trainer_bridge.sync.parameters import Weight, check_ties, sent_dtype, size_of
 from trainer_bridge.sync.transports import PackedBucket, Transport
@@ -42,6 +44,7 @@ class Sender:
         self._naming = Naming()
         self._leaves_tower_out = False
         self._tower_digests: dict[str, int] = {}  # by the server's id
+        self._compared: set[str] = set()  # the ids of the servers that have the trainer's config
 
     def take_over(self) -> None:
         """Before the first push: undo what a dead trainer left, except for its pause."""
@@ -64,6 +67,17 @@ class Sender:
         for server in self._fleet.servers:
             if server not in self._transaction.servers:
                 log.warning("pushing without %s: %s", server.url, server.problem)
+
+    def compare_configs(self, config: Any) -> None:
+        """Compare each server once, also one that has joined or restarted since the last push."""
+        assert self._transaction is not None
+        for server, info in self._transaction.servers.items():
+            if info["server_id"] not in self._compared:
+                model = self._loop.run(server.call("GET", "/model_info"))
+                if "computation" not in model:
+                    raise InvalidInput(f"{server.url} runs an earlier release: upgrade it")
+                check_config(config, server.url, info | model)
+                self._compared.add(info["server_id"])
 
     def send_adapter(self, tensors: dict[str, Tensor], version: int) -> bool:
         """Each version is a new adapter. Returns whether some server also needs the base."""

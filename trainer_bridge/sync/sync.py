@@ -1,5 +1,6 @@
 """Push a trainer's weights to its servers."""
 
+import copy
 import logging
 import os
 from collections.abc import Callable
@@ -13,11 +14,12 @@ from rollout.client.blocking import RolloutClient
 from rollout.client.server import ServerLost
 from rollout.client.transaction import Push
 from rollout.client.watch import start_watching
-from rollout.errors import InvalidInput
+from rollout.errors import InvalidInput, checks_keywords
 from rollout.protocol.messages import InFlight
 from trainer_bridge import ranks
 from trainer_bridge.sync.adapters import adapter_parts, base_digest, copy_adapter
 from trainer_bridge.sync.catch_up import catch_up
+from trainer_bridge.sync.configs import config_of
 from trainer_bridge.sync.parameters import Weight, gathered, into_buckets, list_weights
 from trainer_bridge.sync.sender import Sender
 from trainer_bridge.sync.transports import (
@@ -37,6 +39,7 @@ TransportName = Literal["distributed", "tensor", "disk", "shared"]
 class WeightSync:
     """Create it and call it on every rank. A failure is raised on every rank."""
 
+    @checks_keywords
     def __init__(
         self,
         client: RolloutClient,
@@ -78,6 +81,7 @@ class WeightSync:
         }
         self._sender = Sender(connection, transports[transport], delta)
         self._weights = partial(list_weights, model, rename)
+        self._config = copy.deepcopy(config_of(model, self._weights()))
         self._in_flight = in_flight
         self._is_adapter_only = adapter_only
         self._bucket_bytes = bucket_bytes
@@ -120,6 +124,8 @@ class WeightSync:
     def _attempt(self, version: int, only_if_changed: bool) -> Push:
         weights = self._weights()
         ranks.on_rank_zero(self._sender.open)
+        if self._config is not None:
+            ranks.on_rank_zero(partial(self._sender.compare_configs, self._config))
         base = ranks.on_rank_zero(partial(base_digest, weights)) if self._is_adapter_only else None
         if not self._is_adapter_only:
             self._send_buckets(weights)

@@ -1,8 +1,5 @@
 """The ways in which a push's buckets reach the servers."""
 
-import os
-import shutil
-import tempfile
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
@@ -19,6 +16,7 @@ from rollout.runtime.cuda_ipc import gpu_uuid
 from rollout.runtime.loop_thread import LoopThread
 from rollout.runtime.process_groups import gpu_identity
 from trainer_bridge import ranks
+from trainer_bridge.sync.folders import PushFolder
 from trainer_bridge.sync.update_group import GROUP_NAME, UpdateGroup
 
 HOST = torch.device("cpu")
@@ -155,27 +153,27 @@ class DiskTransport(Transport):
     def __init__(self, loop: LoopThread, root: str | None) -> None:
         super().__init__(loop)
         self._root = root
-        self._folder = ""
+        self._folder: PushFolder | None = None
         self._files = 0
 
     def open(self, transaction: FleetTransaction, model_device: torch.device) -> torch.device:
-        if self._root:
-            os.makedirs(self._root, exist_ok=True)
-        self._folder = os.path.abspath(tempfile.mkdtemp(prefix="weights-", dir=self._root))
+        self._folder = PushFolder(self._root)
         return HOST
 
     def send(self, transaction: FleetTransaction, bucket: PackedBucket) -> None:
+        assert self._folder is not None
         self._files += 1
-        path = os.path.join(self._folder, f"{self._files:06}.safetensors")
+        path = self._folder.path / f"{self._files:06}.safetensors"
         safetensors.torch.save_file(bucket.tensors, path)
 
     def finish(self, transaction: FleetTransaction) -> None:
-        self._loop.run(transaction.stage({"model_path": self._folder}))
+        assert self._folder is not None
+        self._loop.run(transaction.stage({"model_path": str(self._folder.path)}))
 
     def tidy(self) -> None:
         if self._folder:
-            shutil.rmtree(self._folder, ignore_errors=True)
-        self._folder, self._files = "", 0
+            self._folder.remove()
+        self._folder, self._files = None, 0
 
 
 def _suits_nccl(device: torch.device, infos: Collection[dict[str, Any]]) -> bool:

@@ -44,6 +44,7 @@ async def model_info(frontend: Ready) -> Response:
             "has_image_understanding": spec.has_vision,
             "has_audio_understanding": False,
             "config_digest": frontend.model.config_digest,
+            "computation": spec.computation(),
             "token_limit": frontend.builder.limit,
             "vocab_size": spec.vocab_size,
             "eos_token_ids": spec.eos_token_id,

@@ -1,0 +1,83 @@
+"""Refuse servers whose config makes the trainer's weights compute another function.
+
+No check of the weights sees a key such as `rope_theta`. The trainer's config is read by the code
+that read the server's, so two spellings of one value, and keys without effect, make no difference.
+"""
+
+from typing import Any
+
+import msgspec
+
+from rollout.errors import InvalidInput
+from rollout.models.families import ALIASES, FAMILIES, VISION_FAMILIES
+from rollout.models.families.common import shaping_keys, unsupported
+from rollout.models.families.towers import tower
+from rollout.protocol.model_spec import DecoderSpec, flattened
+from trainer_bridge.sync.parameters import Weight, unwrap
+
+_NAMED_KEYS = 4  # in one message
+
+
+def config_of(model: Any, weights: list[Weight]) -> Any:
+    """The config of the outermost transformers model that holds pushed weights, or None."""
+    pushed = {id(weight.base) for weight in weights}
+    for module in unwrap(model).modules():
+        config = getattr(module, "config", None)
+        if hasattr(config, "get_text_config") and not pushed.isdisjoint(
+            map(id, module.parameters())
+        ):
+            return config
+    return None
+
+
+def _family(config: Any, served: str) -> str:
+    """A vision model's text part counts as that model, and a user's own class as the served one."""
+    name = ALIASES.get(config.model_type, config.model_type)
+    is_custom = not type(config).__module__.startswith("transformers.")
+    return served if name == f"{served}_text" or (is_custom and name not in FAMILIES) else name
+
+
+def _as_our_decoder(config: Any, family: str) -> DecoderSpec:
+    module, text = FAMILIES[family], config.get_text_config()
+    if key := module.lacks(text) if hasattr(module, "lacks") else None:
+        raise unsupported(key, getattr(text, key))
+    if not hasattr(module, "lacks") and text.hidden_act not in ("silu", "swish"):
+        raise unsupported("hidden_act", text.hidden_act)
+    layers = [module.layer(text, index) for index in range(text.num_hidden_layers)]
+    options = module.whole_model(text) if hasattr(module, "whole_model") else {}
+    if family in VISION_FAMILIES and text is not config:
+        options["tower"] = tower(config.to_dict(), text, layers)
+    return DecoderSpec(layers, text.rms_norm_eps, False, **options)
+
+
+def _computation(config: Any, server: dict[str, Any]) -> dict[str, Any]:
+    """The trainer's counterpart of the server's `ModelSpec.computation`."""
+    family = _family(config, server["model_type"])
+    if "model_type" in server["computation"]:  # transformers runs the server's model
+        if family == "mistral" and getattr(config, "layer_types", None):
+            family = "ministral"  # as transformers loads it
+        return {"model_type": family} | flattened(shaping_keys(config.get_text_config()))
+    if family not in FAMILIES:
+        raise InvalidInput(f"its model_type is {family!r}, the server's {server['model_type']!r}")
+    return _as_our_decoder(config, family).computation(server["context_length"])
+
+
+def check_config(config: Any, url: str, server: dict[str, Any]) -> None:
+    """`server` holds its `/server_info` and its `/model_info`."""
+    try:
+        ours = msgspec.json.decode(msgspec.json.encode(_computation(config, server), enc_hook=str))
+    except (InvalidInput, AttributeError) as error:  # the server's own config has passed this
+        differences = [str(error)]
+    else:
+        differences = [
+            f"its {key} is {ours[key]!r:.80}, the server's {theirs!r:.80}"
+            for key, theirs in server["computation"].items()
+            if ours.get(key, theirs) != theirs
+        ]
+    if differences:
+        overrides = server["json_model_override_args"]
+        hint = "" if overrides == "{}" else f" The server overrides its config with {overrides}."
+        raise InvalidInput(
+            f"the trainer's model is not the one that {url} serves: "
+            f"{'; '.join(differences[:_NAMED_KEYS])}.{hint} Give both the same config"
+        )

@@ -12,6 +12,7 @@ from transformers import set_seed
 from trl.chat_template_utils import qwen3_chat_template
 
 from tests.support.models import encode, scripted, tokenizer
+from tests.support.server import Server
 from tests.trainer_bridge.test_deepspeed import finished, reward, torchrun
 from trainer_bridge.trl import GRPOTrainer, RLOOTrainer
 
@@ -115,7 +116,8 @@ def test_seeds_evaluation_and_resuming(server, b, tmp_path):
     assert evaluated.seen[-1] == evaluated.seen[-2]
 
 
-def test_tools_and_template_variables(server, b, tmp_path):
+def train_with_a_tool(b, folder, url, result, **changes):
+    """The text of a completion that keeps calling a tool, and the trainer."""
     calls = []
 
     def double(number: int) -> int:
@@ -125,7 +127,7 @@ def test_tools_and_template_variables(server, b, tmp_path):
             number: What to double.
         """
         calls.append(number)
-        return 2 * number
+        return result
 
     own = copy.deepcopy(tokenizer())
     call = '<tool_call>\n{"name": "double", "arguments": {"number": 4}}\n</tool_call>'
@@ -135,15 +137,37 @@ def test_tools_and_template_variables(server, b, tmp_path):
     model = copy.deepcopy(b.model)
     script = [*encode("\n"), *own.convert_tokens_to_ids([call, "<|im_end|>"])]
     model.load_state_dict(scripted(model, script))
-    changes = {"max_steps": 1, "max_completion_length": 200, "max_tool_calling_iterations": 1}
+    changes = {"max_completion_length": 200} | changes
+    changes |= {"max_steps": 1, "max_tool_calling_iterations": 1}
     changes |= {"chat_template_kwargs": {"enable_thinking": False}, "top_k": 5}
     rows = [{"prompt": [{"role": "user", "content": "Go."}]}] * 2
     options = {"processing_class": own, "tools": [double]}
-    trainer = make(model, config(tmp_path, **changes), server.url, rows, **options)
+    trainer = make(model, config(folder, **changes), url, rows, **options)
     trainer.train()
     assert calls == [4] * 8 and figures(trainer, GAP)[0] < 1e-3
-    text = own.decode(trainer.seen[0][0])
-    assert text.count(call) == 2 and "<tool_response>\n8" in text and "</think>" in text
+    return own.decode(trainer.seen[0][0]), trainer
+
+
+def test_tools_and_template_variables(server, b, tmp_path):
+    text, _ = train_with_a_tool(b, tmp_path, server.url, 8)
+    assert text.count("<tool_call>") == 2 and "<tool_response>\n8" in text and "</think>" in text
+
+
+def test_a_tool_result_past_the_context_is_dropped(b, tmp_path):
+    changes = {"vllm_max_model_length": 1024, "max_completion_length": 2000}
+    text, trainer = train_with_a_tool(b, tmp_path, None, "8" * 900, **changes)
+    assert text.count("<tool_call>") == 1 and "<tool_response>" not in text
+    assert trainer.model.config.max_position_embeddings == b.model.config.max_position_embeddings
+
+
+def test_a_pool_that_would_cut_a_completion_is_refused_at_the_start(a, b, tmp_path):
+    with Server(a.path, "--max-total-tokens", "128") as small:
+        rows = [*ROWS * 20, {"prompt": "1" * 125}]
+        trainer = make(b.model, config(tmp_path, max_steps=1), small.url, rows)
+        with pytest.raises(ValueError, match=r"KV pool of 128 .* max_completion_length 6"):
+            trainer.train()
+        assert not trainer.seen
+        make(b.model, config(tmp_path, max_steps=1), small.url).train()
 
 
 def test_rloo_with_a_server_of_its_own_which_it_ends(b, tmp_path):

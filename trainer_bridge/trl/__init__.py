@@ -92,6 +92,10 @@ def _sampling_from_rollout(base: type) -> Any:
             logprobs, entropies = zip(*parts, strict=True)
             return torch.cat(logprobs), torch.cat(entropies) if compute_entropy else None, None
 
+        def _tool_call_loop(self, *args: Any, **options: Any) -> Any:
+            with self.vllm_generation.tool_turns():
+                return super()._tool_call_loop(*args, **options)
+
         @contextlib.contextmanager
         def _connected(self) -> Iterator[None]:
             with self.vllm_generation.session() as is_outermost:

@@ -1,9 +1,10 @@
 """What TRL's trainers call in place of their `VLLMGeneration`."""
 
 import contextlib
+import itertools
 import os
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Sized
 from typing import Any
 
 from msgspec.structs import replace
@@ -21,6 +22,7 @@ from trainer_bridge.sync.sync import TransportName, WeightSync
 from trainer_bridge.trl import settings
 
 _EVALUATION = -1  # stands for the step in the seeds, so that evaluations can be compared
+_PROMPTS_AT_ONCE = 256  # that are tokenised to find the longest
 
 Completion = tuple[list[int], list[float], list[list[int]] | None]  # ids, log-probabilities, kept
 
@@ -44,6 +46,7 @@ class TrlGeneration:
         self._is_in_session = False
         self._sync: WeightSync | None = None
         self._calls: dict[int, int] = {}  # of `generate` in this step, and in this evaluation
+        self._is_in_tool_turns = False
 
     @contextlib.contextmanager
     def session(self) -> Iterator[bool]:
@@ -62,6 +65,54 @@ class TrlGeneration:
 
     def begin_evaluation(self) -> None:
         self._calls.pop(_EVALUATION, None)
+
+    @contextlib.contextmanager
+    def tool_turns(self) -> Iterator[None]:
+        """Have TRL drop a tool result that leaves no room in the servers' context.
+
+        With servers, TRL takes that limit from the model's config. No forward pass runs meanwhile.
+        """
+        config = self._trainer.model.config.get_text_config()
+        own = config.max_position_embeddings
+        config.max_position_embeddings, self._is_in_tool_turns = self._token_limit, True
+        try:
+            yield
+        finally:
+            config.max_position_embeddings, self._is_in_tool_turns = own, False
+
+    def _longest_prompt(self) -> int | None:
+        """In tokens, over the trainer's data sets. None if they cannot be read beforehand."""
+        trainer = self._trainer
+        held_out = trainer.eval_dataset
+        held_out = list(held_out.values()) if isinstance(held_out, dict) else [held_out]
+        sets = [each for each in (trainer.train_dataset, *held_out) if each is not None]
+        has_environments = getattr(trainer, "environment_factories", None)  # they add to prompts
+        if has_environments or not all(isinstance(each, Sized) for each in sets):
+            return None
+        longest = 0
+        for each in sets:
+            prompts = (row["prompt"] for row in each)
+            while batch := list(itertools.islice(prompts, _PROMPTS_AT_ONCE)):
+                longest = max(longest, *map(len, trainer._tokenize_prompts(batch)[0]))
+        return longest
+
+    def _require_room(self, prompt_tokens: int | None) -> None:
+        """Only the context may end a completion early, and not a KV pool that is smaller."""
+        pool, most = self._token_limit, self._params.max_new_tokens
+        tokens, need = self._context_length, f"the context of {self._context_length}"
+        if prompt_tokens is not None and most is not None and prompt_tokens + most < tokens:
+            tokens = prompt_tokens + most
+            need = f"a prompt of {prompt_tokens} and max_completion_length {most}"
+        if tokens > pool:
+            advice = (
+                "raise vllm_gpu_memory_utilization, or lower vllm_max_model_length"
+                if self._servers is None
+                else "start it with a larger --max-total-tokens, or a smaller --context-length"
+            )
+            raise InvalidInput(
+                f"a server's KV pool of {pool} tokens would cut completions short, since it cannot "
+                f"hold {need}: {advice}"
+            )
 
     def _start_servers(self) -> list[str]:
         trainer, config = self._trainer, self._trainer.args
@@ -83,11 +134,15 @@ class TrlGeneration:
         urls = self._start_servers() if self._servers is None else self._servers
         client = RolloutClient(urls, timeout=trainer.args.vllm_server_timeout)
         self._client = self._open.enter_context(client)
+        connection = connection_of(client)
+        infos = ranks.on_rank_zero(lambda: connection.loop.run(connection.fleet.infos()))
+        self._token_limit = min(info["token_limit"] for info in infos)
+        self._context_length = min(info["context_length"] for info in infos)
+        if self._token_limit < self._context_length:
+            self._require_room(ranks.on_rank_zero(self._longest_prompt))
         transport: TransportName = "shared" if self._servers is None else "distributed"
         self._sync = WeightSync(client, trainer.model, transport, version=trainer.state.global_step)
         self._open.callback(self._sync.close)
-        connection = connection_of(client)
-        infos = ranks.on_rank_zero(lambda: connection.loop.run(connection.fleet.infos()))
         is_adjusted = bool(self._params.penalises or self._params.logit_bias)
         self.origin = Origin(
             list(map(deciding_bits, infos)), trainer.temperature, is_adjusted, False
@@ -107,6 +162,8 @@ class TrlGeneration:
         if self._sync is None:
             self.sync_weights()
         everyone = [list(prompt) for own, _ in gathered for prompt in own]
+        if not self._is_in_tool_turns:  # whose tokens count towards max_completion_length
+            self._require_room(max(map(len, everyone), default=0))
         seed = self._next_seed()
         connection = connection_of(self._client)
         self._asleep.close()
@@ -145,7 +202,7 @@ class TrlGeneration:
 
     async def _complete(self, prompts: list[list[int]], seed: int) -> list[Completion]:
         sampler = sampler_of(connection_of(self._client).client)
-        limit = (await sampler.fleet.model_info())["token_limit"]
+        limit = self._token_limit
 
         async def complete(index: int, prompt: list[int]) -> Completion:
             most = self._params.max_new_tokens

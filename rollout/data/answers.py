@@ -29,11 +29,6 @@ class MarkedAnswer:
     is_boxed: bool = False  # a box holds the answer alone, and other marks may hold prose too
 
 
-def without_reasoning(text: str) -> str:
-    """What a model marks while it thinks is a draft, if a reply follows."""
-    return text.rpartition("</think>")[2].strip() or text
-
-
 def _box_spans(text: str) -> list[tuple[int, int, int]]:
     """Where each box begins, and its content's range. One that is left open ends with the text."""
     spans = []

@@ -1,7 +1,7 @@
 r"""Compare mathematical answers with math-verify: expressions, equations, sets and matrices.
 
-We find the marked answer ourselves. The library knows neither `<answer>` nor `####`, and would
-read `#### 2\sqrt{3}` as 2. It also takes a corrected box and its correction for one set.
+The library alone decides what is equal. We only find the marked answer, since it knows neither
+`<answer>` nor `####`, and takes a corrected box and its correction for one set.
 """
 
 import math
@@ -10,13 +10,18 @@ import threading
 from fractions import Fraction
 from typing import Any
 
-from rollout.data.answers import MarkedAnswer, marked_answer, without_reasoning
-from rollout.data.numbers import is_close, lone_number, marked_number
+from rollout.data.answers import MarkedAnswer, marked_answer
+from rollout.data.numbers import lone_number
 
 SECONDS = 5  # for each parse and each comparison, after which the answer counts as wrong
 _DECIMALS = 6
 _FORMULA = re.compile(r"(?<!\\)\$\$?([^$]+)\$|\\\((.{1,1000}?)\\\)")
 _E_NOTATION = re.compile(r"^(-?[\d.]+)[eE]\+?(-?)0*(\d+)$")  # the library would see Euler's number
+# Outside a box and a formula, words are prose. In the box that we add, they would be variables.
+_COUNTED = re.compile(
+    r"^(-?[\d.,/]+)\**(?: +(?!(?:and|sqrt|sin|cos|tan|log|thousand|\w+illion)\b)[a-z]{3,})+$",
+    re.IGNORECASE,
+)
 _PROSE = re.compile(r"(?<![\\\w])(?:[A-Za-z]{2,},? ){4}")
 
 
@@ -33,6 +38,7 @@ def _latex(answer: MarkedAnswer) -> str:
         text = re.split(r"\.\s|,? (?:since|because|as|which) ", text)[0]
         formulas = ["".join(groups) for groups in _FORMULA.findall(text)]
         text = ", ".join(formulas) or text.strip("*$. ").removesuffix(r"\]")
+        text = _COUNTED.sub(r"\1", text)
     return _E_NOTATION.sub(r"\1 \\times 10^{\2\3}", text)
 
 
@@ -47,10 +53,6 @@ def _decimals(expected: Fraction | None) -> int:
 def gives_expression(reply: str, expected: str) -> bool:
     from math_verify import parse, verify
 
-    reply = without_reasoning(reply)
-    number = lone_number(expected)
-    if number is not None and is_close(marked_number(reply), number):
-        return True
     # The library's timeout is an alarm signal, which only the main thread can set.
     seconds = SECONDS if threading.current_thread() is threading.main_thread() else None
 
@@ -60,4 +62,5 @@ def gives_expression(reply: str, expected: str) -> bool:
     answer = marked_answer(reply)
     given = read(answer) if answer else parse(reply, parsing_timeout=seconds)
     wanted = read(MarkedAnswer(expected, is_boxed=True))
-    return verify(wanted, given, float_rounding=_decimals(number), timeout_seconds=seconds)
+    decimals = _decimals(lone_number(expected))
+    return verify(wanted, given, float_rounding=decimals, timeout_seconds=seconds)

@@ -2,20 +2,24 @@
 
 import base64
 import contextlib
-import functools
 import io
 import json
-import logging
 import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from rollout.data.prompts import PROMPT_KEYS, Prompt, Row, find_column, split_row
+from rollout.data.prompts import (
+    PROMPT_KEYS,
+    Prompt,
+    Row,
+    column_key,
+    find_column,
+    split_row,
+    without_columns,
+)
 from rollout.errors import InvalidInput
-
-log = logging.getLogger(__name__)
 
 _MARK = "<image>"  # verl's and LLaVA's
 _NAMES_AN_IMAGE = re.compile(  # a URL, how each format's base64 begins, or a file's ending
@@ -23,11 +27,16 @@ _NAMES_AN_IMAGE = re.compile(  # a URL, how each format's base64 begins, or a fi
     r"|(?i:.*\.(png|jpe?g|jfif|webp|gif|bmp|tiff?|avif|heic)$)"
 )
 _PART = {"type": "image"}
+_SOURCE_KEYS = ("bytes", "path", "image", "url")  # of `datasets`' images, and of a chat's parts
+_COLUMNS = ("images", "image")
+_LIKE_A_COLUMN = re.compile(
+    r"(decoded_|input_)?(image|img|picture|photo)s?(_?\d+|_(path|url|file|name|byte|base64)s?|_data)?"
+)
+_CONTAINER = re.compile(r"(\w+://)?[\w./:-]+(:\w[\w.-]*|@sha256:\w+|\.sif)")  # with a tag
 
 
-@functools.cache
-def _warn_once(message: str) -> None:
-    log.warning("%s", message)
+class UnseenImages(InvalidInput):
+    """A row has images that the model would not get."""
 
 
 def _listed(cell: Any) -> list[Any]:
@@ -41,12 +50,19 @@ def _listed(cell: Any) -> list[Any]:
 
 
 def _is_image(entry: Any) -> bool:
-    return not isinstance(entry, str) or bool(_NAMES_AN_IMAGE.match(entry)) or os.path.isfile(entry)
+    if isinstance(entry, str):
+        return bool(_NAMES_AN_IMAGE.match(entry)) or (
+            os.path.isfile(entry) and entry[-4:] != ".sif"
+        )
+    if isinstance(entry, Mapping):
+        return any(entry.get(key) is not None for key in _SOURCE_KEYS)
+    is_pixels = hasattr(entry, "getbands") or getattr(entry, "ndim", 0) > 1
+    return is_pixels or isinstance(entry, bytes | bytearray | os.PathLike | list)
 
 
 def _column_of_images(row: Mapping[str, Any], is_expected: bool) -> tuple[str | None, list[Any]]:
     """A text that is no image, such as the name of a container's, is data like any other."""
-    for key in filter(None, (find_column(row, name) for name in ("images", "image"))):
+    for key in filter(None, (find_column(row, name) for name in _COLUMNS)):
         if (listed := _listed(row[key])) and (is_expected or any(map(_is_image, listed))):
             return key, listed
     return None, []
@@ -117,32 +133,51 @@ def _messages_of(row: Mapping[str, Any], prompt_key: str | None) -> tuple[str | 
     return None, []
 
 
+def _refuse_unseen(row: Mapping[str, Any], has_vision: bool, is_expected: bool) -> None:
+    """Refuse a row whose images the model would not get. `is_expected`: it has a placeholder."""
+    for key, cell in row.items():
+        if not _LIKE_A_COLUMN.fullmatch(name := column_key(key)) or not (listed := _listed(cell)):
+            continue
+        advice = "If it is only data for the reward, give it a name such as `reference`"
+        if is_expected or any(map(_is_image, listed)):
+            problem = (
+                "only `images` or `image` is read" if has_vision else "the model has no vision"
+            )
+            raise UnseenImages(f"the column {key!r} holds images, but {problem}. {advice}")
+        is_container = all(isinstance(x, str) and _CONTAINER.fullmatch(x) for x in listed)
+        if has_vision and name in _COLUMNS and isinstance(listed[0], str) and not is_container:
+            raise UnseenImages(f"the column {key!r} names no image: {listed[0]!r:.60}. {advice}")
+
+
 def split_with_images(
     row: Any, prompt_key: str | None = None, has_vision: bool = True
 ) -> tuple[Prompt, Row, list[Any]]:
     """As `split_row`, and the images. Of their column, only paths stay among the data."""
-    if not has_vision:
-        if isinstance(row, Mapping) and (column := _column_of_images(row, False)[0]):
-            _warn_once(f"the model is given only text, so it does not see the column {column!r}")
-        return *split_row(row, prompt_key), []
     if not isinstance(row, Mapping):
+        if not has_vision:
+            return *split_row(row), []
         row, prompt_key = {"prompt": row}, None
-    row = dict(row)
+    row = without_columns(row)
     key, messages = _messages_of(row, prompt_key)
-    column, sources = _column_of_images(row, _has_placeholder(messages))
-    if column and not all(isinstance(each, str) and len(each) < 1024 for each in sources):
-        del row[column]
-    elif not column and (unread := _column_of_images(row, True)[0]):
-        _warn_once(f"the column {unread!r} names no image file, so the model does not see it")
-    if key:
+    is_expected = _has_placeholder(messages)
+    column, sources = _column_of_images(row, is_expected) if has_vision else (None, [])
+    if column:
+        other, rivals = _column_of_images(without_columns(row, [column]), False)
+        if other and not set(map(_file_of, rivals)) <= set(map(_file_of, sources)):
+            raise InvalidInput(f"it has images in both {column!r} and {other!r}: keep one column")
+        if not all(isinstance(each, str) and len(each) < 1024 for each in sources):
+            del row[column]
+    if key and has_vision:
         row[key], sources = _with_placeholders(messages, sources)
+    if not sources:
+        _refuse_unseen(row, has_vision, is_expected)
     return *split_row(row, prompt_key, takes_placeholders=bool(sources)), sources
 
 
 def _file_of(source: Any) -> bytes:
-    if isinstance(source, Mapping):  # as `datasets` stores an image, or as a chat's part does
-        keys = ("bytes", "path", "image", "url")
-        return _file_of(next((source[key] for key in keys if source.get(key) is not None), None))
+    if isinstance(source, Mapping):
+        found = (source[key] for key in _SOURCE_KEYS if source.get(key) is not None)
+        return _file_of(next(found, None))
     if isinstance(source, bytes | bytearray):
         return bytes(source)
     if hasattr(source, "getbands"):  # PIL's. It is turned upright first, since a PNG would not be

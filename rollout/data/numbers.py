@@ -8,7 +8,7 @@ import re
 import unicodedata
 from fractions import Fraction
 
-from rollout.data.answers import marked_answer, without_reasoning
+from rollout.data.answers import marked_answer
 
 _LONGEST = 400  # characters of a number: Python refuses to convert very long ones
 _DEEPEST = 6  # nested styles, such as \mathbf{\text{...}}
@@ -153,7 +153,6 @@ def marked_number(text: str) -> Fraction | None:
 
 def final_number(text: str) -> Fraction | None:
     """The number that a reply marks as its answer, or its last one if it marks nothing."""
-    text = without_reasoning(text)
     return marked_number(text) if marked_answer(text) else _last_number(text)
 
 

@@ -6,7 +6,7 @@ import copy
 import json
 import re
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 from rollout.errors import InvalidInput, name_some
@@ -19,6 +19,15 @@ Row = dict[str, Any]
 
 PROMPT_KEYS = ("prompt", "messages", "input_ids")
 _PART_TYPES = ("text", "input_text", "image", "image_url", "input_image", "input_audio", "file")
+
+
+class SemicolonRow(dict[str, Any]):
+    """A row of a table with semicolons, which spreadsheets write where 1.5 is spelled `1,5`."""
+
+
+def without_columns(row: Mapping[str, Any], keys: Container[str] = ()) -> Row:
+    kind = SemicolonRow if isinstance(row, SemicolonRow) else dict
+    return kind((key, value) for key, value in row.items() if key not in keys)
 
 
 def as_prompt(value: Any, field: str, takes_placeholders: bool = False) -> Prompt:
@@ -134,7 +143,7 @@ def split_row(
         raise InvalidInput(f"{present[0]} is empty")
     if len(filled) > 1:
         raise InvalidInput(f"it has both {' and '.join(filled)}: choose one with prompt_key")
-    others = {key: value for key, value in row.items() if key not in present}
+    others = without_columns(row, present)
     return as_prompt(row[filled[0]], filled[0], takes_placeholders), others
 
 

@@ -31,3 +31,9 @@ def reply_start(text: str, is_open: bool = False) -> int:
     if not (tags := list(_TAG.finditer(text))):
         return len(text) if is_open else 0
     return tags[-1].end() if tags[-1]["closing"] else len(text)
+
+
+def reply_of(text: str, reasoning_length: int) -> str:
+    """The text after its known reasoning, and after any more that its own tags show."""
+    rest = text[reasoning_length:]
+    return rest[reply_start(rest) :]

@@ -7,7 +7,6 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import psutil
@@ -17,6 +16,7 @@ from rollout.data.prompts import Row, copy_of
 from rollout.data.reward_worker import RewardFailed, RewardWorker, pickled
 from rollout.data.sample import Sample
 from rollout.errors import InvalidInput
+from rollout.runtime.interruption import Interrupted, Interruptible
 from rollout.runtime.system import usable_cores
 from rollout.runtime.tasks import contained
 from rollout.runtime.threads import on_daemon_thread
@@ -54,6 +54,7 @@ class Runners:
 
     def close(self) -> None:
         self._processes.close()
+        self._threads.close()
 
 
 def _copy_of_samples(subject: Any) -> Any:
@@ -86,6 +87,7 @@ class _Processes:
 
 @dataclass(eq=False)
 class _ThreadCall:
+    code: Interruptible = field(default_factory=Interruptible)
     thread: tuple[int, int] | None = None  # its CPU clock and its native id, once it runs
     has_finished: bool = False  # though a busy event loop may not have heard of it yet
     rivals: set["_ThreadCall"] = field(default_factory=set)  # the first to run beside it
@@ -101,10 +103,9 @@ class _ThreadCall:
                 clock, native_id = self.thread
                 seconds += time.clock_gettime(clock)
                 is_runnable = psutil.Process(native_id).status() == psutil.STATUS_RUNNING
-                for pid in Path(f"/proc/self/task/{native_id}/children").read_text().split():
-                    for each in (child := psutil.Process(int(pid)), *child.children(True)):
-                        seconds += sum(each.cpu_times()[:4])
-                        is_runnable |= each.status() == psutil.STATUS_RUNNING
+                for each in self.code.programs():
+                    seconds += sum(each.cpu_times()[:4])
+                    is_runnable |= each.status() == psutil.STATUS_RUNNING
         return seconds, is_runnable
 
 
@@ -119,6 +120,7 @@ class _Threads:
         self._functions = functions
         self._timeout = timeout
         self._running: set[_ThreadCall] = set()
+        self._abandoned: set[_ThreadCall] = set()  # still running, though nobody waits for them
 
     async def run(self, name: str, subject: Any, row: Row) -> Any:
         call = _ThreadCall(rivals=set(self._running))
@@ -139,11 +141,34 @@ class _Threads:
                 if finished == earlier and not is_starved and not call.has_finished:
                     raise TimeoutError
             return task.result()
+        except TimeoutError:
+            call.code.end()
+            raise
+        except asyncio.CancelledError:
+            self._abandon(call)
+            raise
         finally:
             task.cancel()
             call.has_finished = task.done()
             call.rivals.clear()  # or each call would keep all earlier ones alive
             self._running.discard(call)
+
+    def _abandon(self, call: _ThreadCall) -> None:
+        """A function may be changing shared state, so it keeps its time. A coroutine ends now."""
+
+        def end() -> None:
+            self._abandoned.discard(call)
+            call.code.end()
+
+        if call.code.thread:
+            self._abandoned.add(call)
+            asyncio.get_running_loop().call_later(self._timeout, end)
+        else:
+            end()
+
+    def close(self) -> None:
+        for call in self._running | self._abandoned:
+            call.code.end()
 
     async def _call(self, call: _ThreadCall, name: str, subject: Any, row: Row) -> Any:
         def work() -> Any:
@@ -151,13 +176,19 @@ class _Threads:
                 time.pthread_getcpuclockid(threading.get_ident()),
                 threading.get_native_id(),
             )
-            value = self._functions[name](_copy_of_samples(subject), copy_of(row))
+            function, copies = self._functions[name], (_copy_of_samples(subject), copy_of(row))
+            value = call.code.run(lambda: function(*copies))
             call.has_finished = not inspect.isawaitable(value)
             return value
 
         try:
             value = await asyncio.wrap_future(on_daemon_thread(work))
-            return await contained(value) if inspect.isawaitable(value) else value
+            if inspect.isawaitable(value):
+                return await call.code.run_async(contained(value), self._timeout)
+            return value
+        except Interrupted:
+            call.has_finished = True  # it has held up its rivals, which get their time again
+            raise TimeoutError from None
         except Exception as error:
             hint = " (use reward_processes)" if "main thread" in str(error) else ""
             raise RewardFailed(f"raised {error!r}{hint}") from error

@@ -16,6 +16,7 @@ import cloudpickle
 
 from rollout.data.prompts import Row
 from rollout.errors import InvalidInput
+from rollout.runtime.interruption import kill_all, with_descendants
 from rollout.runtime.threads import end_with_parent
 
 START_SECONDS = 600.0  # for the imports of the reward's module
@@ -69,8 +70,10 @@ class RewardWorker:
         return value
 
     def kill(self) -> None:
+        family = with_descendants([self._process.pid])  # some may have left its process group
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self._process.pid, signal.SIGKILL)
+        kill_all(family)
         self._process.wait()
 
 

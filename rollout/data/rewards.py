@@ -2,17 +2,19 @@
 
 import importlib.util
 import math
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import partial
-from typing import Any, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 from rollout.data.answers import marked_answer
 from rollout.data.expressions import gives_expression, is_expression
 from rollout.data.numbers import final_number, is_close, lone_number, marked_number
-from rollout.data.prompts import Row, find_column
+from rollout.data.prompts import Row, SemicolonRow, find_column
+from rollout.data.replies import reply_of
 from rollout.data.sample import Sample
 from rollout.errors import InvalidInput, missing_extra
 from rollout.runtime.plugins import load_function
@@ -22,6 +24,9 @@ Rewards = Reward | str | Mapping[str, Reward | str]
 Expected = TypeVar("Expected")
 
 ANSWER_KEYS = ("answer", "reward_model.ground_truth")  # the second is verl's
+
+_TUPLE_OR_SET = re.compile(r"[(\[][^;]*?[)\]]|(?:^|\\)\{[^;]*?\}")
+_DECIMAL_COMMA = re.compile(r"(?<![\d,])\d+,\d+(?!\d|[,.]\d)")
 
 
 @dataclass(frozen=True)
@@ -50,9 +55,10 @@ def is_group_reward(function: Any) -> bool:
 
 @dataclass(frozen=True)
 class AnswerReward(ABC, Generic[Expected]):
-    """1 if a sample gives its row's answer, else 0."""
+    """1 if a sample gives its row's answer, else 0. Its reasoning does not count."""
 
     key: str | None = None
+    reads_numbers: ClassVar[bool] = True
 
     @abstractmethod
     def _read(self, answer: str) -> Expected: ...
@@ -72,15 +78,33 @@ class AnswerReward(ABC, Generic[Expected]):
                 answer = int(answer)
         if not isinstance(answer, str | int | float):
             raise InvalidInput(f"it has no {keys[0]}: name the column with answer_key")
-        return self._read(str(answer).strip())
+        answer = str(answer).strip()
+        if self.reads_numbers and isinstance(row, SemicolonRow):
+            _refuse_decimal_comma(answer)
+        return self._read(answer)
 
     def __call__(self, sample: Sample, row: Row) -> float:
         if sample.text is None:
             raise InvalidInput("this reward reads text, but there is no tokenizer")
-        return float(self._gives(sample.text, self.expected(row)))
+        expected = self.expected(row)
+        # A test of the user's may pass any object with a text.
+        reply = reply_of(sample.text, getattr(sample, "reasoning_length", 0))
+        return float(bool(reply.strip()) and self._gives(reply, expected))
+
+
+def _refuse_decimal_comma(answer: str) -> None:
+    final = marked.text if (marked := marked_answer(answer)) else answer
+    if found := _DECIMAL_COMMA.search(_TUPLE_OR_SET.sub(" ", final)):
+        whole, rest = found[0].split(",")
+        raise InvalidInput(
+            f"its answer {final!r:.60} may have a decimal comma, since the file has semicolons: "
+            f"write a number as {whole}.{rest}, with no comma, and a list as '{whole}, {rest}'"
+        )
 
 
 class ExactMatchReward(AnswerReward[str]):
+    reads_numbers = False
+
     def _read(self, answer: str) -> str:
         return answer
 
@@ -137,5 +161,5 @@ def find_reward(name: str, answer_key: str | None = None) -> Reward:
     if built_in := _BUILT_IN.get(name.replace("-", "_")):
         return built_in(answer_key)
     if ":" not in name:
-        raise InvalidInput(f"--reward {name!r}: use {', '.join(_BUILT_IN)} or module:function")
-    return load_function(name, "--reward")
+        raise InvalidInput(f"reward {name!r}: use {', '.join(_BUILT_IN)} or module:function")
+    return load_function(name, "reward")

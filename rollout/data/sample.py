@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 from msgspec import DecodeError, Struct, json
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
-from rollout.data.replies import reply_start
+from rollout.data.replies import reply_of
 from rollout.errors import InvalidInput
 from rollout.protocol.sampling import Natural
 
@@ -19,6 +19,7 @@ _SHARED = (
 )
 
 FinishReason = Literal["stop", "length", "abort", "timeout"]
+Figures = dict[str, float | str | list[Any] | dict[str, Any] | None]
 
 
 class Sample(Struct, frozen=True, kw_only=True):
@@ -44,10 +45,7 @@ class Sample(Struct, frozen=True, kw_only=True):
     @property
     def reply(self) -> str | None:
         """The text after the reasoning. It is empty if the reasoning never ended."""
-        if self.text is None:
-            return None
-        rest = self.text[self.reasoning_length :]
-        return rest[reply_start(rest) :]
+        return None if self.text is None else reply_of(self.text, self.reasoning_length)
 
 
 class StoredSample(Struct, frozen=True, kw_only=True):
@@ -68,7 +66,7 @@ class StoredSample(Struct, frozen=True, kw_only=True):
     reasoning_length: Natural = 0
     reward: float | None = None
     reward_parts: dict[str, float | None] = {}
-    reward_figures: dict[str, float | str | None] = {}
+    reward_figures: Figures = {}
     episode: int | None = None  # of the group, if some episode has other than one plain line
     episode_reward: float | None = None
     trainer_logprobs: list[float | None] | None = None  # as `Batch.compare` was given them
@@ -90,6 +88,9 @@ class StoredSample(Struct, frozen=True, kw_only=True):
     def as_sample(self) -> Sample:
         versions = self.versions or [self.weight_version] * len(self.output_ids)
         return Sample(**{name: getattr(self, name) for name in _SHARED}, versions=list(versions))
+
+    def unscored(self) -> Self:
+        return replace(self, reward=None, episode_reward=None, reward_parts={}, reward_figures={})
 
     def record(self) -> dict[str, Any]:
         """Without the optional fields that are empty."""

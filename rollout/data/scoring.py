@@ -12,14 +12,13 @@ from rollout.data.prompts import Row, without_surrogates
 from rollout.data.reward_runners import Runners
 from rollout.data.reward_worker import RewardFailed
 from rollout.data.rewards import AnswerReward, Rewards, find_reward, is_group_reward
-from rollout.data.sample import Sample
+from rollout.data.sample import Figures, Sample
 from rollout.errors import InvalidInput, name_some
 from rollout.runtime.tasks import gather_or_cancel
 
 ONLY = ""  # the name of a reward that is not one of several
 VALUE_KEYS = ("reward", "score")  # the second is verl's
-
-Figures = dict[str, float | str | None]
+DEEPEST_FIGURE = 16  # levels of lists and dicts, which also ends one that holds itself
 
 
 @dataclass(frozen=True)
@@ -45,6 +44,18 @@ def _number(value: Any) -> float | None:
     return None
 
 
+def _figure(value: Any, depth: int = 0) -> Any:
+    """A figure as JSON can hold it. Anything else becomes text, so it never fails a sample."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if depth < DEEPEST_FIGURE and isinstance(value, Mapping):
+        return {str(key): _figure(each, depth + 1) for key, each in value.items()}
+    if depth < DEEPEST_FIGURE and isinstance(value, list | tuple):
+        return [_figure(each, depth + 1) for each in value]
+    if value is None or (depth and type(value) in (int, bool) and abs(value) < 2**63):
+        return value
+    return str(value) if (number := _number(value)) is None else number
+
+
 def _called(name: str) -> str:
     return "the reward" if name == ONLY else f"the reward {name!r}"
 
@@ -61,11 +72,7 @@ def read_score(returned: Any, name: str, where: str) -> PartScore:
         raise GroupFailed(
             f"{_called(name)} returned {value!r:.60} on {where}, not a finite number{hint}"
         )
-    # What is no finite number is stored as text, so a figure never fails a sample.
-    figures: Figures = {
-        key: each if each is None else str(each) if _number(each) is None else _number(each)
-        for key, each in others.items()
-    }
+    figures = {key: _figure(each) for key, each in others.items()}
     return PartScore(number, without_surrogates(figures))
 
 

@@ -13,6 +13,7 @@ from rollout.data.failures import Failures, GroupFailed
 from rollout.data.sample import StoredSample
 from rollout.data.scoring import PartScores, Scorer
 from rollout.offline.output import OutputFile
+from rollout.offline.reasoning import ReasoningFinder
 from rollout.runtime.tasks import gather_or_cancel
 
 
@@ -32,8 +33,15 @@ class GroupWriter:
         self._failures = failures
         self._ranks = bool(scorer and scorer.needs_whole_groups)
 
-    async def write(self, groups: Iterable[PlannedGroup], capacity: int, bar: "tqdm[Any]") -> None:
+    async def write(
+        self,
+        groups: Iterable[PlannedGroup],
+        capacity: int,
+        bar: "tqdm[Any]",
+        finder: ReasoningFinder,
+    ) -> None:
         """`capacity` samples are in the making at once."""
+        self._finder = finder
         self._bar = bar
         self._began = time.monotonic()
         self._slots = asyncio.Semaphore(capacity)
@@ -42,7 +50,9 @@ class GroupWriter:
             async with asyncio.TaskGroup() as tasks:
                 for group in groups:
                     number = self._failures.note_start()  # those that are done count as successes
-                    if missing := [place for place in group.places if not self._output.has(place)]:
+                    if missing := [
+                        place for place in group.places if not self._output.is_done(place)
+                    ]:
                         await self._groups.acquire()
                         tasks.create_task(self._write_or_drop(number, group, missing))
         except ExceptionGroup as failures:
@@ -62,7 +72,7 @@ class GroupWriter:
         # change a group reward, so the stored ones are scored again, and are written first.
         is_joint = self._ranks or bool(group.followers)
         is_held = is_joint or self._failures.drops
-        places = [*filter(self._output.has, group.places), *missing] if is_joint else missing
+        places = [*filter(self._output.is_done, group.places), *missing] if is_joint else missing
 
         async def one(place: int) -> tuple[StoredSample, PartScores]:
             async with self._slots:
@@ -87,7 +97,9 @@ class GroupWriter:
                 self._write(place, stored)
 
     async def _sample(self, group: PlannedGroup, place: int) -> StoredSample:
-        return self._output.read(place) if self._output.has(place) else await group.make(place)
+        if self._output.has(place):
+            return self._finder.marked(self._output.read(place))
+        return await group.make(place)
 
     async def _parts(self, stored: StoredSample) -> PartScores:
         if self._scorer is None:

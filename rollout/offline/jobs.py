@@ -1,5 +1,6 @@
 """Check every row before anything is generated, and keep the good ones on disk as token ids."""
 
+import enum
 import hashlib
 import sys
 from collections.abc import Iterator
@@ -11,8 +12,8 @@ from tqdm import tqdm
 
 from rollout.data.failures import FEWEST_GROUPS
 from rollout.data.files.reader import Entry, read_entries
-from rollout.data.images import as_base64, split_with_images
-from rollout.data.prompts import Row, as_messages, for_template
+from rollout.data.images import UnseenImages, as_base64, split_with_images
+from rollout.data.prompts import Prompt, Row, as_messages, for_template, split_row
 from rollout.data.scoring import Scorer
 from rollout.errors import InvalidInput, printable
 from rollout.offline.options import RunOptions, with_flags
@@ -22,6 +23,14 @@ from rollout.protocol.generation import Chat
 # Of the rows that are tokenised in one call.
 ROWS_AT_ONCE = 512
 BYTES_AT_ONCE = 2**20
+
+
+class Reading(enum.Enum):
+    """How rows become prompts. A run that an earlier release began keeps that release's way."""
+
+    CURRENT = enum.auto()
+    IMAGES_AS_DATA = enum.auto()  # a row whose images the model cannot get is sampled without them
+    VERBATIM = enum.auto()  # no images, and messages reach the template alone and unchanged
 
 
 class Job(msgspec.Struct, omit_defaults=True):
@@ -55,16 +64,14 @@ class Jobs:
     def digest(self) -> str:
         return self._digest.hexdigest()[:16]
 
-    async def read(self, is_verbatim: bool = False) -> None:
-        """With `is_verbatim`, messages reach the template alone and unchanged, and bad rows are
-        only counted. The first release read them so.
-        """
+    async def read(self, reading: Reading = Reading.CURRENT) -> None:
+        """Only the current reading names the bad rows. The others count them."""
         self.rows = self.invalid = 0
         self._digest = hashlib.sha256()
         self._spool.seek(0)
         self._spool.truncate()
         with tqdm(unit=" rows", desc="reading", leave=False, disable=None) as bar:
-            for rows in self._batches(is_verbatim):
+            for rows in self._batches(reading):
                 for row in (each for each in rows if each.images):
                     await self._expand(row)
                 texts = [(row, row.prompt) for row in rows if isinstance(row.prompt, str | Chat)]
@@ -72,7 +79,7 @@ class Jobs:
                 for (row, _), ids in zip(texts, encoded, strict=True):
                     row.prompt = ids
                 for row in rows:
-                    self._add(row, is_quiet=is_verbatim)
+                    self._add(row, is_quiet=reading is not Reading.CURRENT)
                 bar.update(len(rows))
 
     async def _expand(self, row: _ReadRow) -> None:
@@ -103,14 +110,14 @@ class Jobs:
         self._spool.seek(0)
         return map(msgspec.json.Decoder(Job).decode, self._spool)
 
-    def _batches(self, is_verbatim: bool) -> Iterator[list[_ReadRow]]:
+    def _batches(self, reading: Reading) -> Iterator[list[_ReadRow]]:
         options = self._options
         rows: list[_ReadRow] = []
         size = 0
         for entry in read_entries(options.input, options.prompt_key, options.encoding):
             try:
                 size += len(_as_json(entry))
-                rows.append(self._split(entry, is_verbatim))
+                rows.append(self._split(entry, reading))
                 size += sum(map(len, rows[-1].images))
             except InvalidInput as error:
                 rows.append(_ReadRow(entry.line, error, {}))
@@ -119,12 +126,21 @@ class Jobs:
                 rows, size = [], 0
         yield rows
 
-    def _split(self, entry: Entry, is_verbatim: bool) -> _ReadRow:
-        has_vision = self._sampler.served.has_vision and not is_verbatim
-        prompt, data, images = split_with_images(entry.value, self._options.prompt_key, has_vision)
+    def _columns(self, row: Any, reading: Reading) -> tuple[Prompt, Row, list[Any]]:
+        key = self._options.prompt_key
+        if reading is not Reading.VERBATIM:
+            try:
+                return split_with_images(row, key, self._sampler.served.has_vision)
+            except UnseenImages:
+                if reading is Reading.CURRENT:
+                    raise
+        return *split_row(row, key), []
+
+    def _split(self, entry: Entry, reading: Reading) -> _ReadRow:
+        prompt, data, images = self._columns(entry.value, reading)
         if self._scorer:
             self._scorer.check_row(data)
-        if is_verbatim and isinstance(prompt[0], dict):
+        if reading is Reading.VERBATIM and isinstance(prompt[0], dict):
             return _ReadRow(entry.line, Chat(as_messages(prompt, ""), is_verbatim=True), data)
         prepared = for_template(prompt, data, self._variables, entry.is_from_arrow)
         return _ReadRow(entry.line, prepared, data, as_base64(images))
@@ -149,10 +165,11 @@ class Jobs:
             return "the prompt has no tokens"
         if min(ids) < 0 or max(ids) >= served.vocab_size:
             return f"token ids must be from 0 to {served.vocab_size - 1}"
-        if len(ids) + max(most, 1) > served.token_limit:
+        if len(ids) + (most or 1) > served.token_limit:
+            output = f"--max-new-tokens {most}" if most else "one more"
             return (
-                f"the prompt is too long: its {len(ids)} tokens and --max-new-tokens "
-                f"{most} exceed the limit of {served.token_limit}"
+                f"the prompt is too long: its {len(ids)} tokens and {output} "
+                f"exceed the limit of {served.token_limit}"
             )
         return None
 

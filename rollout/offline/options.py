@@ -26,7 +26,9 @@ class RunOptions(msgspec.Struct, frozen=True, kw_only=True):
 
     n: Annotated[Count, described("samples per prompt")] = 8
     seed: Annotated[Seed, described("each sample's own seed derives from it")] = 0
-    max_new_tokens: Annotated[Natural, described("the longest output")] = 256
+    max_new_tokens: Annotated[
+        Natural | None, described("the longest output; default: to the end of the context")
+    ] = None
     min_new_tokens: Annotated[Natural, described("no stop before so many tokens")] = 0
     temperature: Annotated[float, described("0 is greedy")] = 1.0
     top_k: Annotated[int, described("-1 is off")] = -1
@@ -86,9 +88,9 @@ class RunOptions(msgspec.Struct, frozen=True, kw_only=True):
     def rewards(self) -> str | dict[str, str] | None:
         if not self.reward:
             return None
-        if not any(_NAMED.fullmatch(each) for each in self.reward):
-            return self.reward[-1]
-        return _by_name(self.reward, "--reward", "NAME=REWARD")
+        if len(set(self.reward)) == 1 and not _NAMED.fullmatch(self.reward[0]):
+            return self.reward[0]
+        return _by_name(self.reward, "--reward", "NAME=REWARD to add several up")
 
     def weights(self) -> dict[str, float]:
         named = _by_name(self.reward_weights or [], "--reward-weights", "NAME=WEIGHT")
@@ -109,7 +111,7 @@ _DATA_OPTIONS = (
 
 
 def with_flags(message: object) -> str:
-    return as_flags(str(message), _DATA_OPTIONS)
+    return re.sub(r"^reward(?= ['\"])", "--reward", as_flags(str(message), _DATA_OPTIONS))
 
 
 def _by_name(items: list[str], flag: str, form: str) -> dict[str, str]:

@@ -2,6 +2,9 @@
 
 Every sample of a run has a place, which is its line in the finished file. Lines are appended as
 samples end, and the last one written for a place counts.
+
+A score is kept only if its line has the digest of the reward's code. Built-in rewards and earlier
+releases write none, so those samples are scored again when a run goes on.
 """
 
 import fcntl
@@ -20,6 +23,8 @@ from rollout.errors import InvalidInput
 
 log = logging.getLogger(__name__)
 
+CODE_KEY = "reward_code"  # in a line's `run`
+
 _MISSING = -1
 _LINE_START = b'{"format_version":%d,"index":' % FORMAT_VERSION
 _MEANINGS = {
@@ -28,6 +33,7 @@ _MEANINGS = {
     "input": "other prompts, or another tokenizer",
     "samples": "other samples",
     "reward": "another --reward ({old}, now {new}; --rescore scores a file again)",
+    CODE_KEY: "other code for its reward (--rescore scores it again, into a file that can go on)",
 }
 
 
@@ -66,7 +72,7 @@ class OutputFile:
         self._file.seek(0)
         if not (first.run if first else _LINE_START.startswith(self._file.read(len(_LINE_START)))):
             raise self._not_from_this_run(1)
-        self.input_digest = first.run.get("input") if first else None
+        self.begun_with = first.run if first else {}
 
     def _not_from_this_run(self, number: int) -> InvalidInput:
         return InvalidInput(
@@ -85,6 +91,7 @@ class OutputFile:
         self._run = run = msgspec.json.decode(msgspec.json.encode(run))
         self._offsets = array("q", [_MISSING]) * places
         self._damaged: list[int] = []  # where those lines start
+        self._is_scored = bytearray(places)
         torn_at = None
         for number, start, text, stored in scan(self._file):
             if not text.endswith(b"\n"):
@@ -97,6 +104,7 @@ class OutputFile:
                 if (place := place_of(stored)) is None:
                     raise self._not_from_this_run(number)
                 self._offsets[place] = start if still_holds(place, stored) else _MISSING
+                self._is_scored[place] = CODE_KEY in stored.run or "reward" not in run
         if torn_at is not None:
             self._file.truncate(torn_at)
         return places - self._offsets.count(_MISSING)
@@ -105,6 +113,8 @@ class OutputFile:
         """A sample does not depend on `n`, so a run may extend one that had fewer."""
         if isinstance(old.get("n"), int) and old["n"] < self._run.get("n", 0):
             old = old | {"n": self._run["n"]}
+        if CODE_KEY in self._run:
+            old = {CODE_KEY: self._run[CODE_KEY]} | old
         if old != self._run:
             raise InvalidInput(
                 f"{self._path} was made with {_differences(old, self._run)}: "
@@ -114,6 +124,10 @@ class OutputFile:
     def has(self, place: int) -> bool:
         return self._offsets[place] != _MISSING
 
+    def is_done(self, place: int) -> bool:
+        """Whether it has the sample, with a score that is known to be this run's."""
+        return self.has(place) and bool(self._is_scored[place])
+
     def read(self, place: int) -> StoredSample:
         return sample_at(self._file, self._offsets[place])
 
@@ -121,10 +135,15 @@ class OutputFile:
         return msgspec.json.encode(record | {"run": self._run}) + b"\n"
 
     def write(self, place: int, record: dict[str, Any]) -> None:
-        start = self._file.seek(0, os.SEEK_END)
-        self._file.write(self._line(record))
-        self._file.flush()
-        self._offsets[place] = start
+        line = self._line(record)
+        if not self.has(place) or line != os.pread(
+            self._file.fileno(), len(line), self._offsets[place]
+        ):
+            start = self._file.seek(0, os.SEEK_END)
+            self._file.write(line)
+            self._file.flush()
+            self._offsets[place] = start
+        self._is_scored[place] = True
 
     def finish(self) -> Iterator[tuple[int, StoredSample]]:
         """Yield the samples with their places, in order, and then leave the file in that order."""
@@ -133,8 +152,13 @@ class OutputFile:
             with temporary.open("wb") as ordered:
                 for place in filter(self.has, range(len(self._offsets))):
                     stored = self.read(place)
-                    ordered.write(self._line(stored.record()))
-                    yield place, stored
+                    if self.is_done(place):
+                        ordered.write(self._line(stored.record()))
+                        yield place, stored
+                    else:  # its group was dropped: the sample stays, for the next start to score
+                        run = {key: x for key, x in self._run.items() if key != CODE_KEY}
+                        record = stored.unscored().record() | {"run": run}
+                        ordered.write(msgspec.json.encode(record) + b"\n")
                 ordered.flush()
                 os.fsync(ordered.fileno())
             self._set_damaged_lines_aside()
@@ -164,4 +188,5 @@ def _differences(old: dict[str, Any], new: dict[str, Any]) -> str:
         before, now = old.get(key, "the default"), new.get(key, "the default")
         return text.format(flag=key.replace("_", "-"), old=before, new=now)
 
-    return " and ".join(describe(key) for key in old | new if old.get(key) != new.get(key))
+    keys = [key for key in old | new if old.get(key) != new.get(key)]
+    return " and ".join(describe(key) for key in keys if key != CODE_KEY or "reward" not in keys)

@@ -14,11 +14,13 @@ from rollout.data.scoring import Scorer
 from rollout.errors import InvalidInput, name_some
 from rollout.offline.groups import PlannedGroup
 from rollout.offline.options import with_flags
-from rollout.offline.output import sample_at, scan
+from rollout.offline.output import CODE_KEY, sample_at, scan
+from rollout.offline.reasoning import ReasoningFinder
 
 log = logging.getLogger(__name__)
 
-_REWARD_KEYS = ("reward", "reward_weights", "answer_key")
+_REWARD_KEYS = ("reward", "reward_weights", "answer_key", CODE_KEY)
+_MAY_DIFFER = {"n": 0, CODE_KEY: ""}  # between the lines of an unfinished run
 _DIGEST_KEYS = ("weights", "model", "input", "samples")
 
 
@@ -27,13 +29,15 @@ def _key(stored: StoredSample) -> tuple[int, int, int]:
 
 
 def _unscored(stored: StoredSample) -> StoredSample:
-    empty: dict[str, Any] = {"reward_parts": {}, "reward_figures": {}, "run": {}}
-    return replace(stored, reward=None, episode_reward=None, **empty)
+    return replace(stored.unscored(), run={})
 
 
 class SampleFile:
-    def __init__(self, file: IO[bytes], scorer: Scorer, skips_invalid: bool) -> None:
+    def __init__(
+        self, file: IO[bytes], scorer: Scorer, skips_invalid: bool, finder: ReasoningFinder
+    ) -> None:
         self._file = file
+        self._finder = finder
         self._run: dict[str, Any] = {}
         self._digest = hashlib.sha256()
         problems: dict[int, str] = {}  # by line
@@ -44,7 +48,7 @@ class SampleFile:
             try:
                 if stored is None:
                     raise InvalidInput("it is not a sample")
-                if self._run and stored.run | {"n": 0} != self._run | {"n": 0}:
+                if self._run and stored.run | _MAY_DIFFER != self._run | _MAY_DIFFER:
                     raise InvalidInput("it is from another run than the lines before it")
                 scorer.check_row(stored.data)
             except InvalidInput as error:
@@ -84,7 +88,7 @@ class SampleFile:
         return len(self._starts)
 
     def identity(self, rewards: dict[str, Any]) -> dict[str, Any]:
-        """That of the run which would have made these samples with the new rewards."""
+        """Return the `run` that these samples would have if made under the new rewards."""
         kept = {key: value for key, value in self._run.items() if key not in _REWARD_KEYS}
         digests = {key: kept.pop(key) for key in _DIGEST_KEYS if key in kept}  # they stand last
         return kept | rewards | (digests or {"samples": self._digest.hexdigest()[:16]})
@@ -94,10 +98,13 @@ class SampleFile:
 
     def is_scored_by(self, place: int, scored: StoredSample) -> bool:
         """Not if the input has been edited since, to mend an answer for instance."""
-        return _unscored(scored) == _unscored(sample_at(self._file, self._starts[place]))
+        return _unscored(scored) == _unscored(self._sample(place))
+
+    def _sample(self, place: int) -> StoredSample:
+        return self._finder.marked(sample_at(self._file, self._starts[place]))
 
     async def _read(self, place: int) -> StoredSample:
-        return sample_at(self._file, self._starts[place])
+        return self._sample(place)
 
     def groups(self) -> Iterator[PlannedGroup]:
         for start, end in itertools.pairwise(itertools.accumulate(self._sizes, initial=0)):

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import importlib.util
 import itertools
-import logging
 import os
 import tempfile
 import time
@@ -21,19 +20,20 @@ from rollout.data.sample import StoredSample, note_tokenizer
 from rollout.data.scoring import Scorer
 from rollout.errors import InvalidInput, RolloutError, missing_extra, printable
 from rollout.offline.groups import GroupWriter, PlannedGroup
-from rollout.offline.jobs import Job, Jobs
+from rollout.offline.jobs import Job, Jobs, Reading
 from rollout.offline.options import RunOptions, with_flags
-from rollout.offline.output import OutputFile
+from rollout.offline.output import CODE_KEY, OutputFile
+from rollout.offline.reasoning import ReasoningFinder, noted_tokenizer
 from rollout.offline.rescore import SampleFile
+from rollout.offline.reward_code import code_digest
 from rollout.offline.samplers import Sampler, local_sampler, remote_sampler
 from rollout.offline.summary import summarise
 from rollout.protocol.keys import Keys
 from rollout.protocol.sampling import SamplingParams, derive_seed
 from rollout.protocol.settings import Settings
 
-log = logging.getLogger(__name__)
-
 RESCORED_AT_ONCE = 512
+EARLIER_MAX_NEW_TOKENS = 256  # the default of the releases that had one
 
 
 def run(options: RunOptions, settings: Settings | None, keys: Keys) -> None:
@@ -54,10 +54,13 @@ def _run(options: RunOptions, settings: Settings | None, keys: Keys) -> None:
                 stack.callback(scorer.close)
             output = stack.enter_context(contextlib.closing(OutputFile(options.output)))
             writer = GroupWriter(output, scorer, failures)
+            rewards = _reward_identity(options)  # now, while the files are as they were imported
+            options = _with_length_as_begun(options, output)
             if scorer and options.rescore:
-                summary = _rescore(options, scorer, output, writer)
+                summary = _rescore(options, scorer, rewards, output, writer)
             else:
-                summary = asyncio.run(_sample(options, settings, keys, scorer, output, writer))
+                sampling = _sample(options, settings, keys, scorer, rewards, output, writer)
+                summary = asyncio.run(sampling)
     except OSError as error:
         raise RolloutError(f"{error}; what is written stays, and running again continues") from None
     summary |= {"dropped_groups": writer.dropped} if failures.drops else {}
@@ -77,7 +80,8 @@ def _check_early(options: RunOptions) -> None:
     """What can be refused before a model is loaded."""
     if not options.input or not options.output:
         raise InvalidInput("--input and --output are required")
-    if options.sampling().min_new_tokens > options.max_new_tokens:
+    most = options.sampling().max_new_tokens
+    if most is not None and options.min_new_tokens > most:
         raise InvalidInput("--min-new-tokens is above --max-new-tokens")
     options.template_variables()
     if options.wandb and not importlib.util.find_spec("wandb"):
@@ -96,8 +100,6 @@ def _scorer(options: RunOptions, failures: Failures) -> Scorer | None:
         if options.reward_weights:
             raise InvalidInput("--reward-weights needs --reward NAME=REWARD")
         return None
-    if isinstance(rewards, str) and len(set(options.reward or ())) > 1:
-        log.warning("only the last --reward counts; to add several up, write each as NAME=REWARD")
     limits = options.reward_timeout, options.reward_processes
     return Scorer(rewards, *limits, options.weights(), failures, options.answer_key)
 
@@ -110,14 +112,21 @@ def _summary(output: OutputFile, group_of: Callable[[int], int], n: int = 1) -> 
 
 
 def _rescore(
-    options: RunOptions, scorer: Scorer, output: OutputFile, writer: GroupWriter
+    options: RunOptions,
+    scorer: Scorer,
+    rewards: dict[str, Any],
+    output: OutputFile,
+    writer: GroupWriter,
 ) -> dict[str, float]:
+    finder = ReasoningFinder(tokenizer := noted_tokenizer(Path(options.input)))
     with open(options.input, "rb") as file:
-        samples = SampleFile(file, scorer, options.skip_invalid)
-        identity = samples.identity(_reward_identity(options))
+        samples = SampleFile(file, scorer, options.skip_invalid, finder)
+        identity = samples.identity(rewards)
         done = output.resume(identity, len(samples), samples.place_of, samples.is_scored_by)
+        with contextlib.suppress(OSError):  # the samples matter more
+            note_tokenizer(Path(options.output), tokenizer)
         with tqdm(total=len(samples), initial=done, unit="sample", smoothing=0) as bar:
-            asyncio.run(writer.write(samples.groups(), RESCORED_AT_ONCE, bar))
+            asyncio.run(writer.write(samples.groups(), RESCORED_AT_ONCE, bar, finder))
     extras = {"skipped_lines": samples.skipped, "resumed_samples": done}
     return _summary(output, samples.group_of.__getitem__) | extras
 
@@ -127,6 +136,7 @@ async def _sample(
     settings: Settings | None,
     keys: Keys,
     scorer: Scorer | None,
+    rewards: dict[str, Any],
     output: OutputFile,
     writer: GroupWriter,
 ) -> dict[str, float]:
@@ -154,45 +164,61 @@ async def _sample(
         async with source as sampler:
             jobs = Jobs(spool, options, sampler, scorer)
             await _read_as_begun(jobs, options, output)
-            done = output.resume(_identity(options, sampler, jobs), jobs.rows * n, place_of)
+            identity = _identity(options, rewards, sampler, jobs)
+            done = output.resume(identity, jobs.rows * n, place_of)
             with contextlib.suppress(OSError):  # the samples matter more
                 note_tokenizer(Path(options.output), sampler.served.tokenizer)
             total = (jobs.rows - jobs.invalid) * n
             began = time.monotonic()
             with tqdm(total=total, initial=done, unit="sample", smoothing=0) as bar:
-                await writer.write(map(plan, jobs), sampler.served.capacity, bar)
+                finder = ReasoningFinder(sampler.served.tokenizer)
+                await writer.write(map(plan, jobs), sampler.served.capacity, bar, finder)
             speed = writer.tokens / (time.monotonic() - began)
     extras = {"skipped_rows": jobs.invalid, "resumed_samples": done, "tokens_per_second": speed}
     return _summary(output, lambda place: place // n, n) | extras
 
 
+def _with_length_as_begun(options: RunOptions, output: OutputFile) -> RunOptions:
+    """A run that began under an earlier default goes on with the same command."""
+    begun = output.begun_with.get("max_new_tokens")
+    if options.max_new_tokens is None and begun == EARLIER_MAX_NEW_TOKENS:
+        return replace(options, max_new_tokens=begun)
+    return options
+
+
 async def _read_as_begun(jobs: Jobs, options: RunOptions, output: OutputFile) -> None:
-    """A run that the first release began goes on with the prompts that it had there."""
+    """A run that an earlier release began goes on with the prompts that it had there."""
     is_file = await asyncio.to_thread(os.path.isfile, options.input)  # a pipe cannot be read twice
-    if output.input_digest and is_file and not options.template_variables():
-        await jobs.read(is_verbatim=True)
-        if jobs.digest == output.input_digest and (
-            options.goes_on_without_bad_rows or not jobs.invalid
-        ):
-            return
+    if (digest := output.begun_with.get("input")) and is_file:
+        verbatim = [] if options.template_variables() else [Reading.VERBATIM]
+        for reading in (Reading.IMAGES_AS_DATA, *verbatim):
+            await jobs.read(reading)
+            if jobs.digest == digest and (options.goes_on_without_bad_rows or not jobs.invalid):
+                return
     await jobs.read()
     jobs.require_valid()
 
 
-def _identity(options: RunOptions, sampler: Sampler, jobs: Jobs) -> dict[str, Any]:
+def _identity(
+    options: RunOptions, rewards: dict[str, Any], sampler: Sampler, jobs: Jobs
+) -> dict[str, Any]:
     """All that decides the lines. Defaults are left out, so a new option changes no old file."""
     defaults = asdict(SamplingParams())
     chosen = {k: v for k, v in asdict(options.sampling()).items() if v != defaults[k]}
-    given = {"seed": options.seed} | _reward_identity(options)
+    given = {"seed": options.seed} | rewards
     served = {"weights": sampler.served.checksum, "model": sampler.served.config_digest}
     always = {"n": options.n, "max_new_tokens": options.max_new_tokens}
+    if options.max_new_tokens is None:
+        always["context_length"] = sampler.served.context_length
     return always | chosen | given | served | {"input": jobs.digest}
 
 
 def _reward_identity(options: RunOptions) -> dict[str, Any]:
     weights = {name: weight for name, weight in options.weights().items() if weight != 1}
+    rewards = options.rewards() or {}
     named = {
-        "reward": options.rewards(),
+        "reward": rewards,
+        CODE_KEY: code_digest([rewards] if isinstance(rewards, str) else rewards.values()),
         "reward_weights": weights,
         "answer_key": options.answer_key,
     }

@@ -27,7 +27,8 @@ SAMPLES_PER_SERVER = 512
 class SamplerInfo:
     checksum: str
     config_digest: str
-    token_limit: int
+    context_length: int
+    token_limit: int  # less than that, if the KV pool is
     vocab_size: int
     capacity: int  # samples to keep in flight
     has_vision: bool
@@ -76,6 +77,7 @@ async def local_sampler(settings: Settings, params: SamplingParams) -> AsyncIter
         served = SamplerInfo(
             checksum=(await frontend.checksum())[0],
             config_digest=frontend.model.config_digest,
+            context_length=frontend.model.spec.context_length,
             token_limit=frontend.builder.limit,
             vocab_size=frontend.model.spec.vocab_size,
             capacity=2 * settings.max_running_requests * settings.dp_size,
@@ -141,6 +143,7 @@ async def remote_sampler(
         served = SamplerInfo(
             checksum="+".join(filter(None, [weights.checksum, weights.adapter])),
             config_digest=infos[0]["config_digest"],
+            context_length=min(info["context_length"] for info in infos),
             token_limit=min(info["token_limit"] for info in infos),
             vocab_size=infos[0]["vocab_size"],
             capacity=SAMPLES_PER_SERVER * len(infos),

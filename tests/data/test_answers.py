@@ -72,7 +72,6 @@ REPLIES = [
     ("\\boxed{3} is wrong. It is \\boxed{7}", "7"),
     ("$\\boxed{3}$ or $\\boxed{7}$", None),
     ("\\boxed{7}\n\\boxed{7}", "7"),
-    ("<think>\\boxed{3}</think>It is 7.", "7"),
     ("The answer is 7, since 14 / 2 leaves 0.", "7"),
     ("The answer is 7 because x = 3.", "7"),
     ("**Answer:** 7\nThat took 3 steps", "7"),
@@ -175,3 +174,35 @@ def test_math_without_its_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "math_verify", None)
     with pytest.raises(InvalidInput, match=r"pip install math-verify.*`math` extra"):
         find_reward("math")
+
+
+@pytest.mark.parametrize("answer", ["3x+2y=7", "7", "x=7", "y = 2x + 7", "7 i", "7 xy"])
+@pytest.mark.parametrize("given", ["x-y=7", "7", "3x+2y=7", "7 xy", "3+3=7", r"7\%"])
+def test_math_verify_alone_decides_what_is_equal(answer, given):
+    from math_verify import parse, verify
+
+    theirs = verify(*(parse(rf"\boxed{{{each}}}") for each in (answer, given)))
+    assert score("math", rf"\boxed{{{given}}}", answer) == theirs
+
+
+@pytest.mark.parametrize("name", ["math", "numeric", "exact_match"])
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (r"<think>Perhaps \boxed{31}.</think>", 0),
+        (r"<think>Perhaps \boxed{31}.", 0),
+        ("31</think>\n", 0),
+        (r"<think>a</think><think>\boxed{31}", 0),
+        (r"[THINK]\boxed{31}", 0),
+        (r"<|channel|>analysis<|message|>\boxed{31}<|end|>", 0),
+        ("<think>7</think>\n31", 1),
+        ("7</think>31", 1),
+        (r"<think>\boxed{3}</think>31", 1),
+        (
+            "<|channel|>analysis<|message|>7<|end|><|start|>assistant<|channel|>final<|message|>31",
+            1,
+        ),
+    ],
+)
+def test_only_the_reply_is_scored(name, text, expected):
+    assert score(name, text, "31") == expected

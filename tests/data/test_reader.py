@@ -87,7 +87,7 @@ def test_broken_rows_are_named_by_line(tmp_path, name, text, lines):
     [
         ("a.json", json.dumps(ROWS, indent=1)[:-2], "ends inside its array"),
         ("a.json", '[{"prompt": "a"},\n{prompt: 1}]', "line 2"),
-        ("a.csv", "question,answer\n1,2\n", "--prompt-key"),
+        ("a.csv", "question,answer\n1,2\n", "with prompt_key"),
         ("a.csv", "prompt,Prompt\n1,2\n", "twice"),
         ("a.csv", "", "empty"),
         ("a.json", json.dumps({"train": ROWS, "test": ROWS}), "several lists"),

@@ -1,6 +1,7 @@
-"""A reward's timeout counts its own time, and in a process it really ends the reward."""
+"""A reward's timeout counts its own time, and really ends the reward."""
 
 import asyncio
+import contextlib
 import os
 import re
 import signal
@@ -120,3 +121,55 @@ def test_a_reward_s_programs_waiting_for_a_core_do_not_count():
         return subprocess.run([sys.executable, "-S", "-c", busy]).returncode
 
     assert scores(reward, [{}] * 32, timeout=1) == [0] * 32
+
+
+def spins(started):
+    started.append(subprocess.Popen(["sleep", "600"], start_new_session=True).pid)
+    with contextlib.suppress(BaseException):  # it survives the first attempt to end it
+        while True:
+            pass
+    while True:
+        with contextlib.suppress(Exception):
+            time.sleep(0.01)
+
+
+def waits_for_a_program(started):
+    program = subprocess.Popen(["sh", "-c", "sleep 600 & echo $!; wait"], stdout=subprocess.PIPE)
+    started += [program.pid, int(program.stdout.readline())]
+    program.communicate()
+
+
+async def awaits_programs(started):
+    await asyncio.gather(*(asyncio.to_thread(waits_for_a_program, started) for _ in range(2)))
+
+
+async def holds_the_loop(started):
+    spins(started)
+
+
+@pytest.mark.parametrize("hang", [spins, waits_for_a_program, awaits_programs, holds_the_loop])
+def test_by_default_a_timeout_ends_the_reward_and_its_programs(hang):
+    started, ended = [], threading.Event()
+    bystander = subprocess.Popen(["sleep", "600"])
+
+    def plain(_, row):
+        try:
+            return hang(started) if row else 1
+        finally:
+            row and ended.set()
+
+    async def awaited(_, row):
+        try:
+            return await (hang(started) if row else asyncio.sleep(0.1, 1))
+        finally:
+            row and ended.set()
+
+    reward = awaited if asyncio.iscoroutinefunction(hang) else plain
+    error, other = scores(reward, [{"hangs": True}, {}], timeout=1)
+    assert "took over 1 seconds" in str(error) and other == 1
+    wait_until(ended.is_set)
+    assert started and bystander.poll() is None
+    bystander.kill()
+    bystander.wait()
+    for pid in started:
+        wait_until(lambda pid=pid: not psutil.pid_exists(pid) or has_ended(psutil.Process(pid)))

@@ -278,9 +278,12 @@ def test_the_ways_in_which_data_sets_store_an_image(tmp_path, caplog):
         assert [opened(each).tobytes() for each in as_base64(sources)] == [image.tobytes()]
     row = {"prompt": ASKED, "image": "python:3.11"}
     assert split_with_images(row) == (ASKED, {"image": "python:3.11"}, [])
-    assert split_with_images(row | {"image": url}, has_vision=False)[2] == []
-    assert "names no image file" in caplog.text and "only text" in caplog.text
+    with pytest.raises(ValueError, match="'image' holds images, but the model has no vision"):
+        split_with_images(row | {"image": url}, has_vision=False)
     for row, cause in [
+        ({"prompt": ASKED, "image": "cats/0001"}, "'image' names no image"),
+        ({"prompt": ASKED, "image_1": image}, "'image_1' holds images"),
+        ({"prompt": ASKED, "image": b"a", "images": [b"b"]}, "keep one column"),
         ({"prompt": asked(part, part), "image": image}, "more placeholders"),
         ({"prompt": asked(part), "images": [image] * 2}, "no place for 1"),
         ({"prompt": ASKED, "image": "absent.png"}, "absent.png"),

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterator
 from typing import IO, Any
 
-from rollout.data.prompts import column_key, parse_literal
+from rollout.data.prompts import SemicolonRow, column_key, parse_literal
 from rollout.errors import InvalidInput, name_some
 
 HEADER_WITHIN_LINES = 50
@@ -73,7 +73,8 @@ def table_rows(file: IO[str], keys: list[str]) -> Iterator[tuple[Any, int, str |
                 return
             stripped = [cell.strip(" \t\ufeff\xa0\x1a") for cell in cells]
             if any(stripped) and stripped != names:  # joined files repeat the header
-                yield _row(names, cells, set(map(column_key, keys))), line, None
+                row = _row(names, cells, set(map(column_key, keys)))
+                yield SemicolonRow(row) if delimiter == ";" else row, line, None
         except csv.Error as error:
             yield None, line, f"its quotes are broken: {error}"
         except InvalidInput as error:

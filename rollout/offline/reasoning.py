@@ -1,0 +1,52 @@
+"""Find the reasoning in samples that earlier releases stored without its length."""
+
+import contextlib
+import functools
+from pathlib import Path
+
+import msgspec
+from huggingface_hub import try_to_load_from_cache
+from msgspec.structs import replace
+from tokenizers import Tokenizer
+
+from rollout.data.sample import StoredSample, about_path
+from rollout.text.detokenizer import Vocabulary
+from rollout.text.output import reasoning_length
+
+
+def noted_tokenizer(samples: Path) -> str | None:
+    """The name in the note beside a sample file, or in that of the `RunLog` that it belongs to."""
+    for place in (samples, samples.resolve().parent.parent):
+        with contextlib.suppress(OSError, msgspec.DecodeError, KeyError):
+            return msgspec.json.decode(about_path(place).read_bytes(), type=dict)["tokenizer"]
+    return None
+
+
+class ReasoningFinder:
+    """Without the tokenizer on this machine, rewards go by the tags in the text alone."""
+
+    def __init__(self, tokenizer: str | None) -> None:
+        self._name = tokenizer
+
+    @functools.cached_property
+    def _vocabulary(self) -> Vocabulary | None:
+        if self._name:
+            with contextlib.suppress(Exception):  # the libraries raise no narrower kind
+                path = Path(self._name, "tokenizer.json")
+                found = path if path.exists() else try_to_load_from_cache(self._name, path.name)
+                return Vocabulary(Tokenizer.from_file(str(found)))
+        return None
+
+    def marked(self, stored: StoredSample) -> StoredSample:
+        if stored.reasoning_length or not stored.text or not self._vocabulary:
+            return stored
+        # The text is the last turn's, so all that comes before that turn is its prompt.
+        mask = stored.loss_mask or []
+        turn = max(
+            (place + 1 for place, is_sampled in enumerate(mask) if not is_sampled), default=0
+        )
+        prompt, ids = stored.prompt_ids + stored.output_ids[:turn], stored.output_ids[turn:]
+        has_grammar = bool(stored.run.keys() & {"json_schema", "regex", "ebnf"})
+        is_forced = has_grammar and stored.finish_reason == "stop"
+        length = reasoning_length(self._vocabulary, prompt, ids, stored.text, is_forced)
+        return replace(stored, reasoning_length=length)

@@ -44,9 +44,28 @@ def _tls() -> ssl.SSLContext:
     return httpx.create_ssl_context()
 
 
+def encode_json(body: Any) -> bytes:
+    try:
+        return msgspec.json.encode(body)
+    except (TypeError, UnicodeError) as error:
+        raise InvalidInput(f"the request cannot be written as JSON: {error}") from None
+
+
 async def _pieces(content: bytes) -> AsyncIterator[bytes]:
     for start in range(0, len(content), UPLOAD_PIECE):
         yield content[start : start + UPLOAD_PIECE]
+
+
+class KeyedUrl(str):
+    """A URL that brings its server's key along, outside its text, so that no log shows it."""
+
+    key: str
+
+
+def with_key(url: str, key: str) -> KeyedUrl:
+    keyed = KeyedUrl(url)
+    keyed.key = key
+    return keyed
 
 
 class RemoteServer:
@@ -64,6 +83,7 @@ class RemoteServer:
         self.problem = "it has not answered yet"
         self.load = 0
         self._timeout = timeout
+        key = url.key if isinstance(url, KeyedUrl) else key
         self._headers = {"authorization": f"Bearer {key}"} if key else {}
         # Our own pool, of one connection per transport. httpx's takes quadratic time in its size.
         self._idle: list[httpx.AsyncHTTPTransport] = []
@@ -140,10 +160,7 @@ class RemoteServer:
             headers = {"content-type": "application/octet-stream", "content-length": str(len(body))}
             content = _pieces(body)
         else:
-            try:
-                content = msgspec.json.encode(body or {})
-            except (TypeError, UnicodeError) as error:
-                raise InvalidInput(f"the request cannot be written as JSON: {error}") from None
+            content = encode_json(body or {})
             headers = {"content-type": "application/json"}
         request = httpx.Request(
             method, self.url + route, params=query, headers=headers | self._headers, content=content

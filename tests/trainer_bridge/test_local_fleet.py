@@ -47,7 +47,9 @@ def test_no_process_outlasts_a_killed_trainer(a):
 def test_a_restart_is_released_and_catches_up_with_no_request(a, b, monkeypatch):
     def info(url):
         with contextlib.suppress(httpx.HTTPError):
-            return httpx.get(f"{url}/server_info", trust_env=False).json()
+            return httpx.get(
+                f"{url}/server_info", headers={"x-api-key": fleet.api_key}, trust_env=False
+            ).json()
         return {}
 
     monkeypatch.setattr(sys, "stdout", io.StringIO())
@@ -61,3 +63,13 @@ def test_a_restart_is_released_and_catches_up_with_no_request(a, b, monkeypatch)
             wait_until(lambda: info(url)["state"] == "released")
         wait_until(lambda: info(url)["weight_version"] == "7")
         assert info(url)["state"] == "serving"
+
+
+def test_a_fleet_makes_its_own_key_and_shows_it_nowhere(a):
+    with LocalFleet(1, a.path, FLAGS) as fleet, RolloutClient(fleet.urls) as client:
+        assert httpx.get(f"{fleet.urls[0]}/server_info", trust_env=False).status_code == 401
+        assert client.generate([5], max_new_tokens=1).output_ids
+        commands = [each.cmdline() for each in psutil.Process().children()]
+        assert fleet.api_key not in repr([fleet.urls, commands])
+        with RolloutClient(f"{fleet.urls[0]}", api_key=fleet.api_key) as elsewhere:
+            assert elsewhere.generate([5], max_new_tokens=1).output_ids

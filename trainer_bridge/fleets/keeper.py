@@ -1,7 +1,9 @@
 """Keep one server running at one address."""
 
+import argparse
 import contextlib
 import os
+import secrets
 import signal
 import socket
 import subprocess
@@ -9,6 +11,10 @@ import sys
 import threading
 from collections import deque
 
+from msgspec.structs import replace
+
+from rollout.errors import InvalidInput
+from rollout.protocol.keys import VARIABLES, Keys
 from rollout.runtime.threads import end_with_parent
 
 RESTART_SECONDS = 1.0
@@ -24,6 +30,28 @@ def free_port(host: str) -> int:
 
 def url_of(host: str, port: int) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def fleet_keys(flags: list[str]) -> tuple[list[str], Keys]:
+    """The servers' flags without any key, and their keys: the given ones, or else a new one.
+
+    Servers get keys through their environment, since any user of a host can read a command line.
+    """
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+    for flag in ("--api-key", "--admin-api-key"):
+        parser.add_argument(flag)
+    try:
+        given, others = parser.parse_known_args(flags)
+    except argparse.ArgumentError as error:
+        raise InvalidInput(str(error)) from None
+    keys = Keys(**vars(given)).or_from_environment()
+    return others, replace(
+        keys, api_key=keys.api_key or keys.admin_api_key or secrets.token_hex(16)
+    )
+
+
+def key_variables(keys: Keys) -> dict[str, str]:
+    return {variable: key for name, variable in VARIABLES.items() if (key := getattr(keys, name))}
 
 
 class Keeper:

@@ -9,9 +9,10 @@ from typing import Self
 
 import torch
 
+from rollout.client.server import with_key
 from rollout.errors import InvalidInput, RolloutError
 from trainer_bridge import ranks
-from trainer_bridge.fleets.keeper import Keeper, free_port, url_of
+from trainer_bridge.fleets.keeper import Keeper, fleet_keys, free_port, key_variables, url_of
 
 LOOPBACK = "127.0.0.1"
 
@@ -53,6 +54,7 @@ class LocalFleet:
     ...     client = RolloutClient(fleet.urls)
 
     Create it on every rank. Each node starts so many servers, and every rank gets all the `urls`.
+    The servers ask for `api_key`, which the `urls` bring along to a `RolloutClient`.
     """
 
     def __init__(
@@ -73,7 +75,10 @@ class LocalFleet:
             raise InvalidInput("flags must be a list, with each flag and value as an item")
         # They share the trainer's GPUs, which have no room for a staging copy.
         usual = ["--model-path", os.fspath(model_path), "--weight-staging", "host"]
-        each = _flags_of_each(servers, [*usual, *map(str, flags)])
+        own_flags, keys = fleet_keys(list(map(str, flags)))
+        self._keys = ranks.on_rank_zero(lambda: keys)
+        self.api_key = str(self._keys.strongest)
+        each = _flags_of_each(servers, [*usual, *own_flags])
         nodes = ranks.all_gather((socket.gethostname(), os.environ.get("GROUP_RANK")))
         is_first_here = nodes.index(nodes[ranks.rank()]) == ranks.rank()
         self._keepers: list[Keeper] = []
@@ -90,7 +95,7 @@ class LocalFleet:
         except BaseException:
             self.close()
             raise
-        self.urls = [url for urls, _ in outcomes for url in urls]
+        self.urls: list[str] = [with_key(url, self.api_key) for urls, _ in outcomes for url in urls]
 
     def _start(
         self, each: list[list[str]], host: str | None, is_alone: bool, timeout: float
@@ -100,7 +105,10 @@ class LocalFleet:
         while len(ports) < len(each):
             ports.add(free_port(host))
         deadline = time.monotonic() + timeout
-        self._keepers += [Keeper(own, {}, host, p) for own, p in zip(each, ports, strict=True)]
+        variables = key_variables(self._keys)
+        self._keepers += [
+            Keeper(own, variables, host, p) for own, p in zip(each, ports, strict=True)
+        ]
         for keeper in self._keepers:
             if failure := keeper.await_start(max(deadline - time.monotonic(), 0)):
                 raise RolloutError(failure)

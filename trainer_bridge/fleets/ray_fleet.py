@@ -5,17 +5,16 @@ import os
 from collections.abc import Sequence
 from typing import Any, Self
 
+from rollout.client.server import with_key
 from rollout.errors import InvalidInput, RolloutError, missing_extra
-from rollout.protocol.keys import VARIABLES
 from rollout.runtime.system import CPUS_VARIABLE
-from trainer_bridge.fleets.keeper import Keeper, free_port, url_of
+from trainer_bridge.fleets.keeper import Keeper, fleet_keys, free_port, key_variables, url_of
 
 
 def _server_variables(gpus: int, cpus: int) -> dict[str, str]:
     """Ray only counts cores, and leaves every GPU visible to an actor that asked for none."""
-    keys = {name: os.environ[name] for name in VARIABLES.values() if name in os.environ}
     devices = {} if gpus else {"CUDA_VISIBLE_DEVICES": ""}
-    return keys | devices | {CPUS_VARIABLE: str(int(cpus))}
+    return devices | {CPUS_VARIABLE: str(int(cpus))}
 
 
 def _find_address(host: str | None) -> tuple[str, int]:
@@ -54,8 +53,9 @@ class RayFleet:
         if not ray.is_initialized():
             ray.init(address="auto")
         bundle: Any = {"CPU": cpus} | ({"GPU": gpus} if gpus else {})
-        flags = ["--model-path", os.fspath(model_path), *map(str, flags)]
-        variables = _server_variables(gpus, cpus)
+        flags, keys = fleet_keys(["--model-path", os.fspath(model_path), *map(str, flags)])
+        self.api_key = str(keys.strongest)
+        variables = _server_variables(gpus, cpus) | key_variables(keys)
         self._keepers: list[Any] = []
         self._placement = ray.util.placement_group([bundle] * servers, strategy="SPREAD")
         try:
@@ -77,7 +77,7 @@ class RayFleet:
         except BaseException:
             self.close()
             raise
-        self.urls = [url_of(*address) for address in addresses]
+        self.urls: list[str] = [with_key(url_of(*address), self.api_key) for address in addresses]
 
     def close(self) -> None:
         import ray

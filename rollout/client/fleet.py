@@ -57,7 +57,8 @@ class Fleet:
         # While a `WeightSync` is open: gives a server the current weights. A push waits for it.
         self.catch_up: Callable[[RemoteServer, HeldWeights], Awaitable[None]] | None = None
         self.catching_up = asyncio.Lock()
-        self._hopeless: set[tuple[str | None, HeldWeights]] = set()  # with a server's id
+        # By a server's id and the weights that it lacks: when to try again, and after how long.
+        self._retries: dict[tuple[str | None, HeldWeights], tuple[float, float]] = {}
         self.expected: HeldWeights | None = None  # until the first push, any weights will do
         self._is_own_push = False
         self.holds_pause = False
@@ -229,7 +230,7 @@ class Fleet:
                 return
             if server.is_current or self.is_updating or wanted.adapter:
                 return
-            if (server.id, wanted) in self._hopeless:
+            if time.monotonic() < self._retries.get((server.id, wanted), (0, 0))[0]:
                 return
             try:
                 if _is_later(held, wanted) and server not in self._added:
@@ -238,8 +239,9 @@ class Fleet:
                 await self.catch_up(server, wanted)
                 server.is_current = await server.weights() == self.expected
             except RolloutError as error:
-                log.warning("%s could not catch up: %s", server.url, error)
-                self._hopeless.add((server.id, wanted))
+                log.warning("%s could not catch up, and will try again: %s", server.url, error)
+                wait = min(2 * self._retries.get((server.id, wanted), (0, PROBE_SECONDS))[1], 60)
+                self._retries[server.id, wanted] = time.monotonic() + wait, wait
 
     def _is_a_later_push(self, held: HeldWeights) -> bool:
         """Whether another client has brought servers up to date that all had restarted."""

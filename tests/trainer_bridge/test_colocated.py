@@ -188,3 +188,16 @@ def test_a_server_that_joins_catches_up_from_a_peer(family, tmp_path, monkeypatc
         assert pusher.push().servers == [new.url] and peer.info()["weight_version"] == "1"
         with pytest.raises(InvalidInput, match="only server"):
             client.remove_server(new.url)
+
+
+def test_catching_up_tries_again_after_a_peer_s_passing_failure(
+    server, second, client, policy, caplog
+):
+    push = WeightSync(client, policy, "tensor").push()
+    # A peer whose weights are not the pushed ones fails the checksum of the first try.
+    server.upload({NORM: torch.zeros(64)}, partial=True, weight_version="1").raise_for_status()
+    client.add_server(second.url)
+    wait_until(lambda: "could not catch up" in caplog.text)
+    mended = {NORM: policy.model.norm.weight.detach()}
+    server.upload(mended, partial=True, weight_version="1").raise_for_status()
+    wait_until(lambda: second.checksum() == push.checksum)

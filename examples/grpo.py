@@ -19,10 +19,6 @@ def train_on(engine, policy, batch, config):
     """Three policies meet here. The sampler's made the tokens, and may be some versions old.
     The proximal one, as of this step's start, anchors the clipping. The current one learns.
     """
-    # For each row, its group's rewards. An episode counts once, however many rows it has.
-    by_group = {group.id: group.episode_rewards for group in batch.groups}
-    peers = torch.tensor([by_group[each] for each in batch.group_ids.tolist()]).to(engine.device)
-    advantages = (batch.rewards - peers.mean(1)) / (peers.std(1) + 1e-4)
     parts, total = batch.micro_batches(config.micro_batch, keep_groups=True), 0.0
     per_update = -(-len(parts) // config.updates_per_batch)
     # A mean over all ranks' tokens. DeepSpeed divides by the ranks and by its accumulation steps.
@@ -38,7 +34,7 @@ def train_on(engine, policy, batch, config):
         current = policy(part).logprobs
         proximal = current.detach() if anchor is None else anchor
         part.compare(proximal)
-        advantage = advantages[part.rows, None]
+        advantage = part.advantages[:, None]
         ratio = ((current - proximal) * part.loss_mask).exp()
         clipped = torch.minimum(
             ratio * advantage, ratio.clamp(1 - config.clip, 1 + config.clip) * advantage

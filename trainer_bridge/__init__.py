@@ -7,7 +7,7 @@ from rollout.runtime.exports import on_first_use
 if TYPE_CHECKING:
     from rollout.client.blocking import RolloutClient
     from rollout.client.client import AsyncRolloutClient
-    from trainer_bridge.agents.conversation import Conversation
+    from trainer_bridge.episodes.conversation import Conversation
     from trainer_bridge.fleets.local_fleet import LocalFleet
     from trainer_bridge.fleets.ray_fleet import RayFleet
     from trainer_bridge.log import RunLog
@@ -32,7 +32,7 @@ __all__ = [
 _MODULES = {
     "AsyncRolloutClient": "rollout.client.client",
     "Batch": "trainer_bridge.stream.batch",
-    "Conversation": "trainer_bridge.agents.conversation",
+    "Conversation": "trainer_bridge.episodes.conversation",
     "LocalFleet": "trainer_bridge.fleets.local_fleet",
     "Policy": "trainer_bridge.policy.policy",
     "RayFleet": "trainer_bridge.fleets.ray_fleet",

@@ -12,11 +12,13 @@ import numpy as np
 from msgspec.structs import asdict
 
 from rollout.client.fleet import Fleet
-from rollout.client.server import ServerLost
+from rollout.client.server import ServerLost, encode_json
 from rollout.data.sample import Sample
 from rollout.errors import Conflict, InvalidInput, Overloaded
-from rollout.protocol.generation import Chat
+from rollout.protocol.generation import Chat, LastReply, PromptTooLong
 from rollout.protocol.sampling import SamplingParams
+
+_ENVELOPE_BYTES = 512  # of a body, around its prompts
 
 
 @dataclass
@@ -77,27 +79,46 @@ class FleetSampler:
                 server.load -= 1
 
     async def tokenize(
-        self, prompt: str | list[int] | Chat, after_reply: bool = False, images: Sequence[str] = ()
+        self,
+        prompt: str | list[int] | Chat,
+        after_reply: LastReply | bool = False,
+        images: Sequence[str] = (),
     ) -> list[int]:
         if isinstance(prompt, list) and not images:
             return prompt
+        body = _tokenize_body(prompt) | {"after_reply": after_reply}
         async with self._slots:
-            body = _tokenize_body(prompt) | {"after_reply": after_reply, "image_data": list(images)}
-            return (await self._post("/tokenize", body))["tokens"]
+            if images:
+                return (await self._post("/tokenize", body | {"image_data": list(images)}))[
+                    "tokens"
+                ]
+            (found,) = await self._tokenize_batch([body])
+        if isinstance(found, InvalidInput):
+            raise found
+        return found
 
     async def tokenize_many(self, prompts: list[str | Chat]) -> list[list[int] | InvalidInput]:
         """Each prompt's ids, or why it has none. It takes one round trip, if the limits allow."""
+        return await self._tokenize_batch(list(map(_tokenize_body, prompts)))
+
+    async def _tokenize_batch(self, bodies: list[dict[str, Any]]) -> list[list[int] | InvalidInput]:
         try:
-            reply = await self._post("/tokenize", {"batch": list(map(_tokenize_body, prompts))})
+            # A server hangs up on a body that is too large, and would then be taken for lost.
+            most = (await self.fleet.model_info())["max_body_bytes"]
+            if len(encode_json(bodies)) + _ENVELOPE_BYTES > most:
+                raise PromptTooLong("the prompt is larger than a server's --max-body-bytes")
+            reply = await self._post("/tokenize", {"batch": bodies})
         except InvalidInput as error:
-            if not (half := len(prompts) // 2):
-                return [error] * len(prompts)
-            return [
-                *await self.tokenize_many(prompts[:half]),
-                *await self.tokenize_many(prompts[half:]),
-            ]
+            if not (half := len(bodies) // 2):
+                return [error] * len(bodies)
+            return await self._tokenize_batch(bodies[:half]) + await self._tokenize_batch(
+                bodies[half:]
+            )
         return [
-            x["tokens"] if "tokens" in x else InvalidInput(x["error"]) for x in reply["results"]
+            x["tokens"]
+            if "tokens" in x
+            else (PromptTooLong if x["too_long"] else InvalidInput)(x["error"])
+            for x in reply["results"]
         ]
 
     async def ending_of(self, prompt: list[int]) -> str:

@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from rollout.errors import InvalidInput
 from rollout.protocol.messages import Logprobs, Output, Processor, Request, Token
 from rollout.protocol.sampling import SamplingParams
 
@@ -17,6 +18,18 @@ class Chat(Struct, frozen=True):
     is_verbatim: bool = False  # roles and the arguments of calls reach the template as they are
     # The prompt opens the model's turn, or goes on with the last message, or ends after it.
     ending: Literal["new_turn", "continued", "closed"] = "new_turn"
+
+
+class LastReply(Struct, frozen=True, forbid_unknown_fields=True):
+    """The sampled reply that some new messages follow."""
+
+    ids: list[int]
+    is_cut: bool = False  # a limit ended it, and not a stop
+    call_names: list[str] = []  # of the tools that the messages answer; default: read from `ids`
+
+
+class PromptTooLong(InvalidInput):
+    """A text was refused for its length, before all of it was tokenised."""
 
 
 class Embeddings(Struct, frozen=True):

@@ -1,23 +1,31 @@
-"""The one way from messages, tools and template variables to a prompt's text."""
+"""The one way from messages, tools and template variables to a prompt's text.
+
+Templates pass over what they do not know: a role, the tools, an earlier call. So each chat is also
+rendered with a mark in place of each of those, and is refused if a mark does not come out.
+"""
 
 import contextlib
 import copy
 import functools
 import inspect
 import json
-import logging
+import os
 import re
+from collections.abc import Sequence
+from itertools import takewhile
 from typing import Any
+
+from msgspec.structs import replace
 
 from rollout.data.prompts import Messages, as_messages
 from rollout.errors import InvalidInput, name_some
 from rollout.protocol.generation import Chat
 from rollout.protocol.validation import convert
 
-log = logging.getLogger(__name__)
-
-_REPLY = "0reply0marker0"
-_STAND_IN = [{"role": "user", "content": "a"}, {"role": "assistant", "content": _REPLY}]
+_REPLY, _UNKNOWN_TOOL = "0reply0marker0", "0unknown0tool0"
+_QUESTION = {"role": "user", "content": "a"}
+_PLAIN_EXCHANGE = [_QUESTION, {"role": "assistant", "content": _REPLY}]
+_MARK = re.compile(r"0mark\d+mark0")
 _USUAL_ROLES = {
     "developer": "system",
     "human": "user",
@@ -43,12 +51,55 @@ def _with_parsed_arguments(message: dict[str, Any]) -> dict[str, Any]:
     return message | {"tool_calls": calls}
 
 
-def _marked(message: dict[str, Any], mark: str) -> dict[str, Any]:
-    calls = copy.deepcopy(message.get("tool_calls", []))
-    for call in calls:
-        if isinstance(function := call.get("function", call), dict):
-            function |= {"name": mark, "arguments": {mark: mark}}
-    return message | {"content": mark} | ({"tool_calls": calls} if calls else {})
+def _calling(calls: list[dict[str, Any]]) -> dict[str, Any]:
+    return {"role": "assistant", "content": "", "tool_calls": calls}
+
+
+def _call(name: str, arguments: Any, call_id: Any = None) -> dict[str, Any]:
+    function = {"name": name, "arguments": arguments}
+    return {"id": call_id or "123456789", "type": "function", "function": function}
+
+
+class _Marks:
+    """A copy of a chat in which a mark stands for each thing that the prompt must show."""
+
+    def __init__(self, messages: Messages, tools: list[dict[str, Any]]) -> None:
+        self._required: dict[str, str] = {}  # what each mark stands for
+        self.messages = list(map(self._message, messages))
+        self.tools = list(map(self._tool, tools))
+
+    def _new(self, meaning: str) -> str:
+        self._required[mark := f"0mark{len(self._required)}mark0"] = meaning
+        return mark
+
+    def _tool(self, tool: dict[str, Any]) -> dict[str, Any]:
+        function = tool.get("function")
+        if not isinstance(function, dict):
+            return tool | {"name": self._new(f"the tool {tool.get('name')!r}")}
+        mark = self._new(f"the tool {function.get('name')!r}")
+        return tool | {"function": function | {"name": mark}}
+
+    def _message(self, message: dict[str, Any]) -> dict[str, Any]:
+        marked = copy.deepcopy(message | {"content": ""})
+        calls = [*marked.get("tool_calls", ()), *filter(None, [marked.get("function_call")])]
+        for call in calls:
+            function = call.get("function", call) if isinstance(call, dict) else None
+            if isinstance(function, dict):  # Kimi's template shows the arguments, but no name
+                mark = self._new(f"the earlier call of {function.get('name')!r} (tool_calls)")
+                is_text = isinstance(function.get("arguments"), str)
+                function |= {
+                    "name": mark,
+                    "arguments": json.dumps({mark: 0}) if is_text else {mark: 0},
+                }
+        if calls:  # some templates have no place for a remark beside a call, which is no loss
+            return marked | {"content": message["content"]}
+        if not message["content"] and _usual_role(message["role"]) == message["role"]:
+            return message
+        return marked | {"content": self._new(f"a message with the role {message['role']!r}")}
+
+    def missing_from(self, text: str) -> list[str]:
+        shown = set(_MARK.findall(text))
+        return [meaning for mark, meaning in self._required.items() if mark not in shown]
 
 
 class ChatTemplate:
@@ -56,50 +107,90 @@ class ChatTemplate:
         """`tokenizer` is one of transformers'. Vision templates take content as a list of parts."""
         self._tokenizer = tokenizer
         self.takes_parts = takes_parts
-        self._must_warn_of_tools = "tool" not in str(tokenizer.chat_template)
 
-    def render(self, chat: Chat, after_reply: bool = False, images: list[str] | None = None) -> str:
-        """The text up to where the model's next turn begins.
+    def render(self, chat: Chat, images: list[str] | None = None) -> str:
+        """The text up to where the model's next turn begins."""
+        messages = self._checked(chat, images)
+        return self._apply(messages, chat) if chat.is_verbatim else self._whole([], messages, chat)
 
-        With `after_reply`, the text goes on from a reply of the model's, and begins with that
-        turn's end. The template then sees a stand-in for the conversation, so that it cannot
-        rewrite any of it.
+    def render_after_reply(
+        self, chat: Chat, call_names: Sequence[str] = (), images: list[str] | None = None
+    ) -> str:
+        """The text that follows a reply of the model's. It begins with the end of that turn.
+
+        The template sees a stand-in for the conversation, so that it cannot rewrite any of it.
+        Before tools' results the stand-in calls those tools, since templates may look for that.
         """
-        messages = _STAND_IN * after_reply + as_messages(chat.messages, "messages", images)
+        messages = self._checked(chat, images)
+        results = list(takewhile(lambda each: _usual_role(each["role"]) == "tool", messages))
+        known = [*call_names, *[_UNKNOWN_TOOL] * len(results)]
+        calls = [
+            _call(result.get("name", name), {"a": _REPLY}, result.get("tool_call_id"))
+            for result, name in zip(results, known, strict=False)
+        ]
+        exchange = [_QUESTION, self._with_calls_as_taken(_calling(calls))]
+        end_of_call = self._end_of_call(exchange, chat) if calls else None
+        if end_of_call is None:
+            return self._whole(_PLAIN_EXCHANGE, messages, chat)
+        text = self._whole(exchange, messages, chat)
+        if _UNKNOWN_TOOL in text:
+            raise InvalidInput(
+                "the chat template names the tool before its result, but the reply calls none: "
+                "give the message a `name`"
+            )
+        return text.removeprefix(os.path.commonprefix([text, end_of_call]))
+
+    @functools.cached_property
+    def closes_turns(self) -> bool:
+        """Whether a token ends each reply. GLM's has none: the next role's token follows it."""
+        return self._last_added_token(self._ending(_PLAIN_EXCHANGE, Chat([])) or "") is not None
+
+    def _last_added_token(self, text: str) -> int | None:
+        places = (
+            text.rfind(each.content) for each in self._tokenizer.added_tokens_decoder.values()
+        )
+        return max((place for place in places if place >= 0), default=None)
+
+    def _ending(self, exchange: Messages, chat: Chat) -> str | None:
+        """What follows the stand-in's mark if no message does, or None if it cannot be rendered."""
+        with contextlib.suppress(InvalidInput):
+            text = self._apply(exchange, replace(chat, ending="closed"))
+            return text.rpartition(_REPLY)[2] if _REPLY in text else None
+        return None
+
+    def _end_of_call(self, exchange: Messages, chat: Chat) -> str | None:
+        """The syntax that closes a call, which the model has sampled, without the turn's end."""
+        ending, plain = self._ending(exchange, chat), self._ending(_PLAIN_EXCHANGE, chat) or ""
+        if ending is None or ending.endswith(plain):
+            return ending and ending.removesuffix(plain)
+        return ending[: self._last_added_token(ending)]  # a turn with calls ends in its own token
+
+    def _checked(self, chat: Chat, images: list[str] | None) -> Messages:
+        messages = as_messages(chat.messages, "messages", images)
         if chat.variables:  # they may not be options of the call, one of which is a template
             options = inspect.signature(self._tokenizer.apply_chat_template).parameters.keys()
             if taken := sorted(chat.variables.keys() & (options - {"documents"})):
                 raise InvalidInput(f"chat_template_kwargs: {name_some(taken)} cannot be set")
         if not self._tokenizer.chat_template:
             raise InvalidInput("the tokenizer has no chat template, so it cannot take messages")
-        has_calls = any(each.get("tool_calls") or each.get("function_call") for each in messages)
-        if (chat.tools or has_calls) and self._must_warn_of_tools:
-            self._must_warn_of_tools = False
-            log.warning("the chat template has no place for tools or calls, so they are left out")
         messages = [self._with_parts_joined(each, chat.is_verbatim) for each in messages]
         if chat.is_verbatim:
-            text = self._apply(messages, chat)
-        else:
-            parsed = list(map(_with_parsed_arguments, messages))
-            text = self._apply_to_all(list(map(self._with_arguments_as_taken, parsed)), chat)
-        if after_reply and _REPLY not in text:
-            raise InvalidInput("the chat template drops earlier replies: append text or ids")
-        return text.partition(_REPLY)[2] if after_reply else text
+            return messages
+        return [self._with_calls_as_taken(_with_parsed_arguments(each)) for each in messages]
 
     @functools.cached_property
     def _takes_arguments_as_text(self) -> bool:
-        """DeepSeek's templates join them to a text, and fail on an object."""
+        """DeepSeek's templates join a call's arguments to a text, and fail on an object."""
 
-        def renders(arguments: Any) -> bool:
-            call = {"type": "function", "function": {"name": "f", "arguments": arguments}}
-            reply = {"role": "assistant", "content": "", "tool_calls": [call]}
-            with contextlib.suppress(InvalidInput):
-                return bool(self._apply([_STAND_IN[0], reply], Chat([])))
-            return False
+        def shows(arguments: Any) -> bool:
+            return (
+                self._ending([_QUESTION, _calling([_call(_REPLY, arguments)])], Chat([]))
+                is not None
+            )
 
-        return not renders({}) and renders("{}")
+        return not shows({}) and shows("{}")
 
-    def _with_arguments_as_taken(self, message: dict[str, Any]) -> dict[str, Any]:
+    def _with_calls_as_taken(self, message: dict[str, Any]) -> dict[str, Any]:
         for call in message.get("tool_calls", ()):  # which are copies by now
             function = call.get("function")
             is_object = isinstance(function, dict) and isinstance(function.get("arguments"), dict)
@@ -125,32 +216,34 @@ class ChatTemplate:
             return False
         return text.count(_REPLY) == 2 and not re.search(r"""["']type["']""", text)
 
-    def _apply_to_all(self, messages: Messages, chat: Chat) -> str:
-        """Many templates skip a role that they do not know. It is then mapped, or refused."""
+    def _whole(self, stand_in: Messages, messages: Messages, chat: Chat) -> str:
+        """Render all of the chat, or refuse it. A role that is skipped gets its usual name."""
         usual = [each | {"role": _usual_role(each["role"])} for each in messages]
         if usual != messages:
             with contextlib.suppress(InvalidInput):
-                if not self._skipped(messages, chat):
-                    return self._apply(messages, chat)
-        for index in self._skipped(usual, chat):
-            if (message := messages[index])["content"] or message.get("tool_calls"):
-                raise InvalidInput(
-                    f"the chat template would drop a message with the role {message['role']!r}"
-                )
-        return self._apply(usual, chat)
+                return self._without_loss(stand_in, messages, chat)
+        return self._without_loss(stand_in, usual, chat)
 
-    def _skipped(self, messages: Messages, chat: Chat) -> list[int]:
-        """The messages of which the text shows neither the content nor a call.
+    def _without_loss(self, stand_in: Messages, messages: Messages, chat: Chat) -> str:
+        def render(messages: Messages, tools: list[dict[str, Any]]) -> str:
+            text = self._apply(stand_in + messages, replace(chat, tools=tools))
+            if stand_in and _REPLY not in text:
+                raise InvalidInput("the chat template drops earlier replies: append text or ids")
+            return text.rpartition(_REPLY)[2] if stand_in else text
 
-        Some templates have no place for a remark beside a tool call, which is no cause to refuse.
-        """
-        marks = [f"0mark{index}mark0" for index in range(len(messages))]
+        text = render(messages, chat.tools)
+        marks = _Marks(messages, [] if stand_in else chat.tools)  # the prompt has shown the tools
         try:
-            text = self._apply(list(map(_marked, messages, marks)), chat)
+            missing = marks.missing_from(render(marks.messages, marks.tools or chat.tools))
         except InvalidInput:
-            return []  # either it looks into the content, or it will refuse the real messages too
-        shown = set(re.findall(r"0mark\d+mark0", text))
-        return [index for index, mark in enumerate(marks) if mark not in shown]
+            return text  # the template looks into the content, so marks cannot stand for it
+        if missing:
+            more = f" and {len(missing) - 1} more" if missing[1:] else ""
+            raise InvalidInput(
+                f"the chat template would drop {missing[0]}{more}. Leave that out, or give the "
+                "server a template that has a place for it (--chat-template)"
+            )
+        return text
 
     def _apply(self, messages: Messages, chat: Chat) -> str:
         if self.takes_parts:

@@ -3,6 +3,7 @@
 import functools
 import json
 import re
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +11,19 @@ from msgspec.structs import replace
 
 from rollout.data.prompts import as_messages
 from rollout.errors import InvalidInput
-from rollout.protocol.generation import Chat
+from rollout.protocol.generation import Chat, LastReply, PromptTooLong
 from rollout.text.detokenizer import Vocabulary
 from rollout.text.template import ChatTemplate
 
 _EXAMPLE = Chat([{"role": "user", "content": "a"}])
+_RECIPIENT = re.compile(r"to=(?:functions\.)?([^\s<]+)(?=(?:(?!<\|end\|>).){0,80}?<\|message\|>)")
+PIECE_CHARACTERS = 2**16
+_TOKENS_PER_CUT = 64  # more than cutting a text in two can add
+
+
+def _overlap(ending: list[int], beginning: list[int]) -> int:
+    longest = min(len(ending), len(beginning))
+    return next((n for n in range(longest, 0, -1) if ending[-n:] == beginning[:n]), 0)
 
 
 def without_prefix_space(tokenizer_json: str) -> str:
@@ -40,10 +49,15 @@ class Tokenizer:
         longest_text: int,
         has_vision: bool = False,
         revision: str | None = None,
+        context_length: int = 2**31,
+        truncates: bool = False,
     ) -> None:
+        """A text far beyond `context_length` is refused, or with `truncates` loses its end."""
         from transformers import AutoTokenizer
 
         self._longest_text = longest_text
+        self._context_length = context_length
+        self._truncates = truncates
         advice = "name one with --tokenizer-path, or start with --skip-tokenizer-init"
         try:
             self._auto: Any = AutoTokenizer.from_pretrained(
@@ -91,22 +105,51 @@ class Tokenizer:
         after_reply: bool = False,
         images: list[str] | None = None,
         adds_special_tokens: bool = True,
+        call_names: Sequence[str] = (),
     ) -> list[int]:
         """With `after_reply`, the prompt goes on from a reply of the model's, and gets no BOS.
 
         A chat may hold images only if there is a list of `images` to collect them in.
         """
         if isinstance(prompt, Chat) and prompt.ending == "continued":
-            return self._continued(prompt, after_reply, images)
-        is_chat = isinstance(prompt, Chat)
-        text = (
-            self._template.render(prompt, after_reply, images)
-            if isinstance(prompt, Chat)
-            else prompt
+            return self._continued(prompt, after_reply, images, call_names)
+        if isinstance(prompt, str):
+            text, adds_special_tokens = (
+                prompt,
+                adds_special_tokens and not prompt.startswith(self._openers),
+            )
+        elif after_reply:
+            text = self._template.render_after_reply(prompt, call_names, images)
+        else:
+            text, adds_special_tokens = self._template.render(prompt, images), False
+        return (
+            self._encode_mid_text(text)
+            if after_reply
+            else self._encode(text, adds_special_tokens).ids
         )
-        is_bare = is_chat or after_reply or text.startswith(self._openers)
-        encoding = self._encode(text, adds_special_tokens and not is_bare)
-        if not after_reply or self._mid_text is None:
+
+    def encode_after(self, reply: LastReply, chat: Chat, eos_ids: Collection[int]) -> list[int]:
+        """The ids to put after a sampled reply, up to where the model's next turn begins.
+
+        The reply stays as it is. If it has ended its own turn, with the template's token or with
+        any other end-of-sequence token, the template's end of that turn is left out.
+        """
+        names = reply.call_names or self._called_tools(reply.ids)
+        ids = self.encode(chat, after_reply=True, call_names=names)
+        is_ended = bool(reply.ids) and reply.ids[-1] in eos_ids
+        written = 0 if reply.is_cut and not is_ended else _overlap(reply.ids, ids)
+        if is_ended and not written and self._template.closes_turns:
+            added = self._auto.added_tokens_decoder
+            written = next((n for n, token in enumerate(ids[:2], 1) if token in added), 0)
+        return ids[written:]
+
+    def _called_tools(self, reply: list[int]) -> list[str]:
+        """Only gpt-oss's template repeats a tool's name before its result."""
+        return _RECIPIENT.findall(self.vocabulary.decode(reply))[-1:]
+
+    def _encode_mid_text(self, text: str) -> list[int]:
+        encoding = self._encode(text, False)
+        if self._mid_text is None:
             return encoding.ids
         # Only the text before the first added token would gain a space that the whole text lacks.
         added = self._auto.added_tokens_decoder
@@ -114,12 +157,15 @@ class Tokenizer:
         head = text[: encoding.offsets[first][0]] if first < len(encoding) else text
         return self._mid_text.encode(head, add_special_tokens=False).ids + encoding.ids[first:]
 
-    def _continued(self, chat: Chat, after_reply: bool, images: list[str] | None) -> list[int]:
+    def _continued(
+        self, chat: Chat, after_reply: bool, images: list[str] | None, call_names: Sequence[str]
+    ) -> list[int]:
         """The last message follows the template's opening of a turn, as a reply would."""
         content = as_messages(chat.messages[-1:], "the last message")[0]["content"]
         text = content if isinstance(content, str) else " ".join(part["text"] for part in content)
         before = replace(chat, messages=chat.messages[:-1], ending="new_turn")
-        return self.encode(before, after_reply, images) + self._encode(text, False).ids
+        opening = self.encode(before, after_reply, images, call_names=call_names)
+        return opening + self._encode(text, False).ids
 
     @functools.cached_property
     def _mid_text(self) -> Any:
@@ -130,8 +176,8 @@ class Tokenizer:
         return type(backend).from_str(without_prefix_space(backend.to_str()))
 
     def _encode(self, text: str, adds_special_tokens: bool) -> Any:
-        if len(text) > self._longest_text:  # tokenising takes a hundred times the text's memory
-            raise InvalidInput(
+        if len(text) > self._longest_text:
+            raise PromptTooLong(
                 f"the prompt's {len(text)} characters are above the limit of {self._longest_text} "
                 "(--max-prompt-characters)"
             )
@@ -139,6 +185,26 @@ class Tokenizer:
             text.encode()
         except UnicodeError as error:
             raise InvalidInput(f"the prompt is not valid Unicode: {error}") from None
+        return self._tokenize(self._within_context(text), adds_special_tokens)
+
+    def _within_context(self, text: str) -> str:
+        """Tokenising takes up to 800 bytes a character, so count a long text in pieces first."""
+        tokens = 0
+        for end in range(PIECE_CHARACTERS, len(text), PIECE_CHARACTERS):
+            tokens += (
+                len(self._tokenize(text[end - PIECE_CHARACTERS : end], False)) - _TOKENS_PER_CUT
+            )
+            if tokens <= self._context_length:
+                continue
+            if self._truncates:
+                return text[:end]
+            raise PromptTooLong(
+                f"prompt is too long: its first {end} characters exceed the context length, "
+                f"{self._context_length} tokens"
+            )
+        return text
+
+    def _tokenize(self, text: str, adds_special_tokens: bool) -> Any:
         # The batch form lets other threads run meanwhile.
         backend = self.vocabulary.tokenizer
         return backend.encode_batch([text], add_special_tokens=adds_special_tokens)[0]

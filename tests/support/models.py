@@ -15,6 +15,10 @@ TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}{{ m.role }}: {{ m.content }}<|end|>\n{% endfor %}"
     "{% if add_generation_prompt %}assistant: {% endif %}"
 )
+TOOL_TEMPLATE = TEMPLATE.replace(
+    "{{ bos_token }}",
+    "{{ bos_token }}{% for t in tools or [] %}[{{ t.function.name }}]{% endfor %}",
+).replace("<|end|>", "{% for c in m.tool_calls %}({{ c.function.name }}){% endfor %}<|end|>")
 
 
 @functools.cache

@@ -137,12 +137,15 @@ def converse(server, oracle, ending, *additions):
     return asyncio.run(main())
 
 
-@pytest.mark.parametrize(("ending", "trained"), [(END_TURN, 4), (EOS, 3), (None, 4)])
+@pytest.mark.parametrize(("ending", "trained"), [(END_TURN, 4), (EOS, 4), (None, 4)])
 def test_a_conversation_is_what_the_template_gives(templated, oracle, ending, trained):
     results = [said("tool", "1")], [said("tool", "2")]
     reply, ids, sampled = converse(templated, oracle, ending, *results)
     turns = [said("user", "Hi"), said("assistant", reply.text), *results[0], *results[1]]
-    assert ids == oracle(turns) and sampled == trained
+    expected = oracle(turns)
+    if ending == EOS:  # the sampled token stays, where the template has its own
+        expected[len(oracle(turns[:1])) + 2] = EOS
+    assert ids == expected and sampled == trained
 
 
 def test_template_variables_reach_later_turns_and_early_messages_join_the_prompt(templated, oracle):

@@ -1,27 +1,29 @@
 """Stock clients and a real framework on an episode's address, against transformers' values."""
 
 import asyncio
+import itertools
 import json
 import logging
 import subprocess
 import sys
+import threading
 
 import anthropic
 import httpx
 import openai
+import pydantic
 import pytest
 import torch
 
 from rollout.data.sample import read_record
-from rollout.errors import InvalidInput
+from rollout.errors import InvalidInput, RolloutError
 from rollout.protocol.generation import Chat
-from tests.support.models import END_TURN, EOS, encode
+from tests.support.models import END_TURN, EOS, TOOL_TEMPLATE, encode
 from tests.support.server import Server, wait_until
 from tests.trainer_bridge.test_stream import trainer_logprobs
 from tests.trainer_bridge.test_sync import nudge
 from trainer_bridge import Policy, RolloutStream, RunLog, WeightSync, ranks
-from trainer_bridge.agents import stalls
-from trainer_bridge.agents.history import History, Turn
+from trainer_bridge.episodes.history import History
 from trainer_bridge.stream.batch import build_batch, groups_for_rank
 
 ROWS = [{"question": f"What is {number}?"} for number in range(4)]
@@ -31,8 +33,10 @@ TOOL = {"name": "f", "parameters": SCHEMA}
 
 
 @pytest.fixture(scope="module")
-def _parsing_server(a):
-    with Server(a.path, "--tool-call-parser", "qwen", "--reasoning-parser", "qwen3") as running:
+def _parsing_server(a, tmp_path_factory):
+    (template := tmp_path_factory.mktemp("template") / "tools.jinja").write_text(TOOL_TEMPLATE)
+    parsers = "--tool-call-parser", "qwen", "--reasoning-parser", "qwen3"
+    with Server(a.path, *parsers, "--chat-template", template) as running:
         yield running
 
 
@@ -166,7 +170,7 @@ def test_three_turns_make_one_row(train, agent, streams):
 
     batch = train(episode, max_new_tokens=200, unmasked_logprobs=True, temperature=0.8)
     assert len(batch) == 2 and batch.loss_mask.sum(1).tolist() == batch.rewards.tolist()
-    prompt = encode("<s>system: Be brief.<|end|>\nuser: What is 0?<|end|>\nassistant: ")
+    prompt = encode("<s>[f]system: Be brief.<|end|>\nuser: What is 0?<|end|>\nassistant: ")
     assert [sample.prompt_ids for sample in batch.groups[0].samples] == [prompt] * 2
 
 
@@ -346,14 +350,142 @@ def test_a_timeout_ends_a_blocking_agent_with_what_it_has(train):
     assert batch.finish_reasons[-1] == "timeout" and set(batch.episode_ids.tolist()) == {0}
 
 
-def test_an_async_episode_that_blocks_is_pointed_out(train, monkeypatch, caplog):
-    async def blocking_episode(conversation, row):
-        await chat(conversation, [user("Hi")])
-        return float(bool(wait_until(lambda: "in blocking_episode" in caplog.text)))
+def test_blocking_clients_in_async_episodes_stall_no_other(train):
+    all_are_running = threading.Barrier(4, timeout=60)
 
-    monkeypatch.setattr(stalls, "STALL_SECONDS", 1)
-    assert train(blocking_episode, n=1).rewards.tolist() == [1]
-    assert "make it a plain function" in caplog.text
+    async def episode(conversation, row):
+        with openai_on(conversation, openai.OpenAI) as client:
+            client.chat.completions.create(model="m", messages=[user("Hi")])
+        all_are_running.wait()
+        await conversation.generate()
+        return 1
+
+    assert train(episode, n=4, rows=[[5]]).rewards.tolist() == [1] * 8
+
+
+def test_async_episodes_and_rewards_can_share_a_semaphore(train):
+    one_at_a_time = asyncio.Semaphore()
+
+    async def episode(conversation, row):
+        async with one_at_a_time:
+            await chat(conversation, [user("Hi")])
+
+    async def reward(sample, row):
+        async with one_at_a_time:
+            return 1
+
+    assert train(episode, reward, n=4).rewards.tolist() == [1] * 4
+
+
+async def misspells_a_name(conversation, row):
+    await chat(conversation, [user("Hi")])
+    return undefined  # noqa: F821
+
+
+async def reads_a_broken_file(conversation, row):
+    await chat(conversation, [user("Hi")])
+    return json.loads("{not the reply")
+
+
+async def fails_after_the_context_is_spent(conversation, row):
+    await chat(conversation, [user("Hi")])
+    with pytest.raises(openai.BadRequestError):
+        await chat(conversation, [user("x" * 70000)])
+    raise ValueError("my own")
+
+
+async def fails_while_it_handles_that(conversation, row):
+    await chat(conversation, [user("Hi")])
+    try:
+        await chat(conversation, [user("x" * 70000)])
+    except openai.BadRequestError:
+        return undefined  # noqa: F821
+
+
+@pytest.mark.parametrize(
+    ("episode", "error"),
+    [
+        (misspells_a_name, "NameError"),
+        (reads_a_broken_file, "JSONDecodeError"),
+        (fails_after_the_context_is_spent, "ValueError"),
+        (fails_while_it_handles_that, "NameError"),
+    ],
+)
+def test_an_agent_s_own_error_is_a_failure_also_after_a_limit(train, episode, error):
+    with pytest.raises(RolloutError, match=f"the episode raised {error}"):
+        train(episode, lambda *_: 1, ignore_eos=True)
+
+
+async def parses_its_reply(conversation, row):
+    json.loads((await conversation.generate(json_schema=json.dumps(SCHEMA))).text)
+
+
+async def has_its_reply_parsed(conversation, row):
+    form = pydantic.create_model("Form", answer=(str, ...))
+    async with openai_on(conversation) as client:
+        await client.chat.completions.parse(model="m", messages=[user("Hi")], response_format=form)
+
+
+async def sends_too_much(conversation, row):
+    await chat(conversation, [user("Hi")])
+    await chat(conversation, [user("\N{GRINNING FACE}" * 10**6)])
+
+
+async def runs_out_of_turns(conversation, row):
+    import agents
+
+    agents.set_tracing_disabled(True)
+
+    @agents.function_tool
+    def look(carefully: bool) -> str:
+        return "A door."
+
+    async with openai_on(conversation) as client:
+        model = agents.OpenAIChatCompletionsModel("m", client)
+        agent = agents.Agent("a", tools=[look], model=model, reset_tool_choice=False)
+        agent.model_settings = agents.ModelSettings(tool_choice="look")
+        await agents.Runner.run(agent, "Hi", max_turns=2)
+
+
+@pytest.mark.parametrize(("reward", "expected"), [(lambda *_: -1, -1), (None, 0)])
+@pytest.mark.parametrize(
+    ("episode", "tokens"),
+    [
+        (parses_its_reply, 3),
+        (has_its_reply_parsed, 3),
+        (sends_too_much, 3),
+        (runs_out_of_turns, 80),
+    ],
+)
+def test_a_limit_is_an_outcome_to_score(train, episode, tokens, reward, expected):
+    batch = train(episode, reward, rows=[[5]], max_new_tokens=tokens, unmasked_logprobs=True)
+    assert batch.finish_reasons == ["length"] * 2 and batch.rewards.tolist() == [expected] * 2
+
+
+def test_without_a_reward_function_a_limit_never_pays(train):
+    count = itertools.count()
+
+    async def episode(conversation, row):
+        while not next(count) or conversation.ids[1:]:
+            await conversation.generate()
+        await conversation.generate()
+        return -3
+
+    batch = train(episode, rows=[[5]], max_episode_tokens=10, ignore_eos=True)
+    assert batch.rewards.tolist() == [-3, -3]
+
+
+def test_advantages_are_bounded_where_all_episodes_have_one_mean(train):
+    async def episode(conversation, row):
+        for reward in (1, 0):
+            conversation.set_reward(reward, (await chat(conversation, [user(str(reward))])).id)
+
+    batch = train(episode, n=4)
+    assert batch.advantages.tolist() == pytest.approx([0.866, -0.866] * 4, abs=1e-3)
+    assert batch.stats["equal_reward_groups"] == 0
+    batch = train(None, lambda sample, row: sample.output_ids[0], rows=[[5]], n=4)
+    rewards = batch.rewards
+    assert torch.allclose(batch.advantages, (rewards - rewards.mean()) / rewards.std(), atol=1e-3)
 
 
 def test_a_reply_that_was_cut_off_goes_on_from_its_ids(train):
@@ -383,14 +515,25 @@ def test_a_row_without_a_prompt_begins_with_what_is_appended(train):
     assert train(episode).rewards.tolist() == [1, 1]
 
 
-def test_a_plain_function_may_still_return_a_task(train):
+async def one_turn(conversation):
+    return len((await conversation.generate(ignore_eos=True)).output_ids)
+
+
+@pytest.mark.parametrize("start", [asyncio.ensure_future, asyncio.run, asyncio.create_task])
+@pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
+def test_a_plain_function_is_called_once(train, start):
+    calls = []
+
     def episode(conversation, row):
-        return asyncio.create_task(one_turn(conversation))
+        calls.append(row)
+        return start(one_turn(conversation))
 
-    async def one_turn(conversation):
-        return len((await conversation.generate(ignore_eos=True)).output_ids)
-
-    assert train(episode, rows=[{"input_ids": [5, 6]}]).rewards.tolist() == [8, 8]
+    if start is asyncio.create_task:
+        with pytest.raises(RolloutError, match="no running event loop"):
+            train(episode, rows=[[5]], n=1)
+    else:
+        assert train(episode, rows=[[5]], n=1).rewards.tolist() == [8]
+    assert len(calls) == 1
 
 
 @pytest.mark.parametrize(
@@ -404,6 +547,6 @@ def test_a_plain_function_may_still_return_a_task(train):
 )
 def test_reasoning_may_be_left_out_but_not_changed(sent, continues):
     history, reply = History(), {"role": "assistant", "content": "A", "reasoning_content": "Hm."}
-    history.record(history.match(Chat([user("Q")])), turn := Turn("1", reply, None, None))
+    history.record(history.match(Chat([user("Q")])), turn := object(), reply)
     match = history.match(Chat([user("Q"), {"role": "assistant"} | sent, user("R")]))
-    assert (match.earlier, len(match.new)) == ((turn, 1) if continues else (None, 3))
+    assert (match.parent, len(match.new)) == ((turn, 1) if continues else (None, 3))

@@ -215,7 +215,7 @@ def test_after_an_error_the_stream_goes_on_and_has_lost_nothing(client, sync):
 
 
 def test_an_unusable_row_is_raised_once_and_the_stream_goes_on(client, sync):
-    rows = [[5] * 70000, [6], [8]]
+    rows = iter([[5] * 70000, [6], [8]])
     with RolloutStream(client, rows, parity, **ONE) as stream:
         with pytest.raises(ValueError, match=r'row 0: its 70000 tokens.*on_error="drop"'):
             stream.next_batch(groups=2)

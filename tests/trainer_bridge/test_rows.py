@@ -158,3 +158,31 @@ def test_a_position_notices_other_prompts(client):
 def test_what_holds_no_rows_is_refused_at_once(client, prompts):
     with pytest.raises(ValueError, match=r"prompts|absent.jsonl"):
         RolloutStream(client, prompts, parity)
+
+
+LONG = {"prompt": "x" * 70000}
+
+
+@pytest.mark.parametrize("kind", ["list", "file"])
+def test_an_overlong_row_is_found_before_the_first_batch(client, tmp_path, kind):
+    rows = [{"prompt": "Hi"}] * 12_000 + [LONG]
+    (path := tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    with pytest.raises(ValueError, match=r"row 12000: .*max_prompt_tokens"):
+        take(client, rows if kind == "list" else path, 1, shuffle=False)
+
+
+@pytest.mark.parametrize("container", [list, iter])
+def test_long_rows_are_left_out_and_counted(client, container):
+    rows = [{"prompt": "Hi"}, LONG, {"prompt": "x" * 20}, {"prompt": "Ho"}]
+    options = SHORT | {"max_prompt_tokens": 20, "shuffle": False}
+    with RolloutStream(client, container(rows), parity, **options) as stream:
+        for batch in (stream.next_batch(2), stream.evaluate(rows)):
+            assert [group.index for group in batch.groups] == [0, 3]
+            assert batch.stats["prompts_too_long"] == 2
+    with pytest.raises(ValueError, match="all 2 prompts"):
+        take(client, rows[1:3], 1, max_prompt_tokens=20)
+
+
+def test_a_misspelt_option_gets_the_nearest_name(client):
+    with pytest.raises(ValueError, match="did you mean 'max_staleness'"):
+        RolloutStream(client, ROWS, parity, max_stalenes=1)

@@ -244,3 +244,35 @@ def test_an_episode_that_the_servers_starved_is_not_scored(server, client, sync)
 def test_bad_rows_are_named_at_once(client):
     with pytest.raises(ValueError, match=r"row 10: .* is empty"):
         RolloutStream(client, [*ROWS, {"prompt": ""}], parity)
+
+
+def test_by_default_a_reply_may_run_to_the_end_of_the_context(a):
+    with (
+        Server(a.path, "--context-length", "300") as server,
+        RolloutClient(server.url) as client,
+        RolloutStream(client, [[5]], parity, n=1, ignore_eos=True) as stream,
+    ):
+        assert stream.next_batch(groups=1).loss_mask.sum() == 299
+
+
+def test_a_log_never_destroys_what_it_holds(client, sync, tmp_path):
+    def held():
+        files = [path for path in tmp_path.rglob("*.jsonl")]
+        return sorted(line for path in files for line in path.read_bytes().splitlines())
+
+    with RolloutStream(client, ROWS, parity, **SHORT) as stream, RunLog(tmp_path) as log:
+        for step in range(2):
+            log.step(step, batch := stream.next_batch(groups=1))
+        scored = stream.evaluate(ROWS)
+        assert log.evaluation(1, scored)["eval/reward"] == scored.stats["reward"]
+        before = held()
+        with pytest.raises(ValueError, match=r"step 0 already.*log.evaluation"):
+            log.step(0, scored)
+        with pytest.raises(ValueError, match="own 'reward'"):
+            log.step(2, batch, reward=9)
+    assert len((tmp_path / "evaluations/eval/000001.jsonl").read_text().splitlines()) == len(ROWS)
+    for resume_at, lines in ((1, 1), (0, 0)):
+        RunLog(tmp_path, resume_at=resume_at)
+        assert held() == before
+        assert len((tmp_path / "metrics.jsonl").read_text().splitlines()) == lines
+    assert (tmp_path / "dropped/2/samples/000000.jsonl").exists()

@@ -14,7 +14,7 @@ from rollout.data.scoring import RunningMeans
 from rollout.errors import InvalidInput
 from trainer_bridge import ranks
 from trainer_bridge.stream.gap import Rescored
-from trainer_bridge.stream.group import Group
+from trainer_bridge.stream.group import Group, group_advantages
 from trainer_bridge.stream.parts import as_many, within_budget
 
 
@@ -63,6 +63,7 @@ class Batch:
     # Every rank's groups, by which each counts the others' parts without asking. A part has none.
     _shares: list[list[Group]] = field(default_factory=list, repr=False)
     episode_ids: Tensor = field(default_factory=torch.Tensor)  # [rows], alike for an episode's rows
+    advantages: Tensor = field(default_factory=torch.Tensor)  # [rows]; see `group_advantages`
     # By row, what `compare` was last given and the row's gap. It is shared with the parts.
     _compared: dict[int, tuple[Tensor, float | None]] = field(default_factory=dict, repr=False)
 
@@ -210,6 +211,7 @@ def build_batch(
         _rescored=_as_row(rescored, own, input_ids.shape) if rescored else None,
         _origin=origin,
         _shares=shares,
+        advantages=torch.tensor([each for group in own for each in group_advantages(group)]),
         episode_ids=torch.tensor(
             [group.id * len(group.episode_rewards) + k for group in own for k in group.episodes]
         ),
@@ -245,7 +247,7 @@ def _describe(groups: list[Group], version: int) -> dict[str, float]:
     return {
         "reward": mean(rewards),
         "reward_std": statistics.pstdev(rewards),
-        "equal_reward_groups": mean(len(set(group.episode_rewards)) == 1 for group in groups),
+        "equal_reward_groups": mean(len(set(group.rewards)) == 1 for group in groups),
         "tokens": sum(lengths),
         "length_mean": mean(lengths),
         "length_max": max(lengths),

@@ -1,5 +1,7 @@
 """A prompt's scored samples."""
 
+import math
+from collections import Counter
 from dataclasses import dataclass, field
 
 from rollout.data.prompts import Row
@@ -32,6 +34,24 @@ class Group:
     def versions(self) -> set[int]:
         labels = {label for sample in self.samples for label in sample.versions}
         return {as_version(label) for label in labels if label is not None}
+
+
+def group_advantages(group: Group) -> list[float]:
+    """GRPO's advantage of each row: its reward less the group's mean, over the group's spread.
+
+    Mean and spread are those of the rows' own rewards, so the result is bounded even where all
+    episodes have the same mean. An episode's rows share one vote.
+    """
+    if len(set(group.rewards)) == 1:
+        return [0.0] * len(group.rewards)
+    rows = Counter(group.episodes)
+    weighted = [
+        (1 / rows[k], reward) for k, reward in zip(group.episodes, group.rewards, strict=True)
+    ]
+    mean = sum(weight * reward for weight, reward in weighted) / len(rows)
+    squares = sum(weight * (reward - mean) ** 2 for weight, reward in weighted)
+    spread = math.sqrt(squares / max(len(rows) - 1, 1))
+    return [(reward - mean) / (spread + 1e-4) for reward in group.rewards]
 
 
 def as_version(label: str) -> int:

@@ -7,7 +7,6 @@ AReaL's bound, in a form that also holds when pushes are skipped.
 
 import asyncio
 import contextlib
-import inspect
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Coroutine
@@ -17,19 +16,22 @@ from typing import Any
 from rollout.client.fleet import Fleet
 from rollout.data.failures import Failures, GroupFailed, UnusableRow
 from rollout.errors import InvalidInput, RolloutError
-from rollout.runtime.tasks import contained
+from trainer_bridge.stream.episodes import RowTooLong
 from trainer_bridge.stream.group import Group, as_version
 from trainer_bridge.stream.pending import PendingGroups
 from trainer_bridge.stream.position import Position
 from trainer_bridge.stream.rows import OutOfRows
+
+MOST_TOO_LONG_IN_A_ROW = 10_000
 
 
 @dataclass
 class ProducerRules:
     max_staleness: int
     drop_stale: bool
-    keep: Callable[[Group], bool | Awaitable[bool]] | None
+    keep: Callable[[Group], Awaitable[bool]] | None
     max_filtered: int
+    limits_prompts: bool
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,7 @@ class Producer:
         self._rules = rules
         self.pending = PendingGroups()
         self._version = self._size = self._taken_since_push = 0
-        self._filtered_in_a_row = 0
+        self._filtered_in_a_row = self._too_long_in_a_row = 0
         self._out_of_rows: OutOfRows | None = None
         self._is_awaited = self._is_closed = False
         self._error: Exception | None = None  # it stops admission, until `take` has raised it
@@ -115,6 +117,8 @@ class Producer:
         try:
             try:
                 await self._finish(await self._make(number))
+            except RowTooLong:
+                self._leave_out(number)
             except GroupFailed as error:
                 if task.cancelling():
                     raise
@@ -141,8 +145,8 @@ class Producer:
 
     async def _finish(self, group: Group) -> None:
         self._count(group)
-        is_kept = self._rules.keep(group) if self._rules.keep else True
-        if not (await contained(is_kept) if inspect.isawaitable(is_kept) else is_kept):
+        self._too_long_in_a_row = 0
+        if self._rules.keep and not await self._rules.keep(group):
             return self._filter(group.id)
         self._filtered_in_a_row = 0
         if (
@@ -158,6 +162,16 @@ class Producer:
         self._counts["tokens"] += sum(
             len(s.versions) - s.versions.count(None) for s in group.samples
         )
+
+    def _leave_out(self, number: int) -> None:
+        self._counts["prompts_too_long"] += 1
+        self._too_long_in_a_row += 1
+        if self._too_long_in_a_row >= MOST_TOO_LONG_IN_A_ROW:
+            self._too_long_in_a_row = 0
+            raise InvalidInput(
+                f"{MOST_TOO_LONG_IN_A_ROW} prompts in a row are above max_prompt_tokens"
+            )
+        self.pending.remove(number)
 
     def _filter(self, number: int) -> None:
         self._counts["groups_filtered"] += 1
@@ -222,6 +236,9 @@ class Producer:
         self._counted_from = time.monotonic()
         lost = {key: counts[key] for key in ("groups_filtered", "groups_dropped", "groups_redone")}
         lost |= {"groups_failed": counts["groups_failed"]} if self._failures.drops else {}
+        lost |= (
+            {"prompts_too_long": counts["prompts_too_long"]} if self._rules.limits_prompts else {}
+        )
         # With a filter, a batch's own groups would hide a collapse of the rewards.
         unfiltered = counts["groups"] and self._rules.keep
         equal = {"equal_reward_groups": counts["equal"] / counts["groups"]} if unfiltered else {}

@@ -60,10 +60,11 @@ def check_digests(saved: Mapping[str, str], now: Mapping[str, str]) -> None:
 class IndexedRows:
     """Anything with a length and rows by number, epoch after epoch."""
 
-    def __init__(self, rows: Any, prompt_key: str | None, seed: int | None) -> None:
+    def __init__(self, rows: Any, prompt_key: str | None, seed: int | None, is_file: bool) -> None:
         """Without a `seed`, they are not shuffled."""
         self.count: int = len(rows)
         self._rows = getattr(rows, "iloc", rows)  # a DataFrame's own index takes columns
+        self.is_cheap_to_read = is_file or isinstance(rows, list | tuple)
         self._is_from_arrow = hasattr(rows, "features")
         self._prompt_key = prompt_key
         self._turn = asyncio.Lock()
@@ -111,6 +112,9 @@ class IndexedRows:
     def _read(self, index: int) -> Entry:
         with self._reading:
             return self.entry(index)
+
+    def read_many(self, indices: range) -> list[DrawnRow]:
+        return [DrawnRow(0, index, self._read(index)) for index in indices]
 
     async def draw(self, number: int) -> DrawnRow:
         """A data set may wait for a disk or a network, so it is read on a thread."""
@@ -217,7 +221,7 @@ Rows = IndexedRows | IteratedRows
 
 
 def rows_of(prompts: Any, prompt_key: str | None, encoding: str | None, seed: int | None) -> Rows:
-    if isinstance(prompts, str | os.PathLike):
+    if is_file := isinstance(prompts, str | os.PathLike):
         prompts = index_file(os.fspath(prompts), prompt_key, encoding)
     elif encoding:
         raise InvalidInput("encoding applies only to the path of a prompt file")
@@ -228,7 +232,7 @@ def rows_of(prompts: Any, prompt_key: str | None, encoding: str | None, seed: in
     if hasattr(prompts, "__len__") and hasattr(prompts, "__getitem__") and not is_streamed:
         if not len(prompts):
             raise InvalidInput("prompts must have at least one row")
-        return IndexedRows(prompts, prompt_key, seed)
+        return IndexedRows(prompts, prompt_key, seed, is_file)
     if isinstance(prompts, set | frozenset) or not isinstance(prompts, Iterable):
         raise InvalidInput(
             "prompts must be a list, a data set, an iterable with an order, or a file's path, "

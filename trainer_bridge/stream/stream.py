@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import inspect
 import logging
 import os
 import time
@@ -16,17 +17,20 @@ from rollout.client.server import LONG_WAIT_SECONDS
 from rollout.data.failures import Failures, GroupFailed, OnError
 from rollout.data.rewards import Rewards
 from rollout.data.scoring import Scorer
-from rollout.errors import InvalidInput, RolloutError, name_some
+from rollout.errors import InvalidInput, RolloutError, name_some, refuse_unknown
 from rollout.protocol.sampling import SamplingParams, checked_params, derive_seed
 from rollout.protocol.validation import convert
 from rollout.runtime.tasks import gather_or_cancel
 from trainer_bridge import ranks
+from trainer_bridge.episodes.player import Episode
+from trainer_bridge.episodes.user_loop import UserLoop
 from trainer_bridge.stream.batch import Batch, Origin, build_batch, groups_for_rank
-from trainer_bridge.stream.episodes import Episode, EpisodeRules, Episodes
+from trainer_bridge.stream.episodes import EpisodeRules, Episodes, RowTooLong
 from trainer_bridge.stream.gap import Rescored, rescore_one
 from trainer_bridge.stream.group import Group, as_version
 from trainer_bridge.stream.position import Position
 from trainer_bridge.stream.producer import Producer, ProducerRules, TakenGroups
+from trainer_bridge.stream.row_check import RowCheck
 from trainer_bridge.stream.rows import IndexedRows, Rows, rows_of
 
 log = logging.getLogger(__name__)
@@ -44,7 +48,7 @@ Result = TypeVar("Result")
 
 
 def _check_rows(rows: Rows, episodes: Episodes) -> None:
-    """Those of a list, so that a mistake shows at once. Others are checked as they are read."""
+    """Validate a list's first rows now. `RowCheck` does the rest, once a server can tokenise."""
     problems = []
     for index, row in enumerate(rows.listed() if isinstance(rows, IndexedRows) else ()):
         try:
@@ -97,11 +101,15 @@ class RolloutStream:
         check_gap: bool = True,
         encoding: str | None = None,
         episode_host: str | None = None,
+        max_prompt_tokens: int | None = None,
+        answer_key: str | None = None,
         **sampling: Any,
     ) -> None:
         """`prompts` is a list, a data set, an iterable or a file's path. `sampling` are fields of
         `SamplingParams`. docs/training.md describes the rest.
         """
+        own = inspect.signature(RolloutStream).parameters
+        refuse_unknown(sampling, [*SamplingParams.__struct_fields__, *own.keys() - {"sampling"}])
         if reward is None and reward_weights:
             raise InvalidInput("reward_weights needs a dict of rewards")
         if reward is None and episode is None:
@@ -112,6 +120,7 @@ class RolloutStream:
             ("max_episode_tokens", max_episode_tokens),
             ("episode_timeout", episode_timeout),
             ("max_episodes", max_episodes),
+            ("max_prompt_tokens", max_prompt_tokens),
         ):
             if limit is not None and not limit > 0:
                 raise InvalidInput(f"{name} must be positive, or None")
@@ -123,12 +132,12 @@ class RolloutStream:
         self._is_unmasked = unmasked_logprobs
         self._seed = seed
         self._batch_timeout = batch_timeout
-        self._params = _sampling(None, sampling | {"n": n})
+        self._params = _sampling(SamplingParams(max_new_tokens=None), sampling | {"n": n})
         self._failures = failures = Failures(on_error, error_retries, max_error_share)
         self._scorer = None
         if reward is not None:
             self._scorer = Scorer(
-                reward, reward_timeout, reward_processes, reward_weights, failures
+                reward, reward_timeout, reward_processes, reward_weights, failures, answer_key
             )
         episode_rules = EpisodeRules(
             episode,
@@ -139,13 +148,26 @@ class RolloutStream:
             convert(chat_template_kwargs or {}, dict[str, Any], "chat_template_kwargs"),
             unmasked_logprobs,
             episode_host,
+            max_prompt_tokens,
         )
-        self._episodes = Episodes(self._connection.client, self._scorer, failures, episode_rules)
+        self._user_loop = UserLoop()
+        self._episodes = Episodes(
+            self._connection.client, self._scorer, failures, episode_rules, self._user_loop
+        )
         if not failures.drops:
             _check_rows(self._rows, self._episodes)
         order = Position(self._rows, seed, shuffle, position)
         self._position = order.save([])
-        rules = ProducerRules(max_staleness, drop_stale, keep, max_filtered)
+        self._keep = keep
+        self._limits_prompts = max_prompt_tokens is not None
+        self._row_check: RowCheck | None = None
+        rules = ProducerRules(
+            max_staleness,
+            drop_stale,
+            self._is_kept if keep else None,
+            max_filtered,
+            self._limits_prompts,
+        )
         self._producer = Producer(self._fleet, order, self._make, failures, rules)
         self._is_started = False
 
@@ -153,6 +175,21 @@ class RolloutStream:
         row = await self._failures.retrying(lambda: self._rows.draw(number))
         seed = derive_seed(self._seed, row.epoch, row.index)
         return await self._episodes.group(number, row, self._params, seed)
+
+    async def _is_kept(self, group: Group) -> bool:
+        async def ask() -> bool:
+            assert self._keep is not None
+            return await verdict if inspect.isawaitable(verdict := self._keep(group)) else verdict
+
+        return await self._user_loop.run(ask())
+
+    async def _rows_pass(self) -> bool:
+        """Whether the check of the rows has come far enough for sampling to start."""
+        rows = self._rows
+        if self._failures.drops or not (isinstance(rows, IndexedRows) and rows.is_cheap_to_read):
+            return True
+        self._row_check = self._row_check or RowCheck(rows, self._episodes)
+        return await self._row_check.passes(ROUND_SECONDS)
 
     async def _start(self) -> None:
         if not self._is_started:
@@ -172,6 +209,8 @@ class RolloutStream:
         return build_batch(own, taken.groups, taken.version, taken.counts, rescored, origin)
 
     async def _take(self, groups: int) -> tuple[TakenGroups, Rescored | None, Origin] | None:
+        if not await self._rows_pass():
+            return None
         try:
             taken = await self._producer.take(groups, ROUND_SECONDS)
         except Exception:
@@ -229,44 +268,49 @@ class RolloutStream:
             else None
         )
 
-        async def poll() -> tuple[list[Group], int] | None:
+        async def poll() -> tuple[list[Group], int, dict[str, int]] | None:
             assert work is not None
             await asyncio.to_thread(wait, [work], ROUND_SECONDS)
             return work.result() if work.done() else None
 
         try:
-            groups, version = self._wait(poll, lambda: min(unfinished, default=None))
+            groups, version, lost = self._wait(poll, lambda: min(unfinished, default=None))
         finally:
             if work:
                 work.cancel()
-        failed = {"groups_failed": rows.count - len(groups)} if self._failures.drops else {}
         origin = ranks.on_rank_zero(lambda: self._origin(params))
-        return build_batch(groups, groups, version, failed, None, origin)
+        return build_batch(groups, groups, version, lost, None, origin)
 
     async def _held_out(
         self, rows: IndexedRows, params: SamplingParams, unfinished: set[int]
-    ) -> tuple[list[Group], int]:
+    ) -> tuple[list[Group], int, dict[str, int]]:
+        lost = {"groups_failed": 0} if self._failures.drops else {}
+        lost |= {"prompts_too_long": 0} if self._limits_prompts else {}
+
         async def group_of(row: int) -> Group | None:
             seed = derive_seed(self._seed, _HELD_OUT, row)
             self._failures.note_start()
             try:
                 drawn = await self._failures.retrying(lambda: rows.draw(row))
                 return await self._episodes.group(row, drawn, params, seed)
+            except RowTooLong:
+                lost["prompts_too_long"] += 1
             except GroupFailed as error:
                 self._failures.drop(error)
-                return None
+                lost["groups_failed"] += 1
             finally:
                 unfinished.remove(row)
+            return None
 
         groups = list(filter(None, await gather_or_cancel(map(group_of, range(rows.count)))))
         if not groups:
-            raise InvalidInput("every prompt to evaluate has failed: see the log")
+            raise InvalidInput(f"no prompt to evaluate is left: {lost}")
         await self._fleet.follow()
         assert self._fleet.expected is not None
         version = as_version(self._fleet.expected.version)
         if any(group.versions - {version} for group in groups):
             raise RolloutError("the weights changed during the evaluation")
-        return groups, version
+        return groups, version, lost
 
     def _wait(
         self,
@@ -306,10 +350,16 @@ class RolloutStream:
             if needs_push and self._connection.push_again:
                 self._connection.push_again()
 
+    async def _stop(self) -> None:
+        if self._row_check:
+            self._row_check.cancel()
+        await self._producer.stop()
+        await self._episodes.close()
+
     def close(self) -> None:
         if not self._loop.is_closed:
-            self._loop.run(self._producer.stop())
-            self._loop.run(self._episodes.close())
+            self._loop.run(self._stop())
+        self._user_loop.close()
         if self._scorer:
             self._scorer.close()
 

@@ -13,6 +13,7 @@ from rollout.dialects.openai.prompt import ChatPrompt
 from rollout.dialects.wire import Json
 from rollout.errors import InvalidInput
 from rollout.frontend.frontend import Frontend
+from rollout.protocol.generation import LastReply, PromptTooLong
 from rollout.protocol.validation import convert
 from rollout.server.http import Ready, endpoint_of, read_body
 from rollout.server.schemas import takes
@@ -23,7 +24,7 @@ router = APIRouter(tags=["generation"])
 
 class TokenizeItem(ChatPrompt, kw_only=True):
     prompt: str | list[str] | None = None
-    after_reply: bool = False
+    after_reply: bool | LastReply = False
     add_special_tokens: bool = True
     verbatim: bool = False
 
@@ -46,16 +47,18 @@ def _tokenizer(frontend: Frontend) -> Tokenizer:
     return frontend.model.tokenizer
 
 
-def _encode(tokenizer: Tokenizer, item: TokenizeItem) -> list[Any]:
+def _encode(frontend: Frontend, item: TokenizeItem) -> list[Any]:
     """Ids, or for a list of texts a list of those."""
+    tokenizer, reply = _tokenizer(frontend), item.after_reply
     if (item.messages is None) == (item.prompt is None):
         raise InvalidInput("give exactly one of prompt and messages")
+    if item.prompt is None and isinstance(reply, LastReply):
+        frontend.builder.check_ids("after_reply.ids", reply.ids)
+        return tokenizer.encode_after(reply, item.to_chat(), frontend.model.spec.eos_token_id)
     if item.prompt is None:
-        return tokenizer.encode(
-            replace(item.to_chat(), is_verbatim=item.verbatim), item.after_reply
-        )
+        return tokenizer.encode(replace(item.to_chat(), is_verbatim=item.verbatim), bool(reply))
     each = [
-        tokenizer.encode(text, item.after_reply, None, item.add_special_tokens)
+        tokenizer.encode(text, bool(reply), None, item.add_special_tokens)
         for text in one_or_many(item.prompt)
     ]
     return each if isinstance(item.prompt, list) else each[0]
@@ -65,11 +68,11 @@ async def count_tokens(frontend: Frontend, prompt: ChatPrompt) -> int:
     return len(await asyncio.to_thread(_tokenizer(frontend).encode, prompt.to_chat()))
 
 
-def _result(tokenizer: Tokenizer, item: TokenizeItem) -> dict[str, Any]:
+def _result(frontend: Frontend, item: TokenizeItem) -> dict[str, Any]:
     try:
-        return {"tokens": _encode(tokenizer, item)}
+        return {"tokens": _encode(frontend, item)}
     except InvalidInput as error:
-        return {"error": str(error)}
+        return {"error": str(error), "too_long": isinstance(error, PromptTooLong)}
 
 
 @router.post("/tokenize", openapi_extra=takes(TokenizeBody))
@@ -85,18 +88,16 @@ async def tokenize(request: Request, frontend: Ready) -> Response:
         return Json({"tokens": whole, "count": len(whole), "max_model_len": frontend.builder.limit})
     if body.input_ids is not None and body.messages is None and body.prompt is None:
         raise InvalidInput("input_ids need image_data: they are tokens already")
-    tokenizer = _tokenizer(frontend)
+    _tokenizer(frontend)
     if (batch := body.batch) is None:
         endpoint_of(frontend).check_limit("prompt", len(one_or_many(body.prompt)), "max_batch_size")
-        ids = await asyncio.to_thread(_encode, tokenizer, body)
+        ids = await asyncio.to_thread(_encode, frontend, body)
         count: Any = list(map(len, ids)) if isinstance(body.prompt, list) else len(ids)
         return Json({"tokens": ids, "count": count, "max_model_len": frontend.builder.limit})
     if body != TokenizeBody(batch=batch):
         raise InvalidInput("batch: the other fields belong in each of its entries")
     endpoint_of(frontend).check_limit("batch", len(batch), "max_batch_size")
-    return await asyncio.to_thread(
-        lambda: Json({"results": [_result(tokenizer, x) for x in batch]})
-    )
+    return await asyncio.to_thread(lambda: Json({"results": [_result(frontend, x) for x in batch]}))
 
 
 @router.post("/detokenize", openapi_extra=takes(DetokenizeBody))

@@ -19,8 +19,7 @@ from rollout.dialects.chat.completions import ChatCompletions
 from rollout.dialects.chat.dialect import Dialect, Fields
 from rollout.dialects.chat.responses import Responses
 from rollout.errors import InvalidInput, RolloutError
-from trainer_bridge.agents.recorder import Recorder
-from trainer_bridge.agents.stalls import warn_of_stalls
+from trainer_bridge.episodes.address import Address
 
 _COUNT, _MODELS = "v1/messages/count_tokens", "v1/models"
 _DIALECTS: dict[str, type[Dialect]] = {
@@ -40,12 +39,12 @@ _ENDED = "no episode has this address: it may have ended"
 
 @dataclass
 class _OpenAddress:
-    recorder: Recorder
+    address: Address
     calls: set[asyncio.Task[Response]] = field(default_factory=set)
 
 
-async def _reply(request: Request, route: str, recorder: Recorder) -> Response:
-    info = await recorder.info()
+async def _reply(request: Request, route: str, address: Address) -> Response:
+    info = await address.info()
     if (request.method, route) == ("GET", _MODELS):
         model = {"id": info["served_model_name"], "object": "model", "created": 0}
         return wire.Json({"object": "list", "data": [model | {"owned_by": "rollout"}]})
@@ -53,11 +52,11 @@ async def _reply(request: Request, route: str, recorder: Recorder) -> Response:
         raise _NoSuchAddress(f"an episode's address takes POST to {', '.join(_DIALECTS)}")
     fields: Fields = await wire.fields_of(request, info["max_body_bytes"])
     kind = _DIALECTS[route]
-    dialect = Responses(fields, recorder.responses) if kind is Responses else kind(fields)
+    dialect = Responses(fields, address.responses) if kind is Responses else kind(fields)
     if route == _COUNT:
-        return wire.Json({"input_tokens": await recorder.count_tokens(dialect.chat_fields())})
+        return wire.Json({"input_tokens": await address.count_tokens(dialect.chat_fields())})
     # A reply that nobody waits for any more is ended, and never recorded.
-    answer = await wire.while_connected(request.receive, recorder.answer(dialect))
+    answer = await wire.while_connected(request.receive, address.answer(dialect))
     events = list(dialect.events(*answer))
     if not fields.get("stream"):
         return wire.Json(dialect.whole())
@@ -76,9 +75,6 @@ class Gateway:
         self._addresses: dict[str, _OpenAddress] = {}
         self._opening = threading.Lock()  # blocking episodes ask from their own threads
         self._listener: socket.socket | None = None
-        self._closed = threading.Event()
-        watched = self._loop, threading.get_ident(), self._closed
-        self._watcher = threading.Thread(target=warn_of_stalls, args=watched, daemon=True)
         with contextlib.suppress(ValueError):
             host = "" if ipaddress.ip_address(self._host).is_unspecified else host
         if host == "":
@@ -93,14 +89,13 @@ class Gateway:
                 self._server = wire.HttpServer(self._handle)
                 serving = self._server.serve([self._listener])
                 self._serving = asyncio.run_coroutine_threadsafe(serving, self._loop)
-                self._watcher.start()
         host = f"[{self._host}]" if ":" in self._host else self._host
         return f"http://{host}:{self._listener.getsockname()[1]}/{secret}"
 
     @contextlib.contextmanager
-    def opened_for(self, recorder: Recorder) -> Iterator[str]:
-        """Gives the secret."""
-        self._addresses[secret := secrets.token_urlsafe(24)] = _OpenAddress(recorder)
+    def opened_for(self, address: Address) -> Iterator[str]:
+        """Open an address for the block, and yield its secret."""
+        self._addresses[secret := secrets.token_urlsafe(24)] = _OpenAddress(address)
         try:
             yield secret
         finally:
@@ -108,11 +103,11 @@ class Gateway:
                 call.cancel()
 
     async def _respond(self, request: Request, secret: str, route: str) -> Response:
-        if (address := self._addresses.get(secret)) is None:
+        if (opened := self._addresses.get(secret)) is None:
             raise _NoSuchAddress(_ENDED)
-        address.calls.add(call := asyncio.create_task(_reply(request, route, address.recorder)))
+        opened.calls.add(call := asyncio.create_task(_reply(request, route, opened.address)))
         await asyncio.wait([call])
-        address.calls.remove(call)
+        opened.calls.remove(call)
         if call.cancelled():
             raise _NoSuchAddress(_ENDED)
         try:
@@ -131,7 +126,6 @@ class Gateway:
         await response(scope, receive, send)
 
     async def close(self) -> None:
-        self._closed.set()
         if self._listener and not self._serving.done():
             self._server.should_exit = True
             await asyncio.wrap_future(self._serving)

@@ -1,7 +1,6 @@
-"""Answer one episode's calls from its recorded ids, and record the replies."""
+"""An episode's own address: it answers an agent's calls from the trace, and adds the replies."""
 
 import asyncio
-import contextlib
 import logging
 import zlib
 from array import array
@@ -20,12 +19,12 @@ from rollout.dialects.chat.responses import Responses
 from rollout.dialects.openai.chat import ChatBody, requested_sampling
 from rollout.dialects.openai.prompt import ChatPrompt
 from rollout.errors import InvalidInput, RolloutError, name_some
-from rollout.protocol.generation import Chat
+from rollout.protocol.generation import Chat, LastReply, PromptTooLong
 from rollout.protocol.sampling import SamplingParams, as_list, checked_params, derive_seed
 from rollout.protocol.validation import ContextFull, convert, refuse_fields
-from trainer_bridge.agents.clock import EpisodeClock, once_a_server_is_current
-from trainer_bridge.agents.conversation import overlap
-from trainer_bridge.agents.history import History, Match, Turn, text_of
+from trainer_bridge.episodes.clock import EpisodeClock, once_a_server_is_current
+from trainer_bridge.episodes.history import History, Match, text_of
+from trainer_bridge.episodes.trace import Trace, Turn
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +51,7 @@ class AgentRules:
 
 
 def _chat_of(prompt: ChatPrompt, variables: dict[str, Any]) -> Chat:
-    """With all tools, whatever the `tool_choice`, since a row's beginning cannot change later."""
+    """List all tools, whatever the `tool_choice`, since a row's beginning cannot change later."""
     chat = prompt.to_chat()
     messages = as_messages(chat.messages, "messages")
     for message in messages:
@@ -60,11 +59,16 @@ def _chat_of(prompt: ChatPrompt, variables: dict[str, Any]) -> Chat:
     return Chat(messages, prompt.tools, variables | chat.variables, ending=chat.ending)
 
 
-class Recorder:
+class Address:
     def __init__(
-        self, rules: AgentRules, params: SamplingParams, clock: EpisodeClock, group: Hashable
+        self,
+        rules: AgentRules,
+        params: SamplingParams,
+        trace: Trace,
+        clock: EpisodeClock,
+        group: Hashable,
     ) -> None:
-        self.history = History()
+        self.turns: dict[str, Turn] = {}  # by the id of the reply
         self.responses: dict[str, Messages] = {}  # for `previous_response_id`
         self.spent: ContextFull | None = None
         self.failure: RolloutError | None = None  # of the servers, and so no fault of the policy's
@@ -73,7 +77,8 @@ class Recorder:
         self._params = params
         self._clock = clock
         self._group = group
-        self._used = 0  # of `max_tokens`
+        self._trace = trace
+        self._history = History()
         self._asked = Counter[int]()  # by a prompt's hash
         self._late_calls = 0
 
@@ -100,37 +105,36 @@ class Recorder:
             self._rules.overruled.update(new)
         return checked_params(ours, changes)
 
-    async def _tokenize(self, chat: Chat, after_reply: bool = False) -> list[int]:
-        return await self._clock.waiting_for(lambda: self._sampler.tokenize(chat, after_reply))
-
-    async def _prompt(self, chat: Chat, match: Match) -> tuple[Turn | None, list[int], list[int]]:
-        """The turn that the chat continues, the recorded ids, and those of the new messages."""
-        if earlier := match.earlier:
-            if not match.new:
-                return earlier, earlier.ids(), []
-            with contextlib.suppress(InvalidInput):  # some templates cannot render a part alone
-                new = await self._tokenize(replace(chat, messages=match.new), after_reply=True)
-                # They begin with the template's end of a turn, which may have been sampled.
-                reply, ends = earlier.reply, (await self.info())["eos_token_ids"]
-                is_eos = reply.output_ids[-1] in ends
-                was_cut = not is_eos and reply.finish_reason != "stop"
-                written = 0 if was_cut else overlap(reply.output_ids, new)
-                return earlier, earlier.ids(), new[written or (is_eos and new[0] in ends) :]
-        return None, [], await self._tokenize(chat)
+    async def _new_ids(self, chat: Chat, match: Match) -> list[int]:
+        """The tokens that a call adds to the turn that it continues, or its whole prompt."""
+        if match.parent and not match.new:
+            return []
+        reply: LastReply | bool = False
+        if match.parent:
+            chat, reply = (
+                replace(chat, messages=match.new),
+                match.parent.as_last_reply(match.called_tools()),
+            )
+        return await self._clock.waiting_for(lambda: self._sampler.tokenize(chat, reply))
 
     async def info(self) -> dict[str, Any]:
         return await self._sampler.fleet.model_info()
 
     async def count_tokens(self, fields: Fields) -> int:
         chat = _chat_of(convert(fields, ChatPrompt), self._rules.variables)
-        _, recorded, new = await self._prompt(chat, self.history.match(chat))
-        return len(recorded) + len(new)
+        match = self._history.match(chat)
+        return len(match.parent.ids() if match.parent else []) + len(
+            await self._new_ids(chat, match)
+        )
 
     def _room(self, length: int, added: int) -> int:
-        """For a reply to a prompt of that length, of which the `added` tokens count as spent."""
+        """The longest reply that fits. The prompt's last `added` tokens count as spent."""
         rules = self._rules
         most, cause = rules.token_limit, "the context"
-        if rules.max_tokens and (allowed := length + rules.max_tokens - self._used - added) < most:
+        if (
+            rules.max_tokens
+            and (allowed := length + rules.max_tokens - self._trace.spent_tokens - added) < most
+        ):
             most, cause = max(allowed, 0), "max_episode_tokens"
         if length >= most:
             self.spent = ContextFull(length, max(most - 1, 0), cause)
@@ -138,7 +142,7 @@ class Recorder:
         return most - length
 
     def _seed_for(self, ids: list[int]) -> int:
-        """From the prompt, so that it does not matter which of some parallel calls comes first."""
+        """Derive the seed from the prompt, so that the order of parallel calls is no matter."""
         digest = zlib.crc32(array("i", ids))
         self._asked[digest] += 1
         return derive_seed(self._params.sampling_seed or 0, digest, self._asked[digest])
@@ -152,6 +156,10 @@ class Recorder:
         try:
             with self._sampler.fleet.member_of(self._group):
                 return await self._answer(dialect)
+        except PromptTooLong:
+            limit = self._rules.token_limit
+            self.spent = ContextFull(limit + 1, limit - 1, "the context; counting stopped there")
+            raise self.spent from None
         except RolloutError as error:
             self.failure = self.failure if isinstance(error, InvalidInput) else error
             raise
@@ -165,8 +173,8 @@ class Recorder:
         reader = prepare_reading(prompt, asked, style)
         reader.separates_reasoning = body.separate_reasoning
         params, chat = self._sampling(asked), _chat_of(prompt, self._rules.variables)
-        earlier, recorded, new = await self._prompt(chat, match := self.history.match(chat))
-        ids, added = recorded + new, len(new) if earlier else 0
+        new = await self._new_ids(chat, match := self._history.match(chat))
+        ids, added = (match.parent.ids() + new, len(new)) if match.parent else (new, 0)
         most = min(self._room(len(ids), added), params.max_new_tokens or self._rules.token_limit)
         has_grammar = bool(params.json_schema or params.regex or params.ebnf)
         is_open = bool(has_grammar or style.reasoning_parser) and style.opens_reasoning(
@@ -184,13 +192,12 @@ class Recorder:
             reply = await once_a_server_is_current(
                 lambda: self._sampler.sample(ids, params, self._group, **options)
             )
-        self._used += added + len(reply.output_ids)
         delta = reader.read(reply.text or "", reply.finish_reason, is_open, has_grammar)
         message = {"role": "assistant"} | as_message(delta)
         if chat.ending == "continued":
             message["content"] = text_of(chat.messages[-1], " ") + delta.content
-        turn = Turn(dialect.id, message, earlier, replace(reply, prompt_ids=new))
-        self.history.record(match, turn)
+        self.turns[dialect.id] = turn = self._trace.add(match.parent, reply)
+        self._history.record(match, turn, message)
         if isinstance(dialect, Responses):
             self.responses[dialect.id] = [*dialect.history, message]
         if reply.finish_reason == "timeout":

@@ -1,8 +1,9 @@
 """Transactions: which buckets belong to one update, and when that update switches.
 
-A `single` transaction is one call. An `explicit` one lies between begin and end. An `implicit`
-one is the buckets that a trainer sends through SGLang's routes during a pause: nothing marks the
-last of them, so it switches when generation is continued.
+A `single` transaction is one call. An `explicit` one lies between begin and end. Nothing marks the
+last of the buckets that a trainer sends through SGLang's routes. During a pause they form an
+`implicit` transaction, which switches when generation is continued. Outside a pause they form a
+`gathering` one, which switches once it holds every tensor.
 """
 
 import asyncio
@@ -17,7 +18,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct, convert
 from msgspec.structs import replace
 
-from rollout.errors import Conflict, InvalidInput, RolloutError, name_some
+from rollout.errors import Conflict, InvalidInput, RolloutError
 from rollout.frontend.adapters import AdapterRegistry, StagedAdapters
 from rollout.frontend.replicas.engine import Replicas
 from rollout.protocol import commands, messages, weight_commands
@@ -29,6 +30,7 @@ log = logging.getLogger(__name__)
 
 Label = Annotated[str, Meta(min_length=1, max_length=256)]
 Source = Files | Broadcast | SharedBucket | Scramble
+Kind = Literal["single", "explicit", "implicit", "gathering"]
 
 
 class UpdateOptions(Struct, frozen=True, kw_only=True):
@@ -44,20 +46,18 @@ class UpdatePolicy(UpdateOptions, frozen=True, kw_only=True):
 
     frozen: Literal["recompute", "keep"] | None = None  # what `wait` does with paused requests
     interrupted_as: Literal["abort", "length"] = "abort"
-    warn_if_partial: bool = False
 
 
 @dataclass(eq=False)
 class _Transaction:
     id: int
-    kind: Literal["single", "explicit", "implicit"]
+    kind: Kind
     opened: asyncio.Future[None]
     token: str = field(default_factory=lambda: uuid.uuid4().hex)
     version: str | None = None
     model_path: str | None = None
-    policy: UpdatePolicy = field(
-        default_factory=UpdatePolicy
-    )  # for an implicit one, from its buckets
+    policy: UpdatePolicy = field(default_factory=UpdatePolicy)  # gathered from its buckets
+    is_complete: bool = False  # a gathering one has its last bucket
     groups: set[str] = field(default_factory=set)
     has_buckets: bool = False
     adapters: StagedAdapters = field(default_factory=dict)
@@ -78,6 +78,7 @@ class Bucket:
     model_path: str | None = None
     policy: UpdatePolicy = field(default_factory=UpdatePolicy)
     switched: Switched | None = None  # afterwards, unless the bucket was only staged
+    missing: list[str] = field(default_factory=list)  # what a gathering update still waits for
 
 
 class Updates:
@@ -102,6 +103,9 @@ class Updates:
         self._current: _Transaction | None = None
         self._known_groups: set[str] = set()
         self._continuing = asyncio.Lock()
+        # Why the last gathering update failed. Its later buckets must not begin a new one, which
+        # the first buckets of the next version would complete.
+        self._gathering_failure: str | None = None
 
     def describe(self) -> dict[str, str | None] | None:
         current = self._current
@@ -109,7 +113,7 @@ class Updates:
 
     @contextlib.asynccontextmanager
     async def bucket(
-        self, joins_pause: bool = False, token: str | None = None
+        self, is_sglang_bucket: bool = False, token: str | None = None
     ) -> AsyncIterator[Bucket]:
         """Stage the bucket on leaving the block, and switch if it is an update of its own.
 
@@ -118,8 +122,8 @@ class Updates:
         `begin`, that also holds for a bucket that is late, or finds a restarted server.
         """
         bucket = Bucket()
-        is_sent = False
-        transaction, refusal = self._admit(joins_pause, token)
+        is_sent = is_remainder = False
+        transaction, refusal = self._admit(is_sglang_bucket, token)
         try:
             yield bucket
             if transaction is None:
@@ -127,6 +131,8 @@ class Updates:
             await self._prepare(transaction, bucket)
             is_sent = True
             await self._engine.call(weight_commands.Stage(transaction.id, bucket.source))  # type: ignore[arg-type]
+            if transaction.kind == "gathering":
+                is_remainder = await self._note_coverage(transaction, bucket)
             self._require_open(transaction)
         except BaseException as error:
             if transaction:
@@ -140,8 +146,31 @@ class Updates:
                 self._watch_for_silence(transaction)
         if transaction.kind == "single":
             bucket.switched = await self._commit(transaction, bucket.policy)
+        elif transaction.is_complete and not transaction.buckets_in_flight:
+            policy = replace(transaction.policy, in_flight=bucket.policy.in_flight)
+            bucket.switched = await self._commit(transaction, policy)
+        elif is_remainder and not transaction.buckets_in_flight:
+            self._close(transaction)
         elif bucket.policy.frozen and bucket.policy.in_flight == "abort":  # as SGLang's routes ask
             await self._engine.call(commands.Interrupt())
+
+    async def _note_coverage(self, transaction: _Transaction, bucket: Bucket) -> bool:
+        """Note whether a gathering update is complete. Returns whether it only trails the last."""
+        found = convert(
+            await self._engine.call(weight_commands.StagedCoverage()), weight_commands.Coverage
+        )
+        # A checksum describes the result, and `partial` says that no more will come.
+        if not found.missing or bucket.policy.partial or bucket.policy.checksum is not None:
+            transaction.is_complete = True
+        elif found.is_remainder:
+            return True
+        elif self._gathering_failure:
+            raise InvalidInput(
+                f"{self._gathering_failure}. That failed the update which this bucket may belong "
+                "to. Call /abort_weight_update, and send it all again"
+            )
+        bucket.missing = found.missing
+        return False
 
     async def unblock_sender(self, group: str, source: Source | None) -> None:
         """Receive and drop a refused bucket. Unread, it would be taken for the trainer's next."""
@@ -151,17 +180,19 @@ class Updates:
             )
 
     def _admit(
-        self, joins_pause: bool, token: str | None
+        self, is_sglang_bucket: bool, token: str | None
     ) -> tuple[_Transaction | None, RolloutError | None]:
         current = self._current
         if token is not None and (current is None or current.token != token):
             return None, _not_open()
+        joinable = ("explicit", "implicit", "gathering") if is_sglang_bucket else ("explicit",)
         if current is None:
             is_paused = self._engine.status.paused_since and not self._continuing.locked()
-            current = self._open("implicit" if joins_pause and is_paused else "single")
+            kind: Kind = "implicit" if is_paused else "gathering"
+            current = self._open(kind if is_sglang_bucket else "single")
         elif current.failure:
             return None, _has_failed(current)
-        elif current.is_ending or current.kind not in ("explicit", joins_pause and "implicit"):
+        elif current.is_ending or current.kind not in joinable:
             return None, _under_way(current)
         current.buckets_in_flight += 1
         self._watch_for_silence(current)
@@ -171,14 +202,21 @@ class Updates:
         policy = bucket.policy
         if isinstance(bucket.source, Broadcast):
             transaction.groups.add(bucket.source.group)
-        for name in ("checksum", "default_lora") if transaction.kind != "single" else ():
+        is_ended_later = transaction.kind in ("explicit", "implicit")
+        for name in ("checksum", "default_lora") if is_ended_later else ():
             if getattr(policy, name) is not None:
                 raise InvalidInput(f"{name} covers the whole update: give it to /end_weight_update")
         transaction.has_buckets = True
         self._label(transaction, policy.weight_version)
         transaction.model_path = bucket.model_path or transaction.model_path
-        if transaction.policy.frozen != "recompute":  # one bucket that asks for a flush is enough
-            transaction.policy = replace(policy, in_flight="wait")
+        earlier = transaction.policy  # one bucket that asks for a flush, or is partial, is enough
+        transaction.policy = replace(
+            policy,
+            in_flight="wait",
+            frozen="recompute" if earlier.frozen == "recompute" else policy.frozen,
+            partial=earlier.partial or policy.partial,
+            checksum=policy.checksum if earlier.checksum is None else earlier.checksum,
+        )
         await asyncio.shield(transaction.opened)
         self._require_open(transaction)
 
@@ -237,6 +275,7 @@ class Updates:
         if (current := self._current) and current.is_ending:
             raise Conflict("the update is being checked or switched, and cannot be aborted")
         self._close(current)
+        self._gathering_failure = None
         return current is not None
 
     async def pause(self, mode: messages.PauseMode) -> int:
@@ -244,10 +283,11 @@ class Updates:
             self._close(current)
         return await self._engine.call(commands.Pause(mode))
 
-    async def unpause(self) -> None:
+    async def unpause(self, partial: bool = False) -> None:
         async with self._continuing:
             if (current := self._current) and current.kind == "implicit":
-                await self._commit(current, current.policy)
+                policy = replace(current.policy, partial=partial or current.policy.partial)
+                await self._commit(current, policy)
             await self._engine.call(commands.Continue())
 
     async def relabel(self, version: str, interrupt: bool) -> None:
@@ -268,6 +308,8 @@ class Updates:
             current.may_be_orphaned = True
             if current.failure or command.name in current.groups:
                 self._close(current)
+        if command.name in self._known_groups:
+            self._gathering_failure = None
         self._known_groups.add(command.name)
         await self._engine.call(command)
 
@@ -289,8 +331,9 @@ class Updates:
                     policy.default_lora or transaction.adapters or transaction.is_relabelled
                 )
                 changes_base = transaction.has_buckets or not has_others
-                unsent = await self._check(policy) if changes_base else []
-                if not changes_base and policy.checksum:
+                if changes_base:
+                    await self._check(policy, transaction.kind)
+                elif policy.checksum:
                     raise InvalidInput("checksum: the update holds no weights")
                 self._adapters.require_loaded(policy.default_lora)
                 if check_only:
@@ -306,8 +349,7 @@ class Updates:
             self._watch_for_silence(transaction)
         self._close(transaction)
         self.model_path = transaction.model_path or self.model_path
-        if unsent and policy.warn_if_partial:
-            log.warning("the update left %s as they were", name_some(unsent))
+        self._gathering_failure = None
         self._on_stall(switched.stall_seconds)
         log.info("serving weight version %r", switched.weight_version)
         return switched
@@ -321,20 +363,19 @@ class Updates:
             switch = commands.Switch(transaction.version, *in_flight, adapters, changes_base)
             return convert(await self._engine.call(switch), Switched)
 
-    async def _check(self, policy: UpdatePolicy) -> list[str]:
+    async def _check(self, policy: UpdatePolicy, kind: Kind) -> None:
         command = weight_commands.CheckStaged(
-            policy.partial, with_digest=policy.checksum is not None
+            policy.partial,
+            with_digest=policy.checksum is not None,
+            may_lack_buffers=kind == "implicit",
         )
         found = convert(await self._engine.call(command), weight_commands.Digest)
         if policy.checksum is not None and found.checksum != policy.checksum.lower():
             raise InvalidInput(
                 f"the weights would have checksum {found.checksum}, not {policy.checksum!r}"
             )
-        return found.unsent
 
-    def _open(
-        self, kind: Literal["single", "explicit", "implicit"], takes_deltas: bool = False
-    ) -> _Transaction:
+    def _open(self, kind: Kind, takes_deltas: bool = False) -> _Transaction:
         number = next(self._ids)
         self._current = _Transaction(
             number, kind, self._engine.call(weight_commands.OpenStaging(number, takes_deltas))
@@ -347,11 +388,13 @@ class Updates:
             self._drop_staged(transaction)
 
     def _fail(self, transaction: _Transaction, reason: str) -> None:
-        """A failed transaction stays current, so that its later buckets are refused."""
+        """A failed transaction with an end stays current, so that its later buckets are refused."""
         if transaction is self._current and not transaction.failure:
             log.warning("a weight update failed: %r", reason)
             transaction.failure = reason
-            if transaction.kind == "single":
+            if transaction.kind == "gathering":
+                self._gathering_failure = self._gathering_failure or reason
+            if transaction.kind in ("single", "gathering"):
                 self._current = None
             self._drop_staged(transaction)
 
@@ -402,5 +445,6 @@ def _under_way(transaction: _Transaction) -> Conflict:
     hints = {
         "explicit": ": finish it with /end_weight_update or /abort_weight_update",
         "implicit": ": finish it with /continue_generation or /abort_weight_update",
+        "gathering": ": send its other buckets, or call /abort_weight_update",
     }
     return Conflict(f"another weight update is under way{hints.get(transaction.kind, '')}")

@@ -70,7 +70,6 @@ class Digest(Struct):
     """What one rank adds to the weights' checksum, or the sum over all ranks."""
 
     digest: int
-    unsent: list[str]  # the names that the update leaves as they are
 
     @property
     def checksum(self) -> str:
@@ -80,6 +79,16 @@ class Digest(Struct):
 class CheckStaged(WeightCommand):  # Digest, of the weights as they would be
     partial: bool
     with_digest: bool
+    may_lack_buffers: bool  # the routers' biases, which `named_parameters` leaves out
+
+
+class Coverage(Struct):
+    missing: list[str]  # the tensors that have yet to be staged
+    is_remainder: bool  # of the last update: tensors that we skip, or its tied pair's other name
+
+
+class StagedCoverage(WeightCommand):  # Coverage
+    pass
 
 
 class Checksum(WeightCommand):  # Digest, of the live weights

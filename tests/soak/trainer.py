@@ -38,7 +38,7 @@ class SoakTrainer:
         """An update, and then something else. Turns are taken, so that a short run has all."""
         done = self.ledger.counts["updates"]
         ways = (self.from_disk, self.upload, self.broadcast, self.in_buckets, self.while_paused)
-        ways += self.in_shared_memory, self.as_deltas
+        ways += self.in_shared_memory, self.as_deltas, self.without_a_pause
         self.update(ways[done % len(ways)])
         others = (self.interrupt, self.pause, self.release, self.refused, self.refused, self.pause)
         (self.die if done % 25 == 7 else others[done % len(others)])()
@@ -104,6 +104,12 @@ class SoakTrainer:
                 bucket, "/update_weights_from_distributed", **options
             ).raise_for_status()
         return self.server.post("/continue_generation")
+
+    def without_a_pause(self, weights, weight_version, in_flight):
+        options = {"weight_version": weight_version, "abort_all_requests": in_flight == "abort"}
+        for bucket in self.buckets(weights):
+            response = self.group.send(bucket, "/update_weights_from_distributed", **options)
+        return response.raise_for_status()
 
     def refused(self):
         weights = dict(self.ledger.weights[(self.checkpoint + 1) % 4])

@@ -110,7 +110,10 @@ class Followers:
 def _combine(command: WeightCommand, answers: list[Any]) -> Any:
     if isinstance(command, weight_commands.CheckStaged | weight_commands.Checksum):
         digests = [msgspec.convert(answer, Digest) for answer in answers]
-        return Digest(sum(each.digest for each in digests) % 2**64, digests[0].unsent)
+        return Digest(sum(each.digest for each in digests) % 2**64)
+    if isinstance(command, weight_commands.StagedCoverage):
+        ranks = [msgspec.convert(answer, weight_commands.Coverage) for answer in answers]
+        return weight_commands.Coverage(ranks[0].missing, all(x.is_remainder for x in ranks))
     if isinstance(command, weight_commands.TensorDigests):
         return {name: sum(each[name] for each in answers) % 2**64 for name in answers[0]}
     if isinstance(command, weight_commands.ReadWeight | weight_commands.ExportWeights):

@@ -107,10 +107,12 @@ class Receiver:
                 raise _no_group(name)
             case weight_commands.TensorDigests():
                 return self._staging.tensor_digests()
-            case weight_commands.CheckStaged(partial, with_digest):
-                return self._staging.check(partial, with_digest)
+            case weight_commands.CheckStaged(partial, with_digest, may_lack_buffers):
+                return self._staging.check(partial, with_digest, may_lack_buffers)
+            case weight_commands.StagedCoverage():
+                return self._staging.coverage()
             case weight_commands.Checksum():
-                return weight_commands.Digest(self._staging.digest({}), [])
+                return weight_commands.Digest(self._staging.digest({}))
             case weight_commands.ExportWeights(first, size):
                 return self._staging.export(first, size)
             case weight_commands.ReadWeight(name, rows):

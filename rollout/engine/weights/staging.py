@@ -14,8 +14,9 @@ from rollout.checkpoint.delta import SUFFIX, bits_of, decode_delta
 from rollout.checkpoint.tensors import StoredTensor
 from rollout.errors import InvalidInput, name_some
 from rollout.kernels.memory import mapped_zeros
+from rollout.models.names import ROUTER_BIAS
 from rollout.models.weights import LiveWeights
-from rollout.protocol.weight_commands import Digest, WeightPiece
+from rollout.protocol.weight_commands import Coverage, Digest, WeightPiece
 from rollout.runtime import cuda
 
 _READ_ELEMENTS = 2**20  # of the live weights at once
@@ -36,6 +37,7 @@ class Staging:
         self._is_reserved = True
         self._live_digests: dict[str, int] = {}
         self._is_loaded = False
+        self._unsent_twins: set[str] = set()  # tied names that the last update brought by the other
         self.open(None)
 
     def open(self, transaction: int | None, takes_deltas: bool = False) -> None:
@@ -133,18 +135,37 @@ class Staging:
             raise InvalidInput(f"the model has no parameter {name!r}")
         return parameter
 
-    def check(self, is_partial: bool, with_digest: bool = False) -> Digest:
-        """Refuse an update that is incomplete."""
+    def _missing(self) -> list[str]:
+        return [name for name in self.live.blocks if name not in self._staged]
+
+    def coverage(self) -> Coverage:
         with self._lock:
-            missing = [name for name in self.live.blocks if name not in self._staged]
-            if self._is_loaded and self.live.optional.isdisjoint(self._staged):
-                missing = [name for name in missing if name not in self.live.optional]
+            is_remainder = self._received <= self._unsent_twins and all(
+                self._staged_digest(name, tensor) == self._live_digest(name)
+                for name, tensor in self._staged.items()
+            )
+            return Coverage(self._missing(), is_remainder)
+
+    def check(
+        self, is_partial: bool, with_digest: bool = False, may_lack_buffers: bool = False
+    ) -> Digest:
+        """Refuse an update that is incomplete. It has all of an optional group, or none."""
+        with self._lock:
+            missing = self._missing()
+            buffers = {name for name in self.live.blocks if name.endswith(ROUTER_BIAS)}
+            for group in (self.live.optional, buffers if may_lack_buffers else set()):
+                if self._is_loaded and group.isdisjoint(self._staged):
+                    missing = [name for name in missing if name not in group]
             if not self._staged:
                 raise InvalidInput("the update holds no tensors")
             if missing and not is_partial:
-                raise InvalidInput(f"the weights are incomplete: missing {name_some(missing)}")
+                hint = " (an update that is meant to leave them as they are must say `partial`)"
+                raise InvalidInput(
+                    f"the weights are incomplete: missing {name_some(missing)}"
+                    + hint * self._is_loaded
+                )
             staged = dict(self._staged)
-        return Digest(self.digest(staged) if with_digest else 0, missing)
+        return Digest(self.digest(staged) if with_digest else 0)
 
     def digest(self, replaced: dict[str, Tensor]) -> int:
         """What this rank adds to the checksum of the live weights, with some of them `replaced`."""
@@ -164,6 +185,8 @@ class Staging:
                 self.live.write(name, tensor)
                 self._live_digests.pop(name, None)
             self._is_loaded = True
+            pairs = (pair for pair in self.live.tied.items() if pair[1] in self._staged)
+            self._unsent_twins = {name for pair in pairs for name in pair} - self._received
             cuda.fence(self.live.device)()  # before another stream may stage the next update
             self.open(None)
 

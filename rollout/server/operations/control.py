@@ -29,6 +29,10 @@ class PauseBody(Struct):
     mode: PauseMode = "abort"
 
 
+class ContinueBody(Struct):
+    partial: bool = False  # the pause's buckets are meant to leave some tensors as they are
+
+
 class FlushQuery(Struct):
     timeout: Annotated[float, Meta(ge=0, le=1e6)] = 0.0
 
@@ -56,9 +60,9 @@ async def pause_generation(request: Request, frontend: Ready) -> Response:
     return Json({"message": "generation is paused", "status": "ok"})
 
 
-@router.post("/continue_generation")
-async def continue_generation(frontend: Ready) -> Response:
-    await frontend.updates.unpause()
+@router.post("/continue_generation", openapi_extra=takes(ContinueBody))
+async def continue_generation(request: Request, frontend: Ready) -> Response:
+    await frontend.updates.unpause((await read_body(request, ContinueBody)).partial)
     return Json({"message": "generation continues", "status": "ok"})
 
 

@@ -41,8 +41,8 @@ async def _scramble(frontend: Frontend, skipped: list[str]) -> None:
 
 def _checksums(digests: dict[str, int], body: CheckerBody) -> dict[str, Any]:
     """The ranks' shards add up, so the whole server reports as one rank."""
-    checksum = Digest(sum(digests.values()) % 2**64, []).checksum
-    each = {name: Digest(value, []).checksum for name, value in body.checked(digests).items()}
+    checksum = Digest(sum(digests.values()) % 2**64).checksum
+    each = {name: Digest(value).checksum for name, value in body.checked(digests).items()}
     rank = {"checksums": each, "per_gpu_checksum": checksum, "parallelism_info": [{"rank": 0}]}
     return {"checksum": checksum, "per_engine_checksum": checksum, "ranks": [rank]}
 

@@ -7,7 +7,7 @@ from fastapi import APIRouter, Request, Response
 from msgspec import Meta, Struct
 
 from rollout.dialects.wire import Json
-from rollout.errors import InvalidInput
+from rollout.errors import InvalidInput, name_some
 from rollout.frontend.frontend import Frontend
 from rollout.frontend.updates import Bucket, Label, UpdatePolicy
 from rollout.protocol import weight_commands
@@ -27,6 +27,7 @@ class SglangOptions(Struct):
     allow_interrupt: bool = False
     flush_cache: bool = True
     checksum: str | None = None
+    partial: bool = False  # the tensors that are not sent are meant to stay as they are
     selector: Literal["all", "target"] = "all"  # there is no draft model
 
 
@@ -53,22 +54,23 @@ class ReadBody(Struct):
     truncate_size: Count = 100
 
 
-def _policy(fields: dict[str, Any], partial: bool, strict: bool = True) -> UpdatePolicy:
-    refuse_fields(fields, ("is_async", "manifest"))
+def _policy(fields: dict[str, Any], strict: bool = True) -> UpdatePolicy:
+    refuse_fields(fields, ("is_async", "manifest", "in_flight", "default_lora"))
     options = convert(fields, SglangOptions, strict=strict)
     return UpdatePolicy(
         weight_version=options.weight_version,
         in_flight="abort" if options.abort_all_requests or options.allow_interrupt else "wait",
-        partial=partial,
+        partial=options.partial,
         checksum=options.checksum,
         frozen="recompute" if options.flush_cache else "keep",
         interrupted_as="length" if options.allow_interrupt else "abort",
-        warn_if_partial=True,
     )
 
 
 def _reply(frontend: Frontend, bucket: Bucket) -> Response:
     reply = update_reply(frontend, bucket.switched)
+    if bucket.missing and not bucket.switched:
+        reply["message"] += f" until {name_some(bucket.missing)} have come"
     return Json(reply | {"num_paused_requests": reply["num_interrupted_requests"]})
 
 
@@ -76,15 +78,15 @@ def _reply(frontend: Frontend, bucket: Bucket) -> Response:
 async def update_weights_from_disk(request: Request, frontend: Ready) -> Response:
     async with frontend.updates.bucket(token=sources.transaction_of(request)) as bucket:
         fields = await read_fields(request)
-        bucket.policy = _policy(fields, partial=False)
+        bucket.policy = _policy(fields)
         await sources.read_disk(fields, frontend, bucket)
     return _reply(frontend, bucket)
 
 
 @router.post("/update_weights_from_tensor", openapi_extra=takes(upload=True))
 async def update_weights_from_tensor(request: Request, frontend: Ready) -> Response:
-    async with sources.uploaded_bucket(request, frontend, joins_pause=True) as bucket:
-        bucket.policy = _policy(dict(request.query_params), partial=True, strict=False)
+    async with sources.uploaded_bucket(request, frontend, is_sglang_bucket=True) as bucket:
+        bucket.policy = _policy(dict(request.query_params), strict=False)
     return _reply(frontend, bucket)
 
 
@@ -95,7 +97,7 @@ async def update_weights_from_distributed(request: Request, frontend: Ready) -> 
     async with frontend.updates.bucket(True, sources.transaction_of(request)) as bucket:
         fields = await read_fields(request)
         sources.read_broadcast(fields, bucket)
-        bucket.policy = _policy(fields, partial=True)
+        bucket.policy = _policy(fields)
     return _reply(frontend, bucket)
 
 

@@ -78,11 +78,11 @@ def refuse_pickle(fields: dict[str, Any]) -> None:
 
 @contextlib.asynccontextmanager
 async def uploaded_bucket(
-    request: Request, frontend: Frontend, joins_pause: bool
+    request: Request, frontend: Frontend, is_sglang_bucket: bool
 ) -> AsyncIterator[Bucket]:
     """A bucket whose tensors are the body. They pass through a file, so memory stays small."""
     with upload_file(frontend) as file:
-        async with frontend.updates.bucket(joins_pause, transaction_of(request)) as bucket:
+        async with frontend.updates.bucket(is_sglang_bucket, transaction_of(request)) as bucket:
             bucket.source = await save_upload(request, file, frontend)
             yield bucket
 

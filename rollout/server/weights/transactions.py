@@ -61,7 +61,7 @@ def _refuse_query(request: Request) -> None:
 )
 async def update_weights(request: Request, frontend: Ready) -> Response:
     if sources.is_upload(request):
-        async with sources.uploaded_bucket(request, frontend, joins_pause=False) as bucket:
+        async with sources.uploaded_bucket(request, frontend, is_sglang_bucket=False) as bucket:
             bucket.policy = _policy(dict(request.query_params), {"transaction_id"}, strict=False)
         return Json(update_reply(frontend, bucket.switched))
 

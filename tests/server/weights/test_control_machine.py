@@ -34,6 +34,7 @@ class Control(RuleBasedStateMachine):
         server.reset(checkpoints[0].path)
         self.live, self.version, self.switches = [0, 0], "a", server.info()["totals"]["switches"]
         self.is_paused, self.released, self.open, self.held = False, set(), None, []
+        self.gathering_has_failed = False
 
     def expect(self, status, route, **body):
         response = self.server.post(route, **body)
@@ -43,6 +44,7 @@ class Control(RuleBasedStateMachine):
         self.live = [staged.get(half, old) for half, old in enumerate(self.live)]
         self.switches += 1
         self.version, self.open = str(self.switches), None
+        self.gathering_has_failed = False
 
     def is_open(self, kind):
         return self.open is not None and self.open.kind == kind
@@ -61,11 +63,13 @@ class Control(RuleBasedStateMachine):
         if self.is_open("implicit") and self.open.has_failed:
             self.open = None
 
-    @rule()
-    def unpause(self):
-        if self.is_open("implicit") and self.open.has_failed:
-            return self.expect(400, "/continue_generation")
-        self.expect(200, "/continue_generation")
+    @rule(partial=st.booleans())
+    def unpause(self, partial=False):
+        if self.is_open("implicit"):
+            self.open.has_failed |= len(self.open.staged) < 2 and not partial
+            if self.open.has_failed:
+                return self.expect(400, "/continue_generation", partial=partial)
+        self.expect(200, "/continue_generation", partial=partial)
         self.is_paused = False
         if self.is_open("implicit"):
             self.switch(self.open.staged)
@@ -98,8 +102,8 @@ class Control(RuleBasedStateMachine):
             status = self.server.upload(tensors, partial=True).status_code
         else:
             status = self.server.upload(tensors, "/update_weights_from_tensor").status_code
-        if self.open is None and self.is_paused and not is_native:
-            self.open = Transaction("implicit")
+        if self.open is None and not is_native:
+            self.open = Transaction("implicit" if self.is_paused else "gathering")
 
         if self.open is None:
             assert status == (200 if is_good else 400)
@@ -107,8 +111,16 @@ class Control(RuleBasedStateMachine):
                 self.switch({half: source})
         elif self.open.has_failed:
             assert status == 400
-        elif is_native and self.is_open("implicit"):
+        elif is_native and not self.is_open("explicit"):
             assert status == 409
+        elif self.is_open("gathering"):
+            self.gathering_has_failed |= not is_good or half in self.open.staged
+            assert status == (400 if self.gathering_has_failed else 200)
+            self.open.staged[half] = source
+            if self.gathering_has_failed:
+                self.open = None
+            elif len(self.open.staged) == 2:
+                self.switch(self.open.staged)
         else:
             self.open.has_failed = not is_good or half in self.open.staged
             self.open.staged[half] = source
@@ -129,7 +141,7 @@ class Control(RuleBasedStateMachine):
     @rule()
     def abort(self):
         self.expect(200, "/abort_weight_update")
-        self.open = None
+        self.open, self.gathering_has_failed = None, False
 
     @invariant()
     def the_server_agrees(self):

@@ -59,7 +59,8 @@ def test_a_trainer_that_dies_in_mid_broadcast_costs_only_its_group(
 def test_a_flattened_bucket_of_mixed_dtypes(server, trainer, a, b):
     norm = "model.norm.weight"
     bucket = {norm: b.weights[norm].bfloat16(), HEAD: b.weights[HEAD].double()}
-    assert trainer.send(bucket, DISTRIBUTED, load_format="flattened_bucket").status_code == 200
+    options = {"load_format": "flattened_bucket", "partial": True}
+    assert trainer.send(bucket, DISTRIBUTED, **options).status_code == 200
     for name, tensor in bucket.items():
         assert server.ok("/get_weights_by_name", name=name) == tensor[:100].float().tolist()
 
@@ -67,6 +68,7 @@ def test_a_flattened_bucket_of_mixed_dtypes(server, trainer, a, b):
 def test_the_old_form_with_one_tensor(server, b):
     trainer = Trainer(server.post, "weight_update_group")
     body = {key[:-1]: value[0] for key, value in describe({HEAD: b.weights[HEAD]}).items()}
+    body["partial"] = True
     answer = trainer.announce({}, DISTRIBUTED, **body, names=None, dtypes=None, shapes=None)
     trainer.broadcast(b.weights[HEAD])
     assert answer.result().status_code == 200

@@ -72,8 +72,8 @@ def test_partial_updates_and_their_checksums(server, server_b, serving, a, b):
     mixed = format_checksum(tensor_digest(*item) for item in (a.weights | first).items())
     assert server.upload(first, partial=True, checksum=mixed).status_code == 200
     assert server.checksum() == server.ok("/weights_checker")["checksum"] == mixed
-    assert server.upload(second, TENSOR).status_code == 200
-    assert serving() == "B" and "the update left" in server.log()
+    assert server.upload(second, TENSOR, partial=True).status_code == 200
+    assert serving() == "B"
 
 
 def test_the_checksum_sees_names_positions_and_bits_and_adds_up():

@@ -17,6 +17,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from rollout.protocol.weight_commands import JoinGroup
 from rollout.runtime.threads import on_daemon_thread
 
 _HOST = "NCCL_HOSTID"
@@ -84,6 +85,15 @@ def build_backend(
     options._timeout = timeout
     with _environment(_NO_WATCHDOG if is_polled else _GENTLE_WATCHDOG):
         return dist.ProcessGroupNCCL(store, rank, size, options)
+
+
+def join_as_client(group: JoinGroup, rank: int, timeout: float, own_address: str) -> Any:
+    """The backend of a server's rank in a trainer's group."""
+    limit = timedelta(seconds=timeout)
+    store = dist.TCPStore(group.address, group.port, group.world_size, False, limit)
+    return build_backend(
+        group.backend, store, group.name, rank, group.world_size, limit, own_address
+    )
 
 
 @contextlib.contextmanager

@@ -4,18 +4,16 @@ import math
 import select
 import socket
 import time
-from datetime import timedelta
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from rollout.checkpoint.tensors import NamedTensors
+from rollout.engine.weights.gloo_relay import GlooRelay
 from rollout.errors import InvalidInput
-from rollout.kernels.memory import mapped_zeros
 from rollout.protocol.weight_commands import Broadcast, JoinGroup
-from rollout.runtime.process_groups import PendingBroadcast, build_backend
+from rollout.runtime.process_groups import PendingBroadcast, join_as_client
 
 LAST_BYTES_SECONDS = 2.0  # what a trainer sent just before it left may still be on its way
 
@@ -43,23 +41,56 @@ def _connect(host: str, port: int, timeout: float) -> socket.socket:
             time.sleep(0.02)
 
 
+class _NcclLink:
+    """As `GlooRelay`, but in this process, since the tensors arrive on its GPU."""
+
+    def __init__(self, backend: Any, device: torch.device) -> None:
+        self._backend = backend
+        self._device = device
+        self._pending: tuple[PendingBroadcast, Tensor] | None = None
+
+    def allocate(self, size: int) -> Tensor:
+        return torch.empty(size, dtype=torch.uint8, device=self._device)
+
+    def release(self) -> None:
+        """Nothing to do: an unfinished broadcast keeps its tensor, which NCCL may yet write to."""
+
+    def start(self, tensor: Tensor) -> None:
+        self._pending = PendingBroadcast(self._backend, tensor), tensor
+
+    def has_arrived(self, seconds: float) -> bool:
+        assert self._pending is not None
+        if not (work := self._pending[0]).is_completed():
+            time.sleep(seconds)
+            return False
+        work.wait()
+        self._pending = None
+        return True
+
+    def close(self) -> None:
+        self._backend.abort()
+        del self._backend, self._pending
+
+
 class GroupMember:
     def __init__(
         self, join: JoinGroup, rank_in_server: int, device: torch.device, timeout: float
     ) -> None:
-        self._device = device if join.backend == "nccl" else torch.device("cpu")
         self._timeout = timeout
-        self._unfinished: Tensor | None = None  # NCCL may write to it until the group is closed
-        limit = timedelta(seconds=timeout)
         try:
             # A connection to the store that only ever closes. It tells of the trainer's death,
             # which a collective may not notice before its timeout.
             self._lifeline = _connect(join.address, join.port, timeout)
-            store = dist.TCPStore(join.address, join.port, join.world_size, False, limit)
-            rank = join.rank_offset + rank_in_server
-            own_address = self._lifeline.getsockname()[0]
-            self._backend = build_backend(
-                join.backend, store, join.name, rank, join.world_size, limit, own_address
+            place = (
+                join,
+                join.rank_offset + rank_in_server,
+                timeout,
+                self._lifeline.getsockname()[0],
+            )
+            self._link = (
+                GlooRelay(*place)
+                if join.backend == "gloo"
+                else _NcclLink(join_as_client(*place), device)
             )
         except (RuntimeError, OSError, UnicodeError) as error:
             where = f"{join.address!r} port {join.port}"
@@ -89,12 +120,11 @@ class GroupMember:
             else:
                 self._fill(tensor)
             yield name, tensor
+        self._link.release()
 
     def _allocate(self, size: int) -> Tensor:
         try:
-            if self._device.type == "cpu":
-                return mapped_zeros((max(size, 1),), torch.uint8)
-            return torch.empty(size, dtype=torch.uint8, device=self._device)
+            return self._link.allocate(max(size, 1))
         except (OSError, OverflowError, TypeError, RuntimeError):
             raise GroupLost(f"shapes: there is no memory to receive {size} bytes") from None
 
@@ -102,21 +132,19 @@ class GroupMember:
         # gloo takes a message that is shorter than declared. It then leaves this NaN for the check.
         tensor.flatten().view(torch.uint8)[-8:].fill_(0xFF)
         try:
-            work = PendingBroadcast(self._backend, tensor)
-            self._await(work)
-            work.wait()
+            self._link.start(tensor)
+            self._await_arrival()
         except (RuntimeError, OSError) as error:
-            self._unfinished = tensor
             raise GroupLost(f"the broadcast failed, and its group is closed: {error}") from None
 
-    def _await(self, work: Any) -> None:
+    def _await_arrival(self) -> None:
         began = time.monotonic()
         timeout = self._timeout
         reason = f"nothing arrived for {self._timeout:g} seconds"
-        while not work.is_completed():
+        waited = 0.0
+        while not self._link.has_arrived(min(waited / 10, 0.01)):
             if (waited := time.monotonic() - began) > timeout:
                 raise TimeoutError(reason)
-            time.sleep(min(waited / 10, 0.01))
             if waited + LAST_BYTES_SECONDS < timeout and self._trainer_has_left():
                 timeout = waited + LAST_BYTES_SECONDS
                 reason = "the trainer has gone"
@@ -128,5 +156,4 @@ class GroupMember:
 
     def close(self) -> None:
         self._lifeline.close()
-        self._backend.abort()
-        del self._backend, self._unfinished
+        self._link.close()

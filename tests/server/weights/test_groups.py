@@ -1,5 +1,6 @@
 """Side process groups: their forms of broadcast, and trainers that die."""
 
+import contextlib
 import signal
 import subprocess
 import sys
@@ -11,7 +12,7 @@ from tests.server.weights.conftest import PROBE, PROMPT
 from tests.server.weights.test_refusals import HEAD, assert_refused
 from tests.server.weights.test_transactions import DISTRIBUTED
 from tests.support.group import Trainer, describe
-from tests.support.server import finish, wait_until
+from tests.support.server import Server, finish, has_ended, wait_until
 
 DYING_TRAINER = """
 import os, sys, httpx, safetensors.torch, torch
@@ -133,3 +134,28 @@ def test_a_broadcast_that_is_shorter_than_declared_is_refused(server, trainer, s
     trainer.broadcast(b.weights[HEAD].bfloat16())
     assert_refused(answer.result(), "not finite")
     assert serving() == "A"
+
+
+@pytest.mark.parametrize("load_format", [None, "flattened_bucket"])
+def test_a_broadcast_that_is_longer_than_declared_fails_only_its_update(
+    server, trainer, serving, b, load_format
+):
+    running = server.start_endless(PROMPT)
+    answer = trainer.announce({HEAD: b.weights[HEAD]}, partial=True, load_format=load_format)
+    with contextlib.suppress(RuntimeError):  # the sender may notice that its peer has gone
+        trainer.broadcast(b.weights[HEAD].double())
+    assert_refused(answer.result(), "longer than declared")
+    assert serving() == "A" and not running.done()
+    assert Trainer(server.post).send(b.weights).status_code == 200
+    assert serving() == "B"
+
+
+def test_the_processes_that_receive_broadcasts_end_with_a_killed_server(a):
+    with Server(a.path) as server:
+        trainer = Trainer(server.post)
+        trainer.announce(a.weights)
+        wait_until(lambda: server.info()["weight_update"])
+        relays = server.worker.children(recursive=True)
+        server.worker.kill()
+        wait_until(lambda: all(map(has_ended, relays)))
+    assert len(relays) == 2

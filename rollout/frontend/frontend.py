@@ -4,8 +4,6 @@ The HTTP server, `rollout run` and `rollout.Engine` each own one, and use it fro
 """
 
 import asyncio
-import functools
-import logging
 import operator
 import time
 import uuid
@@ -33,8 +31,6 @@ from rollout.protocol.messages import DRAINING, ExpandedPrompt, MemoryTag, Statu
 from rollout.protocol.sampling import SamplingParams
 from rollout.protocol.settings import Settings
 
-log = logging.getLogger(__name__)
-
 POLL_SECONDS = 0.02
 INLINE_CHARACTERS = 4096  # longer texts, batches of texts and chats are encoded off the event loop
 INLINE_PROMPTS = 64  # and so are larger batches of ids
@@ -47,11 +43,6 @@ async def _work_on(call: GenerateCall, work: Callable[[], Result]) -> Result:
     is_long_text = isinstance(prompt, str) and (call.is_batch or len(prompt) > INLINE_CHARACTERS)
     is_slow = is_long_text or isinstance(prompt, Chat) or len(call.prompts) > INLINE_PROMPTS
     return await asyncio.to_thread(work) if is_slow else work()
-
-
-@functools.lru_cache(maxsize=1024)  # so that each is logged once
-def _warn_not_enforced(part: str) -> None:
-    log.warning("a JSON schema is served without enforcing this: %s", part)
 
 
 class Frontend:
@@ -194,8 +185,7 @@ class Frontend:
         constrained = [live.request for live in requests if live.request.grammar]
         for grammar, earlier in {(each.grammar, tuple(each.earlier)) for each in constrained}:
             assert grammar is not None
-            for part in await self.engine.call(commands.CompileGrammar(grammar, list(earlier))):
-                _warn_not_enforced(part)
+            await self.engine.call(commands.CompileGrammar(grammar, list(earlier)))
         self.require_serving()
         if is_bounded:
             self._require_room(len(requests))

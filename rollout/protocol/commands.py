@@ -113,7 +113,7 @@ class StopProfile(Command):
     pass
 
 
-class CompileGrammar(Command):  # what it cannot enforce, as a list of texts
+class CompileGrammar(Command):
     """Runs off the step loop."""
 
     grammar: Grammar

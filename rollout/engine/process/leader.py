@@ -213,10 +213,9 @@ def lead(placement: Placement) -> None:
         threading.stack_size(usual)
         done.add_done_callback(partial(channel.answer, call))
 
-    def compile_grammar(command: commands.CompileGrammar) -> list[str]:
+    def compile_grammar(command: commands.CompileGrammar) -> None:
         assert core.grammars is not None
         core.grammars.start(command.grammar, command.earlier)
-        return core.grammars.not_enforced(command.grammar)
 
     def receive() -> None:
         while call := channel.receive():

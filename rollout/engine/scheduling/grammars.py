@@ -5,7 +5,7 @@ import re
 import threading
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from tokenizers import Tokenizer
@@ -20,7 +20,7 @@ from rollout.engine.scheduling.reasoning import (
 from rollout.errors import InvalidInput
 from rollout.protocol.messages import Grammar
 from rollout.text.parsers import END_THINK, channels
-from rollout.text.schemas import schema_grammar
+from rollout.text.schemas import explain_refusal, schema_grammar
 from rollout.text.tokenizer import without_prefix_space
 
 CACHED_GRAMMARS = 256
@@ -95,17 +95,12 @@ def _deferral(
     return lambda answer: AfterTokens(analysis, AfterReasoning(AfterTokens(final, answer), tokens))
 
 
-class _Compiled(NamedTuple):
-    matcher: Any
-    not_enforced: list[str]
-
-
 class Grammars:
     """Compiles grammars, and caches the latest. Any thread may use it."""
 
     def __init__(self, tokenizer_json: str, vocabulary_size: int, eos_ids: list[int]) -> None:
         self._source = tokenizer_json, vocabulary_size, eos_ids
-        self._cache: dict[Grammar, tuple[_Compiled, float]] = {}  # with its last use
+        self._cache: dict[Grammar, tuple[Any, float]] = {}  # a matcher, with its last use
         self._lock = threading.Lock()
 
     @functools.cached_property
@@ -121,15 +116,14 @@ class Grammars:
             raise InvalidInput(f"grammars cannot use this tokenizer: {error}") from None
         return wrapped, _deferral(plain, size, eos_ids)
 
-    def _compile(self, grammar: Grammar) -> _Compiled:
+    def _compile(self, grammar: Grammar) -> Any:
         from llguidance import LLMatcher, regex_to_lark
         from llguidance.gbnf_to_lark import gbnf_to_lark
 
         tokenizer, _ = self._tokenizer
-        relaxed: list[str] = []
         try:
             if grammar.kind == "json_schema":
-                source, relaxed = schema_grammar(grammar.text)
+                source = schema_grammar(grammar.text)
             elif grammar.kind == "regex":
                 # By default its \d, \w and \s admit all of Unicode.
                 source = LLMatcher.grammar_from_lark(
@@ -141,10 +135,12 @@ class Grammars:
             raise InvalidInput(f"sampling_params.{grammar.kind}: {error}") from None
         matcher = LLMatcher(tokenizer, source, log_level=0)
         if matcher.is_error():
-            raise InvalidInput(f"sampling_params.{grammar.kind}: {matcher.get_error()[:500]}")
-        return _Compiled(matcher, relaxed)
+            problem = matcher.get_error()[:500]
+            problem = explain_refusal(problem) if grammar.kind == "json_schema" else problem
+            raise InvalidInput(f"sampling_params.{grammar.kind}: {problem}")
+        return matcher
 
-    def _compiled(self, grammar: Grammar) -> _Compiled:
+    def _compiled(self, grammar: Grammar) -> Any:
         compiled = (self._cache.get(grammar) or (self._compile(grammar),))[0]
         with self._lock:
             cache = self._cache
@@ -157,12 +153,9 @@ class Grammars:
                 del cache[oldest]
         return compiled
 
-    def not_enforced(self, grammar: Grammar) -> list[str]:
-        return self._compiled(grammar).not_enforced
-
     def start(self, grammar: Grammar, earlier: list[int]) -> Constraint:
         """Called off the step loop first, where a new grammar compiles and a bad one is refused."""
-        constraint: Constraint = _GrammarMatcher(self._compiled(grammar).matcher.deep_copy())
+        constraint: Constraint = _GrammarMatcher(self._compiled(grammar).deep_copy())
         problem = None
         if grammar.follows_reasoning:
             problem = constraint.push([])

@@ -8,6 +8,7 @@ import re
 from pathlib import Path
 from typing import Annotated, Literal
 
+import jsonschema
 import numpy as np
 import pydantic
 import pytest
@@ -181,14 +182,13 @@ class Order(pydantic.BaseModel):
     price: decimal.Decimal
 
 
-def test_pydantic_s_schemas_are_served_and_other_keywords_refused(server):
+def test_pydantic_s_schemas_are_served(server):
     closing = dict.fromkeys(encode('"]},'), 30)
     form = {"type": "json_schema", "schema": Order.model_json_schema()}
     choice = choice_of(server, response_format=form, max_tokens=200, logit_bias=closing)
-    assert json.loads(choice["message"]["content"]).keys() == Order.model_fields.keys()
-    assert "without enforcing" in server.log() and "uniqueItems" in server.log()
-    form["schema"] = {"type": "array", "uniqueItems": True, "contains": {"const": 1}}
-    assert "contains" in server.post(CHAT, messages=HI, response_format=form).json()["message"]
+    order = json.loads(choice["message"]["content"])
+    jsonschema.validate(order, form["schema"])
+    assert order.keys() == Order.model_fields.keys() and "kind" in order["pet"]
 
 
 def test_a_streaming_session_goes_on_from_its_last_whole_turn(server):

@@ -100,6 +100,10 @@ def _run(values: dict[str, Any]) -> None:
         raise InvalidInput(
             f"with --server, the server's settings apply: drop {name_some(list(values))}"
         )
+    if "random_seed" in values:  # from a config file: it is no flag of this command
+        raise InvalidInput("random_seed: a run's samples take their seeds from `seed`")
+    if values.get("sampling_defaults") == "model":
+        raise InvalidInput("sampling_defaults is for a server's chats: give a run its temperature")
     settings = None if options.server or options.rescore else _take_settings(values)
     _refuse_leftovers(values)
     from rollout.offline.run import run

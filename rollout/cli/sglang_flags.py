@@ -8,16 +8,16 @@ from rollout.errors import InvalidInput
 log = logging.getLogger(__name__)
 
 # They tune SGLang's internals or its logging. A checkpoint's code is never run, whatever
-# --trust-remote-code says, and requests without a seed always get a fresh one.
+# --trust-remote-code says.
 _HARMLESS = """
     attention-backend cuda-graph-bs decode-log-interval
     disable-cuda-graph-padding disable-custom-all-reduce disable-outlines-disk-cache
-    enable-dp-attention enable-draft-weights-cpu-backup
+    enable-draft-weights-cpu-backup
     enable-ep-moe enable-metrics enable-mixed-chunk enable-nan-detection enable-nccl-nvls
     enable-p2p-check enable-torch-compile enable-weights-cpu-backup file-storage-path
     load-balance-method log-level-http grammar-backend lora-backend
     enable-multimodal max-prefill-tokens model-loader-extra-config nccl-port
-    num-continuous-decode-steps page-size random-seed sampling-backend schedule-conservativeness
+    num-continuous-decode-steps page-size sampling-backend schedule-conservativeness
     show-time-cost skip-server-warmup torch-compile-max-bs
     triton-attention-num-kv-splits triton-attention-reduce-in-fp32 trust-remote-code
 """
@@ -27,6 +27,7 @@ _ONLY: dict[str, str | None] = {
     "ep-size": "1",
     "cpu-offload-gb": "0",
     "tokenizer-mode": "auto",
+    "enable-dp-attention": None,  # it gives --tp-size and --dp-size another meaning
     "lora-paths": None,
     "quantization": None,
     "torchao-config": None,

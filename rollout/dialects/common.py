@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct, json
 from msgspec.structs import replace
 
-from rollout.errors import InvalidInput
+from rollout.errors import InvalidInput, name_some
 from rollout.protocol.generation import PromptCall, SessionParams
 from rollout.protocol.model_spec import ModelSpec
 from rollout.protocol.sampling import Natural, SamplingParams
@@ -67,6 +67,34 @@ UNSUPPORTED = (
     *("bidir_prefix_len", "is_cross_encoder_request", "embedding_truncate", "embedding_max_tokens"),
     *("bootstrap_host", "bootstrap_port", "bootstrap_room", "background"),
 )
+# Hints about routing, caching, storage and accounting. They change no reply.
+HINTS = (
+    *("model", "priority", "session_id", "routing_key", "conversation_id", "share_history"),
+    *("mm_hashes", "kv_hints", "modalities", "log_metrics", "custom_labels", "stream_options"),
+    *("user", "metadata", "store", "service_tier", "safety_identifier", "prediction"),
+    *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "cache_control"),
+    *("inference_geo", "speed", "anthropic_version", "anthropic_beta", "betas", "client_metadata"),
+    *("user_profile_id", "workspace_id", "storage_routing"),
+)
+_ON_BY_DEFAULT = ("add_special_tokens", "do_sample", "detokenize", "normalize")  # in other servers
+
+
+def refuse_unknown(fields: dict[str, Any], *known: type[Struct]) -> None:
+    """A field that nothing reads may be misspelt, misplaced, or another server's.
+
+    One that is off or empty asks for nothing: routers write out all the fields that they know.
+    """
+    names = {*HINTS, *UNSUPPORTED, *(name for kind in known for name in kind.__struct_fields__)}
+    unknown = [
+        name
+        for name, value in fields.items()
+        if name not in names
+        and value not in (None, "", [], {})
+        and (value is not False or name in (*_ON_BY_DEFAULT, *SamplingParams.__struct_fields__))
+    ]
+    if unknown:
+        raise InvalidInput(f"these fields are not supported here: {name_some(unknown)}")
+
 
 Salt = Annotated[str, Meta(max_length=1024)]
 

@@ -2,7 +2,7 @@
 
 import base64
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 from msgspec import Struct
@@ -14,6 +14,7 @@ from rollout.dialects.common import (
     each_of,
     read_prompts,
     read_texts_or_ids,
+    refuse_unknown,
 )
 from rollout.errors import InvalidInput, RolloutError, Unavailable
 from rollout.protocol.generation import (
@@ -25,9 +26,18 @@ from rollout.protocol.generation import (
 )
 from rollout.protocol.sampling import SamplingParams
 from rollout.protocol.settings import Count
+from rollout.protocol.validation import convert, refuse_fields
 
-NOT_FOR_EMBEDDINGS = (*UNSUPPORTED, "input_embeds", "image_data", "embedding_add_special_tokens")
+_REFUSED = (*UNSUPPORTED, "input_embeds", "image_data", "embedding_add_special_tokens")
 _NO_OUTPUT = SamplingParams(max_new_tokens=0)
+
+Body = TypeVar("Body", bound=Struct)
+
+
+def read_embedding_body(fields: dict[str, Any], kind: type[Body]) -> Body:
+    refuse_fields(fields, _REFUSED)
+    refuse_unknown(fields, kind)
+    return convert(fields, kind)
 
 
 def _check(endpoint: Endpoint, dimensions: int | None) -> None:

@@ -5,6 +5,8 @@ import itertools
 from array import array
 from collections.abc import Collection, Iterator
 
+from msgspec.structs import replace
+
 from rollout.data.prompts import Prompt
 from rollout.errors import InvalidInput, name_some
 from rollout.frontend.model import ServedModel
@@ -12,7 +14,7 @@ from rollout.frontend.reply_size import ReplyMeter, sample_size
 from rollout.frontend.requests import LiveRequest
 from rollout.protocol.generation import Chat, Embeddings, GenerateCall, PromptCall
 from rollout.protocol.messages import AdapterRef, ExpandedPrompt, Grammar, Logprobs, Request
-from rollout.protocol.sampling import SamplingParams, as_list, seeds_for
+from rollout.protocol.sampling import SamplingParams, as_list, derive_seed, seeds_for
 from rollout.protocol.validation import ContextFull
 from rollout.text.parsers import END_THINK, opens_reasoning
 from rollout.text.stop_patterns import check_stop_patterns
@@ -50,6 +52,8 @@ class RequestBuilder:
         self._reply_bytes = model.settings.max_reply_bytes
         self._processors = list(model.settings.processors())
         self._keys = itertools.count()
+        self._random_seed = model.settings.random_seed
+        self._unseeded = itertools.count()
         self.limit, self._limit_name = min(
             (model.spec.context_length, "the context length"),
             (pool_tokens, "the KV pool's size (--max-total-tokens)"),
@@ -168,8 +172,15 @@ class RequestBuilder:
                 skips_queue=call.skips_queue,
                 max_decode_seconds=call.max_decode_seconds,
             )
-            for seed in seeds_for(params)
+            for seed in self._seeds(params)
         ]
+
+    def _seeds(self, params: SamplingParams) -> list[int]:
+        """With `random_seed`, the n-th prompt that brings no seed always gets the same one."""
+        if params.sampling_seed is None and self._random_seed is not None:
+            seed = derive_seed(self._random_seed, next(self._unseeded))
+            params = replace(params, sampling_seed=seed)
+        return seeds_for(params)
 
     def _check_prompt(self, prompt: list[int], params: SamplingParams, resumed: int) -> int:
         """Returns the most tokens that it may generate."""

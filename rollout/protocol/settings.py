@@ -7,6 +7,7 @@ from msgspec import Meta
 
 from rollout.errors import InvalidInput
 from rollout.protocol.constants import PAGE_SIZE
+from rollout.protocol.sampling import Seed
 
 SERVER_ONLY = (
     *("node_rank", "host", "port", "served_model_name", "incremental_streaming_output"),
@@ -18,9 +19,11 @@ SERVER_ONLY = (
     *("max_stop_strings", "max_stop_length", "max_grammar_bytes", "max_top_logprobs"),
     *("max_reply_bytes", "max_update_bytes"),
     *("sampling_defaults", "max_lora_rank", "max_loras_per_batch", "lora_target_modules"),
-    *("engine_info_bootstrap_port", "allow_unauthenticated", "allowed_hosts"),
+    *("engine_info_bootstrap_port", "allow_unauthenticated", "allowed_hosts", "random_seed"),
 )
 LARGEST = 2**31 - 1
+# The last three are SGLang's and run as the first. The order of admission changes no sample.
+_SCHEDULE_POLICIES = ("lof", "fcfs", "lpm", "dfs-weight", "random")
 
 Count = Annotated[int, Meta(ge=1, le=LARGEST)]
 Ranks = Annotated[int, Meta(ge=1, le=1024)]
@@ -82,6 +85,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     enable_deterministic_inference: Annotated[
         bool, described("exact results on a GPU; a CPU always gives them")
     ] = False
+    random_seed: Annotated[
+        Seed | None, described("decides the seeds of requests that bring none; default: fresh ones")
+    ] = None
 
     tp_size: Annotated[Ranks, described("ranks that share each copy of the model")] = 1
     dp_size: Annotated[Ranks, described("copies of the model behind one front end")] = 1
@@ -224,6 +230,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     def __post_init__(self) -> None:
         if self.chunked_prefill_size == 0:
             raise InvalidInput("chunked_prefill_size must be -1 or at least 1")
+        if self.schedule_policy.lower() not in _SCHEDULE_POLICIES:
+            raise InvalidInput(f"schedule_policy must be lof or fcfs, not {self.schedule_policy!r}")
         if self.node_rank >= self.nnodes or self.tp_size % self.nnodes:
             raise InvalidInput("nnodes must divide tp_size, and node_rank must be below nnodes")
         if self.nnodes > 1 and (self.dist_init_addr is None or self.dp_size > 1):

@@ -14,7 +14,7 @@ Schema = dict[str, Any]
 # With free whitespace, a weak model can pad its answer for ever.
 _STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _NO_APPROXIMATION: Any = {"lenient": False, "coerce_one_of": False}  # whatever `x-guidance` says
-FORMATS_OF_ANY_STRING = ("path", "password", "binary")
+_FORMATS_OF_ANY_STRING = ("path", "password", "binary")
 _ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "$comment"}
 _HOLD_SCHEMAS = ("items", "prefixItems", "additionalProperties", "allOf", "anyOf", "oneOf")
 _HOLD_NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
@@ -64,7 +64,7 @@ def _are_disjoint(sets: list[set[str] | None]) -> bool:
 
 
 def _rewrite_format(part: Schema, root: Schema) -> None:
-    if part["format"] in FORMATS_OF_ANY_STRING:
+    if part["format"] in _FORMATS_OF_ANY_STRING:
         del part["format"]
 
 

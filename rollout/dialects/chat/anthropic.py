@@ -17,7 +17,7 @@ from rollout.dialects.chat.dialect import (
     words_of,
 )
 from rollout.dialects.chat.reading import call_entry
-from rollout.errors import RolloutError
+from rollout.errors import InvalidInput, RolloutError
 from rollout.protocol.sampling import Natural
 from rollout.protocol.validation import refuse_fields
 
@@ -56,6 +56,8 @@ class ClientTool(Struct):
     type: str | None = None
     description: str | None = None
     input_schema: Fields | None = None
+    strict: bool | None = None
+    input_examples: list[Any] | None = None
 
 
 class ToolUse(Struct, frozen=True):
@@ -64,7 +66,7 @@ class ToolUse(Struct, frozen=True):
     disable_parallel_tool_use: bool = False
 
 
-class OutputConfig(Struct, frozen=True):
+class OutputConfig(Struct, frozen=True, forbid_unknown_fields=True):
     effort: str | None = None
     format: Fields | None = None
 
@@ -120,6 +122,8 @@ def _as_messages(message: InputMessage) -> Iterator[Fields]:
 def _as_tool(tool: ClientTool) -> Fields:
     if tool.type not in (None, "custom"):
         raise unsupported_kind("tools", tool.type, "tools with an input_schema of their own")
+    if tool.input_examples:
+        raise InvalidInput("tools: input_examples is not supported; put them in the description")
     return function_tool(tool.name, tool.description, tool.input_schema)
 
 
@@ -146,6 +150,7 @@ class AnthropicMessages(BlockDialect):
             messages=system + [each for x in body.messages for each in _as_messages(x)],
             continue_final_message=True,
             tools=list(map(_as_tool, body.tools)),
+            strict_tools=[tool.name for tool in body.tools if tool.strict],
             tool_choice=choices.get(choice.type, choice.type),
             parallel_tool_calls=not choice.disable_parallel_tool_use,
             thinking=body.thinking,

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Literal, TypeVar
 from msgspec import Struct
 
 from rollout.dialects.chat.reading import Delta
+from rollout.dialects.common import UNSUPPORTED, refuse_unknown
 from rollout.dialects.openai.chat import ChatBody
 from rollout.errors import InvalidInput, RolloutError
 from rollout.protocol.sampling import SamplingParams
@@ -121,7 +122,8 @@ class BlockDialect(Dialect):
 def read_own_body(fields: Fields, kind: type[Body]) -> Body:
     """What only chat completions takes is refused, so that it cannot seem to have been applied."""
     others = {*ChatBody.__struct_fields__, *SamplingParams.__struct_fields__} - {"stream_options"}
-    refuse_fields(fields, tuple(sorted(others - set(kind.__struct_fields__))))
+    refuse_fields(fields, (*UNSUPPORTED, *sorted(others - set(kind.__struct_fields__))))
+    refuse_unknown(fields, kind)
     return convert(fields, kind)
 
 

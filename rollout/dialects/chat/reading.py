@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import re
 import secrets
 import string
@@ -10,6 +11,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from rollout.dialects.chat.strict import StrictSchema
 from rollout.dialects.openai.prompt import ChatPrompt, forcing_schema
 from rollout.errors import InvalidInput
 from rollout.protocol.settings import ReasoningParser, Settings, ToolParser
@@ -72,6 +74,8 @@ class ReplyReader:
     tools: Tools
     separates_reasoning: bool = True
     streams_reasoning: bool = True
+    strict: dict[str, StrictSchema] = field(default_factory=dict)  # by tool
+    allows_several_calls: bool = True
     _reasoning_read: int = field(default=0, init=False)
     _content_read: int = field(default=0, init=False)
     _call_ids: list[str] = field(default_factory=list, init=False)
@@ -109,8 +113,19 @@ class ReplyReader:
         if self.parser and head and not content:  # a call may yet turn out to end the reasoning
             return "", head if is_final else split_tool_calls(head, self.parser, {}, False)[0], []
         if self.parser:  # a call in closed reasoning is only a thought
-            content, calls = split_tool_calls(content, self.parser, self.tools, is_final)
+            content, calls = self._split_calls(content, self.parser, is_final)
         return reasoning, head + content, calls
+
+    def _split_calls(
+        self, text: str, parser: ToolParser, is_final: bool
+    ) -> tuple[str, list[ToolCall]]:
+        content, calls = split_tool_calls(text, parser, self.tools, is_final)
+        calls = calls if self.allows_several_calls else calls[:1]
+        if self.strict and not is_final:  # only the end tells which of the two texts it will be
+            return os.path.commonprefix([text, content]), []
+        if all(self.strict[x.name].admits(x.arguments) for x in calls if x.name in self.strict):
+            return content, calls
+        return text, []
 
     def _id_for(self, call: ToolCall) -> str:
         if self.parser == "kimi_k2":  # its template shows the id in place of the name
@@ -140,6 +155,7 @@ def prepare_reading(prompt: ChatPrompt, sampling: dict[str, Any], style: ChatSty
     """The reader for a chat's reply. What it needs of the sampling is added to `sampling`."""
     tools = {function.name: function.parameters for function in prompt.functions()}
     parser: ToolParser | Literal["json"] | None = None
+    strict = {}
     if schema := forcing_schema(prompt):
         if sampling.get("json_schema"):
             raise InvalidInput("tool_choice demands a call, so it excludes response_format")
@@ -151,9 +167,16 @@ def prepare_reading(prompt: ChatPrompt, sampling: dict[str, Any], style: ChatSty
                 "tools: start the server with --tool-call-parser, or set tool_choice"
             )
         sampling.setdefault("skip_special_tokens", False)  # some models mark calls with one
+        strict = {
+            function.name: StrictSchema(function.name, function.parameters or {})
+            for function in prompt.functions()
+            if function.strict or function.name in prompt.strict_tools
+        }
     if style.has_special_marks:
         sampling.setdefault("skip_special_tokens", False)
-    return ReplyReader(style, parser, tools)
+    return ReplyReader(
+        style, parser, tools, strict=strict, allows_several_calls=prompt.parallel_tool_calls
+    )
 
 
 def call_entry(call_id: str, name: str, arguments: Any) -> dict[str, Any]:

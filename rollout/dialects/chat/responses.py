@@ -56,10 +56,12 @@ class FunctionTool(Struct):
     name: str = ""
     description: str | None = None
     parameters: Fields | None = None
+    strict: bool | None = None
 
 
 class TextConfig(Struct, frozen=True):
     format: Fields | None = None
+    verbosity: Literal["medium"] | None = None
 
 
 class ResponsesBody(Struct, kw_only=True):
@@ -153,6 +155,7 @@ class Responses(BlockDialect):
             model=body.model,
             messages=system + self.history,
             tools=list(map(_as_tool, body.tools)),
+            strict_tools=[tool.name for tool in body.tools if tool.strict],
             tool_choice=choice if isinstance(choice, str) else _as_tool(choice),
             parallel_tool_calls=body.parallel_tool_calls,
             reasoning=body.reasoning,

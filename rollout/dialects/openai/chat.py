@@ -18,7 +18,7 @@ from rollout.dialects.openai.common import (
     sampling_fields,
     to_call,
 )
-from rollout.dialects.openai.prompt import ChatPrompt
+from rollout.dialects.openai.prompt import ChatPrompt, Thinking
 from rollout.errors import InvalidInput
 from rollout.protocol.generation import (
     FLOAT_BYTES,
@@ -110,7 +110,13 @@ class _ChatChoices:
 
 def requested_sampling(fields: dict[str, Any], body: ChatBody) -> dict[str, Any]:
     most = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
-    return sampling_fields(fields, body, most)
+    sampling = sampling_fields(fields, body, most, ChatPrompt)
+    for field_name in ("reasoning", "thinking"):
+        if given := fields.get(field_name):
+            convert(given, Thinking, field_name).check_budget(
+                field_name, sampling["max_new_tokens"]
+            )
+    return sampling
 
 
 def read_call(

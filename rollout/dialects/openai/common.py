@@ -10,7 +10,15 @@ import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
-from rollout.dialects.common import UNSUPPORTED, Endpoint, RequestId, RequestOptions, read_sampling
+from rollout.dialects.common import (
+    UNSUPPORTED,
+    Endpoint,
+    RequestId,
+    RequestOptions,
+    SamplingExtras,
+    read_sampling,
+    refuse_unknown,
+)
 from rollout.dialects.meta_info import routed_experts
 from rollout.errors import InvalidInput
 from rollout.protocol.generation import ID_BYTES, GenerateCall, PromptCall, ReplyForm, SampleResult
@@ -19,6 +27,11 @@ from rollout.protocol.sampling import Natural, SamplingParams
 from rollout.protocol.validation import refuse_fields
 
 NO_CHANCE = -9999.0  # how OpenAI writes a log-probability of minus infinity
+_SYNONYMS = (
+    ("seed", "sampling_seed"),
+    ("max_tokens", "max_new_tokens"),
+    ("max_completion_tokens", "max_new_tokens"),
+)
 
 
 class NamedSchema(Struct):
@@ -59,15 +72,23 @@ class CommonBody(RequestOptions, frozen=True, kw_only=True):
 
 
 def sampling_fields(
-    fields: dict[str, Any], body: CommonBody, max_tokens: int | None
+    fields: dict[str, Any], body: CommonBody, max_tokens: int | None, *also_read: type[Struct]
 ) -> dict[str, Any]:
     """The body's fields that say how to sample, under our names for them."""
     refuse_fields(fields, (*UNSUPPORTED, "structural_tag"))
-    names = (*SamplingParams.__struct_fields__, "custom_params", "stream_interval")
+    refuse_unknown(fields, type(body), SamplingParams, SamplingExtras, *also_read)
+    for one, other in _SYNONYMS:
+        if fields.get(one) is not None and fields.get(other) not in (None, fields[one]):
+            raise InvalidInput(f"{one} and {other} mean the same, but differ: give one")
+    if fields.get("json_schema") and body.response_format.type != "text":
+        raise InvalidInput("json_schema excludes response_format")
+    names = (*SamplingParams.__struct_fields__, "custom_params", "stream_interval", "beam_width")
     params = {"max_new_tokens": max_tokens} | {
         name: fields[name] for name in names if name in fields
     }
     if body.min_tokens:
+        if params.get("min_new_tokens") not in (None, 0, body.min_tokens):
+            raise InvalidInput("min_tokens and min_new_tokens mean the same, but differ: give one")
         params["min_new_tokens"] = body.min_tokens
     if body.seed is not None:
         params["sampling_seed"] = body.seed

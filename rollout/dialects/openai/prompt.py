@@ -17,6 +17,7 @@ class Function(Struct, omit_defaults=True):
     name: str
     description: str | None = None
     parameters: dict[str, Any] | None = None
+    strict: bool | None = None
 
 
 class Tool(Struct):
@@ -27,6 +28,22 @@ class Thinking(Struct):
     type: str | None = None  # `disabled`, or a way of being on
     enabled: bool | None = None
     effort: Effort | None = None
+    budget_tokens: int | None = None
+    max_tokens: int | None = None  # OpenRouter's name for the budget
+
+    def check_budget(self, field: str, max_tokens: object) -> None:
+        """Nothing ends the reasoning early, so a budget must leave it all but the last token."""
+        for name, budget in (
+            ("budget_tokens", self.budget_tokens),
+            ("max_tokens", self.max_tokens),
+        ):
+            if budget is not None and not (
+                isinstance(max_tokens, int) and max_tokens <= budget + 1
+            ):
+                raise InvalidInput(
+                    f"{field}.{name}: a budget below the reply's max_tokens - 1 is not supported. "
+                    'Leave it out, as in {"type": "adaptive"}'
+                )
 
 
 class ChatPrompt(Struct, kw_only=True):
@@ -34,6 +51,7 @@ class ChatPrompt(Struct, kw_only=True):
     tools: list[dict[str, Any]] = []  # as they were sent, since templates print all their keys
     tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
     parallel_tool_calls: bool = True
+    strict_tools: list[str] = []  # by name, from dialects whose `strict` is no part of the prompt
     chat_template_kwargs: dict[str, Any] = {}
     continue_final_message: bool = False
     add_generation_prompt: bool = True

@@ -16,6 +16,7 @@ from rollout.dialects.common import (
     one_or_many,
     read_prompts,
     read_sampling,
+    refuse_unknown,
 )
 from rollout.errors import InvalidInput
 from rollout.protocol.generation import (
@@ -66,13 +67,17 @@ class VertexBody(Struct):
 
 
 def read_generate_body(fields: dict[str, Any]) -> GenerateBody:
-    refuse_fields(fields, UNSUPPORTED)  # other unknown keys are ignored, as SGLang does
+    refuse_fields(fields, UNSUPPORTED)
+    refuse_unknown(fields, GenerateBody)
     return convert(fields, GenerateBody)
 
 
 def from_vertex(vertex: VertexBody) -> GenerateBody:
     """Vertex lists the prompts apart from the other fields, and never streams."""
     body = replace(read_generate_body(without_nulls(vertex.parameters)), stream=False)
+    for instance in vertex.instances:
+        if others := without_nulls(instance).keys() - {"text", "input_ids", "input_embeds"}:
+            raise InvalidInput(f"instances: {min(others)} is not supported in an instance")
     if vertex.instances[0].get("input_embeds") is not None:
         return replace(
             body,
@@ -82,7 +87,6 @@ def from_vertex(vertex: VertexBody) -> GenerateBody:
                 "input_embeds",
             ),
         )
-    refuse_fields(vertex.instances[0], ("image_data",))
     if vertex.instances[0].get("text") is None:
         ids: list[Any] = [instance.get("input_ids") for instance in vertex.instances]
         return replace(body, input_ids=convert(ids, list[int | list[int]], "input_ids"))

@@ -255,10 +255,8 @@ def build_core(start: Start, runner: StepRunner, started: Started) -> EngineCore
     )
     if started.is_asynchronous:  # a GPU recomputes cheaply, and loses more to a smaller batch
         scheduler.forecast = None
-    if (policy := settings.schedule_policy.lower()) == "fcfs":
+    if settings.schedule_policy.lower() == "fcfs":
         scheduler.longest_first = None
-    elif policy != "lof":
-        log.warning("--schedule-policy %r has no effect: there are only lof and fcfs", policy)
     overlaps = started.is_asynchronous and not settings.disable_overlap_schedule
     speculation = None
     if _speculates(start, started):

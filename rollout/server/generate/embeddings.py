@@ -2,8 +2,8 @@
 
 from fastapi import APIRouter, Request, Response
 
-from rollout.dialects.embeddings import NOT_FOR_EMBEDDINGS, EmbeddingsBody, EncodeBody
-from rollout.server.http import Ready, endpoint_of, read_body, reply_to, results_of
+from rollout.dialects.embeddings import EmbeddingsBody, EncodeBody, read_embedding_body
+from rollout.server.http import Ready, endpoint_of, read_fields, reply_to, results_of
 from rollout.server.schemas import takes
 
 router = APIRouter(tags=["embeddings"])
@@ -14,7 +14,7 @@ router = APIRouter(tags=["embeddings"])
 @router.put("/encode", include_in_schema=False)
 @router.put("/classify", include_in_schema=False)
 async def encode(request: Request, frontend: Ready) -> Response:
-    body = await read_body(request, EncodeBody, NOT_FOR_EMBEDDINGS)
+    body = read_embedding_body(await read_fields(request), EncodeBody)
     endpoint = endpoint_of(frontend)
     generation = await frontend.generate(call := body.to_call(endpoint))
     results = await results_of(generation, request)
@@ -24,7 +24,7 @@ async def encode(request: Request, frontend: Ready) -> Response:
 
 @router.post("/v1/embeddings", openapi_extra=takes(EmbeddingsBody))
 async def embeddings(request: Request, frontend: Ready) -> Response:
-    body = await read_body(request, EmbeddingsBody, NOT_FOR_EMBEDDINGS)
+    body = read_embedding_body(await read_fields(request), EmbeddingsBody)
     endpoint = endpoint_of(frontend)
     generation = await frontend.generate(body.to_call(endpoint))
     results = await results_of(generation, request)

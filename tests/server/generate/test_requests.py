@@ -41,7 +41,7 @@ def test_what_trainers_send_is_accepted(server):
         "stop_token_ids": [],
         "spaces_between_special_tokens": False,
     }
-    fields = {"image_data": [], "lora_path": None, "stream": False, "unknown": 1}
+    fields = {"image_data": [], "lora_path": None, "stream": False, "unknown": False, "priority": 1}
     assert finish(server.generate(PROMPT, fields, **params, **SHORT)) == "length"
 
 

@@ -74,8 +74,12 @@ async def bounded_body(request: Request, most: int, flag: str) -> AsyncIterator[
 
 
 async def fields_of(request: Request, most: int) -> dict[str, Any]:
+    pieces = bounded_body(request, most, "--max-body-bytes")
+    return parse_fields(b"".join([piece async for piece in pieces]))
+
+
+def parse_fields(body: bytes) -> dict[str, Any]:
     """The body's JSON object. No body is an empty object, and null is a field's default."""
-    body = b"".join([piece async for piece in bounded_body(request, most, "--max-body-bytes")])
     fields = parse_json(body, "the body") if body.strip() else None
     if not isinstance(fields, dict | None):
         raise InvalidInput("the body must be a JSON object")

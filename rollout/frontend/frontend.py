@@ -15,12 +15,13 @@ from msgspec import convert
 from rollout.errors import Conflict, InvalidInput, Overloaded, Unavailable
 from rollout.frontend.activity import Activity
 from rollout.frontend.adapters import AdapterRegistry
+from rollout.frontend.budget import SAMPLE_PROMPT_TOKEN_BYTES, SEQUENCE_BYTES, Claim, MemoryBudget
 from rollout.frontend.builder import RequestBuilder
 from rollout.frontend.generation import Generation
 from rollout.frontend.images import expand_images
 from rollout.frontend.model import resolve_model
 from rollout.frontend.replicas.engine import Replicas
-from rollout.frontend.requests import LiveRequest, LiveRequests
+from rollout.frontend.requests import LiveRequest, LiveRequests, queued_bytes
 from rollout.frontend.sessions import Sessions
 from rollout.frontend.updates import UpdatePolicy, Updates
 from rollout.protocol import commands, weight_commands
@@ -30,6 +31,7 @@ from rollout.protocol.generation import Chat, Embeddings, GenerateCall, PromptCa
 from rollout.protocol.messages import DRAINING, ExpandedPrompt, MemoryTag, Status
 from rollout.protocol.sampling import SamplingParams
 from rollout.protocol.settings import Settings
+from rollout.runtime.system import free_memory
 
 POLL_SECONDS = 0.02
 INLINE_CHARACTERS = 4096  # longer texts, batches of texts and chats are encoded off the event loop
@@ -55,7 +57,8 @@ class Frontend:
         self.activity = Activity(settings)
         self.limits: dict[str, int] = {}  # the scheduler's settings, if changed since the launch
         self.requests = LiveRequests(lambda c: self.engine.send(c), self.activity.note_finished)
-        self.sessions = Sessions(settings.max_sessions, self.requests)
+        self.budget = MemoryBudget(settings.max_pending_bytes or free_memory() // 4)
+        self.sessions = Sessions(settings.max_sessions, self.budget.session_bytes, self.requests)
         self.engine = Replicas(settings, self.requests.absorb)
         self.adapters = AdapterRegistry(self.engine, self.requests, settings.max_loaded_loras)
         self.engine.stopped.add_done_callback(self._on_stop)
@@ -136,23 +139,31 @@ class Frontend:
         if len(self.requests) + samples > queue + (status.running if is_frozen else batch):
             raise Overloaded(f"the queue of {queue} is full (--max-queued-requests): try again")
 
-    async def generate(self, call: GenerateCall) -> Generation:
+    async def generate(self, call: GenerateCall, claim: Claim) -> Generation:
         """Start a call from any of the server's routes."""
         if call.server_id not in (None, self.id):
             raise Conflict("server_id: this server has restarted, and may hold other weights")
         self.require_serving()
-        self._require_room(sum(each.params.n for each in call.prompts))
+        self._require_room(samples := sum(each.params.n for each in call.prompts))
+        claim.admit(samples * SEQUENCE_BYTES)  # before they are built
         with (
             self.adapters.reserve({x.adapter for x in call.prompts if x.adapter}) as adapters,
             self.sessions.turn(call) as (history, lives),
         ):
-            prompts = await self._encode(call, history)
+            # Each prompt of a batch gets its own copy of the history.
+            claim.admit(len(history) * len(call.prompts) * SAMPLE_PROMPT_TOKEN_BYTES)
+            prompts = await self._encode(call, history, claim)
             lives += await _work_on(
                 call, lambda: self.builder.live_requests(call, prompts, adapters)
             )
-            return await self.submit(lives, True, call.includes_resumed_text)
+            claim.admit(queued_bytes(lives))
+            generation = await self.submit(lives, claim, call.includes_resumed_text)
+        claim.end_tokenising()
+        return generation
 
-    async def _encode(self, call: GenerateCall, history: list[int]) -> list[ExpandedPrompt]:
+    async def _encode(
+        self, call: GenerateCall, history: list[int], claim: Claim | None = None
+    ) -> list[ExpandedPrompt]:
         encoded = await _work_on(call, lambda: self.builder.encode_call(call, history))
         has_images = any(sources for _, sources in encoded)
         has_embeddings = isinstance(call.prompts[0].prompt, Embeddings)
@@ -171,6 +182,8 @@ class Frontend:
             self.builder.check_ids("input_ids", ids)
             resumed = each.resumed_tokens
             expanded.append(await expand_images(ids, sources, resumed, self.engine, self.settings))
+            if claim:  # a short URL can stand for a large file, which the engine holds too
+                claim.admit(2 * sum(len(image.data) for image in expanded[-1].images))
         return expanded
 
     async def expand(self, prompt: str | list[int] | Chat, images: list[str]) -> ExpandedPrompt:
@@ -179,15 +192,21 @@ class Frontend:
         return (await self._encode(call, []))[0]
 
     async def submit(
-        self, requests: list[LiveRequest], is_bounded: bool = False, with_resumed_text: bool = False
+        self,
+        requests: list[LiveRequest],
+        claim: Claim | None = None,
+        with_resumed_text: bool = False,
     ) -> Generation:
-        """Start the requests. Grammars compile first, so that a bad one starts none."""
+        """Start the requests. Grammars compile first, so that a bad one starts none.
+
+        With a `claim` they are a server's call, which the queue and the memory budget limit.
+        """
         constrained = [live.request for live in requests if live.request.grammar]
         for grammar, earlier in {(each.grammar, tuple(each.earlier)) for each in constrained}:
             assert grammar is not None
             await self.engine.call(commands.CompileGrammar(grammar, list(earlier)))
         self.require_serving()
-        if is_bounded:
+        if claim:
             self._require_room(len(requests))
         spec = self.model.spec
         for live in requests:
@@ -195,7 +214,7 @@ class Frontend:
                 raise InvalidInput(f"return_routed_experts is not supported for {spec.model_type}")
             if spec.task != "generate" and live.request.hidden_states != "pooled":
                 raise InvalidInput("this model does not generate: use /encode or /classify")
-        submission = self.requests.submit(requests)
+        submission = self.requests.submit(requests, claim)
         return Generation(submission, self.requests, self.vocabulary, with_resumed_text)
 
     async def interrupt(self, pause: bool = False) -> int:

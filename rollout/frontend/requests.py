@@ -7,10 +7,12 @@ from collections.abc import AsyncIterator, Callable, Iterator
 
 from msgspec.structs import replace
 
-from rollout.errors import InvalidInput, RolloutError, error_for
+from rollout.errors import InvalidInput, Overloaded, RolloutError, error_for
+from rollout.frontend import budget
 from rollout.frontend.reply_size import ReplyMeter, SampleSize
 from rollout.protocol.commands import Abort, Submit
 from rollout.protocol.messages import Finish, Output, Request, Token
+from rollout.protocol.sampling import as_list
 
 
 class LiveRequest:
@@ -60,15 +62,44 @@ class LiveRequest:
         return meter.add(added, size.growth_cause)
 
 
+def _shared_bytes(request: Request) -> int:
+    """The memory of what a prompt's samples share. The engine has a copy for each prompt."""
+    params = request.params
+    values = len(request.prompt) + len(params.logit_bias or ()) + len(request.stop_ids)
+    texts = [*as_list(params.stop), *as_list(params.stop_regex)]
+    texts += [request.grammar.text] * 2 if request.grammar else []
+    return budget.PROMPT_TOKEN_BYTES * values + sum(map(len, texts))
+
+
+def queued_bytes(requests: list[LiveRequest]) -> int:
+    """The memory that a call's prompts take, with the part of its reply that is certain."""
+    one_of_each_prompt = {id(live.request.prompt): live.request for live in requests}
+    own = (budget.SAMPLE_PROMPT_TOKEN_BYTES * len(x.request.prompt) + x.size for x in requests)
+    return sum(map(_shared_bytes, one_of_each_prompt.values())) + sum(own)
+
+
 class Submission:
     """The requests of one call."""
 
-    def __init__(self, requests: list[LiveRequest]) -> None:
+    def __init__(self, requests: list[LiveRequest], claim: budget.Claim | None) -> None:
+        self._claim = claim
         self.requests = requests
         self._unfinished = len(requests)
         self._changed: dict[LiveRequest, None] = {}
         self._error: RolloutError | None = None
         self._wake = asyncio.Event()
+
+    def absorb(self, live: LiveRequest, output: Output) -> RolloutError | None:
+        """Returns an error if the reply has outgrown its own limit, or the memory of all calls."""
+        before = live.size
+        if (error := live.absorb(output)) or self._claim is None:
+            return error
+        tokens = len(output.tokens) + len(output.prompt_scores)
+        try:
+            self._claim.grow(live.size - before + budget.OUTPUT_TOKEN_BYTES * tokens)
+        except Overloaded as refusal:
+            return refusal
+        return None
 
     def note(self, request: LiveRequest) -> None:
         self._changed[request] = None
@@ -114,7 +145,7 @@ class LiveRequests:
     def __contains__(self, live: LiveRequest) -> bool:
         return live.request.key in self._by_key
 
-    def submit(self, requests: list[LiveRequest]) -> Submission:
+    def submit(self, requests: list[LiveRequest], claim: budget.Claim | None) -> Submission:
         """Start all of the requests or none. The caller must `abandon` what it does not await."""
         names: set[str] = set()
         for live in requests:
@@ -122,7 +153,7 @@ class LiveRequests:
                 raise InvalidInput(f"rid: Duplicate request ID {live.name!r}")
             names.add(live.name)
         self._send(Submit.of([live.request for live in requests]))
-        submission = Submission(requests)
+        submission = Submission(requests, claim)
         self._names |= names
         self._by_key.update((live.request.key, (live, submission)) for live in requests)
         return submission
@@ -151,7 +182,7 @@ class LiveRequests:
     def absorb(self, output: Output) -> None:
         if found := self._by_key.get(output.key):
             live, submission = found
-            error = live.absorb(output)
+            error = submission.absorb(live, output)
             if output.finish:
                 self._forget(output.key)
                 self._on_finish(live)

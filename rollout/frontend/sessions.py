@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from rollout.errors import InvalidInput
+from rollout.frontend.budget import OUTPUT_TOKEN_BYTES, PROMPT_TOKEN_BYTES, out_of_memory
 from rollout.frontend.requests import LiveRequest, LiveRequests
 from rollout.protocol.generation import GenerateCall, SessionParams
 
@@ -26,6 +27,15 @@ class _Session:
     turns: dict[str, tuple[str | None, LiveRequest]] = field(default_factory=dict)  # with parents
     is_starting_a_turn: bool = False
 
+    @property
+    def size(self) -> int:
+        return sum(
+            PROMPT_TOKEN_BYTES * len(live.request.prompt)
+            + OUTPUT_TOKEN_BYTES * len(live.tokens)
+            + live.size
+            for _, live in self.turns.values()
+        )
+
 
 def _is_whole(turn: LiveRequest) -> bool:
     """It has ended by itself, and not by an error, an interrupt or a client that left."""
@@ -33,15 +43,15 @@ def _is_whole(turn: LiveRequest) -> bool:
 
 
 class Sessions:
-    def __init__(self, most: int, requests: LiveRequests) -> None:
+    def __init__(self, most: int, most_bytes: int, requests: LiveRequests) -> None:
         self._most = most
+        self._most_bytes = most_bytes
         self._requests = requests
         self._open: dict[str, _Session] = {}
 
     def open(self, name: str | None, timeout: float, is_streaming: bool) -> str:
-        now = time.monotonic()
         name = name or uuid.uuid4().hex
-        self._open = {key: s for key, s in self._open.items() if now - s.used_at < s.timeout}
+        self._drop_expired()
         if name in self._open:
             raise InvalidInput(f"session_id: {name!r} is open already")
         if len(self._open) >= self._most:
@@ -51,6 +61,17 @@ class Sessions:
 
     def close(self, name: str) -> None:
         self._open.pop(name, None)
+
+    def _drop_expired(self) -> None:
+        now = time.monotonic()
+        self._open = {key: s for key, s in self._open.items() if now - s.used_at < s.timeout}
+
+    def _require_room(self, session: _Session) -> None:
+        """One session alone always has room, since it keeps only its last turns."""
+        self._drop_expired()
+        total = sum(each.size for each in self._open.values())
+        if total > max(self._most_bytes, session.size):
+            raise out_of_memory("the open sessions")
 
     def _find(self, name: str) -> _Session:
         session = self._open.get(name)
@@ -67,7 +88,7 @@ class Sessions:
         if (params := call.session) is None:
             yield [], started
             return
-        session = self._find(params.id)
+        self._require_room(session := self._find(params.id))
         if session.is_streaming:
             params = replace(params, rid=params.rid or self._last_turn(session, call))
         history = _history(session, params)

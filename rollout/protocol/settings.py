@@ -17,7 +17,7 @@ SERVER_ONLY = (
     *("max_sessions", "log_interval", "log_requests", "log_requests_level", "profile_dir"),
     *("drain_timeout", "max_body_bytes", "max_batch_size", "max_n", "max_queued_requests"),
     *("max_stop_strings", "max_stop_length", "max_grammar_bytes", "max_top_logprobs"),
-    *("max_reply_bytes", "max_update_bytes"),
+    *("max_reply_bytes", "max_update_bytes", "max_pending_bytes"),
     *("sampling_defaults", "max_lora_rank", "max_loras_per_batch", "lora_target_modules"),
     *("engine_info_bootstrap_port", "allow_unauthenticated", "allowed_hosts", "random_seed"),
 )
@@ -211,6 +211,10 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     max_reply_bytes: Annotated[
         int, Meta(ge=1, le=2**60), described("the largest reply to one call, as estimated")
     ] = 256 * 2**20
+    max_pending_bytes: Annotated[
+        Annotated[int, Meta(ge=1, le=2**60)] | None,
+        described("the memory of all calls together; default: a quarter of what is free"),
+    ] = None
     max_update_bytes: Annotated[
         Annotated[int, Meta(ge=1, le=2**60)] | None,
         described("the largest upload or broadcast; default: 8 per parameter, at least 1 GiB"),

@@ -12,7 +12,7 @@ from rollout.protocol.sampling import SamplingParams
 from rollout.server import schemas
 from rollout.server.access import Level, guard, require_own_host
 from rollout.server.generate import agents, chats, embeddings, openai, sglang, tokens
-from rollout.server.http import error_body
+from rollout.server.http import claim_of, error_body, with_claims
 from rollout.server.operations import control, info, load, probes, tuning, workers
 from rollout.server.weights import checker, lora, sglang_weights, transactions
 
@@ -44,14 +44,22 @@ def _checking_host(app: ASGIApp, names: list[str]) -> ASGIApp:
     return call
 
 
+async def _use_control_reserve(request: Request) -> None:
+    claim_of(request).as_control()
+
+
 def build_app(frontend: Frontend, keys: Keys) -> FastAPI:
     app = FastAPI(title="rollout", redoc_url=None)
     app.state.frontend = frontend
     app.state.worker_url = None
     app.state.snapshot = None  # of /weights_checker
     for level, routers in _ROUTERS.items():
+        before = [Depends(guard(level, keys))]
+        if level == "admin":
+            before.append(Depends(_use_control_reserve))
         for router in routers:
-            app.include_router(router, dependencies=[Depends(guard(level, keys))])
+            app.include_router(router, dependencies=before)
+    app.add_middleware(with_claims, frontend.budget)
     schemas.add_components(app, SamplingParams)
     if not keys.api_key:
         settings = frontend.settings

@@ -8,18 +8,20 @@ from typing import Annotated, Any, TypeVar
 from fastapi import Depends, Request, Response
 from fastapi.responses import StreamingResponse
 from starlette.requests import ClientDisconnect
-from starlette.types import Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from rollout.dialects import lazy_json, wire
 from rollout.dialects.common import Endpoint
-from rollout.dialects.wire import Json, fields_of, while_connected
-from rollout.errors import RolloutError
+from rollout.dialects.wire import Json, while_connected
+from rollout.errors import InvalidInput, RolloutError
+from rollout.frontend.budget import SMALL_BODY_BYTES, Claim, MemoryBudget, parsed_bytes
 from rollout.frontend.frontend import Frontend
 from rollout.frontend.generation import Generation
 from rollout.protocol.generation import SampleResult
 from rollout.protocol.validation import convert, refuse_fields
 
 INLINE_BYTES = 2**19  # a larger reply or event is written off the event loop, while it is sent
+BODY_SILENCE_SECONDS = 120  # after which a half-sent body gives its memory back
 
 Kind = TypeVar("Kind")
 
@@ -53,8 +55,56 @@ def success(message: str, **more: Any) -> Json:
     return Json({"success": True, "message": message, **more})
 
 
+def with_claims(app: ASGIApp, budget: MemoryBudget) -> ASGIApp:
+    """Middleware that gives each call a claim on the budget, until its reply has been sent."""
+
+    async def call(scope: Scope, receive: Receive, send: Send) -> None:
+        claim = scope["claim"] = Claim(budget)
+
+        async def counting(message: Message) -> None:
+            claim.end_tokenising()  # nobody may wait for a slow reader
+            size = len(message.get("body", b""))
+            if size > SMALL_BODY_BYTES and not message.get("more_body"):
+                # uvicorn buffers a message whole, and waits for the reader only before the next.
+                claim.note(size)
+                await send({**message, "more_body": True})
+                message = {"type": "http.response.body"}
+            await send(message)
+
+        with contextlib.closing(claim):
+            await app(scope, receive, counting)
+
+    return call
+
+
+def claim_of(request: Request) -> Claim:
+    return request.scope["claim"]
+
+
+async def _read_counted(request: Request, claim: Claim) -> bytes:
+    """Bytes count as they arrive, so that a body which is only declared keeps nobody out."""
+    most = request.app.state.frontend.settings.max_body_bytes
+    pieces, size = [], 0
+    try:
+        async with asyncio.timeout(BODY_SILENCE_SECONDS) as deadline:
+            async for piece in wire.bounded_body(request, most, "--max-body-bytes"):
+                if (size := size + len(piece)) > SMALL_BODY_BYTES:
+                    claim.admit(len(piece))
+                pieces.append(piece)
+                deadline.reschedule(asyncio.get_running_loop().time() + BODY_SILENCE_SECONDS)
+    except TimeoutError:
+        raise InvalidInput(f"the body stopped for {BODY_SILENCE_SECONDS} seconds") from None
+    return b"".join(pieces)
+
+
 async def read_fields(request: Request) -> dict[str, Any]:
-    return await fields_of(request, request.app.state.frontend.settings.max_body_bytes)
+    body = await _read_counted(request, claim := claim_of(request))
+    if len(body) > SMALL_BODY_BYTES:
+        await claim.begin_tokenising(len(body))
+        claim.admit(parsed_bytes(body))
+    else:
+        claim.note(parsed_bytes(body))
+    return wire.parse_fields(body)
 
 
 async def read_body(request: Request, kind: type[Kind], refused: tuple[str, ...] = ()) -> Kind:

@@ -15,7 +15,14 @@ from rollout.frontend.frontend import Frontend
 from rollout.protocol.generation import SampleResult
 from rollout.protocol.validation import convert
 from rollout.server.generate.tokens import count_tokens
-from rollout.server.http import Ready, ServerSentEvents, endpoint_of, read_fields, results_of
+from rollout.server.http import (
+    Ready,
+    ServerSentEvents,
+    claim_of,
+    endpoint_of,
+    read_fields,
+    results_of,
+)
 from rollout.server.schemas import takes
 
 router = APIRouter(tags=["agents"])
@@ -28,7 +35,7 @@ DIALECTS: dict[str, type[Dialect]] = {
 
 async def _respond(request: Request, frontend: Frontend, dialect: Dialect) -> Response:
     call, body, reader = read_call(dialect.chat_fields(), endpoint_of(frontend))
-    generation = await frontend.generate(call)
+    generation = await frontend.generate(call, claim_of(request))
 
     def events(result: SampleResult) -> Iterator[Fields]:
         finish = result.latest.finish

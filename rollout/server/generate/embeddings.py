@@ -3,7 +3,7 @@
 from fastapi import APIRouter, Request, Response
 
 from rollout.dialects.embeddings import EmbeddingsBody, EncodeBody, read_embedding_body
-from rollout.server.http import Ready, endpoint_of, read_fields, reply_to, results_of
+from rollout.server.http import Ready, claim_of, endpoint_of, read_fields, reply_to, results_of
 from rollout.server.schemas import takes
 
 router = APIRouter(tags=["embeddings"])
@@ -16,7 +16,7 @@ router = APIRouter(tags=["embeddings"])
 async def encode(request: Request, frontend: Ready) -> Response:
     body = read_embedding_body(await read_fields(request), EncodeBody)
     endpoint = endpoint_of(frontend)
-    generation = await frontend.generate(call := body.to_call(endpoint))
+    generation = await frontend.generate(call := body.to_call(endpoint), claim_of(request))
     results = await results_of(generation, request)
     replies = body.replies(results, endpoint)
     return reply_to(results, replies if call.is_batch else next(replies))
@@ -26,6 +26,6 @@ async def encode(request: Request, frontend: Ready) -> Response:
 async def embeddings(request: Request, frontend: Ready) -> Response:
     body = read_embedding_body(await read_fields(request), EmbeddingsBody)
     endpoint = endpoint_of(frontend)
-    generation = await frontend.generate(body.to_call(endpoint))
+    generation = await frontend.generate(body.to_call(endpoint), claim_of(request))
     results = await results_of(generation, request)
     return reply_to(results, body.reply(results, endpoint))

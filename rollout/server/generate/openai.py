@@ -11,7 +11,15 @@ from rollout.dialects.openai.common import Completion
 from rollout.dialects.openai.prompt import ChatPrompt
 from rollout.frontend.frontend import Frontend
 from rollout.protocol.generation import GenerateCall
-from rollout.server.http import EventStream, Ready, endpoint_of, read_fields, reply_to, results_of
+from rollout.server.http import (
+    EventStream,
+    Ready,
+    claim_of,
+    endpoint_of,
+    read_fields,
+    reply_to,
+    results_of,
+)
 from rollout.server.schemas import takes
 
 router = APIRouter(tags=["OpenAI"])
@@ -20,7 +28,7 @@ router = APIRouter(tags=["OpenAI"])
 async def _respond(
     request: Request, frontend: Frontend, call: GenerateCall, completion: Completion
 ) -> Response:
-    generation = await frontend.generate(call)
+    generation = await frontend.generate(call, claim_of(request))
 
     async def chunks() -> AsyncIterator[tuple[Any, int]]:
         async for result in generation.changes():

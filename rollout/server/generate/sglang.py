@@ -22,6 +22,7 @@ from rollout.frontend.generation import Generation
 from rollout.server.http import (
     EventStream,
     Ready,
+    claim_of,
     endpoint_of,
     error_body,
     read_body,
@@ -36,13 +37,15 @@ router = APIRouter(tags=["generation"])
 VERTEX_ROUTE = os.environ.get("AIP_PREDICT_ROUTE") or "/vertex_generate"
 
 
-async def _start(frontend: Frontend, body: GenerateBody) -> tuple[Generation, Replies]:
+async def _start(
+    request: Request, frontend: Frontend, body: GenerateBody
+) -> tuple[Generation, Replies]:
     endpoint = endpoint_of(frontend)
     if body.input_embeds is None and isinstance(body.sampling_params, dict):
         call = to_call(body, endpoint)
     else:  # reading these can take long
         call = await asyncio.to_thread(to_call, body, endpoint)
-    return await frontend.generate(call), Replies(body, call, endpoint)
+    return await frontend.generate(call, claim_of(request)), Replies(body, call, endpoint)
 
 
 async def _events(generation: Generation, replies: Replies) -> AsyncIterator[tuple[Any, int]]:
@@ -60,7 +63,7 @@ async def _refusal(error: InvalidInput) -> AsyncIterator[tuple[Any, int]]:
 async def generate(request: Request, frontend: Ready) -> Response:
     fields = await read_fields(request)
     try:
-        generation, replies = await _start(frontend, body := read_generate_body(fields))
+        generation, replies = await _start(request, frontend, body := read_generate_body(fields))
     except InvalidInput as error:
         if fields.get("stream") is not True:
             raise
@@ -77,6 +80,6 @@ async def vertex_generate(request: Request, frontend: Ready) -> Response:
     body = await read_body(request, VertexBody)
     if not body.instances:
         return Json([])
-    generation, replies = await _start(frontend, from_vertex(body))
+    generation, replies = await _start(request, frontend, from_vertex(body))
     results = await results_of(generation, request)
     return reply_to(results, {"predictions": map(replies.render, results)})

@@ -59,7 +59,7 @@ async def _run(frontend: Frontend, url: str, terminated: asyncio.Future[None]) -
         async with asyncio.timeout(settings.drain_timeout + LAST_STEP_SECONDS):
             await frontend.drain()
     except TimeoutError:
-        log.warning("a step has outlasted the drain, and its requests are lost")
+        log.warning("a step has outlasted the drain, so its requests get a 503")
     finally:
         reporting.cancel()
 

@@ -3,12 +3,15 @@
 import asyncio
 import base64
 import contextlib
+import fcntl
 import importlib.util
 import json
+import os
+import shutil
 import signal
 import tempfile
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -179,6 +182,26 @@ def build_app(
     return app
 
 
+@contextlib.contextmanager
+def _locked(folder: str | Path, flags: int = 0) -> Iterator[None]:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | flags)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+@contextlib.contextmanager
+def _index_folder() -> Iterator[str]:
+    """A viewer locks its folder, so an index without a lock was left by a killed viewer."""
+    for left in Path(tempfile.gettempdir()).glob("rollout-view-*/index.duckdb"):
+        with contextlib.suppress(OSError), _locked(left.parent, fcntl.LOCK_NB):
+            shutil.rmtree(left.parent)
+    with tempfile.TemporaryDirectory(prefix="rollout-view-") as folder, _locked(folder):
+        yield folder
+
+
 def view(
     paths: list[str],
     host: str,
@@ -195,7 +218,7 @@ def view(
     runs = list(map(find_run, paths))
     if tokenizer:
         load_tokenizer(tokenizer)
-    with listen(host, port) as listener, tempfile.TemporaryDirectory("-rollout-view") as folder:
+    with listen(host, port) as listener, _index_folder() as folder:
         index = SampleIndex(runs, folder)
         server = HttpServer(build_app(index, [host, *allowed_hosts], tokenizer, api_key))
         endings = [signal.SIGINT, signal.SIGTERM]

@@ -98,7 +98,7 @@ def test_other_routes_have_the_same_limits(small):
 )
 def test_a_large_body(small, route, kind, flag):
     with socket.create_connection(("127.0.0.1", small.port), timeout=60) as connection:
-        head = f"POST {route} HTTP/1.1\r\nhost: x\r\ncontent-type: application/{kind}\r\n"
+        head = f"POST {route} HTTP/1.1\r\nhost: localhost\r\ncontent-type: application/{kind}\r\n"
         connection.sendall(f"{head}content-length: {2**40}\r\n\r\n".encode())
         assert connection.recv(4096).startswith(b"HTTP/1.1 413")  # with none of it sent
 
@@ -138,7 +138,7 @@ def test_a_full_queue_says_when_to_come_back_and_the_bridge_does(small):
 def test_4096_connections_at_once(server):
     count = 4096
     body = json.dumps(server.body([5], max_new_tokens=2, ignore_eos=True))
-    call = "POST /generate HTTP/1.1\r\nhost: x\r\nconnection: close\r\n"
+    call = "POST /generate HTTP/1.1\r\nhost: localhost\r\nconnection: close\r\n"
     call += f"content-length: {len(body)}\r\n\r\n{body}"
 
     async def one():

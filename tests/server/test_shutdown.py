@@ -59,7 +59,7 @@ def test_frozen_requests_end_at_once_and_a_half_sent_upload_gets_a_503(a):
         frozen = server.start_endless([5], **SEEDED)
         server.ok("/pause_generation", mode="in_place")
         upload = socket.create_connection(("127.0.0.1", server.port), timeout=60)
-        head = "POST /update_weights HTTP/1.1\r\nhost: x\r\ncontent-length: 99\r\n"
+        head = "POST /update_weights HTTP/1.1\r\nhost: localhost\r\ncontent-length: 99\r\n"
         upload.sendall(f"{head}content-type: application/octet-stream\r\n\r\nhalf".encode())
         wait_until(lambda: server.info()["weight_update"])
         terminate(server)

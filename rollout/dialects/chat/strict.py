@@ -9,7 +9,13 @@ from collections.abc import Iterator
 from typing import Any
 
 import re2
-from jsonschema import Draft202012Validator, FormatChecker, SchemaError, ValidationError, validators
+from jsonschema import (
+    Draft202012Validator,
+    FormatChecker,
+    SchemaError,
+    ValidationError,
+    validators,
+)
 from llguidance import LLMatcher, LLTokenizer
 from referencing import Registry
 from referencing.exceptions import Unresolvable

@@ -60,8 +60,8 @@ def _fork_server() -> tuple[socket.socket, subprocess.Popen[bytes]]:
     ours, theirs = _channel_pair()
     with theirs:
         return ours, subprocess.Popen(
-            [sys.executable, "-m", __name__],
-            stdin=theirs,
+            [sys.executable, "-P", "-m", __name__],
+            stdin=theirs.fileno(),
             stdout=subprocess.DEVNULL,
             start_new_session=True,  # out of reach of the terminal's Ctrl-C
         )

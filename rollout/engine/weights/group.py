@@ -108,7 +108,10 @@ class GroupMember:
             )
         memory = self._allocate(sum(sizes) if bucket.flattened else max(sizes))
         if bucket.flattened:
-            self._fill(memory[: sum(sizes)])
+            self._fill(flat := memory[: sum(sizes)])
+            # Its last tensor may be one that we skip, whose values no later check would see.
+            if dtypes[-1].is_floating_point and len(flat) and bool((flat[-8:] == 0xFF).all()):
+                raise InvalidInput("the bucket is shorter than declared, or its end is not finite")
         start = 0
         for name, dtype, shape, size in zip(
             bucket.names, dtypes, bucket.shapes, sizes, strict=True

@@ -151,7 +151,7 @@ def test_a_dropped_connection_frees_its_pages_and_its_id(server, stream, paused)
     gauge, before = "num_held_reqs" if paused else "num_used_tokens", server.info()["totals"]
     server.ok("/interrupt", pause=paused)
     with socket.create_connection(("127.0.0.1", server.port)) as client:
-        head = f"POST /generate HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n"
+        head = f"POST /generate HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n"
         client.sendall((head + body).encode())
         wait_until(lambda: server.info()[gauge])
     wait_until(lambda: not server.info()[gauge])

@@ -159,3 +159,14 @@ def test_the_processes_that_receive_broadcasts_end_with_a_killed_server(a):
         server.worker.kill()
         wait_until(lambda: all(map(has_ended, relays)))
     assert len(relays) == 2
+
+
+def test_a_short_bucket_is_refused_also_if_it_ends_with_a_skipped_tensor(a, b):
+    norm = "model.norm.weight"
+    with Server(a.path, "--is-embedding") as server:  # which has no use for the head
+        before, trainer = server.checksum(), Trainer(server.post)
+        bucket = {name: b.weights[name] for name in (norm, HEAD)}
+        answer = trainer.announce(bucket, partial=True, load_format="flattened_bucket")
+        trainer.broadcast(b.weights[norm][:10].clone())
+        assert_refused(answer.result(), "shorter than declared")
+        assert server.checksum() == before

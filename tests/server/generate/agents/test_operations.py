@@ -123,7 +123,6 @@ def test_openapi_types_every_body(server):
         if "post" in item and "requestBody" not in item["post"]
     }
     bodiless = {
-        "continue_generation",
         "flush_cache",
         "abort_weight_update",
         "stop_profile",

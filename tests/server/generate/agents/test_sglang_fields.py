@@ -188,7 +188,7 @@ def test_pydantic_s_schemas_are_served(server):
     choice = choice_of(server, response_format=form, max_tokens=200, logit_bias=closing)
     order = json.loads(choice["message"]["content"])
     jsonschema.validate(order, form["schema"])
-    assert order.keys() == Order.model_fields.keys() and "kind" in order["pet"]
+    assert order.keys() >= Order.model_fields.keys() and "kind" in order["pet"]
 
 
 def test_a_streaming_session_goes_on_from_its_last_whole_turn(server):

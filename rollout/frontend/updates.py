@@ -187,13 +187,14 @@ class Updates:
             return None, _not_open()
         joinable = ("explicit", "implicit", "gathering") if is_sglang_bucket else ("explicit",)
         if current is None:
-            is_paused = self._engine.status.paused_since and not self._continuing.locked()
-            kind: Kind = "implicit" if is_paused else "gathering"
-            current = self._open(kind if is_sglang_bucket else "single")
+            current = self._open("gathering" if is_sglang_bucket else "single")
         elif current.failure:
             return None, _has_failed(current)
         elif current.is_ending or current.kind not in joinable:
             return None, _under_way(current)
+        is_paused = self._engine.status.paused_since and not self._continuing.locked()
+        if current.kind == "gathering" and is_paused:  # from now on, the pause's end decides
+            current.kind = "implicit"
         current.buckets_in_flight += 1
         self._watch_for_silence(current)
         return current, None

@@ -74,7 +74,8 @@ class Client:
         body = self.body(max_new_tokens=None, ignore_eos=True, stop=None)
         self.ledger.dropped.add(body["rid"])
         text = json.dumps(body | {"stream": self.rng.random() < 0.5})
-        call = f"POST /generate HTTP/1.1\r\nhost: localhost\r\ncontent-length: {len(text)}\r\n\r\n{text}"
+        call = "POST /generate HTTP/1.1\r\nhost: localhost\r\n"
+        call += f"content-length: {len(text)}\r\n\r\n{text}"
         with socket.create_connection(("127.0.0.1", self.port)) as connection:
             connection.sendall(call[: self.rng.choice([None, None, None, -5])].encode())
             time.sleep(self.rng.random() * 0.05)

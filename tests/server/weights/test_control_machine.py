@@ -103,7 +103,9 @@ class Control(RuleBasedStateMachine):
         else:
             status = self.server.upload(tensors, "/update_weights_from_tensor").status_code
         if self.open is None and not is_native:
-            self.open = Transaction("implicit" if self.is_paused else "gathering")
+            self.open = Transaction("gathering")
+        if self.is_open("gathering") and self.is_paused and not is_native:
+            self.open.kind = "implicit"
 
         if self.open is None:
             assert status == (200 if is_good else 400)

@@ -49,6 +49,14 @@ def test_a_pause_ends_on_half_an_update_only_if_that_is_declared(server, serving
     assert serving() == ("a mixture" if declared_at else "A")
 
 
+def test_buckets_on_both_sides_of_a_pause_are_judged_at_its_end(server, b):
+    first, second, _ = thirds(b.weights)
+    assert server.upload(first, TENSOR).is_success
+    server.ok("/pause_generation")
+    assert server.upload(second, TENSOR).is_success
+    assert "incomplete" in server.post("/continue_generation").text
+
+
 def computes(server, model):
     ids, logprobs = pairs(server.generate(PROMPT, **PROBE))
     return gap(logprobs, logprobs_of(model, PROMPT, ids)) < 1e-3

@@ -148,7 +148,8 @@ class _Threads:
             self._abandon(call)
             raise
         finally:
-            task.cancel()
+            if not call.code.is_awaited:  # or it has been cancelled, and may be cleaning up
+                task.cancel()
             call.has_finished = task.done()
             call.rivals.clear()  # or each call would keep all earlier ones alive
             self._running.discard(call)

@@ -5,18 +5,16 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from rollout.errors import InvalidInput, nearest_hint
+from rollout.errors import InvalidInput
 
 Kind = TypeVar("Kind")
 
 
-def _explain(error: Exception, kind: Any, within: str) -> InvalidInput:
+def _explain(error: Exception, within: str) -> InvalidInput:
     problem = str(error)
     path = ""
     if located := re.fullmatch(r"(.*) - at (?:`key` in )?`\$(.*)`", problem, re.DOTALL):
         problem, path = located.groups()
-    elif unknown := re.fullmatch(r"Object contains unknown field `(.{1,100})`", problem):
-        problem += nearest_hint(unknown[1], getattr(kind, "__struct_encode_fields__", ()))
     field = (within + path).lstrip(".")
     return InvalidInput(f"{field}: {problem}" if field else problem)
 
@@ -25,7 +23,7 @@ def convert(data: Any, kind: type[Kind], within: str = "", strict: bool = True) 
     try:
         return msgspec.convert(data, kind, strict=strict, str_keys=True)
     except (msgspec.ValidationError, UnicodeError) as error:
-        raise _explain(error, kind, within) from None
+        raise _explain(error, within) from None
 
 
 def parse_json(text: bytes | str, what: str) -> Any:

@@ -6,6 +6,7 @@ them return. A coroutine is ended by cancelling it, unless it never gives the ev
 exception is then raised in the loop's thread, and only while that runs a step of this coroutine.
 """
 
+import asyncio
 import contextlib
 import ctypes
 import functools
@@ -20,7 +21,8 @@ from typing import Any
 
 import psutil
 
-REPEAT_SECONDS = 0.5  # for code that catches the exception; also the time that it has to clean up
+CLEANUP_SECONDS = 3.0  # that ended code has for its `finally` blocks
+REPEAT_SECONDS = 0.5  # after those, for code that catches the exception
 
 _programs: ContextVar[list[Any] | None] = ContextVar("programs", default=None)
 
@@ -67,17 +69,21 @@ class Interruptible:
     def __init__(self) -> None:
         self.thread: threading.Thread | None = None  # while it runs the user's code
         self._since = 0.0
-        self._is_own_thread = True
+        self._task: asyncio.Task[Any] | None = None  # if it is a coroutine
         self._is_ended = False
         self._programs: list[Any] = []  # `Popen`s
         self._lock = threading.Lock()
+
+    @property
+    def is_awaited(self) -> bool:
+        return self._task is not None
 
     def run(self, function: Callable[[], Any]) -> Any:
         """Call it on this thread. Raises `Interrupted` if it is ended."""
         try:
             try:
                 with self._lock:
-                    if self._is_ended and self._is_own_thread:
+                    if self._is_ended and self._task is None:
                         raise Interrupted
                     self.thread, self._since = threading.current_thread(), time.monotonic()
                 return function()
@@ -90,14 +96,14 @@ class Interruptible:
     def _leave(self) -> None:
         with self._lock:
             self.thread = None
-        if self._is_ended and self._is_own_thread:  # later, they would pass to another thread
+        if self._is_ended and self._task is None:  # later, they would pass to another thread
             kill_all(with_descendants(children_of(threading.current_thread())))
 
     async def run_async(self, work: Coroutine[Any, Any, Any], longest_step: float) -> Any:
         """Await it, and raise `Interrupted` if it holds the event loop for so many seconds."""
         _track_programs()
         _programs.set(self._programs)
-        self._is_own_thread = False
+        self._task = asyncio.current_task()
         done = threading.Event()
 
         def watch() -> None:
@@ -128,7 +134,7 @@ class Interruptible:
         pids = [each.pid for each in self._programs if each.pid and each.returncode is None]
         thread = self.thread
         return with_descendants(
-            pids + (children_of(thread) if thread and self._is_own_thread else [])
+            pids + (children_of(thread) if thread and self._task is None else [])
         )
 
     def _interrupt(self, if_running_for: float = 0.0) -> bool:
@@ -143,16 +149,24 @@ class Interruptible:
         kill_all(programs)
         return True
 
+    def _strike(self) -> bool:
+        """Try once to end it, and return whether it was still running."""
+        if self._task is None:
+            return self._interrupt()
+        kill_all(self.programs())
+        if self._task.done() or self._task.get_loop().is_closed():
+            return False
+        self._task.get_loop().call_soon_threadsafe(self._task.cancel)
+        return True
+
     def end(self) -> None:
-        """Does not wait. A coroutine's task must be cancelled besides."""
+        """Does not wait."""
 
         def insist() -> None:
-            time.sleep(REPEAT_SECONDS)
-            while self._interrupt():
+            time.sleep(CLEANUP_SECONDS)
+            while self._strike():
                 time.sleep(REPEAT_SECONDS)
 
-        self._is_ended = True
-        if not self._is_own_thread:
-            kill_all(self.programs())
-        elif self._interrupt():
+        was_ended, self._is_ended = self._is_ended, True
+        if not was_ended and self._strike():
             threading.Thread(target=insist, daemon=True).start()

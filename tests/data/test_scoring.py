@@ -29,7 +29,7 @@ SAMPLE = Sample(
 )
 
 
-def scores(reward, rows, timeout=60, processes=0):
+def scores(reward, rows, timeout=60, processes=0, until=lambda: True):
     """Each row's score, or its error."""
 
     async def main():
@@ -38,7 +38,9 @@ def scores(reward, rows, timeout=60, processes=0):
 
         scorer = Scorer(reward, timeout, processes)
         try:
-            return await asyncio.gather(*map(score, rows), return_exceptions=True)
+            found = await asyncio.gather(*map(score, rows), return_exceptions=True)
+            await asyncio.to_thread(wait_until, until)  # while the loop and the scorer still run
+            return found
         finally:
             scorer.close()
 
@@ -140,6 +142,8 @@ def waits_for_a_program(started):
 
 
 async def awaits_programs(started):
+    with contextlib.suppress(BaseException):
+        await asyncio.to_thread(waits_for_a_program, started)
     await asyncio.gather(*(asyncio.to_thread(waits_for_a_program, started) for _ in range(2)))
 
 
@@ -165,9 +169,8 @@ def test_by_default_a_timeout_ends_the_reward_and_its_programs(hang):
             row and ended.set()
 
     reward = awaited if asyncio.iscoroutinefunction(hang) else plain
-    error, other = scores(reward, [{"hangs": True}, {}], timeout=1)
+    error, other = scores(reward, [{"hangs": True}, {}], timeout=1, until=ended.is_set)
     assert "took over 1 seconds" in str(error) and other == 1
-    wait_until(ended.is_set)
     assert started and bystander.poll() is None
     bystander.kill()
     bystander.wait()

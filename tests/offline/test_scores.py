@@ -58,6 +58,7 @@ def thinker(a, tmp_path_factory):
     model.load_state_dict(weights)
     own.save_pretrained(path := save_model(model, tmp_path_factory.mktemp("thinker")))
     with Server(path) as running:
+        running.model_path = path
         yield running
 
 
@@ -87,6 +88,8 @@ def test_a_sample_s_reply_leaves_out_its_reasoning(thinker):
         samples = client.generate_many([row["prompt"] for row in ROWS], temperature=0)
         assert [sample.reply for sample in samples] == [BOX * score for score in WANTED]
         assert client.generate(ROWS[1]["prompt"], regex="31").reply == "31"
+    with rollout.Engine(model_path=thinker.model_path, threads=1, max_total_tokens=4096) as engine:
+        assert [x.reply for x in engine.generate(ROWS, temperature=0)] == [x.reply for x in samples]
 
 
 @pytest.fixture
@@ -213,6 +216,16 @@ def test_images_for_a_model_without_vision_are_refused(run, client, tmp_path, ca
         stream.next_batch(1)
     write_lines(tmp_path / "in", [{"prompt": "a", "image": "ubuntu", "images": 3}])
     assert main(run) == 0
+
+
+def test_a_run_that_began_without_its_images_goes_on(run, tmp_path, monkeypatch):
+    write_lines(tmp_path / "in", [{"prompt": [{"role": "user", "content": "a"}], "image": "a.png"}])
+    run += ["--chat-template-kwargs", '{"unused": 1}']
+    with monkeypatch.context() as earlier_release:
+        earlier_release.setattr("rollout.data.images._refuse_unseen", lambda *_: None)
+        assert main(run) == 0
+    write_lines(out := tmp_path / "out", (whole := lines_of(out))[:1])
+    assert main(run) == 0 and lines_of(out) == whole
 
 
 def test_the_command_line_names_flags_and_python_names_keywords(run, client, a, tmp_path, capsys):

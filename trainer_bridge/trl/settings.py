@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from rollout.errors import InvalidInput
+from rollout.errors import InvalidInput, refuse_unknown
 from rollout.protocol.sampling import SamplingParams, checked_params
 
 # `generation_kwargs` are vLLM's or transformers' names for our parameters, or our own.
@@ -54,6 +54,7 @@ def sampling_params(config: Any) -> SamplingParams:
         "regex": config.vllm_structured_outputs_regex,
     } | given
     try:
+        refuse_unknown(given, SamplingParams.__struct_fields__)
         return checked_params(None, fields | {"top_k": fields["top_k"] or -1})
     except InvalidInput as error:
         raise InvalidInput(f"the config or its generation_kwargs: {error}") from None

@@ -7,6 +7,7 @@ The library alone decides what is equal. We only find the marked answer, since i
 import math
 import re
 import threading
+import unicodedata
 from fractions import Fraction
 from typing import Any
 
@@ -22,6 +23,9 @@ _COUNTED = re.compile(
     r"^(-?[\d.,/]+)\**(?: +(?!(?:and|sqrt|sin|cos|tan|log|thousand|\w+illion)\b)[a-z]{3,})+$",
     re.IGNORECASE,
 )
+_FULL_WIDTH = re.compile("[\N{FULLWIDTH HYPHEN-MINUS}-\N{FULLWIDTH DIGIT NINE}]")
+_VULGAR = re.compile("[¼-¾⅐-⅞]")
+_SPACED_THOUSANDS = re.compile(r"-?\d{1,3}(?:(?:\s|\\,)\d{3})+(?:\.\d+)?")
 _PROSE = re.compile(r"(?<![\\\w])(?:[A-Za-z]{2,},? ){4}")
 
 
@@ -32,6 +36,19 @@ def is_expression(text: str) -> bool:
     return bool(text.strip("$ ")) and braces.count("{") == braces.count("}") and not is_prose
 
 
+def _typeset(text: str) -> str:
+    """The library reads LaTeX, so typographic digits, signs and fractions are spelled in that."""
+
+    def fraction(found: re.Match[str]) -> str:
+        top, bottom = unicodedata.normalize("NFKC", found[0]).split("\N{FRACTION SLASH}")
+        return rf"\frac{{{top}}}{{{bottom}}}"
+
+    text = _FULL_WIDTH.sub(lambda found: unicodedata.normalize("NFKC", found[0]), text)
+    text = _VULGAR.sub(fraction, text).replace("\N{MINUS SIGN}", "-").replace("°", r"^{\circ}")
+    text = re.sub(r"\s|\\,", "", text) if _SPACED_THOUSANDS.fullmatch(text) else text
+    return _E_NOTATION.sub(r"\1 \\times 10^{\2\3}", text)
+
+
 def _latex(answer: MarkedAnswer) -> str:
     text = answer.text
     if not answer.is_boxed:
@@ -39,7 +56,7 @@ def _latex(answer: MarkedAnswer) -> str:
         formulas = ["".join(groups) for groups in _FORMULA.findall(text)]
         text = ", ".join(formulas) or text.strip("*$. ").removesuffix(r"\]")
         text = _COUNTED.sub(r"\1", text)
-    return _E_NOTATION.sub(r"\1 \\times 10^{\2\3}", text)
+    return _typeset(text)
 
 
 def _decimals(expected: Fraction | None) -> int:

@@ -32,6 +32,7 @@ _COLUMNS = ("images", "image")
 _LIKE_A_COLUMN = re.compile(
     r"(decoded_|input_)?(image|img|picture|photo)s?(_?\d+|_(path|url|file|name|byte|base64)s?|_data)?"
 )
+_ADVICE = "If it is only data for the reward, give its column a name such as `reference`"
 _CONTAINER = re.compile(r"(\w+://)?[\w./:-]+(:\w[\w.-]*|@sha256:\w+|\.sif)")  # with a tag
 
 
@@ -61,10 +62,17 @@ def _is_image(entry: Any) -> bool:
 
 
 def _column_of_images(row: Mapping[str, Any], is_expected: bool) -> tuple[str | None, list[Any]]:
-    """A text that is no image, such as the name of a container's, is data like any other."""
-    for key in filter(None, (find_column(row, name) for name in _COLUMNS)):
-        if (listed := _listed(row[key])) and (is_expected or any(map(_is_image, listed))):
-            return key, listed
+    """A container's name with its tag is data like any other, and so is a number."""
+
+    def may_be_image(entry: Any) -> bool:
+        return _is_image(entry) or (isinstance(entry, str) and not _CONTAINER.fullmatch(entry))
+
+    keys = filter(None, (find_column(row, name) for name in _COLUMNS))
+    columns = [(key, listed) for key in keys if (listed := _listed(row[key]))]
+    for test in (_is_image, may_be_image):
+        for key, listed in columns:
+            if is_expected or any(map(test, listed)):
+                return key, listed
     return None, []
 
 
@@ -136,17 +144,13 @@ def _messages_of(row: Mapping[str, Any], prompt_key: str | None) -> tuple[str | 
 def _refuse_unseen(row: Mapping[str, Any], has_vision: bool, is_expected: bool) -> None:
     """Refuse a row whose images the model would not get. `is_expected`: it has a placeholder."""
     for key, cell in row.items():
-        if not _LIKE_A_COLUMN.fullmatch(name := column_key(key)) or not (listed := _listed(cell)):
+        if not _LIKE_A_COLUMN.fullmatch(column_key(key)) or not (listed := _listed(cell)):
             continue
-        advice = "If it is only data for the reward, give it a name such as `reference`"
         if is_expected or any(map(_is_image, listed)):
             problem = (
                 "only `images` or `image` is read" if has_vision else "the model has no vision"
             )
-            raise UnseenImages(f"the column {key!r} holds images, but {problem}. {advice}")
-        is_container = all(isinstance(x, str) and _CONTAINER.fullmatch(x) for x in listed)
-        if has_vision and name in _COLUMNS and isinstance(listed[0], str) and not is_container:
-            raise UnseenImages(f"the column {key!r} names no image: {listed[0]!r:.60}. {advice}")
+            raise UnseenImages(f"the column {key!r} holds images, but {problem}. {_ADVICE}")
 
 
 def split_with_images(
@@ -163,7 +167,8 @@ def split_with_images(
     column, sources = _column_of_images(row, is_expected) if has_vision else (None, [])
     if column:
         other, rivals = _column_of_images(without_columns(row, [column]), False)
-        if other and not set(map(_file_of, rivals)) <= set(map(_file_of, sources)):
+        rivals = list(filter(_is_image, rivals))
+        if rivals and not set(map(_file_of, rivals)) <= set(map(_file_of, sources)):
             raise InvalidInput(f"it has images in both {column!r} and {other!r}: keep one column")
         if not all(isinstance(each, str) and len(each) < 1024 for each in sources):
             del row[column]
@@ -197,6 +202,8 @@ def _file_of(source: Any) -> bytes:
     try:
         return Path(text.removeprefix("file://")).expanduser().read_bytes()
     except (OSError, ValueError) as error:
+        if not _is_image(text):
+            raise UnseenImages(f"{text!r:.60} names no image. {_ADVICE}") from None
         raise InvalidInput(f"cannot read an image: {error}"[:300]) from None
 
 

@@ -126,11 +126,12 @@ class Jobs:
                 rows, size = [], 0
         yield rows
 
-    def _columns(self, row: Any, reading: Reading) -> tuple[Prompt, Row, list[Any]]:
+    def _columns(self, row: Any, reading: Reading) -> tuple[Prompt, Row, list[str]]:
         key = self._options.prompt_key
         if reading is not Reading.VERBATIM:
             try:
-                return split_with_images(row, key, self._sampler.served.has_vision)
+                prompt, data, sources = split_with_images(row, key, self._sampler.served.has_vision)
+                return prompt, data, as_base64(sources)
             except UnseenImages:
                 if reading is Reading.CURRENT:
                     raise
@@ -143,7 +144,7 @@ class Jobs:
         if reading is Reading.VERBATIM and isinstance(prompt[0], dict):
             return _ReadRow(entry.line, Chat(as_messages(prompt, ""), is_verbatim=True), data)
         prepared = for_template(prompt, data, self._variables, entry.is_from_arrow)
-        return _ReadRow(entry.line, prepared, data, as_base64(images))
+        return _ReadRow(entry.line, prepared, data, images)
 
     def _add(self, row: _ReadRow, is_quiet: bool) -> None:
         problem = self._problem(row.prompt) if isinstance(row.prompt, list) else row.prompt

@@ -143,6 +143,12 @@ def test_no_output_makes_the_math_reward_raise(text):
         (r"\boxed{\frac{1}{10^7}}", 1e-7, 1),
         (r"\boxed{0.0}", "0.0000001", 0),
         (r"\boxed{\text{Yes}}", "yes", 1),
+        (r"\boxed{-1.5}", "\N{MINUS SIGN}\N{FULLWIDTH DIGIT ONE}\N{FULLWIDTH FULL STOP}5", 1),
+        (r"\boxed{x-y=7}", "3x+2y=7", 0),
+        (r"\boxed{2½}", 2.5, 1),
+        (r"\boxed{42}", "42°", 1),
+        (r"\boxed{1\,000}", "1 000", 1),
+        (r"\boxed{1000}", "1 000", 1),
         ("", 0, 0),
     ],
 )

@@ -281,7 +281,7 @@ def test_the_ways_in_which_data_sets_store_an_image(tmp_path, caplog):
     with pytest.raises(ValueError, match="'image' holds images, but the model has no vision"):
         split_with_images(row | {"image": url}, has_vision=False)
     for row, cause in [
-        ({"prompt": ASKED, "image": "cats/0001"}, "'image' names no image"),
+        ({"prompt": ASKED, "image": "cats/0001"}, "'cats/0001' names no image"),
         ({"prompt": ASKED, "image_1": image}, "'image_1' holds images"),
         ({"prompt": ASKED, "image": b"a", "images": [b"b"]}, "keep one column"),
         ({"prompt": asked(part, part), "image": image}, "more placeholders"),

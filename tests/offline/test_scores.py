@@ -83,6 +83,14 @@ def test_reasoning_scores_nothing_in_a_run_or_when_scored_again(thinker, tmp_pat
     assert main(run) == 0 and lines_of(out) == whole
 
 
+def test_reasoning_scores_nothing_in_a_stream(thinker):
+    with (
+        RolloutClient(thinker.url) as client,
+        RolloutStream(client, ROWS, "numeric", n=1, temperature=0, shuffle=False) as stream,
+    ):
+        assert stream.next_batch(len(ROWS)).rewards.tolist() == WANTED
+
+
 def test_a_sample_s_reply_leaves_out_its_reasoning(thinker):
     with RolloutClient(thinker.url) as client:
         samples = client.generate_many([row["prompt"] for row in ROWS], temperature=0)
@@ -216,6 +224,8 @@ def test_images_for_a_model_without_vision_are_refused(run, client, tmp_path, ca
         stream.next_batch(1)
     write_lines(tmp_path / "in", [{"prompt": "a", "image": "ubuntu", "images": 3}])
     assert main(run) == 0
+    with RolloutStream(client, lines_of(tmp_path / "in"), lambda *_: 0, max_new_tokens=1) as stream:
+        assert stream.next_batch(1).groups
 
 
 def test_a_run_that_began_without_its_images_goes_on(run, tmp_path, monkeypatch):

@@ -117,6 +117,8 @@ def resolve_model(settings: Settings) -> ServedModel:
             settings.max_prompt_characters,
             spec.has_vision,
             settings.revision,
+            spec.context_length,
+            settings.allow_auto_truncate,
         )
         if settings.chat_template:
             tokenizer.use_template(settings.chat_template)

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import socket
+from pathlib import Path
 
 import psutil
 import pytest
@@ -157,3 +158,14 @@ def test_4096_connections_at_once(server):
     wait_until(lambda: replies.done() or server.info()["num_held_reqs"] == count)
     server.ok("/continue_generation")
     assert [finish(reply) for reply in replies.result()] == ["length"] * count
+
+
+def test_a_huge_prompt_is_refused_before_it_is_tokenised(server):
+    def peak():
+        status = Path(f"/proc/{server.process.pid}/status").read_text()
+        return int(status.partition("VmHWM:")[2].split()[0]) * 1024
+
+    before = peak()
+    response = server.post("/generate", text="\N{GRINNING FACE}" * 4_000_000)
+    assert response.status_code == 400 and "context length" in response.text
+    assert peak() - before < 400 * 2**20  # tokenising all of it takes over 3 GB

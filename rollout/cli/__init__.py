@@ -12,7 +12,14 @@ from typing import Any, NoReturn
 from rollout.cli.config import take, take_keys
 from rollout.cli.flags import add_flags, given_values
 from rollout.cli.sglang_flags import screen_sglang_flags
-from rollout.errors import InvalidInput, RolloutError, missing_extra, name_some, printable
+from rollout.errors import (
+    InvalidInput,
+    RolloutError,
+    missing_extra,
+    name_some,
+    nearest_hint,
+    printable,
+)
 from rollout.offline.options import RESCORE_OPTIONS, RunOptions
 from rollout.protocol.keys import Keys
 from rollout.protocol.settings import SERVER_ONLY, Settings
@@ -62,7 +69,9 @@ def _parser() -> argparse.ArgumentParser:
 
 def _refuse_leftovers(values: dict[str, Any]) -> None:
     if values:
-        raise InvalidInput(f"the config file has unknown keys: {name_some(list(values))}")
+        known = (name for kind in (Settings, RunOptions, Keys) for name in kind.__struct_fields__)
+        hint = nearest_hint(next(iter(values)), (name for name in known if name not in values))
+        raise InvalidInput(f"the config file has unknown keys: {name_some(list(values))}{hint}")
 
 
 def _take_settings(values: dict[str, Any]) -> Settings:

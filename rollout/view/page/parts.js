@@ -33,7 +33,7 @@ export const card = (title, ...children) => el("section", { class: "card" }, el(
 export const note = (text) => text && el("p", { class: "note" }, text);
 
 export function tile(label, value, href, isTrouble) {
-  const shown = typeof value === "string" ? value : number(value);
+  const shown = typeof value === "string" ? value : value && typeof value === "object" ? JSON.stringify(value) : number(value);
   return el(href ? "a" : "div", { class: `card ${isTrouble ? "trouble" : ""}`, href }, el("b", {}, shown), label);
 }
 

@@ -15,8 +15,6 @@ import pyarrow
 import pyarrow.parquet
 from datasets import Dataset
 
-from rollout.client.blocking import connection_of
-from rollout.client.client import sampler_of
 from trainer_bridge import LocalFleet, RolloutClient, RolloutStream
 from trainer_bridge.stream.gap import SCORED_TOKENS
 
@@ -45,7 +43,7 @@ def time_start(client, prompts):
 
 def time_gap(client, prompt_tokens=256):
     """The check of one row, over the sampling of 4 groups of 8 such rows."""
-    connection, seconds = connection_of(client), []
+    seconds = []
     prompts = np.random.default_rng(0).integers(100, 10_000, (7, prompt_tokens)).tolist()
     began = time.perf_counter()
     with RolloutStream(
@@ -56,7 +54,7 @@ def time_gap(client, prompt_tokens=256):
     output, version = batch.groups[0].samples[0].output_ids, str(batch.version)
     for prompt in prompts[4:]:
         began = time.perf_counter()
-        connection.loop.run(sampler_of(connection.client).score(prompt, output, 1.0, version))
+        client.loop.run(client.inner.sampler.score(prompt, output, 1.0, version))
         seconds.append(time.perf_counter() - began)
     return statistics.median(seconds), sampling
 

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 from rollout.runtime.exports import on_first_use
 
 if TYPE_CHECKING:
-    from rollout.client.blocking import RolloutClient
     from rollout.client.client import AsyncRolloutClient
+    from trainer_bridge.client import RolloutClient
     from trainer_bridge.episodes.conversation import Conversation
     from trainer_bridge.fleets.local_fleet import LocalFleet
     from trainer_bridge.fleets.ray_fleet import RayFleet
@@ -36,7 +36,7 @@ _MODULES = {
     "LocalFleet": "trainer_bridge.fleets.local_fleet",
     "Policy": "trainer_bridge.policy.policy",
     "RayFleet": "trainer_bridge.fleets.ray_fleet",
-    "RolloutClient": "rollout.client.blocking",
+    "RolloutClient": "trainer_bridge.client",
     "RolloutStream": "trainer_bridge.stream.stream",
     "RunLog": "trainer_bridge.log",
     "WeightSync": "trainer_bridge.sync.sync",

@@ -6,7 +6,6 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from rollout.client.blocking import Connection, connection_of
 from rollout.errors import RolloutError, error_for
 
 Result = TypeVar("Result")
@@ -56,18 +55,6 @@ def on_each(action: Callable[[], Result]) -> list[Result]:
     if failure := next(filter(None, (failure for _, failure in outcomes)), None):
         raise error_for(*failure)
     return [result for result, _ in outcomes]
-
-
-def _together(action: Callable[[], None]) -> None:
-    all_gather(None)
-    on_rank_zero(action)
-
-
-def shared_connection(client: object) -> Connection:
-    """From now on, the client's `released` is collective."""
-    connection = connection_of(client)
-    connection.leads, connection.together = rank() == 0, _together
-    return connection
 
 
 def all_gather(value: Result) -> list[Result]:

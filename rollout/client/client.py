@@ -8,9 +8,9 @@ from typing import Any, Self
 from msgspec.structs import replace
 
 from rollout.client.fleet import Fleet
+from rollout.client.holds import Holds
 from rollout.client.sampling import FleetSampler
 from rollout.client.transaction import FleetTransaction, Push
-from rollout.client.watch import start_watching
 from rollout.data.prompts import Prompt, as_prompt, as_prompts
 from rollout.data.sample import Sample
 from rollout.errors import InvalidInput, checks_keywords, refuse_unknown
@@ -46,8 +46,9 @@ class AsyncRolloutClient:
                 "timeout and max_in_flight must be positive, max_retries not negative"
             )
         key = Keys(api_key=api_key, admin_api_key=admin_api_key).for_a_client()
-        self._fleet = Fleet([urls] if isinstance(urls, str) else list(urls), timeout, key)
-        self._sampler = FleetSampler(self._fleet, max_retries, max_in_flight)
+        self.fleet = Fleet([urls] if isinstance(urls, str) else list(urls), timeout, key)
+        self.sampler = FleetSampler(self.fleet, max_retries, max_in_flight)
+        self.holds = Holds(self.fleet)
         allow_many_connections()
 
     async def tokenize(
@@ -64,7 +65,7 @@ class AsyncRolloutClient:
             checked = Chat(checked, tools or [], chat_template_kwargs or {})
         elif tools or chat_template_kwargs:
             raise InvalidInput("tools and chat_template_kwargs apply only to messages")
-        return await self._sampler.tokenize(checked, after_reply)
+        return await self.sampler.tokenize(checked, after_reply)
 
     async def generate(
         self,
@@ -88,10 +89,10 @@ class AsyncRolloutClient:
             raise InvalidInput("generate returns one sample: use generate_many for n above 1")
         (seed,) = seeds_for(params)
         group = object() if group is None else group
-        with self._fleet.member_of(group):
+        with self.sampler.router.member_of(group):
             ids = await self.tokenize(prompt)
             seeded = replace(params, sampling_seed=seed)
-            return await self._sampler.sample(ids, seeded, group, resume, unmasked_logprobs)
+            return await self.sampler.sample(ids, seeded, group, resume, unmasked_logprobs)
 
     async def generate_many(
         self,
@@ -117,17 +118,13 @@ class AsyncRolloutClient:
 
     async def interrupt(self, *, pause: bool = False) -> int:
         """End the requests in flight on all servers, and return how many there were."""
-        self._fleet.holds_pause |= pause
-        replies = await self._fleet.call_all("/interrupt", pause=pause)
-        return sum(reply["num_interrupted_requests"] for reply in replies)
+        return await self.holds.interrupt(pause)
 
     async def pause(self, mode: PauseMode = "abort") -> None:
-        self._fleet.holds_pause = True
-        await self._fleet.call_all("/pause_generation", mode=mode)
+        await self.holds.pause(mode)
 
     async def resume(self) -> None:
-        await self._fleet.call_all("/continue_generation")
-        self._fleet.holds_pause = False
+        await self.holds.resume()
 
     @contextlib.asynccontextmanager
     async def paused(self, mode: PauseMode = "abort") -> AsyncIterator[None]:
@@ -138,38 +135,28 @@ class AsyncRolloutClient:
         finally:
             await self.resume()
 
-    async def _release(self) -> None:
-        self._fleet.releases += 1
-        if self._fleet.releases == 1:
-            async with self._fleet.releasing:
-                await self._fleet.call_all("/pause_generation", mode="retract")
-                await self._fleet.call_all("/release_memory_occupation")
-            await start_watching(self._fleet)
-
-    async def _restore(self) -> None:
-        self._fleet.releases = max(self._fleet.releases - 1, 0)
-        if not self._fleet.releases:
-            async with self._fleet.releasing:
-                await self._fleet.call_all("/resume_memory_occupation")
-                if not self._fleet.holds_pause:
-                    await self.resume()
-
     @contextlib.asynccontextmanager
     async def released(self) -> AsyncIterator[None]:
         """Hold the samples in flight and free the servers' memory, until the block ends."""
         try:
-            await self._release()
+            await self.holds.release()
             yield
         finally:
-            await self._restore()
+            await self.holds.restore()
 
     async def add_server(self, url: str) -> None:
         """It gets requests once it holds the weights last pushed."""
-        self._fleet.add(url)
+        self._require_awake()
+        self.fleet.monitor.add(url)
 
     async def remove_server(self, url: str) -> None:
         """It gets no more requests or pushes. Its samples finish there, or resume on another."""
-        self._fleet.remove(url)
+        self._require_awake()
+        self.fleet.monitor.remove(url)
+
+    def _require_awake(self) -> None:
+        if self.holds.is_held:
+            raise InvalidInput("servers cannot be added or removed while paused or released")
 
     async def update_weights(
         self,
@@ -180,7 +167,7 @@ class AsyncRolloutClient:
         checksum: str | None = None,
     ) -> Push:
         """Switch all servers to a checkpoint that they can read, or none of them."""
-        transaction = FleetTransaction(self._fleet, await self._fleet.survey())
+        transaction = FleetTransaction(self.fleet, await self.fleet.survey())
         switches = max(info["totals"]["switches"] for info in transaction.servers.values())
         version = str(switches + 1 if weight_version is None else weight_version)
         try:
@@ -192,15 +179,11 @@ class AsyncRolloutClient:
             raise
 
     async def close(self) -> None:
-        await self._fleet.close()
+        self.holds.close()
+        await self.fleet.close()
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
-
-
-def sampler_of(client: AsyncRolloutClient) -> FleetSampler:
-    """For our own code. As a public attribute, it would become part of the stable API."""
-    return client._sampler

@@ -3,7 +3,6 @@
 import asyncio
 import base64
 import itertools
-import random
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,10 +10,11 @@ from typing import Any
 import numpy as np
 from msgspec.structs import asdict
 
+from rollout.client.connection import encode_json
 from rollout.client.fleet import Fleet
-from rollout.client.server import ServerLost, encode_json
+from rollout.client.routing import FleetRouter
 from rollout.data.sample import Sample
-from rollout.errors import Conflict, InvalidInput, Overloaded
+from rollout.errors import InvalidInput
 from rollout.protocol.generation import Chat, LastReply, PromptTooLong
 from rollout.protocol.sampling import SamplingParams
 
@@ -37,7 +37,6 @@ def _tokenize_body(prompt: str | list[int] | Chat) -> dict[str, Any]:
         "messages": prompt.messages,
         "tools": prompt.tools,
         "chat_template_kwargs": prompt.variables,
-        "verbatim": prompt.is_verbatim,
         "continue_final_message": prompt.ending == "continued",
         "add_generation_prompt": prompt.ending != "closed",
     }
@@ -54,29 +53,8 @@ def _kept_sets(meta: dict[str, Any]) -> list[list[int]]:
 class FleetSampler:
     def __init__(self, fleet: Fleet, max_retries: int, max_in_flight: int) -> None:
         self.fleet = fleet
-        self._max_retries = max_retries
+        self.router = FleetRouter(fleet, max_retries)
         self._slots = asyncio.Semaphore(max_in_flight)
-
-    async def _post(self, route: str, body: dict[str, Any], group: Hashable = None) -> Any:
-        """Send to a current server, and to another if that one is lost."""
-        retries = 0
-        while True:
-            server = await self.fleet.choose(group)
-            # With its id, a server refuses the request if it has restarted since it was checked.
-            known = {"server_id": server.id, "lora_path": self.fleet.pushed_adapter}
-            known = known if self.fleet.expected else {}
-            server.load += 1
-            try:
-                return await server.call("POST", route, body | known)
-            except Overloaded:  # it is alive and working, so this is a wait and no failure
-                await asyncio.sleep(random.SystemRandom().uniform(0.5, 1.5))
-            except (ServerLost, Conflict) as error:
-                if isinstance(error, Conflict) and known.get("server_id") == server.id:
-                    server.set_aside("it has restarted")
-                if (retries := retries + 1) > self._max_retries:
-                    raise
-            finally:
-                server.load -= 1
 
     async def tokenize(
         self,
@@ -89,7 +67,7 @@ class FleetSampler:
         body = _tokenize_body(prompt) | {"after_reply": after_reply}
         async with self._slots:
             if images:
-                return (await self._post("/tokenize", body | {"image_data": list(images)}))[
+                return (await self.router.post("/tokenize", body | {"image_data": list(images)}))[
                     "tokens"
                 ]
             (found,) = await self._tokenize_batch([body])
@@ -107,7 +85,7 @@ class FleetSampler:
             most = (await self.fleet.model_info())["max_body_bytes"]
             if len(encode_json(bodies)) + _ENVELOPE_BYTES > most:
                 raise PromptTooLong("the prompt is larger than a server's --max-body-bytes")
-            reply = await self._post("/tokenize", {"batch": bodies})
+            reply = await self.router.post("/tokenize", {"batch": bodies})
         except InvalidInput as error:
             if not (half := len(bodies) // 2):
                 return [error] * len(bodies)
@@ -122,9 +100,9 @@ class FleetSampler:
         ]
 
     async def ending_of(self, prompt: list[int]) -> str:
-        """Enough of its text to show a tag that opens reasoning."""
+        """Enough of a prompt's last text to show a tag that opens reasoning."""
         body = {"tokens": prompt[-16:], "skip_special_tokens": False}
-        return (await self._post("/detokenize", body))["text"]
+        return (await self.router.post("/detokenize", body))["text"]
 
     async def score(
         self,
@@ -135,8 +113,8 @@ class FleetSampler:
         images: Sequence[str] = (),
     ) -> list[float] | None:
         """The output's log-probabilities under that version, if a server can give them now."""
-        server = await self.fleet.choose()
-        if (await server.call("GET", "/server_info"))["state"] in ("paused", "released"):
+        server = (await self.fleet.current())[0]
+        if (await server.connection.call("GET", "/server_info"))["state"] in ("paused", "released"):
             return None
         body = {
             # One more token would not fit a full context, though none is sampled.
@@ -148,7 +126,7 @@ class FleetSampler:
             "skip_queue": True,
             "image_data": list(images) or None,
         }
-        meta = (await self._post("/generate", body))["meta_info"]
+        meta = (await self.router.post("/generate", body))["meta_info"]
         scores = [entry[0] for entry in meta["input_token_logprobs"][1:]]
         return scores if meta["weight_version"] == version else None
 
@@ -189,7 +167,7 @@ class FleetSampler:
                     "return_unmasked_logprob": unmasked,
                     "max_decode_seconds": max(budget.seconds, 0.0) if budget else None,
                 }
-                reply = await self._post("/generate", body, group)
+                reply = await self.router.post("/generate", body, group)
                 meta = reply["meta_info"]
                 prompt = prompt[: meta["prompt_tokens"] - len(ids)]  # see --allow-auto-truncate
                 ids += reply["output_ids"]

@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -130,7 +130,10 @@ class Scorer:
         weights: Mapping[str, float] | None = None,
         failures: Failures | None = None,
         answer_key: str | None = None,
+        on_loop: Callable[[Awaitable[Any]], Awaitable[Any]] = lambda work: work,
     ) -> None:
+        """`on_loop` awaits the rewards on another event loop than the caller's."""
+        self._on_loop = on_loop
         self._functions = _functions(reward, answer_key)
         self._weights = _weights(weights or {}, list(self._functions))
         self._failures = failures or Failures()
@@ -154,7 +157,7 @@ class Scorer:
 
     async def _call(self, name: str, subject: Any, row: Row, where: str) -> Any:
         try:
-            return await self._runners.run(name, subject, row)
+            return await self._on_loop(self._runners.run(name, subject, row))
         except RewardFailed as failure:
             raise GroupFailed(f"{_called(name)} {failure} on {where}") from failure.__cause__
         except TimeoutError:

@@ -1,6 +1,7 @@
 """Make, score and write the samples that the output lacks, group by group."""
 
 import asyncio
+import contextlib
 import time
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -10,11 +11,11 @@ from msgspec.structs import replace
 from tqdm import tqdm
 
 from rollout.data.failures import Failures, GroupFailed
+from rollout.data.pipeline import Unscored, score_as_they_end
 from rollout.data.sample import StoredSample
-from rollout.data.scoring import PartScores, Scorer
+from rollout.data.scoring import Score, Scorer
 from rollout.offline.output import OutputFile
 from rollout.offline.reasoning import ReasoningFinder
-from rollout.runtime.tasks import gather_or_cancel
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,18 @@ class PlannedGroup:
     make: Callable[[int], Awaitable[StoredSample]]  # the sample at one of those, without a score
     # An episode's earlier lines take the score of its last: from their places to that one.
     followers: dict[int, int] = field(default_factory=dict)
+
+
+def _scored(stored: StoredSample, score: Score | None) -> StoredSample:
+    if score is None:
+        return stored
+    return replace(
+        stored,
+        reward=score.reward,
+        episode_reward=None if stored.episode is None else score.reward,
+        reward_parts=score.parts,
+        reward_figures=score.figures,
+    )
 
 
 class GroupWriter:
@@ -74,49 +87,30 @@ class GroupWriter:
         is_held = is_joint or self._failures.drops
         places = [*filter(self._output.is_done, group.places), *missing] if is_joint else missing
 
-        async def one(place: int) -> tuple[StoredSample, PartScores]:
-            async with self._slots:
-                stored = await self._sample(group, place)
-                parts = {} if place in group.followers else await self._parts(stored)
-            if not is_held:
-                self._write(place, self._scored(stored, parts))
-            return stored, parts
+        leaders = sorted(place for place in places if place not in group.followers)
+        made: dict[int, StoredSample] = {}
 
-        ended = dict(zip(places, await gather_or_cancel(map(one, places)), strict=True))
-        if self._scorer and self._ranks:
-            in_order = [ended[place] for place in group.places if place not in group.followers]
-            first = in_order[0][0]
-            samples = [stored.as_sample() for stored, _ in in_order]
-            shared = await self._scorer.score_group(samples, first.data, f"row {first.index}")
-            for (_, parts), more in zip(in_order, shared, strict=True):
-                parts.update(more)
-        for place, last in group.followers.items():
-            ended[place][1].update(ended[last][1])
-        if is_held:
-            for place, stored in [(place, self._scored(*ended[place])) for place in places]:
-                self._write(place, stored)
+        async def make(place: int) -> Unscored:
+            async with self._slots:
+                made[place] = stored = await self._sample(group, place)
+            return Unscored(stored.as_sample(), stored.data, stored.index, stored.sample)
+
+        scores: dict[int, Score | None] = {}
+        scoring = score_as_they_end(list(map(make, leaders)), self._scorer)
+        async with contextlib.aclosing(scoring):
+            async for number, score in scoring:
+                scores[place := leaders[number]] = score
+                if not is_held:
+                    self._write(place, _scored(made[place], score))
+        for place in group.followers:
+            made[place] = await self._sample(group, place)
+        for place in places if is_held else ():
+            self._write(place, _scored(made[place], scores[group.followers.get(place, place)]))
 
     async def _sample(self, group: PlannedGroup, place: int) -> StoredSample:
         if self._output.has(place):
             return self._finder.marked(self._output.read(place))
         return await group.make(place)
-
-    async def _parts(self, stored: StoredSample) -> PartScores:
-        if self._scorer is None:
-            return {}
-        return await self._scorer.score_sample(stored.as_sample(), stored.data, stored.where)
-
-    def _scored(self, stored: StoredSample, parts: PartScores) -> StoredSample:
-        if self._scorer is None:
-            return stored
-        score = self._scorer.total(parts, stored.where)
-        return replace(
-            stored,
-            reward=score.reward,
-            episode_reward=None if stored.episode is None else score.reward,
-            reward_parts=score.parts,
-            reward_figures=score.figures,
-        )
 
     def _write(self, place: int, stored: StoredSample) -> None:
         if not self._output.has(place):

@@ -106,7 +106,7 @@ RESCORE_OPTIONS = {
 # The options that `rollout.data` names in its errors, where they have Python's spelling.
 _DATA_OPTIONS = (
     *("prompt_key", "answer_key", "reward_weights", "reward_timeout", "reward_processes"),
-    *("on_error", "error_retries", "max_error_share"),
+    *("on_error", "error_retries", "max_error_share", "max_new_tokens"),
 )
 
 

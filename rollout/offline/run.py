@@ -16,11 +16,13 @@ from tqdm import tqdm
 
 from rollout.data.failures import Failures
 from rollout.data.files.reader import read_entries
+from rollout.data.pipeline import RowReader, RowRules
 from rollout.data.sample import StoredSample, note_tokenizer
 from rollout.data.scoring import Scorer
 from rollout.errors import InvalidInput, RolloutError, missing_extra, printable
+from rollout.offline.earlier_prompts import earlier_readings
 from rollout.offline.groups import GroupWriter, PlannedGroup
-from rollout.offline.jobs import Job, Jobs, Reading
+from rollout.offline.jobs import Job, Jobs
 from rollout.offline.options import RunOptions, with_flags
 from rollout.offline.output import CODE_KEY, OutputFile
 from rollout.offline.reasoning import ReasoningFinder, noted_tokenizer
@@ -105,7 +107,7 @@ def _scorer(options: RunOptions, failures: Failures) -> Scorer | None:
 
 
 def _summary(output: OutputFile, group_of: Callable[[int], int], n: int = 1) -> dict[str, float]:
-    """Of the groups that have `n` samples. One that was dropped from a larger run has fewer."""
+    """Summarise the groups that have all `n` samples. A dropped one may have fewer."""
     groups = itertools.groupby(output.finish(), lambda placed: group_of(placed[0]))
     samples = ([stored for _, stored in group] for _, group in groups)
     return summarise(group for group in samples if len(group) >= n)
@@ -162,8 +164,8 @@ async def _sample(
 
     with tempfile.TemporaryFile() as spool:
         async with source as sampler:
-            jobs = Jobs(spool, options, sampler, scorer)
-            await _read_as_begun(jobs, options, output)
+            jobs = Jobs(spool, options, sampler.served.limits)
+            await _read_as_begun(jobs, options, output, scorer, sampler)
             identity = _identity(options, rewards, sampler, jobs)
             done = output.resume(identity, jobs.rows * n, place_of)
             with contextlib.suppress(OSError):  # the samples matter more
@@ -186,16 +188,20 @@ def _with_length_as_begun(options: RunOptions, output: OutputFile) -> RunOptions
     return options
 
 
-async def _read_as_begun(jobs: Jobs, options: RunOptions, output: OutputFile) -> None:
+async def _read_as_begun(
+    jobs: Jobs, options: RunOptions, output: OutputFile, scorer: Scorer | None, sampler: Sampler
+) -> None:
     """A run that an earlier release began goes on with the prompts that it had there."""
+    rules = RowRules(
+        options.prompt_key, options.template_variables(), max_new_tokens=options.max_new_tokens
+    )
     is_file = await asyncio.to_thread(os.path.isfile, options.input)  # a pipe cannot be read twice
     if (digest := output.begun_with.get("input")) and is_file:
-        verbatim = [] if options.template_variables() else [Reading.VERBATIM]
-        for reading in (Reading.IMAGES_AS_DATA, *verbatim):
-            await jobs.read(reading)
+        for reader, encoder in earlier_readings(rules, scorer, sampler):
+            await jobs.read(reader, encoder, is_quiet=True)
             if jobs.digest == digest and (options.goes_on_without_bad_rows or not jobs.invalid):
                 return
-    await jobs.read()
+    await jobs.read(RowReader(rules, scorer), sampler)
     jobs.require_valid()
 
 

@@ -10,8 +10,11 @@ from typing import Protocol
 from msgspec.structs import asdict, replace
 
 from rollout.api import generate_samples
-from rollout.client.client import AsyncRolloutClient, sampler_of
-from rollout.client.server import HeldWeights, tokenizer_named_in
+from rollout.client.client import AsyncRolloutClient
+from rollout.client.fleet import tokenizer_named_in
+from rollout.client.monitor import held_weights
+from rollout.client.records import HeldWeights
+from rollout.data.pipeline import ModelLimits, PromptEncoder
 from rollout.data.sample import Sample
 from rollout.errors import InvalidInput, RolloutError, Unavailable
 from rollout.frontend.frontend import Frontend
@@ -28,18 +31,14 @@ class SamplerInfo:
     checksum: str
     config_digest: str
     context_length: int
-    token_limit: int  # less than that, if the KV pool is
-    vocab_size: int
+    limits: ModelLimits
     capacity: int  # samples to keep in flight
-    has_vision: bool
     tokenizer: str | None
 
 
-class Sampler(Protocol):
+class Sampler(PromptEncoder, Protocol):
     served: SamplerInfo
 
-    async def encode(self, prompts: list[str | Chat]) -> list[list[int] | InvalidInput]: ...
-    async def expand(self, prompt: str | list[int] | Chat, images: list[str]) -> list[int]: ...
     async def sample(self, prompt: list[int], seed: int, images: list[str]) -> Sample: ...
 
 
@@ -49,7 +48,7 @@ class _Local:
     frontend: Frontend
     params: SamplingParams
 
-    async def encode(self, prompts: list[str | Chat]) -> list[list[int] | InvalidInput]:
+    async def tokenize_many(self, prompts: list[str | Chat]) -> list[list[int] | InvalidInput]:
         return list(map(self._encode, prompts))
 
     def _encode(self, prompt: str | Chat) -> list[int] | InvalidInput:
@@ -58,7 +57,7 @@ class _Local:
         except InvalidInput as error:
             return error
 
-    async def expand(self, prompt: str | list[int] | Chat, images: list[str]) -> list[int]:
+    async def tokenize(self, prompt: str | list[int] | Chat, *, images: list[str]) -> list[int]:
         return (await self.frontend.expand(prompt, images)).prompt
 
     async def sample(self, prompt: list[int], seed: int, images: list[str]) -> Sample:
@@ -74,14 +73,13 @@ async def local_sampler(settings: Settings, params: SamplingParams) -> AsyncIter
     try:
         await frontend.start()
         frontend.builder.check_params(params)
+        spec = frontend.model.spec
         served = SamplerInfo(
             checksum=(await frontend.checksum())[0],
             config_digest=frontend.model.config_digest,
-            context_length=frontend.model.spec.context_length,
-            token_limit=frontend.builder.limit,
-            vocab_size=frontend.model.spec.vocab_size,
+            context_length=spec.context_length,
+            limits=ModelLimits(frontend.builder.limit, spec.vocab_size, spec.has_vision),
             capacity=2 * settings.max_running_requests * settings.dp_size,
-            has_vision=frontend.model.spec.has_vision,
             tokenizer=tokenizer_named_in(asdict(settings)),
         )
         yield _Local(served, frontend, params)
@@ -98,15 +96,15 @@ class _Remote:
     _looking: asyncio.Lock = field(default_factory=asyncio.Lock)
     _looked_at: float = 0.0
 
-    async def encode(self, prompts: list[str | Chat]) -> list[list[int] | InvalidInput]:
-        return await sampler_of(self.client).tokenize_many(prompts)
+    async def tokenize_many(self, prompts: list[str | Chat]) -> list[list[int] | InvalidInput]:
+        return await self.client.sampler.tokenize_many(prompts)
 
-    async def expand(self, prompt: str | list[int] | Chat, images: list[str]) -> list[int]:
-        return await sampler_of(self.client).tokenize(prompt, images=images)
+    async def tokenize(self, prompt: str | list[int] | Chat, *, images: list[str]) -> list[int]:
+        return await self.client.sampler.tokenize(prompt, images=images)
 
     async def sample(self, prompt: list[int], seed: int, images: list[str]) -> Sample:
-        sampler, params = sampler_of(self.client), replace(self.params, sampling_seed=seed)
-        with sampler.fleet.member_of(group := hash((*prompt, *images))):
+        sampler, params = self.client.sampler, replace(self.params, sampling_seed=seed)
+        with sampler.router.member_of(group := hash((*prompt, *images))):
             sample = await sampler.sample(prompt, params, group, images=images)
         versions = {sample.weight_version, *sample.versions}
         if versions != {self.weights.version} or not await self._unchanged():
@@ -115,17 +113,15 @@ class _Remote:
 
     async def _unchanged(self) -> bool:
         """An update may keep its label. One look at the checksums serves all samples before it."""
-        fleet = sampler_of(self.client).fleet
+        fleet = self.client.fleet
         now = time.monotonic()
         async with self._looking:
             if self._looked_at < now:
                 began = time.monotonic()
-                for server in fleet.current:
+                for server in fleet.monitor.current:
                     with contextlib.suppress(Unavailable):
-                        reply = await server.call("GET", "/weights_checksum")
-                        is_known = reply["server_id"] == server.id  # a restarted one is set aside
-                        held = reply["checksum"], reply.get("default_lora")
-                        if is_known and held != (self.weights.checksum, self.weights.adapter):
+                        known, (server_id, held) = server.id, await held_weights(server)
+                        if server_id == known and held != self.weights:  # a restart is no change
                             return False
                 self._looked_at = began
         return True
@@ -136,18 +132,20 @@ async def remote_sampler(
     urls: list[str], keys: Keys, params: SamplingParams
 ) -> AsyncIterator[Sampler]:
     async with AsyncRolloutClient(urls, timeout=20, **asdict(keys)) as client:
-        weights = await sampler_of(client).fleet.expect_what_they_hold()
-        infos = await sampler_of(client).fleet.infos()
+        weights = await client.fleet.expect_what_they_hold()
+        infos = await client.fleet.infos()
         if len({info["config_digest"] for info in infos}) > 1:
             raise InvalidInput("the servers hold different models")
         served = SamplerInfo(
             checksum="+".join(filter(None, [weights.checksum, weights.adapter])),
             config_digest=infos[0]["config_digest"],
             context_length=min(info["context_length"] for info in infos),
-            token_limit=min(info["token_limit"] for info in infos),
-            vocab_size=infos[0]["vocab_size"],
+            limits=ModelLimits(
+                min(info["token_limit"] for info in infos),
+                infos[0]["vocab_size"],
+                infos[0]["has_image_understanding"],
+            ),
             capacity=SAMPLES_PER_SERVER * len(infos),
-            has_vision=infos[0]["has_image_understanding"],
             tokenizer=tokenizer_named_in(infos[0]),
         )
         yield _Remote(served, client, params, weights)

@@ -15,7 +15,6 @@ class Chat(Struct, frozen=True):
     messages: list[dict[str, Any]]
     tools: list[dict[str, Any]] = []
     variables: dict[str, Any] = {}  # the template's own, such as `enable_thinking`
-    is_verbatim: bool = False  # roles and the arguments of calls reach the template as they are
     # The prompt opens the model's turn, or goes on with the last message, or ends after it.
     ending: Literal["new_turn", "continued", "closed"] = "new_turn"
 

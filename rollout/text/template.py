@@ -110,8 +110,7 @@ class ChatTemplate:
 
     def render(self, chat: Chat, images: list[str] | None = None) -> str:
         """The text up to where the model's next turn begins."""
-        messages = self._checked(chat, images)
-        return self._apply(messages, chat) if chat.is_verbatim else self._whole([], messages, chat)
+        return self._whole([], self._checked(chat, images), chat)
 
     def render_after_reply(
         self, chat: Chat, call_names: Sequence[str] = (), images: list[str] | None = None
@@ -173,9 +172,7 @@ class ChatTemplate:
                 raise InvalidInput(f"chat_template_kwargs: {name_some(taken)} cannot be set")
         if not self._tokenizer.chat_template:
             raise InvalidInput("the tokenizer has no chat template, so it cannot take messages")
-        messages = [self._with_parts_joined(each, chat.is_verbatim) for each in messages]
-        if chat.is_verbatim:
-            return messages
+        messages = list(map(self._with_parts_joined, messages))
         return [self._with_calls_as_taken(_with_parsed_arguments(each)) for each in messages]
 
     @functools.cached_property
@@ -198,14 +195,14 @@ class ChatTemplate:
                 function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False)
         return message
 
-    def _with_parts_joined(self, message: dict[str, Any], is_verbatim: bool) -> dict[str, Any]:
+    def _with_parts_joined(self, message: dict[str, Any]) -> dict[str, Any]:
         """As SGLang does: with a space between them, unless the template reads parts itself."""
         parts = message["content"]
         if isinstance(parts, str) or any(part["type"] != "text" for part in parts):
             return message
-        if len(parts) > 1 and not is_verbatim and message["role"] != "tool" and self._reads_parts:
+        if len(parts) > 1 and message["role"] != "tool" and self._reads_parts:
             return message
-        return message | {"content": ("" if is_verbatim else " ").join(x["text"] for x in parts)}
+        return message | {"content": " ".join(x["text"] for x in parts)}
 
     @functools.cached_property
     def _reads_parts(self) -> bool:

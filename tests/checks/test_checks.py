@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.trainer_bridge.test_deepspeed import ENVIRONMENT, ROOT
+from tests.support.launch import ENVIRONMENT, ROOT
 
 pytestmark = pytest.mark.slow
 

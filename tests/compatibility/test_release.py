@@ -109,7 +109,10 @@ def test_routes_and_their_replies(tiny, folder):
     assert_kept(recorded("routes.json"), surface.routes(tiny))
     old, new = lines_of(RELEASE / "generation.jsonl"), replies.generation_replies(tiny, folder)
     for call, before, now in zip(replies.GENERATION, old, new, strict=True):
-        assert without_new_keys(before, now) == before, call
+        if "'tools'" in str(call) and "chat" in call[0]:
+            assert "the chat template would drop" in str(now)  # that release left them out
+        else:
+            assert without_new_keys(before, now) == before, call
 
 
 def test_embedding_replies(tmp_path):

@@ -20,8 +20,8 @@ import yaml
 from transformers import AutoConfig
 
 from rollout import RolloutError
+from tests.support.launch import ROOT, finished, start_grpo
 from tests.support.server import wait_until
-from tests.trainer_bridge.test_deepspeed import ROOT, finished, start_grpo
 from trainer_bridge import RayFleet
 
 STEPS, GROUPS, N = 60, 4, 8

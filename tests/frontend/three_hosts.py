@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 
 from rollout import RolloutError
 from tests.support.server import ENDLESS, background
-from tests.trainer_bridge.test_sync import gap_to, nudge
+from tests.support.training import gap_to, nudge
 from trainer_bridge import RolloutClient, WeightSync
 
 old, new = sys.argv[1:]

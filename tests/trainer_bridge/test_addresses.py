@@ -20,8 +20,7 @@ from rollout.errors import InvalidInput, RolloutError
 from rollout.protocol.generation import Chat
 from tests.support.models import END_TURN, EOS, TOOL_TEMPLATE, encode
 from tests.support.server import Server, wait_until
-from tests.trainer_bridge.test_stream import trainer_logprobs
-from tests.trainer_bridge.test_sync import nudge
+from tests.support.training import nudge, trainer_logprobs
 from trainer_bridge import Policy, RolloutStream, RunLog, WeightSync, ranks
 from trainer_bridge.episodes.history import History
 from trainer_bridge.stream.batch import build_batch, groups_for_rank

@@ -15,7 +15,7 @@ from tests.support.device import gpu_only
 from tests.support.families import tiny
 from tests.support.models import make_model, save_model
 from tests.support.server import Server, background, wait_until
-from tests.trainer_bridge.test_sync import nudge
+from tests.support.training import nudge
 from trainer_bridge import RolloutClient, WeightSync
 from trainer_bridge.sync import catch_up
 from trainer_bridge.sync.transports import choose_fillers
@@ -156,7 +156,7 @@ def test_ctrl_c_in_a_push_leaves_nothing_behind(server, client, policy, tmp_path
     monkeypatch.setattr(pusher._sender, "commit", Mock(side_effect=KeyboardInterrupt))
     with pytest.raises(KeyboardInterrupt):
         pusher.push()
-    assert set(tmp_path.iterdir()) <= before and not pusher._connection.fleet.is_updating
+    assert set(tmp_path.iterdir()) <= before and not client.fleet.updating.locked()
 
 
 def test_deltas_are_refused_where_they_save_nothing(client, policy):

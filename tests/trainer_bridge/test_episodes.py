@@ -13,9 +13,8 @@ import torch
 
 from rollout import RolloutError
 from tests.support.models import random_ids
-from tests.support.server import ENDLESS, Server, background, wait_until
-from tests.trainer_bridge.test_stream import ROWS, SHORT, parity, trainer_logprobs
-from tests.trainer_bridge.test_sync import nudge
+from tests.support.server import ENDLESS, Server, background
+from tests.support.training import ROWS, SHORT, FinishedGroups, nudge, parity, trainer_logprobs
 from trainer_bridge import RolloutClient, RolloutStream, RunLog, WeightSync
 from trainer_bridge.stream.pending import PendingGroups
 
@@ -86,9 +85,10 @@ def test_episodes_in_flight_are_capped(client, sync):
 def test_versions_come_from_the_servers(server, client, policy):
     with RolloutClient(server.url) as other:
         sync = WeightSync(other, policy, "tensor")
-        with RolloutStream(client, ROWS, parity, max_staleness=2, **SHORT) as stream:
+        finished = FinishedGroups()
+        with RolloutStream(client, ROWS, parity, max_staleness=2, keep=finished, **SHORT) as stream:
             stream.next_batch(groups=2)
-            wait_until(lambda: stream._producer.pending.finished == 4)
+            finished.wait_for(6)
             sync.push()
             batch = stream.next_batch(groups=2)
             assert (batch.version, batch.stats["staleness_max"]) == (1, 1)
@@ -282,7 +282,7 @@ def test_a_trainer_s_own_pause_stays(server, client, policy):
 
 
 def test_a_long_wait_says_what_it_waits_for(server, policy, caplog, monkeypatch):
-    for module in ("trainer_bridge.stream.stream", "rollout.client.server"):
+    for module in ("trainer_bridge.stream.stream", "rollout.client.monitor"):
         monkeypatch.setattr(f"{module}.LONG_WAIT_SECONDS", 0.1)
     with RolloutClient(server.url, timeout=2) as client:
         WeightSync(client, policy, "tensor")
@@ -312,12 +312,14 @@ def test_wandb_does_not_keep_a_killed_run_s_steps(client, sync, tmp_path):
     with RolloutStream(client, ROWS, parity, **SHORT) as stream:
         batch = stream.next_batch(groups=1)
 
+    import wandb
+
     def train(steps, resume_at, figure):
         board = {"project": "test", "id": "mine", "resume": "allow"}
         with RunLog(tmp_path, resume_at=resume_at, wandb=board) as log:
             for step in steps:
                 log.step(step, batch, **{f"{figure}_{step}": 1})
-            return log._board.id
+            return wandb.run.id
 
     assert train(range(3), None, "first") == "mine"
     second = train(range(2, 4), 2, "second")

@@ -58,7 +58,8 @@ def test_a_restart_is_released_and_catches_up_with_no_request(a, b, monkeypatch)
         WeightSync(client, b.model, "shared", version=7)
         old = info(url := fleet.urls[1])["server_id"]
         with client.released():
-            fleet._keepers[1]._server.kill()
+            port = url.rpartition(":")[2]
+            next(each for each in psutil.Process().children() if port in each.cmdline()).kill()
             wait_until(lambda: info(url).get("server_id", old) != old)
             wait_until(lambda: info(url)["state"] == "released")
         wait_until(lambda: info(url)["weight_version"] == "7")

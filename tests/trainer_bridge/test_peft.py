@@ -14,7 +14,7 @@ from tests.engine.execution.test_lora import FIXED, PROMPT, adapted, load
 from tests.models.test_experts import FAMILIES
 from tests.support.models import gap, logprobs_of, make_model, save_model
 from tests.support.server import Server, pairs
-from tests.trainer_bridge.test_sync import gap_to, nudge
+from tests.support.training import gap_to, nudge
 from trainer_bridge import RolloutClient, WeightSync
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore:The following alpha")

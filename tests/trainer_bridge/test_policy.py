@@ -8,24 +8,23 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from trainer_bridge.stream.parts import packed_tokens
 
 from rollout import RolloutError, Sample
 from tests.engine.execution.test_lora import adapted
 from tests.models import test_experts
 from tests.support import families
 from tests.support.device import DEVICE, cpu_only
+from tests.support.launch import finished, torchrun
 from tests.support.local import Local, ids, values
 from tests.support.models import make_model, random_ids, save_model
 from tests.support.server import Server
-from tests.trainer_bridge.test_deepspeed import finished, torchrun
-from tests.trainer_bridge.test_stream import parity
-from tests.trainer_bridge.test_sync import nudge
+from tests.support.training import nudge, parity
 from trainer_bridge import Policy, RolloutClient, RolloutStream, WeightSync
 from trainer_bridge.policy import exact
 from trainer_bridge.policy.tree import pack
 from trainer_bridge.stream.batch import build_batch
 from trainer_bridge.stream.group import Group
-from trainer_bridge.stream.parts import packed_tokens
 
 PROMPTS = [random_ids(50), random_ids(35) + random_ids(30, 1), [7]]
 WINDOWED = {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1}

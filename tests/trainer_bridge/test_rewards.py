@@ -9,8 +9,7 @@ import pytest
 
 import rollout
 from tests.support.server import ENDLESS, Server, background, wait_until
-from tests.trainer_bridge.test_stream import ROWS, SHORT, parity, trainer_logprobs
-from tests.trainer_bridge.test_sync import nudge
+from tests.support.training import ROWS, SHORT, FinishedGroups, nudge, parity, trainer_logprobs
 from trainer_bridge import RolloutStream, RunLog, WeightSync
 
 DROP = {"on_error": "drop", "error_retries": 1, "shuffle": False}
@@ -109,7 +108,8 @@ def test_too_many_failures_end_the_run(client, sync):
 
 
 def test_every_step_of_an_asynchronous_run_has_a_gap(client, sync, policy):
-    with RolloutStream(client, ROWS, parity, max_staleness=2, temperature=0.7, **SHORT) as stream:
+    options = {"max_staleness": 2, "temperature": 0.7, "keep": (finished := FinishedGroups())}
+    with RolloutStream(client, ROWS, parity, **options, **SHORT) as stream:
         for step in range(4):
             batch = stream.next_batch(2)
             assert not step or batch.versions.max() < batch.version
@@ -117,7 +117,7 @@ def test_every_step_of_an_asynchronous_run_has_a_gap(client, sync, policy):
                 part.compare(trainer_logprobs(policy, part, 0.7)) for part in batch.micro_batches(2)
             ]
             assert max(gap for gap in gaps if gap is not None) < 1e-3
-            wait_until(lambda: stream._producer.pending.finished == 4)
+            finished.wait_for(2 * step + 6)
             nudge(policy)
             assert batch.compare(trainer_logprobs(policy, batch, 0.7)) > 0.01
             sync.push()
@@ -130,10 +130,11 @@ def test_the_gap_is_taken_past_what_an_episode_appends(client, sync, policy):
         return 1
 
     options = SHORT | {"max_staleness": 1, "logit_bias": {"7": 1}, "episode": episode}
+    options["keep"] = finished = FinishedGroups()
     with RolloutStream(client, ROWS, {"odd": parity}, **options) as stream:
         with pytest.warns(UserWarning, match="replaces all"):
             stream.next_batch(2)
-            wait_until(lambda: stream._producer.pending.finished == 2)
+            finished.wait_for(4)
         sync.push()
         with pytest.warns(UserWarning, match="unmasked_logprobs"):
             batch = stream.next_batch(2)

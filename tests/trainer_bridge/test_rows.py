@@ -13,9 +13,9 @@ from rollout import RolloutError
 from rollout.data.files.indexed import index_file
 from rollout.data.files.reader import read_entries
 from rollout.protocol.sampling import derive_seed
-from tests.trainer_bridge.test_stream import ROWS, parity
+from tests.support.training import ROWS, parity
 from trainer_bridge import RolloutStream, WeightSync
-from trainer_bridge.stream.shuffle import Shuffle
+from trainer_bridge.stream.rows import shuffled
 
 SHORT = {"n": 2, "max_new_tokens": 2, "ignore_eos": True}
 
@@ -40,7 +40,7 @@ def take(client, prompts, batches, **options):
 @pytest.mark.parametrize(("rows", "seed", "epoch"), [(1, 0, 0), (300, -5, 2), (20_000, 11, 1)])
 def test_the_shuffle_is_that_of_the_first_release(rows, seed, epoch):
     order = sorted(range(rows), key=lambda row: derive_seed(seed, -1, epoch, row))
-    assert list(map(Shuffle(rows, seed, epoch).__getitem__, range(rows))) == order
+    assert shuffled(rows, seed, epoch).tolist() == order
 
 
 def test_every_container_gives_the_same_groups(client, tmp_path):
@@ -48,9 +48,9 @@ def test_every_container_gives_the_same_groups(client, tmp_path):
     data.to_parquet(tmp_path / "a.parquet")
     (tmp_path / "a.jsonl").write_text("\n\n".join(map(json.dumps, ROWS)))
     (tmp_path / "a.json").write_text(json.dumps(ROWS, indent=1), "utf-16")
-    shuffled, saved = take(client, ROWS, 4)
+    in_order, saved = take(client, ROWS, 4)
     for prompts in (data, pd.DataFrame(ROWS), *tmp_path.glob("a.*"), str(tmp_path / "a.jsonl")):
-        assert take(client, prompts, 4)[0] == shuffled
+        assert take(client, prompts, 4)[0] == in_order
         take(client, prompts, 1, position=saved)
     assert take(client, data.to_iterable_dataset(), 4)[0] == take(client, ROWS, 4, shuffle=False)[0]
 

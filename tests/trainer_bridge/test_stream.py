@@ -7,17 +7,9 @@ import pytest
 import torch
 
 from rollout import RolloutError
-from tests.support.models import random_ids
 from tests.support.server import Server, wait_until
-from tests.trainer_bridge.test_sync import nudge
+from tests.support.training import ROWS, SHORT, FinishedGroups, nudge, parity, trainer_logprobs
 from trainer_bridge import RolloutClient, RolloutStream, RunLog, WeightSync
-
-ROWS = [{"input_ids": random_ids(5 + index, index), "level": index} for index in range(10)]
-SHORT = {"n": 3, "max_new_tokens": 6, "ignore_eos": True}
-
-
-def parity(sample, row):
-    return sample.output_ids[0] % 2
 
 
 async def leave(*_):
@@ -27,12 +19,6 @@ async def leave(*_):
 @pytest.fixture
 def sync(client, policy):
     return WeightSync(client, policy, "tensor")
-
-
-def trainer_logprobs(model, batch, temperature=1.0):
-    logits = model(batch.input_ids, attention_mask=batch.attention_mask).logits[:, :-1]
-    chosen = (logits / temperature).log_softmax(-1).gather(2, batch.input_ids[:, 1:, None])[..., 0]
-    return torch.nn.functional.pad(chosen, (1, 0))
 
 
 def test_a_synchronous_batch_lines_up_with_the_trainer(client, sync, policy):
@@ -76,11 +62,12 @@ def test_a_group_about_to_expire_is_awaited_or_dropped_and_counted(client, sync,
         return 1 if row["level"] else gate.wait()
 
     options = {"max_staleness": 1, "drop_stale": drop_stale, "shuffle": False}
+    options["keep"] = finished = FinishedGroups()
     with RolloutStream(client, ROWS, slow_for_the_first, **options, **SHORT) as stream:
         assert 0 not in stream.next_batch(groups=2).group_ids
         sync.push()
         if not drop_stale:
-            wait_until(lambda: stream._producer.pending.finished == 3)
+            finished.wait_for(5)
             threading.Timer(0.2, gate.set).start()
         assert (0 in stream.next_batch(groups=2).group_ids) != drop_stale
         sync.push()
@@ -94,14 +81,12 @@ def test_extra_pushes_never_make_a_sample_too_stale_or_lose_a_prompt(client, syn
         seen = []
         for _ in range(5):
             batch = stream.next_batch(groups=2)
-            seen += [group.index for group in batch.groups]
+            seen += [group.id for group in batch.groups]
             assert batch.stats["staleness_max"] <= 1
             for _ in range(3):
                 sync.push()
-        assert (
-            len(set(seen) | {stream._rows.index_of(n) for n in stream.position()["unconsumed"]})
-            == 10
-        )
+        position = stream.position()
+    assert sorted(seen + position["unconsumed"]) == list(range(position["issued"]))
 
 
 def test_filtering_replaces_groups_and_raises_if_it_never_ends(client, sync):

@@ -9,27 +9,16 @@ import pytest
 import torch
 
 from rollout import Engine, RolloutError
-from rollout.client.blocking import connection_of
 from rollout.client.transaction import FleetTransaction
 from tests.support.device import cpu_only
-from tests.support.models import gap, logprobs_of, make_model, random_ids, rounded, save_model
+from tests.support.models import make_model, random_ids, rounded, save_model
 from tests.support.server import Server, wait_until
+from tests.support.training import gap_to, nudge
 from trainer_bridge import RolloutClient, WeightSync
 from trainer_bridge.sync.sender import Sender
 
 PROMPT = random_ids(30)
 TRANSPORTS = ["distributed", "tensor", "disk"]
-
-
-def gap_to(model, client):
-    sample = client.generate(PROMPT, max_new_tokens=10, ignore_eos=True)
-    return gap(sample.logprobs, logprobs_of(model, PROMPT, sample.output_ids))
-
-
-@torch.no_grad()
-def nudge(model):
-    for parameter in model.parameters():
-        parameter += 0.05 * torch.randn_like(parameter) * parameter.requires_grad
 
 
 @pytest.mark.parametrize("transport", TRANSPORTS)
@@ -91,7 +80,7 @@ def test_a_server_that_dies_in_a_push_is_dropped_and_rejoins_only_by_a_push(
             wait_until(
                 lambda: (
                     client.generate([5], max_new_tokens=1)
-                    and "other weights" in connection_of(client).fleet.servers[0].problem
+                    and "other weights" in client.fleet.monitor.servers[0].problem
                 )
             )
             client.generate_many([[5]] * 4)

@@ -11,9 +11,9 @@ from peft import LoraConfig
 from transformers import set_seed
 from trl.chat_template_utils import qwen3_chat_template
 
+from tests.support.launch import finished, reward, torchrun
 from tests.support.models import encode, scripted, tokenizer
 from tests.support.server import Server
-from tests.trainer_bridge.test_deepspeed import finished, reward, torchrun
 from trainer_bridge.trl import GRPOTrainer, RLOOTrainer
 
 GAP = "sampling/sampling_logp_difference/max"

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from transformers import AutoModelForCausalLM
 
 from rollout import RolloutError
-from tests.trainer_bridge.test_stream import ROWS, SHORT, parity, trainer_logprobs
+from tests.support.training import ROWS, SHORT, parity, trainer_logprobs
 from trainer_bridge import RolloutClient, RolloutStream, WeightSync
 from trainer_bridge.ranks import all_gather
 from trainer_bridge.sync.sender import Sender

@@ -15,8 +15,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from rollout.cli import main
 from tests.support.server import Server, wait_until
-from tests.trainer_bridge.test_stream import trainer_logprobs
-from tests.trainer_bridge.test_sync import nudge
+from tests.support.training import nudge, trainer_logprobs
 from trainer_bridge import RolloutClient, RolloutStream, RunLog, WeightSync
 
 MARKUP = "<img src=x onerror=document.title='run'>"

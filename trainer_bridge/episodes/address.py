@@ -154,7 +154,7 @@ class Address:
                 self._clock.end_in(0)
             raise self.spent
         try:
-            with self._sampler.fleet.member_of(self._group):
+            with self._sampler.router.member_of(self._group):
                 return await self._answer(dialect)
         except PromptTooLong:
             limit = self._rules.token_limit

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
-from rollout.client.client import AsyncRolloutClient, sampler_of
+from rollout.client.client import AsyncRolloutClient
 from rollout.client.sampling import TimeBudget
 from rollout.data.images import as_base64
 from rollout.data.prompts import Messages, Prompt, as_prompt, without_surrogates
@@ -53,7 +53,7 @@ class Conversation:
         """`max_tokens` bounds all that follows the prompt. Each turn's seed derives from
         `params.sampling_seed`. Give `tools`, `chat_template_kwargs` and `images` as for the prompt.
         """
-        self._sampler = sampler_of(client)
+        self._sampler = client.sampler
         self._params = checked_params(params or SamplingParams(max_new_tokens=None), {})
         (self._seed,) = seeds_for(replace(self._params, n=1))
         self._max_tokens = max_tokens
@@ -126,7 +126,7 @@ class Conversation:
         return reply
 
     async def _ask(self, params: SamplingParams, budget: TimeBudget | None = None) -> Sample:
-        with self._sampler.fleet.member_of(self._group):
+        with self._sampler.router.member_of(self._group):
             return await self._sampler.sample(
                 self.ids,
                 params,

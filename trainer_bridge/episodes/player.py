@@ -1,6 +1,6 @@
 """Play one episode: give it a conversation and an address, and cut its rows from the trace."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
@@ -9,10 +9,10 @@ from msgspec.structs import replace
 
 from rollout.client.client import AsyncRolloutClient
 from rollout.data.failures import GroupFailed
+from rollout.data.pipeline import PreparedRow
 from rollout.data.prompts import Row
 from rollout.data.sample import Sample
 from rollout.errors import InvalidInput, RolloutError
-from rollout.protocol.generation import Chat
 from rollout.protocol.sampling import SamplingParams
 from trainer_bridge.episodes.address import Address, AgentRules
 from trainer_bridge.episodes.clock import EpisodeClock
@@ -32,45 +32,47 @@ class InvalidEpisode(GroupFailed, InvalidInput):
 
 
 @dataclass(frozen=True)
-class Opening:
-    """What an episode begins with."""
-
-    ids: list[int]
-    chat: Chat | None  # the prompt, if that was messages
-    images: list[str]
-    group: Hashable  # episodes of one group go to one server
+class EpisodeRules:
+    episode: Episode | None  # without one, a single reply is sampled
+    max_tokens: int | None
+    timeout: float | None
+    most_at_once: int | None
+    template_variables: dict[str, Any]
+    unmasked_logprobs: bool
+    host: str | None
 
 
 @dataclass(frozen=True)
 class Played:
-    rows: list[Sample]  # the last reply's row comes last
-    call_rewards: list[float | None]  # for each row, from `set_reward`
+    rows: list[tuple[Sample, float | None]]  # as from `Trace.rows`
     returned: Any
     cut_by: Limit | None
 
 
 class Player:
     def __init__(
-        self,
-        client: AsyncRolloutClient,
-        episode: Episode | None,
-        rules: AgentRules,
-        user_loop: UserLoop,
-        timeout: float | None,
-        host: str | None,
+        self, client: AsyncRolloutClient, rules: EpisodeRules, user_loop: UserLoop, token_limit: int
     ) -> None:
-        """Create it on the client's event loop. Without an `episode`, one reply is sampled."""
+        """Create it on the client's event loop."""
         self._client = client
-        self._episode = episode
-        self._rules = rules
+        self._episode, self._timeout = rules.episode, rules.timeout
+        self._rules = AgentRules(
+            client.sampler,
+            token_limit,
+            rules.max_tokens,
+            rules.unmasked_logprobs,
+            rules.template_variables,
+        )
         self._user_loop = user_loop
-        self._timeout = timeout
-        self._gateway = Gateway(host)
+        self._gateway = Gateway(rules.host)
 
-    async def play(self, opening: Opening, row: Row, params: SamplingParams, where: str) -> Played:
+    async def play(
+        self, opening: PreparedRow, row: Row, params: SamplingParams, where: str
+    ) -> Played:
+        """The episodes of one `opening` go to one server."""
         rules, chat = self._rules, opening.chat
         trace, clock = Trace(), EpisodeClock(self._timeout)
-        address = Address(rules, params, trace, clock, opening.group)
+        address = Address(rules, params, trace, clock, opening)
         with self._gateway.opened_for(address) as secret:
             url = partial(self._gateway.url_of, secret)
             parts = EpisodeParts(trace, clock, address, url, rules.token_limit, chat)
@@ -80,7 +82,7 @@ class Player:
                 params,
                 parts,
                 max_tokens=rules.max_tokens,
-                group=opening.group,
+                group=opening,
                 images=opening.images,
                 unmasked_logprobs=rules.is_unmasked,
                 tools=chat.tools if chat else None,
@@ -90,11 +92,10 @@ class Player:
                 returned, cut_by = await self._run(conversation, row, parts, where)
             finally:
                 conversation.end()
-        cut = list(trace.rows())
-        rows = [sample for sample, _ in cut]
+        rows = list(trace.rows())
         if rows and cut_by:
-            rows[-1] = replace(rows[-1], finish_reason=cut_by)
-        return Played(rows, [reward for _, reward in cut], returned, cut_by)
+            rows[-1] = replace(rows[-1][0], finish_reason=cut_by), rows[-1][1]
+        return Played(rows, returned, cut_by)
 
     async def _run(
         self, conversation: Conversation, row: Row, parts: EpisodeParts, where: str

@@ -9,7 +9,7 @@ from typing import Self
 
 import torch
 
-from rollout.client.server import with_key
+from rollout.client.connection import with_key
 from rollout.errors import InvalidInput, RolloutError
 from trainer_bridge import ranks
 from trainer_bridge.fleets.keeper import Keeper, fleet_keys, free_port, key_variables, url_of

@@ -5,7 +5,7 @@ import os
 from collections.abc import Sequence
 from typing import Any, Self
 
-from rollout.client.server import with_key
+from rollout.client.connection import with_key
 from rollout.errors import InvalidInput, RolloutError, missing_extra
 from rollout.runtime.system import CPUS_VARIABLE
 from trainer_bridge.fleets.keeper import Keeper, fleet_keys, free_port, key_variables, url_of

@@ -15,7 +15,7 @@ from rollout.errors import InvalidInput
 from trainer_bridge import ranks
 from trainer_bridge.stream.gap import Rescored
 from trainer_bridge.stream.group import Group, group_advantages
-from trainer_bridge.stream.parts import as_many, within_budget
+from trainer_bridge.stream.micro_batches import split_further, within_budget
 
 
 def deciding_bits(info: dict[str, Any]) -> dict[str, Any]:
@@ -47,24 +47,25 @@ class Batch:
     input_ids: Tensor  # [rows, width]
     attention_mask: Tensor  # [rows, width]
     loss_mask: Tensor  # [rows, width], true for sampled tokens
-    logprobs: Tensor  # [rows, width], the sampler's; 0 outside the loss mask
+    logprobs: Tensor  # [rows, width], from the sampler; 0 outside the loss mask
     versions: Tensor  # [rows, width]; -1 outside the loss mask
     rewards: Tensor  # [rows]
     group_ids: Tensor  # [rows]
     rows: Tensor  # [rows], their places in the batch that `next_batch` returned
     finish_reasons: list[str]
-    version: int  # the weights' when the batch was taken
+    version: int  # of the weights, when the batch was taken
     groups: list[Group]  # of all ranks
     stats: dict[str, float]  # over all ranks
-    _gaps: list[float] = field(default_factory=list, repr=False)  # shared with its parts
+    _gaps: list[float] = field(default_factory=list, repr=False)  # shared with its micro-batches
     # [rows, width]: a server's values under the current weights for older tokens, or else NaN
     _rescored: Tensor | None = field(default=None, repr=False)
     _origin: Origin | None = field(default=None, repr=False)
-    # Every rank's groups, by which each counts the others' parts without asking. A part has none.
+    # The groups of all ranks. Each rank derives every rank's micro-batch count from them, with no
+    # collective. Empty in a micro-batch.
     _shares: list[list[Group]] = field(default_factory=list, repr=False)
     episode_ids: Tensor = field(default_factory=torch.Tensor)  # [rows], alike for an episode's rows
     advantages: Tensor = field(default_factory=torch.Tensor)  # [rows]; see `group_advantages`
-    # By row, what `compare` was last given and the row's gap. It is shared with the parts.
+    # By row: what `compare` was last given, and the row's gap. Micro-batches write to it too.
     _compared: dict[int, tuple[Tensor, float | None]] = field(default_factory=dict, repr=False)
 
     def __len__(self) -> int:
@@ -72,7 +73,7 @@ class Batch:
 
     @property
     def images(self) -> list[list[Any]]:
-        """Each row's, as PIL images, in the order in which their tokens stand in `input_ids`."""
+        """Each row's images as PIL's, in the order of their tokens in `input_ids`."""
         ids = self.group_ids.tolist()
         own = {
             group.id: list(map(opened, group.images)) for group in self.groups if group.id in ids
@@ -92,9 +93,9 @@ class Batch:
         return replace(self, **moved)
 
     def _within_budget(self, tokens: int) -> tuple[list[list[int]], int]:
-        """This rank's parts, and the most that any rank has."""
+        """The rows of this rank's micro-batches, and the largest count that any rank has."""
         if not self._shares:
-            raise InvalidInput("tokens applies to a whole batch, and not to one of its parts")
+            raise InvalidInput("tokens applies to a whole batch, and not to a micro-batch")
         by_first_group = {
             share[0].id: within_budget(
                 [[x.prompt_ids + x.output_ids for x in group.samples] for group in share], tokens
@@ -109,10 +110,10 @@ class Batch:
         lengths = self.attention_mask.sum(1)
         order = (torch.zeros_like(lengths) if keep_groups else lengths).argsort(stable=True)
         most = max((sum(len(x.samples) for x in share) for share in self._shares), default=0)
-        return [part.tolist() for part in order.split(size)], -(-most // size)
+        return [rows.tolist() for rows in order.split(size)], -(-most // size)
 
-    def _part(self, rows: list[int]) -> Self:
-        """Without rows, it is a filler: the first row's first tokens, of which none is trained."""
+    def _micro_batch(self, rows: list[int]) -> Self:
+        """Select rows. With none, make a filler: the first row's first two tokens, untrained."""
         chosen = rows or [0]
         width = int(self.attention_mask[chosen].sum(1).max()) if rows else 2
         tensors = {
@@ -127,24 +128,24 @@ class Batch:
     def micro_batches(
         self, size: int | None = None, *, keep_groups: bool = False, tokens: int | None = None
     ) -> list[Self]:
-        """Parts without spare padding. All ranks get as many.
+        """Split the batch into micro-batches without spare padding. All ranks get as many.
 
         They have `size` rows: of like length, or with `keep_groups` in their order. Or else they
         have whole groups, and up to so many `tokens` when a group's prompt counts once.
         """
         if size is not None and tokens is None:
-            parts = self._of_size(size, keep_groups)
+            split = self._of_size(size, keep_groups)
         elif tokens is not None and size is None:
-            parts = self._within_budget(tokens)
+            split = self._within_budget(tokens)
         else:
             raise InvalidInput("give micro_batches either a size or tokens")
-        return list(map(self._part, as_many(*parts)))
+        return list(map(self._micro_batch, split_further(*split)))
 
     def compare(self, logprobs: Tensor) -> float | None:
         """The largest gap to the trainer's own `logprobs`, shaped as ours, on current tokens.
 
         If the batch has none, a server has scored one of its rows under the current weights. None
-        if this part has neither. `RunLog` reports the largest of all calls on all ranks.
+        if this micro-batch has neither. `RunLog` reports the largest of all calls on all ranks.
         """
         current = self.versions == self.version
         ours = self.logprobs
@@ -164,7 +165,7 @@ class Batch:
 
 
 def groups_for_rank(groups: list[Group], rank: int, ranks: int) -> list[Group]:
-    """As many groups for each rank, dealt back and forth by length so that the work is even."""
+    """Deal the groups back and forth by length, so that all ranks get as many and even work."""
 
     def tokens(group: Group) -> int:
         return sum(len(sample.prompt_ids) + len(sample.output_ids) for sample in group.samples)
@@ -229,7 +230,7 @@ def _as_row(rescored: Rescored, own: list[Group], shape: torch.Size) -> Tensor:
 
 
 def _describe(groups: list[Group], version: int) -> dict[str, float]:
-    """An episode counts once, however many rows it has."""
+    """The batch's figures. An episode counts once, however many rows it has."""
     mean = statistics.fmean
     episodes = defaultdict(list)
     named = RunningMeans()

@@ -13,10 +13,10 @@ from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import dataclass
 from typing import Any
 
-from rollout.client.fleet import Fleet
+from rollout.client.monitor import Monitor
 from rollout.data.failures import Failures, GroupFailed, UnusableRow
+from rollout.data.pipeline import RowTooLong
 from rollout.errors import InvalidInput, RolloutError
-from trainer_bridge.stream.episodes import RowTooLong
 from trainer_bridge.stream.group import Group, as_version
 from trainer_bridge.stream.pending import PendingGroups
 from trainer_bridge.stream.position import Position
@@ -45,13 +45,14 @@ class TakenGroups:
 class Producer:
     def __init__(
         self,
-        fleet: Fleet,
+        monitor: Monitor,
         position: Position,
         make: Callable[[int], Coroutine[Any, Any, Group]],
         failures: Failures,
         rules: ProducerRules,
     ) -> None:
-        self._fleet = fleet
+        """Create it on the client's event loop."""
+        self._monitor = monitor
         self._position = position
         self._make = make
         self._failures = failures
@@ -66,26 +67,24 @@ class Producer:
         self._changed = asyncio.Event()
         self._counts = Counter[str]()
         self._counted_from = time.monotonic()
+        self._following = asyncio.create_task(self._follow_pushes())
 
-    def start(self) -> None:
-        self._fleet.on_push.append(self._on_push)
-        self._counted_from = time.monotonic()
-
-    async def stop(self) -> None:
-        with contextlib.suppress(ValueError):
-            self._fleet.on_push.remove(self._on_push)
+    def stop(self) -> None:
+        self._following.cancel()
         self._is_closed = True
         for number in self.pending.numbers:
             self.pending.remove(number).task.cancel()
 
-    def _on_push(self) -> None:
-        with contextlib.suppress(RolloutError):  # the next `take` raises it
-            self._note_version()
-            self._admit()
+    async def _follow_pushes(self) -> None:
+        while True:
+            await self._monitor.next_weights()
+            with contextlib.suppress(RolloutError):  # the next `take` raises it
+                self._note_version()
+                self._admit()
 
     def _note_version(self) -> None:
-        assert self._fleet.expected is not None
-        version = as_version(self._fleet.expected.version)
+        assert self._monitor.expected is not None
+        version = as_version(self._monitor.expected.version)
         if version != self._version:
             self._version = version
             self._taken_since_push = 0
@@ -193,7 +192,7 @@ class Producer:
         return self.pending.has_batch(self._size, expiring)
 
     async def _follow_the_servers(self) -> None:
-        await self._fleet.follow()
+        await self._monitor.refresh()
         if self._is_closed:
             raise RolloutError("the stream has been closed")
         self._note_version()

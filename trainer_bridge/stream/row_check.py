@@ -3,9 +3,9 @@
 import asyncio
 import logging
 
-from rollout.data.failures import UnusableRow
+from rollout.data.pipeline import RowTooLong
 from rollout.errors import InvalidInput, name_some
-from trainer_bridge.stream.episodes import Episodes, RowTooLong
+from trainer_bridge.stream.group_maker import GroupMaker
 from trainer_bridge.stream.rows import IndexedRows
 
 log = logging.getLogger(__name__)
@@ -15,10 +15,10 @@ ROWS_BEFORE_THE_FIRST_BATCH = 100_000  # the rest are checked while the run begi
 
 
 class RowCheck:
-    def __init__(self, rows: IndexedRows, episodes: Episodes) -> None:
+    def __init__(self, rows: IndexedRows, maker: GroupMaker) -> None:
         """Create it on the client's event loop."""
         self._rows = rows
-        self._episodes = episodes
+        self._maker = maker
         self._may_start = asyncio.Event()
         self._error: Exception | None = None
         self._task = asyncio.create_task(self._run())
@@ -50,10 +50,11 @@ class RowCheck:
                 self._may_start.set()
             indices = range(start, min(start + ROWS_AT_ONCE, count))
             rows = await asyncio.to_thread(self._rows.read_many, indices)
-            for found in await self._episodes.prepare(rows):
-                left_out += isinstance(found, RowTooLong)
-                if isinstance(found, UnusableRow) and not isinstance(found, RowTooLong):
-                    problems.append(str(found))
+            for index, found in zip(indices, await self._maker.prepare(rows), strict=True):
+                if isinstance(found, RowTooLong):
+                    left_out += 1
+                elif isinstance(found, InvalidInput):
+                    problems.append(f"row {index}: {found}")
         if problems:
             raise InvalidInput(
                 f"{len(problems)} prompts are invalid: {name_some(problems)}. max_prompt_tokens "

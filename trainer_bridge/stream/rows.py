@@ -12,16 +12,19 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from rollout.data.failures import GroupFailed
 from rollout.data.files.indexed import index_file
 from rollout.data.files.reader import Entry
 from rollout.data.prompts import split_row
 from rollout.errors import InvalidInput, RolloutError, name_some
+from rollout.protocol.sampling import derive_seed
 from rollout.runtime.threads import on_daemon_thread
-from trainer_bridge.stream.shuffle import Shuffle
 
-SAMPLED_ROWS = 16  # of a data set, for its digest
-LISTED_ROWS = 10_000  # of a list, which are in memory anyway
+SAMPLED_ROWS = 16  # a position's digest covers so many rows, spread over a data set
+LISTED_ROWS = 10_000  # and so many at the start of a list
+_SHUFFLE = -1  # stands for the epoch in the shuffle's hashes, so that they differ from all seeds
 
 
 class OutOfRows(InvalidInput):
@@ -37,6 +40,12 @@ class DrawnRow:
     epoch: int
     index: int
     entry: Entry
+
+
+def shuffled(rows: int, seed: int, epoch: int) -> np.ndarray:
+    """An epoch's order of rows. They are sorted by our own hash, which no new NumPy changes."""
+    numbers: Any = np.arange(rows, dtype=np.uint64)
+    return np.argsort(derive_seed(seed, _SHUFFLE, epoch, numbers), kind="stable")
 
 
 def _digest(entries: Iterable[Entry], prompt_key: str | None) -> str:
@@ -71,7 +80,7 @@ class IndexedRows:
         self._reading = threading.Lock()  # a cancelled draw's thread may still be at work
         self._shuffles = None
         if seed is not None:
-            self._shuffles = functools.lru_cache(2)(functools.partial(Shuffle, self.count, seed))
+            self._shuffles = functools.lru_cache(2)(functools.partial(shuffled, self.count, seed))
 
     def entry(self, index: int) -> Entry:
         row = self._rows[index]
@@ -87,7 +96,7 @@ class IndexedRows:
 
     @functools.cached_property
     def digests(self) -> dict[str, str]:
-        """None for a data set that fails, or that changes its prompts at each reading."""
+        """A data set that fails, or that changes its prompts at each reading, has no digest."""
         steps = SAMPLED_ROWS - 1
         spread = sorted({(self.count - 1) * step // steps for step in range(steps + 1)})
         try:
@@ -104,7 +113,7 @@ class IndexedRows:
 
     def place_of(self, number: int) -> tuple[int, int]:
         epoch, place = divmod(number, self.count)
-        return epoch, self._shuffles(epoch)[place] if self._shuffles else place
+        return epoch, int(self._shuffles(epoch)[place]) if self._shuffles else place
 
     def index_of(self, number: int) -> int | None:
         return self.place_of(number)[1]
@@ -113,8 +122,8 @@ class IndexedRows:
         with self._reading:
             return self.entry(index)
 
-    def read_many(self, indices: range) -> list[DrawnRow]:
-        return [DrawnRow(0, index, self._read(index)) for index in indices]
+    def read_many(self, indices: range) -> list[Entry]:
+        return list(map(self._read, indices))
 
     async def draw(self, number: int) -> DrawnRow:
         """A data set may wait for a disk or a network, so it is read on a thread."""

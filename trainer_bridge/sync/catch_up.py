@@ -1,9 +1,10 @@
 """Copy the current weights from a peer to a server that has restarted or joined."""
 
 import asyncio
-import contextlib
 import itertools
+import logging
 import math
+from concurrent.futures import Future
 from typing import Any
 
 import msgspec
@@ -11,11 +12,18 @@ import safetensors.torch
 import torch
 
 from rollout.client.fleet import Fleet
-from rollout.client.server import HeldWeights, RemoteServer
+from rollout.client.holds import Holds
+from rollout.client.monitor import SLOW_SECONDS, WATCH_SECONDS
+from rollout.client.records import ServerRecord
+from rollout.client.transaction import FleetTransaction
 from rollout.errors import RolloutError
 from rollout.protocol.weight_commands import WeightPiece
+from rollout.runtime.loop_thread import LoopThread
+
+log = logging.getLogger(__name__)
 
 BUCKET_BYTES = 2**26
+LONGEST_REST_SECONDS = 60.0
 
 
 def _joined(reply: Any) -> tuple[bytes, int]:
@@ -31,26 +39,57 @@ def _joined(reply: Any) -> tuple[bytes, int]:
     return safetensors.torch.save(tensors), len(tensors)
 
 
-async def catch_up(fleet: Fleet, server: RemoteServer, weights: HeldWeights) -> None:
-    """It is an update like any other, which switches only if the checksum is the pushed one."""
-    await server.call("POST", "/abort_weight_update")
-    token = (await server.call("POST", "/begin_weight_update"))["transaction_id"]
-    try:
-        first = 0
-        for turn in itertools.count():
-            if fleet.is_updating or not fleet.current:  # a push will bring it newer ones
-                return
-            peer = fleet.current[turn % len(fleet.current)]
-            reply = await peer.call(
-                "POST", "/export_weights", {"first": first, "size": BUCKET_BYTES}
-            )
-            if not reply:
-                break
-            content, count = await asyncio.to_thread(_joined, reply)
-            await server.call("POST", "/update_weights", content, transaction_id=token)
-            first += count
-        options = {"weight_version": weights.version, "checksum": weights.checksum}
-        await server.call("POST", "/end_weight_update", options, transaction_id=token)
-    finally:
-        with contextlib.suppress(RolloutError):
-            await server.call("POST", "/abort_weight_update", transaction_id=token)
+class CatchUp:
+    """While it runs, each server that lags gets the weights of a current peer."""
+
+    def __init__(self, fleet: Fleet, loop: LoopThread, holds: Holds) -> None:
+        self._fleet, self._loop, self._holds = fleet, loop, holds
+        self._running: Future[None] | None = None
+
+    def start(self) -> None:
+        if not self._loop.is_closed:
+            self._running = self._loop.start(self._run())
+
+    def stop(self) -> None:
+        if self._running:
+            self._running.cancel()
+
+    async def _run(self) -> None:
+        monitor, rest = self._fleet.monitor, WATCH_SECONDS
+        while True:
+            await asyncio.sleep(rest)
+            has_failed = False
+            for server in monitor.lagging:
+                if monitor.current and not (self._holds.is_released or self._fleet.pushed_adapter):
+                    try:
+                        await self._copy_to(server)
+                    except RolloutError as error:
+                        log.warning(
+                            "%s could not catch up, and will try again: %s", server.url, error
+                        )
+                        has_failed = True
+            rest = min(2 * rest, LONGEST_REST_SECONDS) if has_failed else WATCH_SECONDS
+
+    async def _copy_to(self, server: ServerRecord) -> None:
+        """It is an update like any other, which switches only if the checksum is the pushed one."""
+        monitor = self._fleet.monitor
+        if (info := await monitor.look(server, SLOW_SECONDS)) is None:
+            return
+        transaction, first = FleetTransaction(self._fleet, {server: info}), 0
+        try:
+            await transaction.begin()
+            if server not in monitor.lagging or not (weights := monitor.expected):
+                return  # an update came first
+            for turn in itertools.count():
+                peers, body = await self._fleet.current(), {"first": first, "size": BUCKET_BYTES}
+                reply = await peers[turn % len(peers)].connection.call(
+                    "POST", "/export_weights", body
+                )
+                if not reply:
+                    break
+                content, count = await asyncio.to_thread(_joined, reply)
+                await transaction.stage(content)
+                first += count
+            await transaction.commit(weights.version, "abort", weights.checksum)
+        finally:
+            await transaction.abort()

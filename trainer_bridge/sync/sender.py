@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from rollout.checkpoint.checksum import format_checksum, tensor_digest
-from rollout.client.blocking import Connection
 from rollout.client.transaction import FleetTransaction, Push
 from rollout.errors import InvalidInput
 from rollout.models.names import TOWER, canonical, served_name
 from rollout.protocol.model_spec import Naming
 from rollout.protocol.validation import convert
+from trainer_bridge.client import RolloutClient
 from trainer_bridge.sync.configs import check_config
 from trainer_bridge.sync.deltas import DeltaBase
 from trainer_bridge.sync.parameters import Weight, check_ties, sent_dtype, size_of
@@ -28,13 +28,14 @@ log = logging.getLogger(__name__)
 class Sender:
     """A push is `open`, perhaps `send_adapter`, then `begin`, `take` and `send`, and `commit`."""
 
-    def __init__(self, connection: Connection, transport: Transport, sends_deltas: bool) -> None:
+    def __init__(self, client: RolloutClient, transport: Transport, sends_deltas: bool) -> None:
         self._base = DeltaBase() if sends_deltas else None
         self._is_delta = False  # this push
         self._bytes_sent = 0
         self.transport = transport
-        self._fleet = connection.fleet
-        self._loop = connection.loop
+        self._fleet = client.fleet
+        self._loop = client.loop
+        self._holds = client.inner.holds
         self._transaction: FleetTransaction | None = None
         self._digests: list[int] = []  # of the buckets, or else of the adapter
         self._has_adapter = self._has_base = False
@@ -48,13 +49,13 @@ class Sender:
 
     def take_over(self) -> None:
         """Before the first push: undo what a dead trainer left, except for its pause."""
-        if not (self._fleet.holds_pause or self._fleet.releases):
+        if not self._holds.is_held:
             self._loop.run(self._fleet.call_all("/abort_weight_update"))
             self._loop.run(self._fleet.call_all("/resume_memory_occupation"))
 
     def end_foreign_pause(self) -> None:
         """After the first push, so that the requests that were held meet the new weights."""
-        if not (self._fleet.holds_pause or self._fleet.releases):
+        if not self._holds.is_held:
             self._loop.run(self._fleet.call_all("/continue_generation"))
 
     def open(self) -> None:
@@ -62,9 +63,9 @@ class Sender:
         self._transaction = None
         self._has_adapter = self._has_base = False
         self._bytes_sent = 0
-        self._loop.run(self._fleet.follow())
+        self._loop.run(self._fleet.monitor.refresh())
         self._transaction = FleetTransaction(self._fleet, self._loop.run(self._fleet.survey()))
-        for server in self._fleet.servers:
+        for server in self._fleet.monitor.servers:
             if server not in self._transaction.servers:
                 log.warning("pushing without %s: %s", server.url, server.problem)
 
@@ -73,7 +74,7 @@ class Sender:
         assert self._transaction is not None
         for server, info in self._transaction.servers.items():
             if info["server_id"] not in self._compared:
-                model = self._loop.run(server.call("GET", "/model_info"))
+                model = self._loop.run(server.connection.call("GET", "/model_info"))
                 if "computation" not in model:
                     raise InvalidInput(f"{server.url} runs an earlier release: upgrade it")
                 check_config(config, server.url, info | model)
@@ -152,7 +153,9 @@ class Sender:
         assert self._transaction is not None
         server, info = next(iter(self._transaction.servers.items()))
         if info["server_id"] not in self._tower_digests:
-            reply = self._loop.run(server.call("POST", "/weights_checker", {"action": "checksum"}))
+            reply = self._loop.run(
+                server.connection.call("POST", "/weights_checker", {"action": "checksum"})
+            )
             each = reply["ranks"][0]["checksums"].items()
             digest = sum(int(value, 16) for name, value in each if name.startswith(TOWER))
             self._tower_digests = {info["server_id"]: digest}
@@ -164,7 +167,7 @@ class Sender:
         tower = self._tower_digest() if self._has_base and self._leaves_tower_out else 0
         checksum = format_checksum([*self._digests, tower])
         label = str(version)
-        expected = self._fleet.expected
+        expected = self._fleet.monitor.expected
         if only_if_changed and not self._has_adapter and expected and expected.checksum == checksum:
             label = expected.version
         if self._has_base:

@@ -3,6 +3,7 @@
 import copy
 import logging
 import os
+import weakref
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -10,15 +11,14 @@ from typing import Any, Literal, get_args
 
 import torch
 
-from rollout.client.blocking import RolloutClient
-from rollout.client.server import ServerLost
+from rollout.client.connection import ServerLost
 from rollout.client.transaction import Push
-from rollout.client.watch import start_watching
 from rollout.errors import InvalidInput, checks_keywords
 from rollout.protocol.messages import InFlight
 from trainer_bridge import ranks
+from trainer_bridge.client import RolloutClient, shared_client
 from trainer_bridge.sync.adapters import adapter_parts, base_digest, copy_adapter
-from trainer_bridge.sync.catch_up import catch_up
+from trainer_bridge.sync.catch_up import CatchUp
 from trainer_bridge.sync.configs import config_of
 from trainer_bridge.sync.parameters import Weight, gathered, into_buckets, list_weights
 from trainer_bridge.sync.sender import Sender
@@ -72,35 +72,48 @@ class WeightSync:
             raise InvalidInput(f"version must be at least 0, not {version}")
         if delta and (adapter_only or transport == "shared"):
             raise InvalidInput("delta saves nothing with adapter_only or the shared transport")
-        self._connection = connection = ranks.shared_connection(client)
+        self._fleet = shared_client(client).fleet
         transports = {
-            "distributed": BroadcastTransport(connection.loop, address),
-            "tensor": UploadTransport(connection.loop),
-            "disk": DiskTransport(connection.loop, os.fspath(folder) if folder else None),
-            "shared": SharedTransport(connection.loop),
+            "distributed": BroadcastTransport(client.loop, address),
+            "tensor": UploadTransport(client.loop),
+            "disk": DiskTransport(client.loop, os.fspath(folder) if folder else None),
+            "shared": SharedTransport(client.loop),
         }
-        self._sender = Sender(connection, transports[transport], delta)
+        self._sender = Sender(client, transports[transport], delta)
+        self._catch_up = CatchUp(client.fleet, client.loop, client.inner.holds)
+        if earlier := _OPEN.get(client):
+            earlier._catch_up.stop()
+        self._client = weakref.ref(client)
         self._weights = partial(list_weights, model, rename)
         self._config = copy.deepcopy(config_of(model, self._weights()))
         self._in_flight = in_flight
         self._is_adapter_only = adapter_only
         self._bucket_bytes = bucket_bytes
         self._base_sent: int | None = None  # its digest, with `adapter_only`
+        self._is_open = False
         ranks.on_rank_zero(self._sender.take_over)
         self._push(int(version))
         ranks.on_rank_zero(self._sender.end_foreign_pause)
-        connection.push_again = self._push_again
-        connection.fleet.catch_up = partial(catch_up, connection.fleet)
-        ranks.on_rank_zero(lambda: connection.loop.run(start_watching(connection.fleet)))
+        _OPEN[client], self._is_open = self, True
+        ranks.on_rank_zero(self._catch_up.start)
 
     def push(self) -> Push:
         """Make the model's weights the next version on all live servers."""
         return self._push(self.version + 1)
 
-    def _push_again(self) -> Push:
+    def push_again(self) -> Push:
+        """Bring servers up to date when none is. Unchanged weights keep their version."""
         return self._push(self.version + 1, only_if_changed=True)
 
     def _push(self, version: int, only_if_changed: bool = False) -> Push:
+        self._catch_up.stop()
+        try:
+            return self._push_until_it_works(version, only_if_changed)
+        finally:
+            if ranks.rank() == 0 and self._is_open:
+                self._catch_up.start()
+
+    def _push_until_it_works(self, version: int, only_if_changed: bool) -> Push:
         for attempt in range(1, ATTEMPTS + 1):
             try:
                 push = self._attempt(version, only_if_changed)
@@ -164,6 +177,16 @@ class WeightSync:
         return ranks.on_rank_zero(partial(self._sender.send_adapter, tensors, version))
 
     def close(self) -> None:
-        if self._connection.push_again == self._push_again:  # and not a later sync's
-            self._connection.push_again = self._connection.fleet.catch_up = None
+        self._is_open = False
+        self._catch_up.stop()
+        if (client := self._client()) and _OPEN.get(client) is self:
+            del _OPEN[client]
         self._sender.transport.close()
+
+
+_OPEN = weakref.WeakKeyDictionary[RolloutClient, WeightSync]()
+
+
+def open_sync(client: RolloutClient) -> WeightSync | None:
+    """The client's latest `WeightSync`, unless that has been closed."""
+    return _OPEN.get(client)

@@ -10,7 +10,8 @@ from typing import Any
 import httpx
 from torch import Tensor
 
-from rollout.client.server import RemoteServer, ServerLost
+from rollout.client.connection import ServerLost
+from rollout.client.records import ServerRecord
 from rollout.runtime.loop_thread import LoopThread
 from rollout.runtime.process_groups import (
     PendingBroadcast,
@@ -37,7 +38,7 @@ def _await(is_done: Callable[[], bool], servers: Future[Any]) -> None:
 
 class UpdateGroup:
     def __init__(
-        self, loop: LoopThread, servers: dict[RemoteServer, int], backend: str, address: str | None
+        self, loop: LoopThread, servers: dict[ServerRecord, int], backend: str, address: str | None
     ) -> None:
         """`servers` says how many ranks each has."""
         address = address or address_towards(httpx.URL(next(iter(servers)).url).host)
@@ -48,7 +49,9 @@ class UpdateGroup:
 
         async def join() -> None:
             await gather_or_cancel(
-                server.call("POST", "/init_weights_update_group", body | {"rank_offset": rank})
+                server.connection.call(
+                    "POST", "/init_weights_update_group", body | {"rank_offset": rank}
+                )
                 for rank, server in zip(offsets, servers, strict=True)
             )
 

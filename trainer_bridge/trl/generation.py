@@ -9,12 +9,11 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from rollout.client.blocking import RolloutClient, connection_of
-from rollout.client.client import sampler_of
 from rollout.errors import InvalidInput
 from rollout.protocol.sampling import derive_seed
 from rollout.runtime.tasks import gather_or_cancel
 from trainer_bridge import ranks
+from trainer_bridge.client import RolloutClient
 from trainer_bridge.fleets.local_fleet import LocalFleet
 from trainer_bridge.stream.batch import Origin, deciding_bits
 from trainer_bridge.sync.parameters import list_weights
@@ -134,8 +133,7 @@ class TrlGeneration:
         urls = self._start_servers() if self._servers is None else self._servers
         client = RolloutClient(urls, timeout=trainer.args.vllm_server_timeout)
         self._client = self._open.enter_context(client)
-        connection = connection_of(client)
-        infos = ranks.on_rank_zero(lambda: connection.loop.run(connection.fleet.infos()))
+        infos = ranks.on_rank_zero(lambda: client.loop.run(client.fleet.infos()))
         self._token_limit = min(info["token_limit"] for info in infos)
         self._context_length = min(info["context_length"] for info in infos)
         if self._token_limit < self._context_length:
@@ -165,13 +163,13 @@ class TrlGeneration:
         if not self._is_in_tool_turns:  # whose tokens count towards max_completion_length
             self._require_room(max(map(len, everyone), default=0))
         seed = self._next_seed()
-        connection = connection_of(self._client)
+        loop = self._client.loop
         self._asleep.close()
         with profiler or contextlib.nullcontext():
-            if ranks.on_rank_zero(lambda: connection.loop.run(self._has_lost_its_servers())):
-                assert connection.push_again is not None
-                connection.push_again()
-            made = ranks.on_rank_zero(lambda: connection.loop.run(self._complete(everyone, seed)))
+            if ranks.on_rank_zero(lambda: loop.run(self._has_lost_its_servers())):
+                assert self._sync is not None
+                self._sync.push_again()
+            made = ranks.on_rank_zero(lambda: loop.run(self._complete(everyone, seed)))
         if self._trainer.args.vllm_enable_sleep_mode:
             self._asleep.enter_context(self._client.released())
         start = sum(len(own) for own, _ in gathered[: ranks.rank()])
@@ -196,12 +194,11 @@ class TrlGeneration:
         return derive_seed(trainer.args.seed, step, call)
 
     async def _has_lost_its_servers(self) -> bool:
-        fleet = connection_of(self._client).fleet
-        await fleet.follow()
-        return not fleet.current
+        await self._client.fleet.monitor.refresh()
+        return not self._client.fleet.monitor.current
 
     async def _complete(self, prompts: list[list[int]], seed: int) -> list[Completion]:
-        sampler = sampler_of(connection_of(self._client).client)
+        sampler = self._client.inner.sampler
         limit = self._token_limit
 
         async def complete(index: int, prompt: list[int]) -> Completion:
@@ -212,7 +209,7 @@ class TrlGeneration:
                 max_new_tokens=None if most is None or len(prompt) + most > limit else most,
             )
             kept: list[list[int]] | None = [] if self._reports_kept else None
-            with sampler.fleet.member_of(group := hash(tuple(prompt))):
+            with sampler.router.member_of(group := hash(tuple(prompt))):
                 sample = await sampler.sample(prompt, params, group, kept=kept)
             if len(sample.prompt_ids) < len(prompt):
                 raise InvalidInput("a server has cut a prompt short (--allow-auto-truncate)")

@@ -6,7 +6,6 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 from msgspec import Struct
-from msgspec.structs import replace
 
 from rollout.dialects.common import is_nested, one_or_many
 from rollout.dialects.openai.prompt import ChatPrompt
@@ -26,7 +25,6 @@ class TokenizeItem(ChatPrompt, kw_only=True):
     prompt: str | list[str] | None = None
     after_reply: bool | LastReply = False
     add_special_tokens: bool = True
-    verbatim: bool = False
 
 
 class TokenizeBody(TokenizeItem, kw_only=True):
@@ -56,7 +54,7 @@ def _encode(frontend: Frontend, item: TokenizeItem) -> list[Any]:
         frontend.builder.check_ids("after_reply.ids", reply.ids)
         return tokenizer.encode_after(reply, item.to_chat(), frontend.model.spec.eos_token_id)
     if item.prompt is None:
-        return tokenizer.encode(replace(item.to_chat(), is_verbatim=item.verbatim), bool(reply))
+        return tokenizer.encode(item.to_chat(), bool(reply))
     each = [
         tokenizer.encode(text, bool(reply), None, item.add_special_tokens)
         for text in one_or_many(item.prompt)

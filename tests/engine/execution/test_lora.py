@@ -5,7 +5,7 @@ import pytest
 
 from tests.support.models import gap, logprobs_of, random_ids
 from tests.support.server import Server, pairs
-from tests.trainer_bridge.test_sync import gap_to, nudge
+from tests.support.training import gap_to, nudge
 from trainer_bridge import RolloutClient, RolloutStream, WeightSync
 
 PROMPT = random_ids(40)

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from transformers import AutoModelForCausalLM
 
-from rollout.client.server import ServerLost
+from rollout.client.connection import ServerLost
 from trainer_bridge import RolloutClient, WeightSync
 
 path, url, engine_pid = sys.argv[1:]

@@ -6,6 +6,7 @@ import pytest
 
 from tests.server.generate.agents.test_openai import ASK, CITY, TOOLS, chat
 from tests.server.generate.agents.test_reasoning import api, server  # noqa: F401
+from tests.support.models import TOOL_TEMPLATE
 from tests.support.server import Server
 
 GREEDY = {"model": "any", "extra_body": {"temperature": 0}}
@@ -43,8 +44,9 @@ def test_reasoning_and_counts(api, server):  # noqa: F811
         assert reply.usage.total_tokens == usage.total_tokens
 
 
-def test_calls_stops_keys_and_errors(a):
-    with Server(a.path, "--api-key", "k") as keyed:
+def test_calls_stops_keys_and_errors(a, tmp_path):
+    (template := tmp_path / "tools.jinja").write_text(TOOL_TEMPLATE)
+    with Server(a.path, "--api-key", "k", "--chat-template", template) as keyed:
         client = openai.OpenAI(base_url=f"{keyed.url}/v1", api_key="k", max_retries=0)
         named = {"type": "function", "function": {"name": "time"}}
         expected = chat(client, temperature=0, tools=TOOLS, tool_choice=named).choices[0].message

@@ -14,7 +14,7 @@ from rollout.engine.scheduling.grammars import Grammars
 from rollout.errors import InvalidInput
 from rollout.protocol.messages import Grammar
 from tests.server.generate.agents.test_openai import ASK, CITY, TOOLS, chat, saying
-from tests.support.models import END_TURN, EOS, TEMPLATE, VOCAB, encode, save_model, tokenizer
+from tests.support.models import END_TURN, EOS, TOOL_TEMPLATE, VOCAB, encode, save_model, tokenizer
 from tests.support.server import Server, pairs
 
 CHECKS_IDS = (
@@ -31,7 +31,7 @@ CALL = '<tool_call>{"name": "f"}</tool_call>'
 def server(a, tmp_path_factory):
     folder = tmp_path_factory.mktemp("reasoner")
     tokenizer().save_pretrained(folder)
-    (folder / "chat_template.jinja").write_text(CHECKS_IDS + TEMPLATE + "<think>{{ '\\n' }}")
+    (folder / "chat_template.jinja").write_text(CHECKS_IDS + TOOL_TEMPLATE + "<think>{{ '\\n' }}")
     flags = ["--tool-call-parser", "mistral", "--reasoning-parser", "qwen3"]
     flags += ["--logit-processors", "recite=tests.server.generate.agents.processors:recite"]
     with Server(a.path, "--tokenizer-path", folder, *flags) as running:
@@ -151,7 +151,7 @@ def test_unseparated_reasoning_has_the_same_calls_and_streams_the_same_text(piec
 def test_with_channels_a_grammar_applies_to_the_final_message(a, tmp_path):
     marked = copy.deepcopy(tokenizer())
     marked.add_tokens(["<|start|>", "<|channel|>", "<|message|>"], special_tokens=True)
-    marked.chat_template = "{{ messages[-1].content }}<|start|>assistant"
+    marked.chat_template = "{{ tools }}{{ messages[-1].content }}<|start|>assistant"
     marked.save_pretrained(tmp_path)
     model = copy.deepcopy(a.model)
     model.generation_config.eos_token_id = EOS

@@ -3,13 +3,10 @@
 import asyncio
 import contextlib
 import functools
-import operator
 from collections.abc import Callable, Coroutine, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
-from rollout.client.client import AsyncRolloutClient, sampler_of
-from rollout.client.fleet import Fleet
+from rollout.client.client import AsyncRolloutClient
 from rollout.errors import InvalidInput, checks_keywords
 from rollout.protocol.messages import PauseMode
 from rollout.runtime.loop_thread import LoopThread, other_tasks
@@ -18,22 +15,6 @@ Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 CLOSE_SECONDS = 5.0  # for tasks to end once they are cancelled
-
-
-@dataclass
-class Connection:
-    """A blocking client's parts, for the stream and the weight sync that are built on it."""
-
-    client: AsyncRolloutClient
-    fleet: Fleet
-    loop: LoopThread  # use the client and the fleet only from this event loop
-    # While a `WeightSync` is open: a collective call that brings servers up to date if they have
-    # restarted or missed a push. A stream calls it when no server is left.
-    push_again: Callable[[], object] | None = None
-    # A stream or a weight sync replaces these with the trainer's: whether this is rank 0, and a
-    # call that waits for all ranks, runs there, and tells all how it went.
-    leads: bool = True
-    together: Callable[[Callable[[], None]], None] = operator.call
 
 
 def _blocking(
@@ -45,7 +26,7 @@ def _blocking(
     def call(
         self: "RolloutClient", /, *args: Arguments.args, **options: Arguments.kwargs
     ) -> Result:
-        return self._connection.loop.run(checked(self._connection.client, *args, **options))
+        return self.loop.run(checked(self.inner, *args, **options))
 
     return call
 
@@ -54,8 +35,10 @@ class RolloutClient:
     """Has the arguments and methods of `AsyncRolloutClient`. Any thread may call them."""
 
     def __init__(self, urls: str | Sequence[str], **options: Any) -> None:
-        client = AsyncRolloutClient(urls, **options)
-        self._connection = Connection(client, sampler_of(client).fleet, LoopThread("client"))
+        self.inner = AsyncRolloutClient(urls, **options)
+        self.fleet = self.inner.fleet
+        self.loop = LoopThread("client")  # use `inner` and `fleet` only from this event loop
+        self.is_shared = False  # by all ranks, since it has a stream or a weight sync
 
     tokenize = _blocking(AsyncRolloutClient.tokenize)
     generate = _blocking(AsyncRolloutClient.generate)
@@ -82,16 +65,24 @@ class RolloutClient:
 
         Once the client has a stream or a weight sync, every rank enters the block.
         """
-        connection = self._connection
-        run, client = connection.loop.run, connection.client
+        from trainer_bridge import ranks
+
+        holds = self.inner.holds
+
+        def together(action: Callable[[], Coroutine[Any, Any, None]]) -> None:
+            if not self.is_shared:
+                return self.loop.run(action())
+            ranks.all_gather(None)  # no rank may still be using the memory
+            ranks.on_rank_zero(lambda: self.loop.run(action()))
+
         try:
-            connection.together(lambda: run(client._release()))
+            together(holds.release)
             yield
         except BaseException:  # the other ranks may never come
-            if connection.leads:
-                run(client._restore())
+            if not self.is_shared or ranks.rank() == 0:
+                self.loop.run(holds.restore())
             raise
-        connection.together(lambda: run(client._restore()))
+        together(holds.restore)
 
     def close(self) -> None:
         async def finish() -> None:
@@ -99,9 +90,9 @@ class RolloutClient:
                 for task in others:
                     task.cancel()
                 await asyncio.wait(others, timeout=CLOSE_SECONDS)
-            await self._connection.client.close()
+            await self.inner.close()
 
-        self._connection.loop.close(finish())
+        self.loop.close(finish())
 
     def __enter__(self) -> Self:
         return self
@@ -110,8 +101,9 @@ class RolloutClient:
         self.close()
 
 
-def connection_of(client: object) -> Connection:
-    """For our own code. As a public attribute, it would become part of the stable API."""
+def shared_client(client: object) -> RolloutClient:
+    """Check the client that a stream or a weight sync is given, and share it between the ranks."""
     if not isinstance(client, RolloutClient):
         raise InvalidInput("a training loop blocks, so it takes a RolloutClient")
-    return client._connection
+    client.is_shared = True
+    return client

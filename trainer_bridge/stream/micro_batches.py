@@ -1,4 +1,4 @@
-"""Cut a rank's rows into parts that keep groups together, under a budget of tokens."""
+"""Cut a rank's rows into micro-batches that keep groups together, under a budget of tokens."""
 
 import os
 
@@ -7,13 +7,13 @@ from rollout.protocol.constants import PAGE_SIZE
 
 
 def packed_tokens(rows: list[list[int]]) -> int:
-    """What a group's rows take at most, if the whole pages that all of them share count once."""
+    """The tokens of a group's rows, counting the whole pages that all of them share once."""
     shared = len(os.path.commonprefix(rows)) // PAGE_SIZE * PAGE_SIZE
     return sum(map(len, rows)) - shared * (len(rows) - 1)
 
 
 def within_budget(groups: list[list[list[int]]], budget: int) -> list[list[int]]:
-    """Each part's rows, numbered through all groups. Only a group above the budget is split."""
+    """The row numbers of each micro-batch. Only a group above the budget is split."""
     pieces, first = [], 0
     for rows in groups:
         start = 0
@@ -24,23 +24,23 @@ def within_budget(groups: list[list[list[int]]], budget: int) -> list[list[int]]
                 pieces.append((packed_tokens(rows[start:end]), range(first + start, first + end)))
                 start = end
         first += len(rows)
-    parts, room = list[list[int]](), list[int]()
+    batches, room = list[list[int]](), list[int]()
     for tokens, numbers in sorted(pieces, key=lambda piece: -piece[0]):
-        index = next((i for i, left in enumerate(room) if left >= tokens), len(parts))
-        if index == len(parts):
-            parts.append([])
+        index = next((i for i, left in enumerate(room) if left >= tokens), len(batches))
+        if index == len(batches):
+            batches.append([])
             room.append(budget)
-        parts[index] += numbers
+        batches[index] += numbers
         room[index] -= tokens
-    return parts
+    return batches
 
 
-def as_many(parts: list[list[int]], count: int) -> list[list[int]]:
-    """Halve the largest until there are `count`. Parts are empty if the rows do not suffice."""
-    parts = list(parts)
-    while len(parts) < count:
-        largest = max(parts, key=len)
+def split_further(batches: list[list[int]], count: int) -> list[list[int]]:
+    """Halve the largest micro-batch until there are `count`. Some may be left empty."""
+    batches = list(batches)
+    while len(batches) < count:
+        largest = max(batches, key=len)
         half = -(-len(largest) // 2)
-        parts[parts.index(largest)] = largest[:half]
-        parts.append(largest[half:])
-    return parts
+        batches[batches.index(largest)] = largest[:half]
+        batches.append(largest[half:])
+    return batches

@@ -24,7 +24,7 @@ from rollout.errors import (
 )
 from rollout.frontend.frontend import Frontend
 from rollout.frontend.requests import LiveRequest
-from rollout.frontend.updates import UpdatePolicy
+from rollout.frontend.updates.options import UpdatePolicy
 from rollout.protocol.generation import PromptCall, SampleResult
 from rollout.protocol.messages import ExpandedPrompt, InFlight, Logprobs, Request
 from rollout.protocol.sampling import Natural, SamplingParams, checked_params

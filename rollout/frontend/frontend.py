@@ -23,7 +23,8 @@ from rollout.frontend.model import resolve_model
 from rollout.frontend.replicas.engine import Replicas
 from rollout.frontend.requests import LiveRequest, LiveRequests, queued_bytes
 from rollout.frontend.sessions import Sessions
-from rollout.frontend.updates import UpdatePolicy, Updates
+from rollout.frontend.updates import Updates
+from rollout.frontend.updates.options import UpdatePolicy
 from rollout.protocol import commands, weight_commands
 from rollout.protocol.commands import Switched
 from rollout.protocol.constants import PAGE_SIZE

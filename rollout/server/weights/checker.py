@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from rollout.errors import InvalidInput, name_some
 from rollout.frontend.frontend import Frontend
-from rollout.frontend.updates import UpdatePolicy
+from rollout.frontend.updates.options import UpdatePolicy
 from rollout.protocol.validation import convert
 from rollout.protocol.weight_commands import Digest, Scramble, TensorDigests
 from rollout.server.http import Ready, read_fields, success

@@ -10,7 +10,7 @@ from rollout.checkpoint.peft import PeftConfig, read_peft, scaling_of
 from rollout.dialects.wire import Json
 from rollout.errors import InvalidInput, RolloutError
 from rollout.frontend.frontend import Frontend
-from rollout.frontend.updates import Bucket, Label
+from rollout.frontend.updates.options import Bucket, Label
 from rollout.protocol.validation import convert
 from rollout.protocol.weight_commands import Broadcast, Files
 from rollout.server.http import Ready, read_body, read_fields

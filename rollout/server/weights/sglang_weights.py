@@ -9,7 +9,7 @@ from msgspec import Meta, Struct
 from rollout.dialects.wire import Json
 from rollout.errors import InvalidInput, name_some
 from rollout.frontend.frontend import Frontend
-from rollout.frontend.updates import Bucket, Label, UpdatePolicy
+from rollout.frontend.updates.options import Bucket, Label, UpdatePolicy
 from rollout.protocol import weight_commands
 from rollout.protocol.settings import Count
 from rollout.protocol.validation import convert, refuse_fields

@@ -15,7 +15,7 @@ from msgspec import Meta, Struct
 from rollout.dialects.wire import bounded_body
 from rollout.errors import InvalidInput
 from rollout.frontend.frontend import Frontend
-from rollout.frontend.updates import Bucket
+from rollout.frontend.updates.options import Bucket
 from rollout.protocol.validation import convert
 from rollout.protocol.weight_commands import Broadcast, Files
 from rollout.runtime.system import REST_PER_WORK, lower_thread_priority

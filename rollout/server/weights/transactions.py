@@ -9,7 +9,7 @@ from msgspec.structs import asdict
 from rollout.dialects.wire import Json
 from rollout.errors import Conflict, InvalidInput, name_some
 from rollout.frontend.frontend import Frontend
-from rollout.frontend.updates import UpdateOptions, UpdatePolicy
+from rollout.frontend.updates.options import UpdateOptions, UpdatePolicy
 from rollout.protocol.commands import Switched
 from rollout.protocol.sampling import Natural
 from rollout.protocol.validation import convert

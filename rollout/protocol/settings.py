@@ -22,7 +22,7 @@ SERVER_ONLY = (
     *("engine_info_bootstrap_port", "allow_unauthenticated", "allowed_hosts", "random_seed"),
 )
 LARGEST = 2**31 - 1
-# The last three are SGLang's and run as the first. The order of admission changes no sample.
+# SGLang's names. All run as fcfs: the order of admission changes no sample.
 _SCHEDULE_POLICIES = ("lof", "fcfs", "lpm", "dfs-weight", "random")
 
 Count = Annotated[int, Meta(ge=1, le=LARGEST)]
@@ -119,9 +119,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
         float, Meta(gt=0, le=1), described("the fraction of a GPU's memory to fill")
     ] = 0.9
     max_running_requests: Annotated[Count, described("the most sequences in a batch")] = 256
-    schedule_policy: Annotated[
-        str, described("lof starts long groups first; fcfs keeps the order of arrival")
-    ] = "lof"
+    schedule_policy: Annotated[str, described("each of SGLang's policies runs as fcfs")] = "fcfs"
     chunked_prefill_size: Annotated[
         Annotated[int, Meta(ge=-1, le=LARGEST)] | None,
         described("tokens per step; -1 is the context length; default: 512 on a CPU, else 8192"),
@@ -235,7 +233,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
         if self.chunked_prefill_size == 0:
             raise InvalidInput("chunked_prefill_size must be -1 or at least 1")
         if self.schedule_policy.lower() not in _SCHEDULE_POLICIES:
-            raise InvalidInput(f"schedule_policy must be lof or fcfs, not {self.schedule_policy!r}")
+            known = ", ".join(_SCHEDULE_POLICIES)
+            raise InvalidInput(f"schedule_policy must be one of {known}: {self.schedule_policy!r}")
         if self.node_rank >= self.nnodes or self.tp_size % self.nnodes:
             raise InvalidInput("nnodes must divide tp_size, and node_rank must be below nnodes")
         if self.nnodes > 1 and (self.dist_init_addr is None or self.dp_size > 1):

@@ -76,7 +76,6 @@ def test_chunked(path, alone, budget):
 @pytest.mark.parametrize("without_cache", [False, True])
 def test_preempted(path, alone, without_cache):
     local = Local(path, max_total_tokens=400, disable_radix_cache=without_cache)
-    local.core.scheduler.forecast = None
     assert together(local) == alone
     assert local.core.scheduler.totals.preemptions > 0
 

@@ -89,7 +89,6 @@ def test_the_same_bits_whatever_else_happens(saved, family, monkeypatch):
     assert together(Local(path, chunked_prefill_size=7)) == alone, "chunked"
 
     local = Local(path, max_total_tokens=512)
-    local.core.scheduler.forecast = None
     assert together(local) == alone and local.core.scheduler.totals.preemptions, "preempted"
     monkeypatch.setattr(CpuKernels, "is_asynchronous", True)
     local = Local(path, cuda_graph_max_bs=16, speculative_algorithm="NGRAM")

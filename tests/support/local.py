@@ -1,5 +1,7 @@
 """An engine's core in the test's own process, stepped by hand."""
 
+import itertools
+
 from rollout import SamplingParams, Settings
 from rollout.engine.process.startup import build_core, build_runner
 from rollout.frontend.builder import RequestBuilder
@@ -17,6 +19,7 @@ class Local:
         start = model.start_command()
         runner, started = build_runner(start, Placement(threads=settings.get("threads")))
         self.core, self.staging = build_core(start, runner, started), runner.staging
+        self.core.clock = itertools.count().__next__  # so that no count depends on the machine
         self.builder = RequestBuilder(model, settings["max_total_tokens"])
         self.tokens, self.scores, self.last = {}, {}, {}
 

@@ -253,10 +253,6 @@ def build_core(start: Start, runner: StepRunner, started: Started) -> EngineCore
         copies_pages=not started.is_asynchronous,  # a few more tokens hardly slow a GPU's step
         side=side,
     )
-    if started.is_asynchronous:  # a GPU recomputes cheaply, and loses more to a smaller batch
-        scheduler.forecast = None
-    if settings.schedule_policy.lower() == "fcfs":
-        scheduler.longest_first = None
     overlaps = started.is_asynchronous and not settings.disable_overlap_schedule
     speculation = None
     if _speculates(start, started):

@@ -6,6 +6,7 @@ collects that step.
 """
 
 import time
+from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
@@ -61,6 +62,7 @@ class EngineCore:
         self.runner = runner
         self.scheduler = scheduler
         self.version = "0"
+        self.clock: Callable[[], float] = time.perf_counter  # times steps, for speculation
         self._vocabulary = vocabulary
         self.grammars = grammars
         self._speculation = speculation
@@ -101,6 +103,7 @@ class EngineCore:
         return outputs
 
     def step(self) -> None:
+        began, tokens_before = self.clock(), self.scheduler.totals.output_tokens
         if self._launched and not all(s.can_plan_ahead for s in self._launched.sequences):
             self._collect()
         plan = self.scheduler.plan()
@@ -113,6 +116,9 @@ class EngineCore:
             sequence.pending_row = row
         if not self._overlaps:
             self._collect()
+        if self._speculation:
+            tokens = self.scheduler.totals.output_tokens - tokens_before
+            self._speculation.record_step(len(plan), tokens, self.clock() - began)
         self._resume_waiting_work()
 
     def _collect(self) -> None:

@@ -6,34 +6,22 @@ a head start, and a preemption a count set back.
 """
 
 import itertools
-import math
 from collections.abc import Iterable
 
-import numpy as np
-
-from rollout.engine.scheduling.admission.forecast import HORIZON, Forecast
-from rollout.engine.scheduling.admission.longest_first import LongestFirst
-from rollout.engine.scheduling.admission.waiting import WaitingQueue
 from rollout.engine.scheduling.kv.partial_pages import PartialPages
 from rollout.engine.scheduling.kv.prefix_cache import PrefixCache
 from rollout.engine.scheduling.kv.side_cache import SideCache
-from rollout.engine.scheduling.kv.window_pages import WindowPages
 from rollout.engine.scheduling.plan import Chunk
 from rollout.engine.scheduling.sequence import Sequence
+from rollout.engine.scheduling.waiting import WaitingQueue
 from rollout.protocol.constants import PAGE_SIZE
 from rollout.protocol.messages import Totals
 
-FORECAST_STEPS = 16  # a forecast is renewed after so many steps, or when a sequence ends
-FILL = 0.9  # of the pool, which the expected use may reach: it is as likely to be more as less
 PROTECTED = 8  # preempted sequences whose cached pages are kept from eviction
 
 
 def _pages_for(sequence: Sequence) -> int:
     return -(-sequence.length // PAGE_SIZE)
-
-
-def _most_growth(sequence: Sequence) -> int:
-    return min(sequence.request.max_new_tokens, HORIZON) // PAGE_SIZE + 1
 
 
 class Scheduler:
@@ -51,18 +39,11 @@ class Scheduler:
         self.totals = Totals()
         self.running: list[Sequence] = []  # oldest first
         self.waiting = WaitingQueue()
-        self.forecast: Forecast | None = Forecast()  # without one, it admits until the pool is full
-        # A side cache is sized by the slots, so it would lose a probe's prompt too early.
-        self.longest_first = None if side else LongestFirst(self.waiting)
         self.budget = budget
         self.max_running = max_running
         self._caches_prefixes = caches_prefixes
         self._copies_pages = copies_pages and caches_prefixes and side is None
         self._partial_pages = PartialPages()
-        self._most_growth = 0  # in pages, of all running sequences
-        self._steps = self._learned_at = self._refused_until = 0
-        # The running sequences' pages within this plan, by the most that one holds of a pool.
-        self._expected: dict[float, np.ndarray] = {}
         # The queue's head if it did not fit, and how many pages it could share with running
         # sequences. This saves matching its prefix again at every step.
         self._blocked: tuple[Sequence, int] | None = None
@@ -83,7 +64,6 @@ class Scheduler:
             if sequence.request.skips_queue:
                 sequence.is_gathered = True
                 self.waiting.put_first(sequence)
-                self._refused_until = 0
 
     def plan(self) -> dict[Sequence, Chunk]:
         """Plan a step, and count its tokens as computed."""
@@ -91,12 +71,8 @@ class Scheduler:
         budget = self.budget
         may_admit = True
         index = 0
-        self._steps += 1
-        self._expected = {}
         if side := self.side:
             side.begin_plan()
-        if self.longest_first and not self.cache.pool.free:
-            self._keep_cached(self.longest_first.follower(self._steps))
         while budget:
             if index == len(self.running):
                 if not (may_admit and self._admit_next()):
@@ -130,59 +106,20 @@ class Scheduler:
 
     def _end_prompt(self, sequence: Sequence, chunk: Chunk) -> None:
         chunk.copy_of = sequence.to_copy
-        self._let_go_of_original(sequence)
+        self._release_copy_source(sequence)
         if sequence.is_publishing:
             self._partial_pages.offer(sequence)
 
-    def _let_go_of_original(self, sequence: Sequence) -> None:
+    def _release_copy_source(self, sequence: Sequence) -> None:
         if sequence.to_copy is not None:
             self.cache.release([sequence.to_copy])
             sequence.to_copy = None
 
-    def _is_expected_to_fit(self, newcomer: Sequence, pages_in_use: int) -> bool:
-        """`pages_in_use` of the newcomer's are held by running sequences already."""
-        if self.forecast is None or not self.running:
-            return True
-        pools = [(self.cache.pool.total, self.cache.available, math.inf)]
-        if isinstance(side := self.side, WindowPages):
-            pools.append((side.rows.pool.total, side.rows.available(), side.most_pages))
-        needed = _pages_for(newcomer) + _most_growth(newcomer) + self._most_growth
-        expected = {}
-        for total, available, most in pools:
-            if min(needed, most * (len(self.running) + 1)) <= available:
-                continue
-            if self._steps >= self._learned_at + FORECAST_STEPS:
-                self._learned_at = self._steps
-                self.forecast.learn(self.running)
-            if most not in self._expected:
-                own, prompts = self.forecast.pages(self.running, self._caches_prefixes, most)
-                # Prompts that only begin alike share pages too, which the forecast counts twice.
-                held = max(total - available + len(self.running) - own[0], 0)
-                self._expected[most] = own + prompts * min(held / max(prompts[0], 1), 1)
-            own, prompt = self.forecast.pages([newcomer], self._caches_prefixes, most)
-            shared = max(pages_in_use - max(_pages_for(newcomer) - most, 0), 0)
-            expected[most] = self._expected[most] + own + np.maximum(prompt - shared, 0)
-            if expected[most].max() > FILL * total:
-                return False
-        self._expected = expected
-        return True
-
-    def _next_to_start(self) -> Sequence:
-        head = self.waiting.head
-        is_urgent = head.preemptions or head.request.skips_queue
-        if self.longest_first and not is_urgent and (chosen := self.longest_first.choose()):
-            return chosen
-        self.waiting.gather()
-        return head
-
     def _admit_next(self) -> bool:
-        if not self.waiting or self._steps < self._refused_until:
+        if not self.waiting or len(self.running) >= self.max_running:
             return False
-        if len(self.running) >= self.max_running:
-            if self.longest_first:
-                self.longest_first.begin_round(self.max_running, self.cache.available // 2)
-            return False
-        sequence = self._next_to_start()
+        self.waiting.gather()
+        sequence = self.waiting.head
         # One spare page for each running sequence keeps a newcomer from being preempted at once.
         shortfall = _pages_for(sequence) + len(self.running) - self.cache.available
         if self._blocked and self._blocked[0] is sequence and shortfall > self._blocked[1]:
@@ -196,9 +133,6 @@ class Scheduler:
         self._blocked = (sequence, in_use) if shortfall > in_use else None
         if self._blocked:
             return False
-        if not self._is_expected_to_fit(sequence, in_use):
-            self._refused_until = self._steps + FORECAST_STEPS
-            return False
         self._start(sequence, hits, head_start)
         return True
 
@@ -206,7 +140,6 @@ class Scheduler:
         sequence.slot = self._free_slots.pop() if self._free_slots else len(self.running)
         self.waiting.discard(sequence)
         self.running.append(sequence)
-        self._most_growth += _most_growth(sequence)
         self.cache.hold(hits)
         sequence.pages = hits
         sequence.published = len(hits)
@@ -263,12 +196,10 @@ class Scheduler:
     def _release(self, sequence: Sequence) -> None:
         if self.side and sequence.slot >= 0:
             self.side.release(sequence)
-        self._let_go_of_original(sequence)
+        self._release_copy_source(sequence)
         self._partial_pages.withdraw(sequence)
         self.cache.release(sequence.pages)
-        self._refused_until = 0
         if sequence.slot >= 0:
-            self._most_growth -= _most_growth(sequence)
             self._free_slots.append(sequence.slot)
         sequence.slot = -1
         sequence.pages = []
@@ -282,7 +213,7 @@ class Scheduler:
         self.waiting.put_first(sequence)
 
     def preempt_all(self, spares_named_adapters: bool = False) -> None:
-        """The default adapter has no part in the KV of a sequence that names another."""
+        """A sequence that names its adapter can keep its KV when only the default one changes."""
         spared = [each for each in self.running if spares_named_adapters and each.request.adapter]
         self.running = [each for each in self.running if not (spared and each.request.adapter)]
         while self.running:
@@ -297,18 +228,11 @@ class Scheduler:
         for sequence in leaving:
             self.waiting.discard(sequence)
             self._release(sequence)
-            if self.forecast:
-                self.forecast.note_ended(sequence)
-        # What has just been released is evicted before the pages that a preempted sequence left.
+        # Touch the cached pages of preempted sequences, so that those just released go first.
         for sequence in reversed(list(itertools.islice(self.waiting, PROTECTED))):
-            if sequence.preemptions:
-                self._keep_cached(sequence)
-
-    def _keep_cached(self, sequence: Sequence | None) -> None:
-        """Make a waiting sequence's cached pages the last to be evicted."""
-        if sequence and sequence.can_cache:
-            self.cache.hold(pages := self.cache.match(sequence.tokens, sequence.salt))
-            self.cache.release(pages)
+            if sequence.preemptions and sequence.can_cache:
+                self.cache.hold(pages := self.cache.match(sequence.tokens, sequence.salt))
+                self.cache.release(pages)
 
     def invalidate(self) -> None:
         """The weights have changed: nothing computed so far may serve another sequence."""

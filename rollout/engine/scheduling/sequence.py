@@ -25,11 +25,11 @@ class Feature:
     salt: tuple[object, ...] = ()  # what it makes the KV depend on, besides the tokens
     can_cache = True  # whether the sequence's pages may go into the prefix cache, or come from it
     can_draft = True
-    can_plan_ahead = True  # whether its part of the next chunk is known before the last's result
+    can_plan_ahead = True  # whether it can plan a chunk before the previous result is in
     first_needed: int | None = None  # the first position that no cache hit may skip
 
     def add_to(self, chunk: Chunk) -> None:
-        """Add its part to a chunk that is being planned."""
+        """Set this feature's fields in a chunk that is being planned."""
 
     def on_token(self, token: int) -> Finish | None:
         """See a new output token, and perhaps end the sequence there."""
@@ -38,7 +38,7 @@ class Feature:
         """Take a chunk's result. The sequence has appended the first sampled token already."""
 
     def report(self, output: Output, is_first: bool) -> None:
-        """Add its part to an output."""
+        """Set this feature's fields in an output."""
 
     def restart(self) -> None:
         """The weights have changed before the first token, so the prompt is computed again."""
@@ -55,20 +55,20 @@ class Sequence:
         self.salt = tuple(part for feature in features for part in feature.salt)
         self.can_cache = all(feature.can_cache for feature in features)
 
-        # The scheduler's part.
+        # The scheduler owns these fields.
         self.computed = 0  # leading tokens that have been through the model
         self.slot = -1  # its row in the runner's page table, while it runs
         self.pages: list[int] = []
         self.sent_pages = 0  # leading pages already sent to the runner's page table
         self.published = 0  # leading pages that are in the prefix cache
         self.shared = 0  # leading tokens whose pages another sequence wrote
-        self.to_copy: int | None = None  # a page that it holds, until its own last page is a copy
+        self.to_copy: int | None = None  # a sibling's partial page, held until it is copied
         self.is_gathered = False  # its group has been brought together in the queue
-        self.is_publishing = False  # not once the weights have changed under its KV
-        self.waits_a_step = False  # it starts from what the step that admits it writes
+        self.is_publishing = False  # false once its KV is from older weights
+        self.waits_a_step = False  # it needs KV that the admitting step has yet to write
         self.cached_tokens: int | None = None  # the first admission's head start
         self.preemptions = 0
-        self.pending_row: int | None = None  # among the tokens of a step that is not yet collected
+        self.pending_row: int | None = None  # its token's row in a step that is not yet collected
 
         params = replace(request.params, **_NOT_FOR_THE_SAMPLER)
         # A resumed sample's output began before the end of this request's prompt.
@@ -88,7 +88,7 @@ class Sequence:
 
     @property
     def length(self) -> int:
-        """This counts a token that is still being sampled."""
+        """The number of tokens, with one that is still being sampled."""
         return self.tokens.count + (self.pending_row is not None)
 
     @property

@@ -7,6 +7,9 @@ number, and a draft counts only while it equals what was drawn. So guesses chang
 With overlap, a step is planned while the last token of each sample is still being drawn. The guess
 then covers that token too, and the draft is the rest of it. After a step with drafts, nobody knows
 the next positions, so that one step is collected before the next is planned.
+
+`Costs` predicts which tokens are worth drafting in a step. `DraftSwitch` measures whether drafting
+pays at all. While it is off, nothing is guessed either.
 """
 
 import math
@@ -15,6 +18,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
+from rollout.engine.scheduling.draft_switch import DraftSwitch
 from rollout.engine.scheduling.features.drafts import Drafts
 from rollout.engine.scheduling.plan import Chunk
 from rollout.engine.scheduling.scheduler import Scheduler
@@ -38,11 +42,14 @@ class Costs:
     largest_batch: int  # beyond it, even a sure draft gains less than the guessing costs
     surcharge: float = 0.0  # of a step with any draft, as a fraction of a step without
 
+    def step_time(self, rows: int) -> float:
+        return math.hypot(self.free_rows, rows)
+
 
 COSTS = {"cpu": Costs(7, 14), "cuda": Costs(64, 32, surcharge=0.3)}  # a GPU loses its overlap
 
 
-class _SearchableTokens:
+class SearchableTokens:
     """Tokens as characters, so that `str.rfind` does the search and nothing needs an index."""
 
     def __init__(self, tokens: Tokens, start: int = 0) -> None:
@@ -57,10 +64,10 @@ class _SearchableTokens:
 
 
 @dataclass
-class _Siblings:
+class Siblings:
     """The samples of one prompt. Finished ones stay, so that the last can draft from them."""
 
-    outputs: deque[_SearchableTokens] = field(default_factory=lambda: deque(maxlen=SIBLINGS))
+    outputs: deque[SearchableTokens] = field(default_factory=lambda: deque(maxlen=SIBLINGS))
     rates: list[float] = field(default_factory=lambda: list(FIRST_RATES))  # by MATCH_LENGTHS
 
 
@@ -68,14 +75,14 @@ def _length_class(matched: int) -> int:
     return sum(matched >= length for length in MATCH_LENGTHS) - 1
 
 
-class _Guesser:
+class Guesser:
     """Guesses one sequence's next tokens."""
 
-    def __init__(self, tokens: Tokens, prompt_length: int, group: _Siblings) -> None:
+    def __init__(self, tokens: Tokens, prompt_length: int, group: Siblings) -> None:
         self._tokens = tokens
-        self._context = _SearchableTokens(tokens)
+        self._context = SearchableTokens(tokens)
         self._group = group
-        self._output = _SearchableTokens(tokens, max(prompt_length - MATCH_LENGTHS[-1], 0))
+        self._output = SearchableTokens(tokens, max(prompt_length - MATCH_LENGTHS[-1], 0))
         group.outputs.append(self._output)
         self.drafts = Drafts()
         self._guess: list[int] = []
@@ -96,7 +103,7 @@ class _Guesser:
         self._guess = []
 
     def guess(self, most: int) -> list[tuple[int, float]]:
-        """Each token, and the chance that it and all before it are right."""
+        """Return up to `most` tokens, each with the chance that it and all before it hold."""
         if self._misses >= PATIENCE and self._tokens.count < self._position + PATIENCE:
             return []
         own = self._context.read()
@@ -127,20 +134,28 @@ class Speculation:
         self._scheduler = scheduler
         self._most = most
         self._costs = costs
-        self._groups: WeakValueDictionary[int, _Siblings] = WeakValueDictionary()
-        self._guessers: WeakKeyDictionary[Sequence, _Guesser] = WeakKeyDictionary()
+        self._groups: WeakValueDictionary[int, Siblings] = WeakValueDictionary()
+        self._guessers: WeakKeyDictionary[Sequence, Guesser] = WeakKeyDictionary()
+        self._switch = DraftSwitch()
+        self._draftable_steps = 0  # in a row, up to the latest
 
     def join(self, sequence: Sequence) -> None:
+        if self._scheduler.is_idle:  # a new workload, of which earlier timings say nothing
+            self._switch = DraftSwitch()
         if all(feature.can_draft for feature in sequence.features):
             request = sequence.request
             length = len(request.prompt) - request.resumed_tokens
-            group = self._groups.setdefault(sequence.group, _Siblings())
-            guesser = self._guessers[sequence] = _Guesser(sequence.tokens, length, group)
+            group = self._groups.setdefault(sequence.group, Siblings())
+            guesser = self._guessers[sequence] = Guesser(sequence.tokens, length, group)
             sequence.features.append(guesser.drafts)
 
     def extend(self, plan: dict[Sequence, Chunk]) -> None:
         is_large = len(plan) > self._costs.largest_batch
-        if is_large or any(len(chunk.tokens) > 1 for chunk in plan.values()):
+        if not plan or is_large or any(len(chunk.tokens) > 1 for chunk in plan.values()):
+            self._draftable_steps = 0
+            return
+        self._draftable_steps += 1
+        if not self._switch.is_on:
             return
         offers = []
         for sequence, chunk in plan.items():
@@ -155,20 +170,27 @@ class Speculation:
             if draft := draft[: self._scheduler.make_room(sequence, chunk, len(draft))]:
                 self._guessers[sequence].drafts.propose(sequence, chunk, draft)
 
+    def record_step(self, sequences: int, tokens: int, seconds: float) -> None:
+        """Time the step that `extend` last saw. It sampled `tokens` for so many sequences."""
+        if self._draftable_steps > 1:  # with overlap, the first one may have waited for a prefill
+            # Progress is the predicted time of these tokens without drafts, so that steps of
+            # different batch sizes compare.
+            self._switch.record(tokens / sequences * self._costs.step_time(sequences), seconds)
+
     def _choose(
         self, offers: list[tuple[float, int, Sequence]], rows: int
     ) -> dict[Sequence, list[int]]:
-        """The likeliest tokens first, while each raises the expected tokens per second."""
+        """Take the likeliest tokens first, while each raises the expected tokens per second."""
         drafts = dict[Sequence, list[int]]()
         expected = float(rows)
         costs = self._costs
-        plain_rate = rows / math.hypot(costs.free_rows, rows)
+        plain_rate = rows / costs.step_time(rows)
         offers.sort(key=lambda offer: -offer[0])  # stable, and a draft's chances never rise
         for chance, token, sequence in offers[: self._scheduler.budget - rows]:
-            slowdown = math.hypot(costs.free_rows, rows + 1) / math.hypot(costs.free_rows, rows)
+            slowdown = costs.step_time(rows + 1) / costs.step_time(rows)
             if expected + chance <= expected * slowdown:
                 break
             drafts.setdefault(sequence, []).append(token)
             expected, rows = expected + chance, rows + 1
-        rate = expected / math.hypot(costs.free_rows, rows)
+        rate = expected / costs.step_time(rows)
         return drafts if rate > plain_rate * (1 + costs.surcharge) else {}

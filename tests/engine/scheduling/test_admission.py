@@ -5,7 +5,6 @@ import pytest
 from benchmarks import scheduling
 from rollout.engine.scheduling.core import EngineCore
 from rollout.engine.scheduling.kv.snapshots import Snapshots
-from rollout.engine.scheduling.kv.window_pages import WindowPages
 from rollout.engine.scheduling.scheduler import Scheduler
 from rollout.protocol.messages import Request
 from rollout.protocol.sampling import SamplingParams
@@ -20,30 +19,15 @@ def test_a_short_pool_wastes_little_without_reserving_the_longest_output(share):
     lengths = scheduling.output_lengths(32, 400, seed=2)
     pages = scheduling.run(lengths).pages // share
     waste, steps, _ = scheduling.run(lengths, pages)
-    assert waste < 1.1 < scheduling.run(lengths, pages, forecasts=False).waste
+    assert waste < 1.35
     groups_if_reserved = pages * 16 // (1024 + 8 * 2048)
     assert steps < sum(lengths) / (8 * groups_if_reserved) / 2
 
 
-def test_a_system_prompt_or_a_short_window_pool_does_not_mislead_the_forecast():
-    lengths = scheduling.output_lengths(32, 1200, seed=0)
-    assert scheduling.run(lengths, 5400, common=960).waste < 1.1
-    lengths = scheduling.output_lengths(32, 400, seed=0)
-    assert scheduling.run(lengths, 2680, side=WindowPages(1340, 1024)).waste < 1.1
-
-
 @pytest.mark.parametrize("side", [None, Snapshots(64)])
-def test_reordering_never_computes_a_prompt_twice(side):
+def test_a_shortage_of_slots_never_computes_a_prompt_twice(side):
     lengths = scheduling.output_lengths(48, 200, seed=0)
     assert scheduling.run(lengths, 3000, slots=16, side=side).waste < 1.05
-
-
-def test_a_long_group_at_the_queue_s_end_does_not_become_the_tail():
-    lengths = [20] * 8 * 23 + [200] * 8
-    in_order, longest_first = (scheduling.run(lengths, slots=16, reorders=x) for x in (0, 1))
-    assert in_order.steps >= 11 * 20 + 200
-    assert longest_first.steps <= sum(lengths) / 16 + 2 * 20
-    assert longest_first.waste < 1.02  # each prompt was still cached when its siblings came
 
 
 def test_a_short_group_is_not_starved_by_long_ones_that_keep_coming():
@@ -67,7 +51,6 @@ def test_a_short_group_is_not_starved_by_long_ones_that_keep_coming():
 
 def test_a_group_starts_together_but_a_stream_of_one_prompt_starves_no_other():
     core = EngineCore(FakeRunner(200), Scheduler(100, 200, max_running=1))
-    core.scheduler.longest_first = None
     prompts = [[5], [6]] * 2 + [[5]] * 30
     core.submit([Request(key, own, SamplingParams(), key, 1) for key, own in enumerate(prompts)])
     while core.can_step:

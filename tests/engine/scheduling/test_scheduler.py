@@ -128,13 +128,10 @@ class Traffic(RuleBasedStateMachine):
         overlaps=st.booleans(),
         speculates=st.booleans(),
         share=st.sampled_from([True, True, False]),
-        forecasts=st.booleans(),
         side=st.sampled_from([None, "states", "windows"]),
         side_rows=st.sampled_from([3, 5, 30]),
     )
-    def start(
-        self, pages, budget, running, overlaps, speculates, share, forecasts, side, side_rows
-    ):
+    def start(self, pages, budget, running, overlaps, speculates, share, side, side_rows):
         self.block, window_pages.KEY_BLOCK = window_pages.KEY_BLOCK, PAGE_SIZE
         runner, side = {
             None: (FakeRunner, None),
@@ -142,7 +139,6 @@ class Traffic(RuleBasedStateMachine):
             "windows": (WindowedRunner, window_pages.WindowPages(side_rows, WINDOW)),
         }[side]
         scheduler = Scheduler(pages, budget, running, share, budget != 20, side)
-        scheduler.forecast = scheduler.forecast if forecasts else None
         speculation = Speculation(scheduler, 8, Costs(500, 1000)) if speculates else None
         self.core = EngineCore(runner(budget), scheduler, None, overlaps, None, speculation)
         self.open, self.made, self.kept, self.keys = {}, {}, set(), 0

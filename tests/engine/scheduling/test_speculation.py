@@ -5,11 +5,13 @@ import gc
 import pytest
 
 from rollout.engine.scheduling import speculation
-from rollout.engine.scheduling.speculation import PATIENCE, _Guesser, _Siblings
+from rollout.engine.scheduling.draft_switch import HOLD_STEPS, TRIAL_STEPS
+from rollout.engine.scheduling.speculation import PATIENCE, Guesser, Siblings
 from rollout.engine.scheduling.tokens import Tokens
+from rollout.kernels.cpu import CpuKernels
 from rollout.protocol.commands import Switch
 from rollout.protocol.messages import Logprobs
-from tests.support.device import DEVICE, ON_GPU, cpu_only
+from tests.support.device import DEVICE, cpu_only
 from tests.support.local import Local, ids, values
 from tests.support.models import gap, logprobs_of, random_ids, tokenizer
 
@@ -115,16 +117,62 @@ def test_a_large_batch_is_not_drafted(a):
 
 
 @pytest.mark.parametrize("device", speculation.COSTS)
-def test_drafting_stops_where_guesses_fail(local, device):
-    """Most pairs of these 20 tokens have been seen, and none tells what follows."""
-    local.core._speculation._costs = speculation.COSTS[device]
+def test_drafting_stops_where_guesses_fail(a, device, monkeypatch):
+    """Most pairs of these 20 tokens have been seen, and none tells what follows.
+
+    With overlap, not even the first guesses would be worth a draft.
+    """
+    monkeypatch.setitem(speculation.COSTS, DEVICE.type, speculation.COSTS[device])
+    local = Local(a.path, speculative_algorithm="NGRAM", disable_overlap_schedule=True)
     params = {"logit_bias": dict.fromkeys(range(20, 40), 60.0), "temperature": 5}
     for seed in range(3):
         local.submit(PROMPT, max_new_tokens=1000, sampling_seed=seed, **params)
     local.run()
-    drafted = local.core.scheduler.totals.drafted_tokens
-    assert drafted < 0.15 * 3000
-    assert drafted or ON_GPU  # with overlap, not even the first guesses are worth a try
+    assert 0 < local.core.scheduler.totals.drafted_tokens < 0.15 * 3000
+
+
+class PricedSteps:
+    """Stands in for the engine's clock. A step takes 1, or `draft_price` if it has drafts."""
+
+    def __init__(self, core, draft_price):
+        self.now, self.draft_price, self.drafted = 0.0, draft_price, []
+        self._launch = core.runner.launch
+        core.runner.launch, core.clock = self.launch, lambda: self.now
+
+    def launch(self, plan):
+        self.drafted.append(any(chunk.drafts for chunk in plan))
+        self.now += self.draft_price if self.drafted[-1] else 1
+        return self._launch(plan)
+
+
+@pytest.mark.parametrize("overlaps", [False, True])
+def test_drafting_switches_off_while_it_does_not_pay_and_changes_no_bit(a, overlaps, monkeypatch):
+    monkeypatch.setattr(CpuKernels, "is_asynchronous", overlaps)
+    settings = {"context_length": 2048, "disable_overlap_schedule": not overlaps}
+    params = {"sampling_seed": 5, "max_new_tokens": 1200, "logit_bias": {7: 30.0}}
+    local = Local(a.path, speculative_algorithm="NGRAM", speculative_num_draft_tokens=2, **settings)
+    steps = PricedSteps(local.core, draft_price=5)  # for three tokens at most
+    key = local.submit(PROMPT, **params)
+    local.run(steps=300)
+    assert any(steps.drafted[:20]) and sum(steps.drafted[30:]) <= 2 * TRIAL_STEPS
+
+    steps.draft_price = 1.2
+    local.run(steps=200)
+    assert sum(steps.drafted[-80:]) > 60
+    local.run()
+    plain = Local(a.path, speculative_algorithm="NONE", **settings)
+    assert local.tokens[key] == plain.generate(PROMPT, **params)
+
+
+def test_a_new_workload_is_drafted_at_once(local):
+    steps = PricedSteps(local.core, draft_price=50)
+    local.submit(PROMPT, max_new_tokens=1000, logit_bias={7: 30.0})
+    local.run(steps=HOLD_STEPS[0] + TRIAL_STEPS + 6)
+    assert any(steps.drafted) and not any(steps.drafted[-TRIAL_STEPS - 2 :])
+    local.core.interrupt()
+    steps.drafted.clear()
+    local.generate(PROMPT, max_new_tokens=8, logit_bias={7: 30.0})
+    assert any(steps.drafted)
 
 
 @pytest.mark.parametrize("length", range(26, 34))
@@ -154,7 +202,7 @@ def test_the_reply_counts_verifications(server):
 
 def test_a_sample_whose_guesses_keep_failing_guesses_seldom():
     tokens = Tokens([1, 2, 0])
-    guesser, guesses = _Guesser(tokens, 3, _Siblings()), []
+    guesser, guesses = Guesser(tokens, 3, Siblings()), []
     for novel in range(3, 43):  # what follows 1, 2 is always new
         tokens.append(1)
         tokens.append(2)

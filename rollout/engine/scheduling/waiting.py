@@ -20,9 +20,6 @@ class WaitingQueue:
     def __iter__(self) -> Iterator[Sequence]:
         return iter(self._order)
 
-    def __contains__(self, sequence: Sequence) -> bool:
-        return sequence in self._order
-
     @property
     def head(self) -> Sequence:
         return next(iter(self._order))
@@ -42,7 +39,7 @@ class WaitingQueue:
                 del self._by_group[sequence.group]
 
     def gather(self) -> None:
-        """Move the head's siblings up behind it. Each does this only once."""
+        """Move the samples of the head's prompt up behind it, unless it was moved itself."""
         head = self.head
         if head.is_gathered:
             return

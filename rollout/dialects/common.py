@@ -10,7 +10,8 @@ from msgspec import Meta, Struct, json
 from msgspec.structs import replace
 
 from rollout.errors import InvalidInput, name_some
-from rollout.protocol.generation import PromptCall, SessionParams
+from rollout.protocol.generation import PromptCall, SampleResult, SessionParams
+from rollout.protocol.messages import Logprobs, Processor
 from rollout.protocol.model_spec import ModelSpec
 from rollout.protocol.sampling import Natural, SamplingParams
 from rollout.protocol.settings import LARGEST, Count, Settings
@@ -46,7 +47,7 @@ class Endpoint:
             raise InvalidInput(f"{field}: {amount} is above the limit of {most} ({flag})")
 
     def check_batch(self, prompts: int, top_logprobs: int = 0, shared: Any = None) -> None:
-        """What the prompts have in common is copied for each, so it counts as if written out."""
+        """Check a batch's size. `shared` is copied for each prompt, so it counts for each."""
         self.check_limit("the number of prompts", prompts, "max_batch_size")
         self.check_limit("top_logprobs_num", top_logprobs, "max_top_logprobs")
         field = "the bytes of what the prompts share, times their number"
@@ -80,9 +81,9 @@ _ON_BY_DEFAULT = ("add_special_tokens", "do_sample", "detokenize", "normalize") 
 
 
 def refuse_unknown(fields: dict[str, Any], *known: type[Struct]) -> None:
-    """A field that nothing reads may be misspelt, misplaced, or another server's.
+    """Refuse a field that nothing reads: it may be misspelt, misplaced, or another server's.
 
-    One that is off or empty asks for nothing: routers write out all the fields that they know.
+    A field that is off or empty passes, since routers write out all the fields that they know.
     """
     names = {*HINTS, *UNSUPPORTED, *(name for kind in known for name in kind.__struct_fields__)}
     unknown = [
@@ -150,7 +151,7 @@ def one_or_many(value: Any) -> list[Any]:
 
 
 def each_of(field: str, value: Any, count: int) -> list[Any]:
-    """A field that has one value for all prompts, or a list with one for each."""
+    """Return a value for each prompt, from a field that holds one for all or a list."""
     if not isinstance(value, list):
         return [value] * count
     if len(value) != count:
@@ -184,12 +185,35 @@ def read_sampling(
     return convert(fields, SamplingParams, "sampling_params"), extras
 
 
+def prompt_call(
+    sampling: dict[str, Any],
+    model: str,
+    is_streamed: bool,
+    processor: str | None,
+    endpoint: Endpoint,
+) -> PromptCall:
+    """Return a call, still without its prompt, for a dialect whose `model` can name an adapter."""
+    params, extras = read_sampling(sampling, endpoint)
+    return PromptCall(
+        [],
+        params,
+        Logprobs(kept=extras.wants_kept_ids),
+        adapter=endpoint.adapter_named_by(model),
+        stream_interval=extras.stream_interval if is_streamed else 0,
+        processor=Processor(processor, extras.custom_params) if processor else None,
+    )
+
+
+def finish_reason(result: SampleResult) -> str | None:
+    return result.latest.finish.type if result.latest.finish else None
+
+
 def is_nested(numbers: list[Any]) -> bool:
     return bool(numbers) and not isinstance(numbers[0], int | float)
 
 
 def read_prompts(text: Any, input_ids: list[Any] | None) -> tuple[list[Any], bool]:
-    """Texts or lists of ids, and whether they came as a batch."""
+    """Return the prompts, as texts or lists of ids, and whether they came as a batch."""
     if (text is None) == (input_ids is None):
         raise InvalidInput("give exactly one of text and input_ids")
     if input_ids is not None:

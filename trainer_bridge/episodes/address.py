@@ -14,27 +14,20 @@ from msgspec.structs import replace
 from rollout.client.sampling import FleetSampler
 from rollout.data.prompts import Messages, as_messages
 from rollout.dialects.chat.dialect import Dialect, Fields, Usage
-from rollout.dialects.chat.reading import ChatStyle, Delta, as_message, prepare_reading
-from rollout.dialects.chat.responses import Responses
-from rollout.dialects.openai.chat import ChatBody, requested_sampling
-from rollout.dialects.openai.prompt import ChatPrompt
+from rollout.dialects.chat.prompt import ChatPrompt
+from rollout.dialects.chat.reading import ChatStyle, Delta, as_message
+from rollout.dialects.openai.responses import Responses
 from rollout.errors import InvalidInput, RolloutError, name_some
 from rollout.protocol.generation import Chat, LastReply, PromptTooLong
 from rollout.protocol.sampling import SamplingParams, as_list, checked_params, derive_seed
-from rollout.protocol.validation import ContextFull, convert, refuse_fields
+from rollout.protocol.validation import ContextFull, convert
 from trainer_bridge.episodes.clock import EpisodeClock, once_a_server_is_current
 from trainer_bridge.episodes.history import History, Match, text_of
 from trainer_bridge.episodes.trace import Trace, Turn
 
 log = logging.getLogger(__name__)
 
-CALLS_AFTER_THE_END = 16  # an agent that only tries again is then cancelled
-_REFUSED = (
-    *("logprobs", "top_logprobs", "input_ids", "lora_path", "custom_logit_processor"),
-    *("custom_params", "session_params", "return_token_ids", "return_prompt_token_ids"),
-    *("return_meta_info", "return_hidden_states", "return_routed_experts", "functions"),
-    *("return_input_ids_in_sglext", "return_output_ids_in_sglext", "web_search_options", "audio"),
-)
+CALLS_AFTER_THE_END = 16  # an agent that keeps retrying is then cancelled
 _AGENTS_OWN = ("json_schema", "regex", "ebnf", "skip_special_tokens", "no_stop_trim")
 
 
@@ -71,7 +64,9 @@ class Address:
         self.turns: dict[str, Turn] = {}  # by the id of the reply
         self.responses: dict[str, Messages] = {}  # for `previous_response_id`
         self.spent: ContextFull | None = None
-        self.failure: RolloutError | None = None  # of the servers, and so no fault of the policy's
+        self.failure: RolloutError | None = (
+            None  # a server's, so not the policy's fault
+        )
         self._rules = rules
         self._sampler = rules.sampler
         self._params = params
@@ -83,7 +78,7 @@ class Address:
         self._late_calls = 0
 
     def _sampling(self, asked: dict[str, Any]) -> SamplingParams:
-        """The stream's parameters, with what an agent may change."""
+        """Return the stream's parameters, with the changes that an agent may make."""
         ours, asked = self._params, dict(asked)
         asked.pop("stream_interval", None)
         theirs = checked_params(None, asked)
@@ -96,7 +91,7 @@ class Address:
             "stop_regex": as_list(ours.stop_regex) + as_list(theirs.stop_regex),
             "stop_token_ids": (ours.stop_token_ids or []) + (theirs.stop_token_ids or []),
         }
-        if theirs.json_schema or theirs.regex or theirs.ebnf:  # which decides where the reply ends
+        if theirs.json_schema or theirs.regex or theirs.ebnf:  # a grammar decides the reply's end
             changes |= {name: getattr(theirs, name) for name in ("json_schema", "regex", "ebnf")}
             changes |= {"min_new_tokens": 0, "ignore_eos": False}
         differing = {k for k in asked.keys() - changes if getattr(theirs, k) != getattr(ours, k)}
@@ -106,7 +101,7 @@ class Address:
         return checked_params(ours, changes)
 
     async def _new_ids(self, chat: Chat, match: Match) -> list[int]:
-        """The tokens that a call adds to the turn that it continues, or its whole prompt."""
+        """Return the tokens that a call adds to the turn it continues, or its whole prompt."""
         if match.parent and not match.new:
             return []
         reply: LastReply | bool = False
@@ -120,15 +115,15 @@ class Address:
     async def info(self) -> dict[str, Any]:
         return await self._sampler.fleet.model_info()
 
-    async def count_tokens(self, fields: Fields) -> int:
-        chat = _chat_of(convert(fields, ChatPrompt), self._rules.variables)
+    async def count_tokens(self, prompt: ChatPrompt) -> int:
+        chat = _chat_of(prompt, self._rules.variables)
         match = self._history.match(chat)
         return len(match.parent.ids() if match.parent else []) + len(
             await self._new_ids(chat, match)
         )
 
     def _room(self, length: int, added: int) -> int:
-        """The longest reply that fits. The prompt's last `added` tokens count as spent."""
+        """Return the longest reply that fits. The prompt's last `added` tokens count as spent."""
         rules = self._rules
         most, cause = rules.token_limit, "the context"
         if (
@@ -142,7 +137,7 @@ class Address:
         return most - length
 
     def _seed_for(self, ids: list[int]) -> int:
-        """Derive the seed from the prompt, so that the order of parallel calls is no matter."""
+        """Derive the seed from the prompt, so that parallel calls may come in any order."""
         digest = zlib.crc32(array("i", ids))
         self._asked[digest] += 1
         return derive_seed(self._params.sampling_seed or 0, digest, self._asked[digest])
@@ -165,14 +160,11 @@ class Address:
             raise
 
     async def _answer(self, dialect: Dialect) -> tuple[Delta, Usage]:
-        refuse_fields(fields := dialect.chat_fields(), _REFUSED)
-        body, prompt = convert(fields, ChatBody), convert(fields, ChatPrompt)
+        call = dialect.read_call()
         if "chat_style" not in (info := await self.info()):
             raise InvalidInput("an episode's address needs servers that have a tokenizer")
-        style, asked = convert(info["chat_style"], ChatStyle), requested_sampling(fields, body)
-        reader = prepare_reading(prompt, asked, style)
-        reader.separates_reasoning = body.separate_reasoning
-        params, chat = self._sampling(asked), _chat_of(prompt, self._rules.variables)
+        asked, reader = call.prepare(style := convert(info["chat_style"], ChatStyle))
+        params, chat = self._sampling(asked), _chat_of(call.prompt, self._rules.variables)
         new = await self._new_ids(chat, match := self._history.match(chat))
         ids, added = (match.parent.ids() + new, len(new)) if match.parent else (new, 0)
         most = min(self._room(len(ids), added), params.max_new_tokens or self._rules.token_limit)

@@ -14,10 +14,10 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from rollout.dialects import wire
-from rollout.dialects.chat.anthropic import AnthropicMessages
-from rollout.dialects.chat.completions import ChatCompletions
+from rollout.dialects.anthropic.messages import AnthropicMessages
 from rollout.dialects.chat.dialect import Dialect, Fields
-from rollout.dialects.chat.responses import Responses
+from rollout.dialects.openai.plain_chat import ChatCompletions
+from rollout.dialects.openai.responses import Responses
 from rollout.errors import InvalidInput, RolloutError
 from trainer_bridge.episodes.address import Address
 
@@ -54,7 +54,7 @@ async def _reply(request: Request, route: str, address: Address) -> Response:
     kind = _DIALECTS[route]
     dialect = Responses(fields, address.responses) if kind is Responses else kind(fields)
     if route == _COUNT:
-        return wire.Json({"input_tokens": await address.count_tokens(dialect.chat_fields())})
+        return wire.Json({"input_tokens": await address.count_tokens(dialect.read_call().prompt)})
     # A reply that nobody waits for any more is ended, and never recorded.
     answer = await wire.while_connected(request.receive, address.answer(dialect))
     events = list(dialect.events(*answer))

@@ -1,4 +1,4 @@
-"""The three dialects of chat, which a server and an episode's address both speak.
+"""What the chat dialects share, on a server and at an episode's address.
 
-Each translates its body to the fields of chat completions, and writes its reply from `Delta`s.
+Each dialect translates its body to a `ChatCall`, and writes its reply from `Delta`s.
 """

@@ -8,11 +8,10 @@ from typing import Any, ClassVar, Literal, TypeVar
 
 from msgspec import Struct
 
+from rollout.dialects.chat.call import ChatCall
 from rollout.dialects.chat.reading import Delta
 from rollout.dialects.common import UNSUPPORTED, refuse_unknown
-from rollout.dialects.openai.chat import ChatBody
 from rollout.errors import InvalidInput, RolloutError
-from rollout.protocol.sampling import SamplingParams
 from rollout.protocol.validation import ContextFull, convert, refuse_fields
 from rollout.text.parsers.calls import ToolCall
 
@@ -42,19 +41,18 @@ class Dialect(ABC):
         self._fields = fields
 
     @abstractmethod
-    def chat_fields(self) -> Fields:
-        """The body, as one of `/v1/chat/completions`."""
+    def read_call(self) -> ChatCall: ...
 
     @abstractmethod
     def events(self, delta: Delta, usage: Usage) -> Iterator[Fields]: ...
 
     @abstractmethod
     def whole(self) -> Fields:
-        """Once `events` has had the last delta."""
+        """Return the whole reply, once `events` has had the last delta."""
 
     @staticmethod
     def error(error: RolloutError) -> Fields:
-        """OpenAI's form."""
+        """Return an error's body, in OpenAI's form unless overridden."""
         kind = "server_error" if error.status >= 500 else "invalid_request_error"
         code = "context_length_exceeded" if isinstance(error, ContextFull) else None
         return {"error": {"message": words_of(error), "type": kind, "param": None, "code": code}}
@@ -119,15 +117,15 @@ class BlockDialect(Dialect):
             yield from self._ended()
 
 
-def read_own_body(fields: Fields, kind: type[Body]) -> Body:
-    """What only chat completions takes is refused, so that it cannot seem to have been applied."""
-    others = {*ChatBody.__struct_fields__, *SamplingParams.__struct_fields__} - {"stream_options"}
-    refuse_fields(fields, (*UNSUPPORTED, *sorted(others - set(kind.__struct_fields__))))
+def read_own_body(fields: Fields, kind: type[Body], refused: tuple[str, ...]) -> Body:
+    """Convert the fields, and refuse any that would not be applied."""
+    refuse_fields(fields, (*refused, *UNSUPPORTED))
     refuse_unknown(fields, kind)
     return convert(fields, kind)
 
 
 def given(**fields: Any) -> Fields:
+    """Return the fields that are not None."""
     return {name: value for name, value in fields.items() if value is not None}
 
 

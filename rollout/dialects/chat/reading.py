@@ -12,8 +12,6 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from rollout.dialects.chat.strict import StrictSchema
-from rollout.dialects.openai.prompt import ChatPrompt, forcing_schema
-from rollout.errors import InvalidInput
 from rollout.protocol.settings import ReasoningParser, Settings, ToolParser
 from rollout.text.detokenizer import Vocabulary
 from rollout.text.parsers import (
@@ -34,9 +32,9 @@ class ChatStyle(Struct, frozen=True):
 
     tool_parser: ToolParser | None
     reasoning_parser: ReasoningParser | None
-    has_special_marks: bool  # of its reasoning, which decoding must then keep
-    has_mistral_ids: bool  # its template refuses other ids, also those of demanded calls
-    has_channels: bool = False  # gpt-oss's, in place of `<think>`
+    has_special_marks: bool  # special tokens delimit its reasoning, so decoding must keep them
+    has_mistral_ids: bool  # its template takes only call ids of nine letters and digits
+    has_channels: bool = False  # it reasons in gpt-oss's channels, and not in `<think>`
 
     def opens_reasoning(self, prompt: str) -> bool:
         return ends_with_opening(prompt, self.has_channels)
@@ -61,7 +59,7 @@ class Delta:
     reasoning: str
     content: str
     calls: list[ToolCall]
-    first_call: int  # the number of earlier ones
+    first_call: int  # how many calls earlier deltas had
     finish: str | None  # `tool_calls`, or the sample's own reason
 
 
@@ -70,7 +68,7 @@ class ReplyReader:
     """Reads one sample, whole or as it grows."""
 
     style: ChatStyle
-    parser: ToolParser | Literal["json"] | None  # of this reply's calls
+    parser: ToolParser | Literal["json"] | None  # for this reply's tool calls
     tools: Tools
     separates_reasoning: bool = True
     streams_reasoning: bool = True
@@ -121,7 +119,7 @@ class ReplyReader:
     ) -> tuple[str, list[ToolCall]]:
         content, calls = split_tool_calls(text, parser, self.tools, is_final)
         calls = calls if self.allows_several_calls else calls[:1]
-        if self.strict and not is_final:  # only the end tells which of the two texts it will be
+        if self.strict and not is_final:  # an invalid call will stay in the content
             return os.path.commonprefix([text, content]), []
         if all(self.strict[x.name].admits(x.arguments) for x in calls if x.name in self.strict):
             return content, calls
@@ -138,7 +136,7 @@ class ReplyReader:
         return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
 
     def read(self, text: str, finish: str | None, is_open: bool, has_grammar: bool) -> Delta:
-        """`text` is all so far. `is_open` says that the output begins as reasoning."""
+        """Return the news in `text`, the output so far. With `is_open`, it begins as reasoning."""
         reasoning, content, calls = self._split(text, finish is not None, is_open, has_grammar)
         if not (self.streams_reasoning or content or calls or finish):
             reasoning = ""  # it comes whole, once it has ended
@@ -151,40 +149,12 @@ class ReplyReader:
         return Delta(*texts, new, first, "tool_calls" if calls and finish == "stop" else finish)
 
 
-def prepare_reading(prompt: ChatPrompt, sampling: dict[str, Any], style: ChatStyle) -> ReplyReader:
-    """The reader for a chat's reply. What it needs of the sampling is added to `sampling`."""
-    tools = {function.name: function.parameters for function in prompt.functions()}
-    parser: ToolParser | Literal["json"] | None = None
-    strict = {}
-    if schema := forcing_schema(prompt):
-        if sampling.get("json_schema"):
-            raise InvalidInput("tool_choice demands a call, so it excludes response_format")
-        sampling["json_schema"] = schema
-        parser = "json"
-    elif tools:
-        if (parser := style.tool_parser) is None:
-            raise InvalidInput(
-                "tools: start the server with --tool-call-parser, or set tool_choice"
-            )
-        sampling.setdefault("skip_special_tokens", False)  # some models mark calls with one
-        strict = {
-            function.name: StrictSchema(function.name, function.parameters or {})
-            for function in prompt.functions()
-            if function.strict or function.name in prompt.strict_tools
-        }
-    if style.has_special_marks:
-        sampling.setdefault("skip_special_tokens", False)
-    return ReplyReader(
-        style, parser, tools, strict=strict, allows_several_calls=prompt.parallel_tool_calls
-    )
-
-
 def call_entry(call_id: str, name: str, arguments: Any) -> dict[str, Any]:
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
 def as_message(delta: Delta) -> dict[str, Any]:
-    """In the spelling of chat completions, without the role."""
+    """Return the delta as a chat message, without the role."""
     message: dict[str, Any] = {
         "content": delta.content or (None if delta.calls or delta.reasoning else "")
     }

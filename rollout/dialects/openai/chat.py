@@ -1,24 +1,23 @@
 """`/v1/chat/completions`, with tools and reasoning."""
 
-import dataclasses
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from msgspec.structs import replace
 
 from rollout.data.prompts import as_messages
-from rollout.dialects.chat.reading import Delta, ReplyReader, as_message, prepare_reading, style_of
+from rollout.dialects.chat.call import ChatCall, ChatReader
+from rollout.dialects.chat.prompt import ChatPrompt
+from rollout.dialects.chat.reading import as_message
 from rollout.dialects.common import Endpoint
 from rollout.dialects.meta_info import MetaInfos
 from rollout.dialects.openai.common import (
     CommonBody,
     Completion,
-    finish_reason,
     finite,
     sampling_fields,
     to_call,
 )
-from rollout.dialects.openai.prompt import ChatPrompt, Thinking
 from rollout.errors import InvalidInput
 from rollout.protocol.generation import (
     FLOAT_BYTES,
@@ -31,10 +30,6 @@ from rollout.protocol.generation import (
 from rollout.protocol.messages import Logprobs, Token
 from rollout.protocol.sampling import Natural
 from rollout.protocol.validation import convert
-from rollout.text.detokenizer import Vocabulary
-from rollout.text.parsers import (
-    opens_reasoning,
-)
 
 # A token's text stands once as a string and once as a list of numbers.
 _ENTRY_BYTES = len('{"token":"","logprob":,"bytes":[]},') + FLOAT_BYTES + 5 * TEXT_BYTES
@@ -50,26 +45,6 @@ class ChatBody(CommonBody, frozen=True, kw_only=True):
     separate_reasoning: bool = True
     stream_reasoning: bool = True
     return_meta_info: bool = False
-
-
-@dataclass
-class ChatReader:
-    """Reads each sample of a call."""
-
-    vocabulary: Vocabulary
-    fresh: ReplyReader
-    readers: dict[int, ReplyReader] = field(default_factory=dict)  # by sample
-
-    def read(self, result: SampleResult) -> Delta:
-        request = result.request
-        if result.index not in self.readers:
-            self.readers[result.index] = dataclasses.replace(self.fresh)
-        if grammar := request.grammar:
-            is_open = grammar.follows_reasoning
-        else:
-            is_open = opens_reasoning(self.vocabulary, request.prompt)
-        reader = self.readers[result.index]
-        return reader.read(result.text or "", finish_reason(result), is_open, bool(grammar))
 
 
 @dataclass
@@ -108,46 +83,38 @@ class _ChatChoices:
         return {"content": content}
 
 
-def requested_sampling(fields: dict[str, Any], body: ChatBody) -> dict[str, Any]:
+def read_chat(fields: dict[str, Any]) -> tuple[ChatCall, ChatBody]:
+    body = convert(fields, ChatBody)
     most = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
     sampling = sampling_fields(fields, body, most, ChatPrompt)
-    for field_name in ("reasoning", "thinking"):
-        if given := fields.get(field_name):
-            convert(given, Thinking, field_name).check_budget(
-                field_name, sampling["max_new_tokens"]
-            )
-    return sampling
+    call = ChatCall(
+        convert(fields, ChatPrompt),
+        sampling,
+        body.model,
+        body.stream,
+        separates_reasoning=body.separate_reasoning,
+        streams_reasoning=body.stream_reasoning,
+        input_ids=body.input_ids,
+        processor=body.custom_logit_processor,
+    )
+    return call, body
 
 
-def read_call(
-    fields: dict[str, Any], endpoint: Endpoint
-) -> tuple[GenerateCall, ChatBody, ChatReader]:
-    body = convert(fields, ChatBody)
-    if (vocabulary := endpoint.vocabulary) is None:
-        raise InvalidInput("messages: the server was started with --skip-tokenizer-init")
-    sampling = endpoint.sampling_defaults | requested_sampling(fields, body)
-    prompt = convert(fields, ChatPrompt)
+def translate(fields: dict[str, Any], endpoint: Endpoint) -> tuple[GenerateCall, Completion]:
+    chat, body = read_chat(fields)
     if body.return_meta_info and body.stream:
         raise InvalidInput("return_meta_info excludes stream")
     endpoint.check_batch(1, body.top_logprobs)
-    reader = prepare_reading(prompt, sampling, style_of(endpoint.settings, vocabulary))
-    reader.separates_reasoning = body.separate_reasoning
-    reader.streams_reasoning = body.stream_reasoning
+    prompt, reader = chat.for_server(endpoint)
+    if body.input_ids is not None and chat.prompt.messages:  # they still say where the images are
+        images: list[str] = []
+        as_messages(chat.prompt.messages, "messages", images)
+        prompt = replace(prompt, images=images)
 
     logprobs = Logprobs(top=body.top_logprobs if body.logprobs else 0)
     entry = _ENTRY_BYTES + body.return_meta_info * (FLOAT_BYTES + ID_BYTES + len("[null],"))
     form = ReplyForm((entry + len('"top_logprobs":[],')) * body.logprobs, entry)
-    given = prompt.to_chat() if body.input_ids is None else body.input_ids
-    call = to_call(body, sampling, [given], logprobs, form, endpoint)
-    if body.input_ids is not None and prompt.messages:  # they still say where the images are
-        images: list[str] = []
-        as_messages(prompt.messages, "messages", images)
-        call = replace(call, prompts=[replace(call.prompts[0], images=images)])
-    return call, body, ChatReader(vocabulary, reader)
-
-
-def translate(fields: dict[str, Any], endpoint: Endpoint) -> tuple[GenerateCall, Completion]:
-    call, body, reader = read_call(fields, endpoint)
+    call = to_call(body, [prompt], logprobs, form, endpoint)
     meta_infos = MetaInfos(endpoint) if body.return_meta_info else None
     choices = _ChatChoices(body, reader, meta_infos)
     kind = "chat.completion.chunk" if body.stream else "chat.completion"

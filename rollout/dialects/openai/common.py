@@ -3,26 +3,26 @@
 import time
 import uuid
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
+from rollout.dialects.chat.prompt import ResponseFormat
 from rollout.dialects.common import (
     UNSUPPORTED,
     Endpoint,
     RequestId,
     RequestOptions,
     SamplingExtras,
-    read_sampling,
     refuse_unknown,
 )
 from rollout.dialects.meta_info import routed_experts
 from rollout.errors import InvalidInput
 from rollout.protocol.generation import ID_BYTES, GenerateCall, PromptCall, ReplyForm, SampleResult
-from rollout.protocol.messages import Logprobs, Processor
+from rollout.protocol.messages import Logprobs
 from rollout.protocol.sampling import Natural, SamplingParams
 from rollout.protocol.validation import refuse_fields
 
@@ -32,16 +32,6 @@ _SYNONYMS = (
     ("max_tokens", "max_new_tokens"),
     ("max_completion_tokens", "max_new_tokens"),
 )
-
-
-class NamedSchema(Struct):
-    schema: dict[str, Any] = {}
-
-
-class ResponseFormat(Struct):
-    type: Literal["text", "json_object", "json_schema"] = "text"
-    json_schema: NamedSchema | None = None
-    schema: dict[str, Any] | None = None  # in place of `json_schema`
 
 
 class StreamOptions(Struct):
@@ -60,7 +50,7 @@ class CommonBody(RequestOptions, frozen=True, kw_only=True):
     temperature: float = 1.0
     top_p: float = 1.0
     stop: str | list[str] | None = None
-    response_format: ResponseFormat = msgspec.field(default_factory=ResponseFormat)
+    response_format: ResponseFormat = ResponseFormat()
     stream: bool = False
     stream_options: StreamOptions = msgspec.field(default_factory=StreamOptions)
     return_token_ids: bool = False
@@ -74,7 +64,7 @@ class CommonBody(RequestOptions, frozen=True, kw_only=True):
 def sampling_fields(
     fields: dict[str, Any], body: CommonBody, max_tokens: int | None, *also_read: type[Struct]
 ) -> dict[str, Any]:
-    """The body's fields that say how to sample, under our names for them."""
+    """Return the sampling fields that the body sets, under the names of `SamplingParams`."""
     refuse_fields(fields, (*UNSUPPORTED, "structural_tag"))
     refuse_unknown(fields, type(body), SamplingParams, SamplingExtras, *also_read)
     for one, other in _SYNONYMS:
@@ -92,39 +82,25 @@ def sampling_fields(
         params["min_new_tokens"] = body.min_tokens
     if body.seed is not None:
         params["sampling_seed"] = body.seed
-    if (form := body.response_format).type == "json_object":
-        params["json_schema"] = '{"type": "object"}'
-    elif form.type == "json_schema":
-        schema = form.json_schema.schema if form.json_schema else form.schema
-        if schema is None:
-            raise InvalidInput("response_format.json_schema is missing")
-        params["json_schema"] = msgspec.json.encode(schema).decode()
+    if schema := body.response_format.as_json_schema("response_format"):
+        params["json_schema"] = schema
     return params
 
 
 def to_call(
     body: CommonBody,
-    sampling: dict[str, Any],
-    prompts: list[Any],
+    calls: list[PromptCall],
     logprobs: Logprobs,
     form: ReplyForm,
     endpoint: Endpoint,
     is_batch: bool = False,
 ) -> GenerateCall:
-    params, extras = read_sampling(sampling, endpoint)
-    processor = body.custom_logit_processor
-    options = PromptCall(
-        [],
-        params,
-        replace(logprobs, kept=extras.wants_kept_ids),
-        rid=body.rid,
-        adapter=endpoint.adapter_named_by(body.model) or body.lora_path,
-        stream_interval=extras.stream_interval if body.stream else 0,
-        processor=Processor(processor, extras.custom_params) if processor else None,
-    )
+    """Add the body's options to the calls of its prompts."""
+    logprobs = replace(logprobs, kept=calls[0].logprobs.kept)
+    adapter = calls[0].adapter or body.lora_path
+    calls = [replace(call, logprobs=logprobs, rid=body.rid, adapter=adapter) for call in calls]
     if body.return_token_ids or body.return_prompt_token_ids:
         form = replace(form, prompt_token_bytes=form.prompt_token_bytes + ID_BYTES)
-    calls = [replace(options, prompt=prompt) for prompt in prompts]
     return GenerateCall(
         body.apply_to(calls, endpoint), is_batch, session=body.session_params, form=form
     )
@@ -177,7 +153,7 @@ class Completion:
         return choice
 
     def _extension(self) -> dict[str, Any]:
-        """SGLang's `sglext`, if any of it was asked for. Its routes are the first sample's."""
+        """Return SGLang's `sglext`, if asked for. Its routed experts are the first sample's."""
         results = [self._latest[index] for index in sorted(self._latest)]
         found: dict[str, Any] = {}
         if self._has_routes and (routes := routed_experts(results[0])):
@@ -219,10 +195,6 @@ def usage_fields(prompt: int, output: int, cached: int) -> dict[str, Any]:
         "total_tokens": prompt + output,
         "prompt_tokens_details": {"cached_tokens": cached},
     }
-
-
-def finish_reason(result: SampleResult) -> str | None:
-    return result.latest.finish.type if result.latest.finish else None
 
 
 def finite(logprob: float | None) -> float | None:

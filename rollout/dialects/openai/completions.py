@@ -3,11 +3,12 @@
 import itertools
 from typing import Any
 
-from rollout.dialects.common import Endpoint, read_texts_or_ids
+from msgspec.structs import replace
+
+from rollout.dialects.common import Endpoint, finish_reason, prompt_call, read_texts_or_ids
 from rollout.dialects.openai.common import (
     CommonBody,
     Completion,
-    finish_reason,
     finite,
     sampling_fields,
     to_call,
@@ -101,6 +102,8 @@ def translate(fields: dict[str, Any], endpoint: Endpoint) -> tuple[GenerateCall,
         entry_bytes=entry,
         prompt_token_bytes=TEXT_BYTES * body.echo,
     )
-    call = to_call(body, sampling, prompts, logprobs, form, endpoint, is_batch)
+    shared = prompt_call(sampling, body.model, body.stream, body.custom_logit_processor, endpoint)
+    calls = [replace(shared, prompt=prompt) for prompt in prompts]
+    call = to_call(body, calls, logprobs, form, endpoint, is_batch)
     render = _TextChoices(body, endpoint.vocabulary).render
     return call, Completion(body, "text_completion", render, endpoint)

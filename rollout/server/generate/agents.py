@@ -5,7 +5,7 @@ from typing import Annotated
 from fastapi import APIRouter, Request, Response
 from msgspec import Meta, Struct
 
-from rollout.dialects.openai.prompt import Tool
+from rollout.dialects.chat.prompt import Tool
 from rollout.dialects.wire import Json
 from rollout.errors import InvalidInput
 from rollout.protocol.settings import ReasoningParser, Seconds, ToolParser

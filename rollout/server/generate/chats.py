@@ -4,16 +4,13 @@ from collections.abc import AsyncIterator, Iterator
 
 from fastapi import APIRouter, Request, Response
 
-from rollout.dialects.chat.anthropic import AnthropicMessages, MessagesBody
+from rollout.dialects.anthropic.messages import AnthropicMessages, MessagesBody
 from rollout.dialects.chat.dialect import Dialect, Fields, Usage
-from rollout.dialects.chat.responses import Responses, ResponsesBody
-from rollout.dialects.openai.chat import read_call
-from rollout.dialects.openai.prompt import ChatPrompt
+from rollout.dialects.openai.responses import Responses, ResponsesBody
 from rollout.dialects.wire import Json, named_event
 from rollout.errors import RolloutError, Unavailable
 from rollout.frontend.frontend import Frontend
-from rollout.protocol.generation import SampleResult
-from rollout.protocol.validation import convert
+from rollout.protocol.generation import GenerateCall, SampleResult
 from rollout.server.generate.tokens import count_tokens
 from rollout.server.http import (
     Ready,
@@ -34,8 +31,9 @@ DIALECTS: dict[str, type[Dialect]] = {
 
 
 async def _respond(request: Request, frontend: Frontend, dialect: Dialect) -> Response:
-    call, body, reader = read_call(dialect.chat_fields(), endpoint_of(frontend))
-    generation = await frontend.generate(call, claim_of(request))
+    chat = dialect.read_call()
+    call, reader = chat.for_server(endpoint_of(frontend))
+    generation = await frontend.generate(GenerateCall([call]), claim_of(request))
 
     def events(result: SampleResult) -> Iterator[Fields]:
         finish = result.latest.finish
@@ -52,7 +50,7 @@ async def _respond(request: Request, frontend: Frontend, dialect: Dialect) -> Re
         except RolloutError as error:
             yield named_event({"type": "error", "message": str(error)} | dialect.error(error))
 
-    if body.stream:
+    if chat.is_streamed:
         return ServerSentEvents(encoded(), generation.abandon)
     list(events(*await results_of(generation, request)))
     return Json(dialect.whole())
@@ -70,5 +68,5 @@ async def messages(request: Request, frontend: Ready) -> Response:
 
 @router.post("/v1/messages/count_tokens", openapi_extra=takes(MessagesBody))
 async def messages_count_tokens(request: Request, frontend: Ready) -> Response:
-    fields = AnthropicMessages(await read_fields(request)).chat_fields()
-    return Json({"input_tokens": await count_tokens(frontend, convert(fields, ChatPrompt))})
+    chat = AnthropicMessages(await read_fields(request)).read_call()
+    return Json({"input_tokens": await count_tokens(frontend, chat.prompt)})

@@ -5,10 +5,10 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
+from rollout.dialects.chat.prompt import ChatPrompt
 from rollout.dialects.openai import chat
 from rollout.dialects.openai import completions as plain
 from rollout.dialects.openai.common import Completion
-from rollout.dialects.openai.prompt import ChatPrompt
 from rollout.frontend.frontend import Frontend
 from rollout.protocol.generation import GenerateCall
 from rollout.server.http import (

@@ -7,8 +7,8 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 from msgspec import Struct
 
+from rollout.dialects.chat.prompt import ChatPrompt
 from rollout.dialects.common import is_nested, one_or_many
-from rollout.dialects.openai.prompt import ChatPrompt
 from rollout.dialects.wire import Json
 from rollout.errors import InvalidInput
 from rollout.frontend.frontend import Frontend

@@ -8,6 +8,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from rollout.data.prompts import Messages
+from rollout.dialects.chat.call import ChatCall
 from rollout.dialects.chat.dialect import (
     BlockDialect,
     Fields,
@@ -16,10 +17,17 @@ from rollout.dialects.chat.dialect import (
     read_own_body,
     unsupported_kind,
 )
+from rollout.dialects.chat.prompt import (
+    ChatPrompt,
+    Function,
+    ResponseFormat,
+    Thinking,
+    Tool,
+    ToolChoice,
+)
 from rollout.dialects.chat.reading import call_entry
 from rollout.errors import InvalidInput
 from rollout.protocol.sampling import Natural
-from rollout.protocol.validation import refuse_fields
 
 _REFUSED = (
     *("background", "conversation", "prompt", "context_management", "moderation"),
@@ -39,7 +47,7 @@ class ItemPart(Struct):
 
 
 class InputItem(Struct):
-    """The fields of all the types that we take."""
+    """One struct for every type of item that is supported."""
 
     type: str = "message"
     role: Literal["user", "assistant", "system", "developer", ""] = ""
@@ -60,7 +68,7 @@ class FunctionTool(Struct):
 
 
 class TextConfig(Struct, frozen=True):
-    format: Fields | None = None
+    format: ResponseFormat | None = None
     verbosity: Literal["medium"] | None = None
 
 
@@ -75,11 +83,11 @@ class ResponsesBody(Struct, kw_only=True):
     tools: list[FunctionTool] = []
     tool_choice: Literal["auto", "none", "required"] | FunctionTool = "auto"
     parallel_tool_calls: bool = True
-    reasoning: Fields | None = None
+    reasoning: Thinking | None = None
     text: TextConfig = TextConfig()
     truncation: Literal["disabled"] = "disabled"
-    include: list[Literal["reasoning.encrypted_content"]] = []  # ours is plain, and always there
-    chat_template_kwargs: Fields | None = None
+    include: list[Literal["reasoning.encrypted_content"]] = []  # reasoning always comes as text
+    chat_template_kwargs: Fields = {}
     stream: bool = False
 
 
@@ -111,7 +119,7 @@ def _as_message(item: InputItem) -> Fields:
 
 
 def _as_messages(items: str | list[InputItem]) -> Messages:
-    """Adjacent items of the model's are one reply."""
+    """Convert the input to messages. The model's adjacent items become one message."""
     if isinstance(items, str):
         return [{"role": "user", "content": items}]
 
@@ -132,40 +140,44 @@ def _as_tool(tool: FunctionTool) -> Fields:
     return function_tool(tool.name, tool.description, tool.parameters)
 
 
+def _as_choice(choice: Literal["auto", "none", "required"] | FunctionTool) -> ToolChoice:
+    if isinstance(choice, str):
+        return choice
+    return Tool(Function(_as_tool(choice)["function"]["name"]))
+
+
 class Responses(BlockDialect):
     ID_PREFIX = "resp_"
 
     def __init__(self, fields: Fields, stored: dict[str, Messages] | None = None) -> None:
-        """`stored` has the history that each earlier response ended, by its id."""
+        """`stored` maps the id of each earlier response to the history up to its end."""
         super().__init__(fields)
         self._stored = stored or {}
         self._created = int(time.time())
         self._numbers = itertools.count()
         self.history: Messages = []  # without the instructions, which a later call does not inherit
 
-    def chat_fields(self) -> Fields:
-        refuse_fields(self._fields, _REFUSED)
-        body = read_own_body(self._fields, ResponsesBody)
+    def read_call(self) -> ChatCall:
+        body = read_own_body(self._fields, ResponsesBody, _REFUSED)
         if (earlier := body.previous_response_id) and earlier not in self._stored:
             raise InvalidInput("previous_response_id: it is not stored, so send the whole input")
         self.history = self._stored.get(earlier or "", []) + _as_messages(body.input)
         system = [{"role": "system", "content": body.instructions}] if body.instructions else []
-        choice = body.tool_choice
-        return given(
-            model=body.model,
+        prompt = ChatPrompt(
             messages=system + self.history,
             tools=list(map(_as_tool, body.tools)),
-            strict_tools=[tool.name for tool in body.tools if tool.strict],
-            tool_choice=choice if isinstance(choice, str) else _as_tool(choice),
+            tool_choice=_as_choice(body.tool_choice),
             parallel_tool_calls=body.parallel_tool_calls,
             reasoning=body.reasoning,
-            response_format=body.text.format,
             chat_template_kwargs=body.chat_template_kwargs,
-            max_tokens=body.max_output_tokens,
+        )
+        sampling = {"max_new_tokens": body.max_output_tokens} | given(
             temperature=body.temperature,
             top_p=body.top_p,
-            stream=body.stream,
+            json_schema=body.text.format and body.text.format.as_json_schema("text.format"),
         )
+        strict = tuple(tool.name for tool in body.tools if tool.strict)
+        return ChatCall(prompt, sampling, body.model, body.stream, strict)
 
     def _part(self, index: int) -> Fields:
         if (block := self._blocks[index]).kind == "reasoning":

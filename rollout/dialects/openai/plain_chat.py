@@ -1,20 +1,31 @@
-"""Chat completions of one choice. A server adds SGLang's extensions, in `openai/chat.py`."""
+"""Chat completions without SGLang's extensions, as an episode's address speaks them."""
 
 import time
 from collections.abc import Iterator
 
+from rollout.dialects.chat.call import ChatCall
 from rollout.dialects.chat.dialect import Dialect, Fields, Usage
 from rollout.dialects.chat.reading import Delta, as_message
+from rollout.dialects.openai.chat import read_chat
 from rollout.dialects.openai.common import usage_fields
+from rollout.protocol.validation import refuse_fields
+
+_REFUSED = (
+    *("logprobs", "top_logprobs", "input_ids", "lora_path", "custom_logit_processor"),
+    *("custom_params", "session_params", "return_token_ids", "return_prompt_token_ids"),
+    *("return_meta_info", "return_hidden_states", "return_routed_experts", "functions"),
+    *("return_input_ids_in_sglext", "return_output_ids_in_sglext", "web_search_options", "audio"),
+)
 
 
 class ChatCompletions(Dialect):
-    """It takes a reply as one delta."""
+    """It has one choice, and takes the whole reply as one delta."""
 
     ID_PREFIX = "chatcmpl-"
 
-    def chat_fields(self) -> Fields:
-        return self._fields
+    def read_call(self) -> ChatCall:
+        refuse_fields(self._fields, _REFUSED)
+        return read_chat(self._fields)[0]
 
     def _envelope(self, kind: str, *choices: Fields) -> Fields:
         model, numbered = self._fields.get("model", ""), [{"index": 0} | x for x in choices]

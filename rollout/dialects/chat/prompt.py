@@ -1,8 +1,11 @@
 """The fields of a chat that decide its prompt and its tools. `/tokenize` reads them too."""
 
 import json
+import math
+from itertools import product
 from typing import Any, Literal
 
+import msgspec
 from msgspec import Struct
 
 from rollout.data.prompts import Messages
@@ -24,6 +27,9 @@ class Tool(Struct):
     function: Function
 
 
+ToolChoice = Literal["none", "auto", "required"] | Tool
+
+
 class Thinking(Struct):
     type: str | None = None  # `disabled`, or a way of being on
     enabled: bool | None = None
@@ -31,27 +37,29 @@ class Thinking(Struct):
     budget_tokens: int | None = None
     max_tokens: int | None = None  # OpenRouter's name for the budget
 
-    def check_budget(self, field: str, max_tokens: object) -> None:
-        """Nothing ends the reasoning early, so a budget must leave it all but the last token."""
-        for name, budget in (
-            ("budget_tokens", self.budget_tokens),
-            ("max_tokens", self.max_tokens),
-        ):
-            if budget is not None and not (
-                isinstance(max_tokens, int) and max_tokens <= budget + 1
-            ):
-                raise InvalidInput(
-                    f"{field}.{name}: a budget below the reply's max_tokens - 1 is not supported. "
-                    'Leave it out, as in {"type": "adaptive"}'
-                )
+
+class NamedSchema(Struct):
+    schema: dict[str, Any] = {}
+
+
+class ResponseFormat(Struct, frozen=True):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: NamedSchema | None = None
+    schema: dict[str, Any] | None = None  # in place of `json_schema`
+
+    def as_json_schema(self, field: str) -> str | None:
+        if self.type != "json_schema":
+            return '{"type": "object"}' if self.type == "json_object" else None
+        if (schema := self.json_schema.schema if self.json_schema else self.schema) is None:
+            raise InvalidInput(f"{field}.json_schema is missing")
+        return msgspec.json.encode(schema).decode()
 
 
 class ChatPrompt(Struct, kw_only=True):
     messages: Messages | None = None
     tools: list[dict[str, Any]] = []  # as they were sent, since templates print all their keys
-    tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
+    tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
-    strict_tools: list[str] = []  # by name, from dialects whose `strict` is no part of the prompt
     chat_template_kwargs: dict[str, Any] = {}
     continue_final_message: bool = False
     add_generation_prompt: bool = True
@@ -59,8 +67,19 @@ class ChatPrompt(Struct, kw_only=True):
     reasoning: Thinking | None = None
     thinking: Thinking | None = None
 
+    def check_thinking_budget(self, max_tokens: object) -> None:
+        """Nothing ends the reasoning early, so a budget must leave it all but the last token."""
+        least = max_tokens - 1 if isinstance(max_tokens, int) else math.inf
+        for field, name in product(("reasoning", "thinking"), ("budget_tokens", "max_tokens")):
+            budget = getattr(getattr(self, field), name, None)
+            if budget is not None and budget < least:
+                raise InvalidInput(
+                    f"{field}.{name}: a budget below the reply's max_tokens - 1 is not supported. "
+                    'Leave it out, as in {"type": "adaptive"}'
+                )
+
     def functions(self) -> list[Function]:
-        """Those that the model may call."""
+        """Return the functions that the model may call."""
         return [tool.function for tool in convert(self._offered(), list[Tool], "tools")]
 
     def _offered(self) -> list[dict[str, Any]]:
@@ -111,7 +130,7 @@ def _moved(schema: Any, home: str) -> Any:
 
 
 def forcing_schema(body: ChatPrompt) -> str | None:
-    """If `tool_choice` demands a call, the JSON schema that makes the model write one."""
+    """If `tool_choice` demands a call, return the JSON schema that forces one."""
     if body.tool_choice in ("none", "auto"):
         return None
     named = body.tool_choice.function.name if isinstance(body.tool_choice, Tool) else None

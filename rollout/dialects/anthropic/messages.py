@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from rollout.dialects.chat.call import ChatCall
 from rollout.dialects.chat.dialect import (
     BlockDialect,
     Fields,
@@ -16,10 +17,17 @@ from rollout.dialects.chat.dialect import (
     unsupported_kind,
     words_of,
 )
+from rollout.dialects.chat.prompt import (
+    ChatPrompt,
+    Function,
+    ResponseFormat,
+    Thinking,
+    Tool,
+    ToolChoice,
+)
 from rollout.dialects.chat.reading import call_entry
 from rollout.errors import InvalidInput, RolloutError
 from rollout.protocol.sampling import Natural
-from rollout.protocol.validation import refuse_fields
 
 _REFUSED = ("container", "mcp_servers", "context_management", "prefill")
 _ERROR_TYPES = {
@@ -33,7 +41,7 @@ _SIGNATURE = "unsigned"  # clients drop thinking that has none
 
 
 class ContentBlock(Struct):
-    """The fields of all the types that we take."""
+    """One struct for every type of block that is supported."""
 
     type: str
     text: str = ""
@@ -68,7 +76,7 @@ class ToolUse(Struct, frozen=True):
 
 class OutputConfig(Struct, frozen=True, forbid_unknown_fields=True):
     effort: str | None = None
-    format: Fields | None = None
+    format: ResponseFormat | None = None
 
 
 class MessagesBody(Struct, kw_only=True):
@@ -82,10 +90,10 @@ class MessagesBody(Struct, kw_only=True):
     top_k: int | None = None
     tools: list[ClientTool] = []
     tool_choice: ToolUse = ToolUse()
-    thinking: Fields | None = None
+    thinking: Thinking | None = None
     output_config: OutputConfig = OutputConfig()
-    output_format: Fields | None = None  # the older place of `output_config.format`
-    chat_template_kwargs: Fields | None = None
+    output_format: ResponseFormat = ResponseFormat()  # the older place of `output_config.format`
+    chat_template_kwargs: Fields = {}
     stream: bool = False
 
 
@@ -127,6 +135,12 @@ def _as_tool(tool: ClientTool) -> Fields:
     return function_tool(tool.name, tool.description, tool.input_schema)
 
 
+def _as_choice(choice: ToolUse) -> ToolChoice:
+    if choice.type == "tool":
+        return Tool(Function(choice.name))
+    return "required" if choice.type == "any" else choice.type
+
+
 def _as_content(block: ReplyBlock) -> Fields:
     if block.kind == "reasoning":
         return {"type": "thinking", "thinking": block.text, "signature": _SIGNATURE}
@@ -139,31 +153,29 @@ def _as_content(block: ReplyBlock) -> Fields:
 class AnthropicMessages(BlockDialect):
     ID_PREFIX = "msg_"
 
-    def chat_fields(self) -> Fields:
-        refuse_fields(self._fields, _REFUSED)
-        body = read_own_body(self._fields, MessagesBody)
+    def read_call(self) -> ChatCall:
+        body = read_own_body(self._fields, MessagesBody, _REFUSED)
         system = [{"role": "system", "content": _text(body.system)}] if body.system else []
-        choice = body.tool_choice
-        choices: Fields = {"any": "required", "tool": {"function": {"name": choice.name}}}
-        return given(
-            model=body.model,
+        prompt = ChatPrompt(
             messages=system + [each for x in body.messages for each in _as_messages(x)],
             continue_final_message=True,
             tools=list(map(_as_tool, body.tools)),
-            strict_tools=[tool.name for tool in body.tools if tool.strict],
-            tool_choice=choices.get(choice.type, choice.type),
-            parallel_tool_calls=not choice.disable_parallel_tool_use,
+            tool_choice=_as_choice(body.tool_choice),
+            parallel_tool_calls=not body.tool_choice.disable_parallel_tool_use,
             thinking=body.thinking,
             reasoning_effort=body.output_config.effort,
-            response_format=body.output_config.format or body.output_format,
             chat_template_kwargs=body.chat_template_kwargs,
-            max_tokens=body.max_tokens,
+        )
+        form = body.output_config.format or body.output_format
+        sampling = {"max_new_tokens": body.max_tokens} | given(
             stop=body.stop_sequences or None,
             temperature=body.temperature,
             top_p=body.top_p,
             top_k=body.top_k,
-            stream=body.stream,
+            json_schema=form.as_json_schema("output_config.format"),
         )
+        strict = tuple(tool.name for tool in body.tools if tool.strict)
+        return ChatCall(prompt, sampling, body.model, body.stream, strict)
 
     @staticmethod
     def error(error: RolloutError) -> Fields:

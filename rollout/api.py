@@ -9,7 +9,7 @@ from collections.abc import Coroutine, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-from msgspec.structs import asdict
+from msgspec.structs import asdict, fields
 
 from rollout.data.images import as_base64, split_with_images
 from rollout.data.prompts import Prompt, Row, as_prompt, for_template, listed_prompts
@@ -28,7 +28,7 @@ from rollout.frontend.updates.options import UpdatePolicy
 from rollout.protocol.generation import PromptCall, SampleResult
 from rollout.protocol.messages import ExpandedPrompt, InFlight, Logprobs, Request
 from rollout.protocol.sampling import Natural, SamplingParams, checked_params
-from rollout.protocol.settings import Settings
+from rollout.protocol.settings import HTTP_ONLY, Settings
 from rollout.protocol.validation import convert
 from rollout.protocol.weight_commands import Files
 from rollout.runtime.loop_thread import LoopThread, other_tasks
@@ -80,6 +80,12 @@ async def _awaited_naming_keywords(work: Coroutine[Any, Any, Result]) -> Result:
         return await work
 
 
+def _refuse_http_settings(settings: Settings) -> None:
+    for field in fields(Settings):
+        if field.name in HTTP_ONLY and getattr(settings, field.name) != field.default:
+            raise InvalidInput(f"{field.name} has no effect on an Engine, only on `rollout serve`")
+
+
 async def _start_frontend(settings: Settings) -> Frontend:
     frontend = Frontend(settings)
     await frontend.start()
@@ -106,6 +112,7 @@ class Engine:
         refuse_unknown(options, Settings.__struct_fields__)
         paths = {k: os.fspath(v) for k, v in options.items() if isinstance(v, os.PathLike)}
         self.settings = convert((asdict(settings) if settings else {}) | options | paths, Settings)
+        _refuse_http_settings(self.settings)
         self._loop = loop = LoopThread("engine")
         try:
             self._frontend = frontend = loop.run(_start_frontend(self.settings))

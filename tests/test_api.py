@@ -59,3 +59,12 @@ def test_bad_arguments_are_named(engine, tmp_path):
         rollout.Engine(model_path="any", thread=1)
     with pytest.raises(ValueError, match=r"config\.json"):
         rollout.Engine(model_path=tmp_path)
+
+
+@pytest.mark.parametrize("option", [{"sampling_defaults": "model"}, {"port": 1}, {"max_n": 2}])
+def test_a_setting_that_only_a_server_reads_is_refused(a, option):
+    (name,) = option
+    with pytest.raises(ValueError, match=f"{name} has no effect"):
+        rollout.Engine(model_path=a.path, **option)
+    with pytest.raises(ValueError, match=f"{name} has no effect"):
+        rollout.Engine(rollout.Settings(model_path=a.path, **option))

@@ -9,17 +9,22 @@ from rollout.errors import InvalidInput
 from rollout.protocol.constants import PAGE_SIZE
 from rollout.protocol.sampling import Seed
 
+# Without the HTTP routes, these have no effect.
+HTTP_ONLY = (
+    *("host", "port", "served_model_name", "incremental_streaming_output", "sampling_defaults"),
+    *("tool_call_parser", "reasoning_parser", "logit_processors", "is_embedding", "enable_lora"),
+    *("max_loaded_loras", "enable_return_routed_experts", "max_sessions", "log_interval"),
+    *("allowed_media_domains", "allowed_local_media_path", "profile_dir", "drain_timeout"),
+    *("max_body_bytes", "max_batch_size", "max_n", "max_queued_requests", "max_stop_strings"),
+    *("max_stop_length", "max_top_logprobs", "max_reply_bytes", "max_pending_bytes"),
+    *("max_lora_rank", "max_loras_per_batch", "lora_target_modules", "engine_info_bootstrap_port"),
+    *("allow_unauthenticated", "allowed_hosts", "max_update_bytes"),
+)
+# `rollout run` has no flag for these.
 SERVER_ONLY = (
-    *("node_rank", "host", "port", "served_model_name", "incremental_streaming_output"),
-    *("allow_auto_truncate", "tool_call_parser", "reasoning_parser", "logit_processors"),
-    *("is_embedding", "enable_lora", "max_loaded_loras", "enable_return_routed_experts"),
-    *("max_image_bytes", "max_image_pixels", "allowed_media_domains", "allowed_local_media_path"),
-    *("max_sessions", "log_interval", "log_requests", "log_requests_level", "profile_dir"),
-    *("drain_timeout", "max_body_bytes", "max_batch_size", "max_n", "max_queued_requests"),
-    *("max_stop_strings", "max_stop_length", "max_grammar_bytes", "max_top_logprobs"),
-    *("max_reply_bytes", "max_update_bytes", "max_pending_bytes"),
-    *("sampling_defaults", "max_lora_rank", "max_loras_per_batch", "lora_target_modules"),
-    *("engine_info_bootstrap_port", "allow_unauthenticated", "allowed_hosts", "random_seed"),
+    *HTTP_ONLY,
+    *("node_rank", "allow_auto_truncate", "max_image_bytes", "max_image_pixels", "random_seed"),
+    *("log_requests", "log_requests_level", "max_grammar_bytes"),
 )
 LARGEST = 2**31 - 1
 # SGLang's names. All run as fcfs: the order of admission changes no sample.

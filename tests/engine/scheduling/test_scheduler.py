@@ -42,7 +42,7 @@ class FakeRunner:
         assert 0 < sum(len(chunk.tokens) for chunk in plan) <= self.budget
         assert len({chunk.slot for chunk in plan}) == len(plan)
         copies = {
-            (chunk.pages[-1], place): self.kv.get((chunk.copy_of, place))
+            (chunk.pages[chunk.start // PAGE_SIZE], place): self.kv.get((chunk.copy_of, place))
             for chunk in plan
             for place in range(PAGE_SIZE if chunk.copy_of is not None else 0)
         }

@@ -1,4 +1,4 @@
-"""A table with a row for each sample, in a temporary DuckDB file. The tokens stay in the run's."""
+"""A table with a row for each sample, in a temporary DuckDB file. It holds no token ids."""
 
 import codecs
 import contextlib
@@ -7,13 +7,14 @@ import threading
 import zlib
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import duckdb
 import msgspec
 import pyarrow
 from msgspec import Raw, Struct
 
+from rollout.data.files.formats import HEAD_BYTES, obstacle_to_seeking
 from rollout.data.sample import FORMAT_VERSION
 from rollout.protocol.sampling import Natural
 from rollout.view.runs import NO_STEP, Run
@@ -24,12 +25,13 @@ _COLUMNS = (
     "counts BOOL, episode_reward DOUBLE, preview TEXT, lowered TEXT"
 )
 _BATCH_BYTES = 2**26  # of lines, for each insertion
-_TAIL = 1500  # characters, which repeat if they compress to under...
-_REPETITIVE = 0.15  # ...this share
+# A text counts as repetitive if its last _TAIL characters compress to under this share.
+_TAIL = 1500
+_REPETITIVE = 0.15
 
 
 class _Line(Struct):
-    """The lists are left unparsed, which is most of a line."""
+    """A sample's line. Its lists, which are most of its bytes, are left unparsed."""
 
     format_version: int
     index: Natural
@@ -50,17 +52,6 @@ class _Line(Struct):
 
 
 _DECODER = msgspec.json.Decoder(_Line, strict=False)
-_OTHER_FORMATS = {  # by how they begin
-    **dict.fromkeys((b"[{", b"[ ", b"[\n", b"[\r"), "a JSON array"),
-    b"\x1f\x8b": "compressed with gzip",
-    codecs.BOM_UTF16_LE: "in UTF-16",
-    codecs.BOM_UTF16_BE: "in UTF-16",
-}
-
-
-def _other_format(file: BinaryIO) -> str | None:
-    start = os.pread(file.fileno(), 8, 0).removeprefix(codecs.BOM_UTF8)
-    return next((kind for mark, kind in _OTHER_FORMATS.items() if start.startswith(mark)), None)
 
 
 def _length(items: Raw) -> int:
@@ -82,7 +73,7 @@ class _Progress:
     inode: int
     stamp: tuple[int, int] = (0, 0)  # its size and time of change, as last seen
     position: int = 0
-    last: bytes = b""  # the line before that, by which a rewritten file shows
+    last: bytes = b""  # the last line read; if it changes, the file was rewritten
     lines: int = 0
     group: int = 0
     member: tuple[int, int] = (-1, 0)  # the last line's row and sample
@@ -145,7 +136,8 @@ class SampleIndex:
             if is_rewritten or file.read(len(done.last)) != done.last:
                 self._forget(key)
                 return self._read(key, path)
-            if not done.position and (kind := _other_format(file)):
+            head = b"" if done.position else os.pread(file.fileno(), HEAD_BYTES, 0)
+            if kind := obstacle_to_seeking(head, "samples.jsonl"):  # whatever its own name
                 done.broken = [
                     f"{path.name} is {kind}: save it in UTF-8, with a sample on each line"
                 ]
@@ -166,7 +158,7 @@ class SampleIndex:
         done.stamp = stamp
 
     def _row(self, key: tuple[int, int], line: bytes, done: _Progress, name: str) -> list[Any]:
-        """Empty for a line that is no sample."""
+        """Return the line's row of the table, or an empty list if it is no sample."""
         try:
             found = _DECODER.decode(line.removeprefix(codecs.BOM_UTF8))
             if found.format_version > FORMAT_VERSION:
@@ -208,7 +200,7 @@ class SampleIndex:
         self.changes += 1
 
     def lines_at(self, run: int, rows: list[dict[str, Any]]) -> Any:
-        """The stored line of each row."""
+        """Yield the stored line of each row."""
         files = self.runs[run].files()
         for row in rows:
             with files[row["step"]].open("rb") as file:

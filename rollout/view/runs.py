@@ -4,14 +4,14 @@ import contextlib
 import math
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import msgspec
 
+from rollout.data.files.reader import read_entries
 from rollout.data.sample import about_path
 from rollout.errors import InvalidInput
 
-NO_STEP = -1  # of a file's samples
+NO_STEP = -1  # the step of samples that come from a single file
 
 
 @dataclass(frozen=True)
@@ -19,31 +19,36 @@ class Run:
     path: Path
     is_folder: bool
 
-    def _own(self, path: Path) -> bool:
-        """A link may not lead out of the folder."""
+    def _contains(self, path: Path) -> bool:
+        """A symbolic link may not lead out of the folder."""
         return path.is_file() and path.resolve().is_relative_to(self.path)
 
     def files(self) -> dict[int, Path]:
-        """By step."""
+        """Return the files of samples, by step."""
         if not self.is_folder:
             return {NO_STEP: self.path}
         found = (x for x in self.path.glob("samples/*.jsonl") if x.stem.isdecimal())
-        return dict(sorted((int(x.stem), x) for x in found if len(x.stem) < 10 and self._own(x)))
+        return dict(
+            sorted((int(x.stem), x) for x in found if len(x.stem) < 10 and self._contains(x))
+        )
 
     def metrics(self) -> tuple[dict[str, list[tuple[int, float]]], list[str]]:
-        """Each figure's steps and values, and the names of the broken lines."""
-        curves, broken = dict[str, list[tuple[int, float]]](), []
-        path = self.path / "metrics.jsonl"
-        lines = path.read_text("utf-8-sig", "replace").split("\n") if self._own(path) else []
-        for number, line in enumerate(lines, 1):
-            try:
-                figures = msgspec.json.decode(line, type=dict[str, Any])
-                step = msgspec.convert(figures.pop("step", None), int)
-            except (msgspec.DecodeError, RecursionError):
-                is_unfinished = number == len(lines) or not line.strip()
-                broken += [] if is_unfinished else [f"metrics.jsonl, line {number}"]
+        """Return each metric's steps and values, and the names of the broken lines."""
+        curves, broken = dict[str, list[tuple[int, float]]](), list[str]()
+        if not self._contains(path := self.path / "metrics.jsonl"):
+            return curves, broken
+        whole_lines = path.read_bytes().count(b"\n")  # a later one is still being written
+        try:
+            entries = list(read_entries(str(path), "step", None))
+        except InvalidInput as error:
+            return curves, [str(error)]
+        for entry in entries:
+            step = entry.value.pop("step", None) if isinstance(entry.value, dict) else None
+            if type(step) is not int:
+                if (entry.line or 0) <= whole_lines:
+                    broken.append(f"metrics.jsonl, line {entry.line}")
                 continue
-            for name, value in figures.items():
+            for name, value in entry.value.items():
                 if isinstance(value, float | int) and abs(value) < math.inf:
                     curves.setdefault(name, []).append((step, value))
         return curves, broken

@@ -124,3 +124,15 @@ def test_cells_and_nested_rows_are_not_misread(tmp_path):
     assert indented == "    return x" and [message["role"] for message in printed] == ["a", "c"]
     row = {"question": "q", "examples": ROWS}
     assert [e.value for e in read(tmp_path, "a.jsonl", f"{json.dumps(row)}\n" * 2)] == [row, row]
+
+
+def test_an_array_opens_with_what_python_and_people_write_into_it(tmp_path):
+    text = '[\n{"prompt": "a\tb", "x": NaN},\n{"prompt": "\\ud83d", "x": 1' + "0" * 30 + "},\n]"
+    first, second = read(tmp_path, "a.json", text)
+    assert (first.line, first.value["prompt"], str(first.value["x"])) == (2, "a\tb", "nan")
+    assert (second.line, second.value) == (3, {"prompt": "\ud83d", "x": 10**30})
+
+
+def test_a_stray_first_line_spoils_only_itself(tmp_path):
+    stray, *entries = read(tmp_path, "a.jsonl", "[INFO] started\n" + LINES)
+    assert stray.problem and [entry.value for entry in entries] == ROWS

@@ -64,9 +64,7 @@ class Address:
         self.turns: dict[str, Turn] = {}  # by the id of the reply
         self.responses: dict[str, Messages] = {}  # for `previous_response_id`
         self.spent: ContextFull | None = None
-        self.failure: RolloutError | None = (
-            None  # a server's, so not the policy's fault
-        )
+        self.failure: RolloutError | None = None  # a server's, so not the policy's fault
         self._rules = rules
         self._sampler = rules.sampler
         self._params = params

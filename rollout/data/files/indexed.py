@@ -13,15 +13,16 @@ from typing import IO, Any
 
 import numpy as np
 
+from rollout.data.files.formats import FileFormat, format_of, obstacle_to_seeking
 from rollout.data.files.reader import BLANK, Entry, json_line, read_entries
 from rollout.errors import InvalidInput
 
 BLOCK = 2**22
-_TWO_JSON_LINES = re.compile(rb"(\xef\xbb\xbf)?\s*\{[^\r\n]*\}[ \t]*\r?\n\s*\{")
+_TWO_OBJECTS = re.compile(rb"(\xef\xbb\xbf)?\s*\{[^\r\n]*\}[ \t]*\r?\n\s*\{")
 
 
 def _line_starts(file: IO[bytes]) -> np.ndarray:
-    """Where each line begins that is not blank, and then where the file ends."""
+    """Return the offset of each line that is not blank, and last the file's size."""
     found = []
     file.seek(offset := 0)
     while block := file.read(BLOCK) + file.readline():
@@ -43,10 +44,10 @@ def _decoded(line: bytes) -> str:
 class _JsonLines:
     def __init__(self, file: IO[bytes]) -> None:
         self._file = file
-        self._stamp = self._now()
+        self._stamp = self._size_and_mtime()
         self._starts = _line_starts(file)
 
-    def _now(self) -> tuple[int, int]:
+    def _size_and_mtime(self) -> tuple[int, int]:
         status = os.fstat(self._file.fileno())
         return status.st_size, status.st_mtime_ns
 
@@ -54,7 +55,7 @@ class _JsonLines:
         return len(self._starts) - 1
 
     def __getitem__(self, index: int) -> Entry:
-        if self._now() != self._stamp:
+        if self._size_and_mtime() != self._stamp:
             raise OSError(f"{self._file.name} has changed since the stream began")
         start, end = self._starts[index : index + 2].tolist()
         return json_line(_decoded(os.pread(self._file.fileno(), end - start, start)).strip(BLANK))
@@ -102,15 +103,18 @@ class _Spooled:
 
 
 def index_file(path: str, prompt_key: str | None, encoding: str | None = None) -> Any:
-    """Has `len`, and gives an `Entry` for each row's number."""
+    """Return an object that has `len`, and gives the `Entry` of a row's number."""
     if not os.path.isfile(path) or encoding:
         return _Spooled(path, prompt_key, encoding)
     try:
         file = open(path, "rb")  # noqa: SIM115
-        if _TWO_JSON_LINES.match(head := file.read(BLOCK)) and not re.search(rb"\r[^\n]", head):
+        head = file.read(BLOCK)
+        # A single object may wrap the rows, and a bare CR ends a line too.
+        has_rows_by_line = _TWO_OBJECTS.match(head) and not re.search(rb"\r[^\n]", head)
+        if has_rows_by_line and not obstacle_to_seeking(head, path):
             return _JsonLines(file)
         with file:
-            if not head.startswith(b"PAR1"):
+            if format_of(head, path) is not FileFormat.PARQUET:
                 return _Spooled(path, prompt_key, encoding)
             with tempfile.NamedTemporaryFile() as spool:  # the mapping outlasts its name
                 return _Parquet(file, spool)

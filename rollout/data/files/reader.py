@@ -1,6 +1,5 @@
 """Rows from a file as people and tools save them. The content decides the format."""
 
-import codecs
 import contextlib
 import gzip
 import io
@@ -14,6 +13,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import IO, Any
 
+from rollout.data.files.formats import HEAD_BYTES, FileFormat, encoding_of, format_of
 from rollout.data.files.table import table_rows
 from rollout.data.prompts import PROMPT_KEYS, find_column
 from rollout.errors import InvalidInput, name_some
@@ -26,7 +26,7 @@ _JSON = json.JSONDecoder(strict=False)  # raw tabs in strings are common and har
 
 @dataclass(frozen=True)
 class Entry:
-    """A row, or why there is none. Blank rows give no entry."""
+    """A row, or the problem that kept it from being read. Blank rows give no entry."""
 
     value: Any
     line: int | None = None
@@ -38,16 +38,21 @@ def read_entries(path: str, prompt_key: str | None, encoding: str | None) -> Ite
     keys = [prompt_key] if prompt_key else list(PROMPT_KEYS)
     try:
         with _open_seekable(path) as file:
-            magic = _peek(file, 4)
-            if magic == b"PAR1":
+            head = _head(file)
+            kind = format_of(head, path, encoding)
+            if kind is FileFormat.PARQUET:
                 yield from _parquet(file)
-            elif magic in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"):
-                raise InvalidInput("it is a workbook or an archive: save it as CSV")
+                return
+            if kind in (FileFormat.ARCHIVE, FileFormat.GZIP):
+                raise InvalidInput(f"it is {kind.value}: save it as CSV")
+            # Bad bytes survive as surrogates, so that their rows can be named.
+            codec = encoding or encoding_of(head)
+            text = io.TextIOWrapper(file, codec, errors="surrogateescape", newline="")
+            if kind is FileFormat.TABLE:
+                yield from (Entry(*row) for row in table_rows(text, keys))
             else:
-                codec = encoding or _detect_encoding(magic)
-                # Bad bytes survive as surrogates, so that their rows can be named.
-                text = io.TextIOWrapper(file, codec, errors="surrogateescape", newline="")
-                yield from _unwrap(_text(text, path.lower().removesuffix(".gz"), keys), keys)
+                parse = _json_lines if kind is FileFormat.JSON_LINES else _json_values
+                yield from _unwrap(parse(text), keys)
     except (OSError, EOFError, LookupError, ValueError, zlib.error) as error:
         raise InvalidInput(f"cannot read {path}: {error}") from None
 
@@ -59,17 +64,14 @@ def _open_seekable(path: str) -> Iterator[Any]:
         if not file.seekable():  # a pipe
             shutil.copyfileobj(file, file := stack.enter_context(tempfile.TemporaryFile()))
             file.seek(0)
-        yield stack.enter_context(gzip.open(file)) if _peek(file, 2) == b"\x1f\x8b" else file
+        is_gzip = format_of(_head(file), path) is FileFormat.GZIP
+        yield stack.enter_context(gzip.open(file)) if is_gzip else file
 
 
-def _peek(file: IO[Any], size: int) -> Any:
-    head = file.read(size)
+def _head(file: IO[bytes]) -> bytes:
+    head = file.read(HEAD_BYTES)
     file.seek(0)
     return head
-
-
-def _detect_encoding(head: bytes) -> str:
-    return "utf-8-sig" if head.startswith(codecs.BOM_UTF8) else json.detect_encoding(head)
 
 
 def _parquet(file: IO[bytes]) -> Iterator[Entry]:
@@ -87,21 +89,6 @@ def _parquet(file: IO[bytes]) -> Iterator[Entry]:
             )
     except pyarrow.ArrowException as error:
         raise InvalidInput(f"not a whole Parquet file ({error})") from None
-
-
-def _text(file: IO[str], name: str, keys: list[str]) -> Iterator[Entry]:
-    head = _peek(file, BLOCK).lstrip(" \t\r\n\ufeff")
-    is_lines = name.endswith((".jsonl", ".ndjson"))
-    if head.startswith("[") and not name.endswith((".csv", ".tsv")):
-        holds_a_list_per_line = re.match(r"\[[^\n]*\]\s*\n\s*\[", head)
-        return _json_lines(file) if holds_a_list_per_line else _json_values(file)
-    if head.startswith("{") and not is_lines and not re.match(r"[^\n]*\}\s*(\n|$)", head):
-        return _json_values(file)
-    if re.match(r"\{\s*\n", head):
-        return _json_values(file)
-    if is_lines or head.startswith("{") or name.endswith(".json"):
-        return _json_lines(file)
-    return (Entry(*row) for row in table_rows(file, keys))
 
 
 def _unwrap(entries: Iterator[Entry], keys: list[str]) -> Iterator[Entry]:
@@ -134,7 +121,11 @@ def _json_lines(file: IO[str]) -> Iterator[Entry]:
 
 
 def _json_values(file: IO[str]) -> Iterator[Entry]:
-    """The items of one array, or values one after another, without reading them all at once."""
+    """Stream the items of an array, or values that follow each other.
+
+    ijson and its like give no line numbers, and refuse a whole file for one NaN, raw tab, trailing
+    comma or lone surrogate. So this feeds the standard decoder one block at a time.
+    """
     text = ""
     at = 0
     line = 1

@@ -15,7 +15,7 @@ from rollout.frontend.replicas.placement import check_tp_size
 from rollout.protocol.commands import Start
 from rollout.protocol.model_spec import ModelSpec
 from rollout.protocol.sampling import SamplingParams
-from rollout.protocol.settings import Settings
+from rollout.protocol.settings import LARGEST, Settings
 from rollout.protocol.validation import convert, without_nulls
 from rollout.protocol.weight_commands import Files
 from rollout.text.tokenizer import Tokenizer
@@ -23,6 +23,11 @@ from rollout.text.tokenizer import Tokenizer
 log = logging.getLogger(__name__)
 
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
+
+
+def _computation(spec: ModelSpec) -> dict[str, Any]:
+    """Return what an update may not change. It does not depend on `--context-length`."""
+    return {"model_type": spec.model_type} | replace(spec, context_length=LARGEST).computation()
 
 
 @dataclass(frozen=True)
@@ -36,28 +41,29 @@ class ServedModel:
     @property
     def config_digest(self) -> str:
         """A hash of what affects a sample besides the weights, the prompt and the parameters."""
-        shaping = [*self.spec.fingerprint().values(), self.spec.eos_token_id]
+        shaping = [_computation(self.spec), self.spec.eos_token_id]
         if self.tokenizer is None:
             shaping.append("no text")
         # float32 is accepted only where `auto` means the same.
         if self.settings.kv_cache_dtype not in ("auto", "float32"):
             shaping.append(self.settings.kv_cache_dtype.replace("bf16", "bfloat16"))
-        return hashlib.sha256(json.encode(shaping)).hexdigest()[:16]
+        return hashlib.sha256(json.encode(shaping, order="sorted")).hexdigest()[:16]
 
     def start_command(self) -> Start:
         tokenizer = self.tokenizer.vocabulary.tokenizer.to_str() if self.tokenizer else None
         return Start(self.settings, self.spec, self.files, tokenizer)
 
     def update_from(self, location: str) -> Files:
-        """The weights of another checkpoint of this model. Nothing is downloaded for an update."""
+        """Return the weight files of another checkpoint of this model. Nothing is downloaded."""
         checkpoint = Checkpoint(location, download=False)
         if location == self.settings.model_path:
             checkpoint = served_checkpoint(self.settings, download=False)
         files = checkpoint.weight_files(allow_pickle=self.settings.load_format == "pt")
         if checkpoint.find("config.json"):
-            theirs = checkpoint.spec(self.settings.model_overrides()).fingerprint()
-            for key, old in self.spec.fingerprint().items():
-                if (new := theirs[key]) != old:
+            ours = _computation(self.spec)
+            theirs = _computation(checkpoint.spec(self.settings.model_overrides()))
+            for key in ours | theirs:
+                if (new := theirs.get(key)) != (old := ours.get(key)):
                     raise InvalidInput(
                         f"{location!r} is another model: its {key} is {new}, the served one's {old}"
                     )

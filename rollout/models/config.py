@@ -48,7 +48,7 @@ def _rotary_of(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def _with_thetas(merged: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
-    """Gemma 3 has a rotary for each kind of layer, which transformers prefers to the old keys."""
+    """Gemma 3 has RoPE parameters per layer type, which transformers prefers to the old keys."""
     kinds = convert(merged.get("rope_parameters") or {}, dict[str, Any], "rope_parameters")
     for key, kind in _THETA_OF.items():
         if key in overrides and isinstance(kinds.get(kind), dict):
@@ -71,8 +71,8 @@ def _override(raw: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
         rotary = rotary | {"partial_rotary_factor": overrides["partial_rotary_factor"]}
     elif family == "gemma3_text":
         return _with_thetas(merged, overrides)
-    elif family not in families.FIRST_FAMILIES and not overrides.keys() & _ROTARY_KEYS:
-        return merged  # some have a default of their own
+    elif not overrides.keys() & _ROTARY_KEYS:
+        return merged  # some families have default RoPE parameters of their own
     if overrides.keys() & {"rope_scaling", "rope_parameters"}:
         rotary = {key: value for key, value in rotary.items() if key in _NOT_OF_THE_SCALING}
     merged.pop("rope_scaling", None)
@@ -146,8 +146,7 @@ def _decoder(family: str, raw: dict[str, Any], config: Any) -> DecoderSpec:
     module, text = FAMILIES[family], config.get_text_config()
     layers = [module.layer(text, index) for index in range(text.num_hidden_layers)]
     options = module.whole_model(text) if hasattr(module, "whole_model") else {}
-    if family not in families.FIRST_FAMILIES:
-        options["shaping_keys"] = shaping_keys(text)
+    options["shaping_keys"] = shaping_keys(text)
     if family in families.VISION_FAMILIES:
         options["tower"] = tower(raw, text, layers)
     return DecoderSpec(layers, text.rms_norm_eps, bool(config.tie_word_embeddings), **options)
@@ -160,7 +159,7 @@ def _context_length(config: Any) -> int:
     rotary = without_nulls(getattr(config, "rope_parameters", None) or {})
     original = rotary.get("original_max_position_embeddings", context)
     match rotary.get("rope_type"):
-        case "longrope":  # past this, a position's angles depend on the batch
+        case "longrope":  # past this, a position's RoPE frequencies depend on the batch
             return original
         # A config that states its original length has lengthened the other already.
         case "linear" if "original_max_position_embeddings" in rotary:

@@ -167,6 +167,8 @@ async def _sample(
             jobs = Jobs(spool, options, sampler.served.limits)
             await _read_as_begun(jobs, options, output, scorer, sampler)
             identity = _identity(options, rewards, sampler, jobs)
+            if (digest := output.begun_with.get("model")) in sampler.served.earlier_digests:
+                identity["model"] = digest
             done = output.resume(identity, jobs.rows * n, place_of)
             with contextlib.suppress(OSError):  # the samples matter more
                 note_tokenizer(Path(options.output), sampler.served.tokenizer)

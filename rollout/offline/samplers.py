@@ -18,10 +18,13 @@ from rollout.data.pipeline import ModelLimits, PromptEncoder
 from rollout.data.sample import Sample
 from rollout.errors import InvalidInput, RolloutError, Unavailable
 from rollout.frontend.frontend import Frontend
+from rollout.offline.earlier_digests import earlier_digests
 from rollout.protocol.generation import Chat, PromptCall
 from rollout.protocol.keys import Keys
+from rollout.protocol.model_spec import ModelSpec
 from rollout.protocol.sampling import SamplingParams
 from rollout.protocol.settings import Settings
+from rollout.protocol.validation import convert
 
 SAMPLES_PER_SERVER = 512
 
@@ -30,6 +33,7 @@ SAMPLES_PER_SERVER = 512
 class SamplerInfo:
     checksum: str
     config_digest: str
+    earlier_digests: list[str]  # what earlier releases wrote in its place
     context_length: int
     limits: ModelLimits
     capacity: int  # samples to keep in flight
@@ -77,6 +81,7 @@ async def local_sampler(settings: Settings, params: SamplingParams) -> AsyncIter
         served = SamplerInfo(
             checksum=(await frontend.checksum())[0],
             config_digest=frontend.model.config_digest,
+            earlier_digests=earlier_digests(spec, asdict(settings)),
             context_length=spec.context_length,
             limits=ModelLimits(frontend.builder.limit, spec.vocab_size, spec.has_vision),
             capacity=2 * settings.max_running_requests * settings.dp_size,
@@ -139,6 +144,7 @@ async def remote_sampler(
         served = SamplerInfo(
             checksum="+".join(filter(None, [weights.checksum, weights.adapter])),
             config_digest=infos[0]["config_digest"],
+            earlier_digests=earlier_digests(convert(infos[0]["spec"], ModelSpec), infos[0]),
             context_length=min(info["context_length"] for info in infos),
             limits=ModelLimits(
                 min(info["token_limit"] for info in infos),

@@ -74,7 +74,7 @@ class LatentSpec(Struct, frozen=True, tag=True):
     qk_rope_head_dim: Annotated[int, Meta(ge=2, multiple_of=2)]
     v_head_dim: Size
     rope_parameters: Rotary
-    rope_interleave: bool  # neighbouring features turn together, and not the two halves
+    rope_interleave: bool  # RoPE pairs neighbouring features, and not the two halves
     scale: Positive  # of the scores
     bias: bool
 
@@ -147,7 +147,7 @@ class TowerSpec(Struct, frozen=True):
     """A vision tower beside our decoder, which transformers' code runs."""
 
     config: str  # the whole model's, as JSON
-    rotary_axes: list[int]  # for each turning pair of features: time, height or width
+    rotary_axes: list[int]  # for each RoPE pair of features: time, height or width
 
 
 class DecoderSpec(Struct, frozen=True, tag=True):
@@ -160,7 +160,7 @@ class DecoderSpec(Struct, frozen=True, tag=True):
     embedding_scale: float = 1.0
     unused_weights: list[str] = []  # regexes for what checkpoints hold besides
     tower: TowerSpec | None = None
-    shaping_keys: dict[str, Any] | None = None  # see `fingerprint`
+    shaping_keys: dict[str, Any] = {}  # of its config; only `offline/earlier_digests.py` reads them
 
     def computation(self, context_length: int) -> dict[str, Any]:
         """See `ModelSpec.computation`. A value that varies from layer to layer is a list."""
@@ -250,42 +250,7 @@ class ModelSpec(Struct, frozen=True):
         return next((block for block in blocks if isinstance(block, ExpertsSpec)), None)
 
     def computation(self) -> dict[str, Any]:
-        """What decides the function that given weights compute, for a trainer to compare."""
+        """Return all that, with the weights, decides what the model computes."""
         if isinstance(self.network, TransformersSpec):
             return {"model_type": self.model_type} | flattened(self.network.shaping_keys)
         return self.network.computation(self.context_length)
-
-    def fingerprint(self) -> dict[str, Any]:
-        """What changes the model's function but no tensor's shape, so no check of weights sees it.
-
-        Sample files store a hash of these values in this order, and a killed run goes on only
-        under the same. A model that is served today must therefore keep them for good.
-        """
-        found: dict[str, Any] = {
-            "num_attention_heads": 0,
-            "head_dim": 2,
-            "sliding_window": [None],
-            "rms_norm_eps": 2.0,
-            "rope_parameters": Rotary("default", 1.0),
-            "experts": None,
-            "model_type": self.model_type,
-            "config": {},
-        }
-        network = self.network
-        if isinstance(network, TransformersSpec):
-            heads = network.num_attention_heads
-            return found | {"num_attention_heads": heads, "config": network.shaping_keys}
-        if network.shaping_keys is not None:  # later families, some of which transformers once ran
-            heads = network.shaping_keys["num_attention_heads"]
-            described = {"experts": self.experts, "config": network.shaping_keys}
-            return found | {"num_attention_heads": heads} | described
-        mixers: list[Any] = [layer.mixer for layer in self.layers]
-        for key in ("num_attention_heads", "head_dim", "rope_parameters"):
-            found[key] = getattr(mixers[0], key)
-        found["sliding_window"] = [mixer.sliding_window for mixer in mixers]
-        found["rms_norm_eps"] = network.rms_norm_eps
-        if experts := self.experts:
-            keys = ("count", "per_token", "intermediate_size", "normalises")
-            layers = [i for i, layer in enumerate(self.layers) if layer.feed_forward == experts]
-            found["experts"] = {key: getattr(experts, key) for key in keys} | {"layers": layers}
-        return found

@@ -9,8 +9,14 @@ import sys
 from pathlib import Path
 
 import pytest
+import yaml
+from msgspec.structs import asdict
 
-from tests.compatibility import record, replies, stored, surface
+from rollout import Settings
+from rollout.cli import main
+from rollout.frontend.model import resolve_model
+from rollout.offline.earlier_digests import earlier_digests
+from tests.compatibility import replies, stored, surface
 from tests.support.device import cpu_only
 from trainer_bridge import RolloutClient, RolloutStream
 
@@ -101,8 +107,9 @@ def test_sampled_bits(family, tmp_path):
 
 
 def test_config_digests(tmp_path):
-    digests = recorded("digests.json")
-    assert {family: record.config_digest(tmp_path, family) for family in digests} == digests
+    for family, digest in recorded("digests.json").items():
+        settings = Settings(model_path=surface.write_model(tmp_path, family), load_format="dummy")
+        assert digest in earlier_digests(resolve_model(settings).spec, asdict(settings)), family
 
 
 def test_routes_and_their_replies(tiny, folder):
@@ -127,6 +134,25 @@ def test_a_killed_run_goes_on_to_the_same_file(tiny, folder, tmp_path):
     output.write_bytes(whole[: len(whole) * 2 // 5])
     summary = stored.run_offline(RELEASE / "run.yaml", str(folder), str(output))
     assert output.read_bytes() == whole and "resumed_samples        2" in summary
+
+
+def test_a_killed_run_goes_on_against_a_server_but_not_with_another_model(
+    tiny, folder, tmp_path, monkeypatch, capsys
+):
+    whole = (RELEASE / "samples.jsonl").read_bytes()
+    output = tmp_path / "samples.jsonl"
+    output.write_bytes(begun := whole[: whole.index(b"\n") + 1])
+    monkeypatch.chdir(RELEASE)
+    run = ["run", "--config", "run.yaml", "--output", str(output)]
+    other = ["--model-path", str(folder), "--json-model-override-args", '{"rope_theta": 77.0}']
+    assert main([*run, *other]) and "another model configuration" in capsys.readouterr().err
+    assert output.read_bytes() == begun
+
+    config = yaml.safe_load((RELEASE / "run.yaml").read_text())
+    del config["load-format"], config["threads"]  # the server has its own
+    (remote := tmp_path / "run.yaml").write_text(yaml.safe_dump(config))
+    assert not main(["run", "--config", str(remote), "--output", str(output), "--server", tiny.url])
+    assert output.read_bytes() == whole
 
 
 def test_a_killed_run_keeps_prompts_that_are_now_rendered_otherwise(tmp_path):

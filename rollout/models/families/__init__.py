@@ -17,23 +17,19 @@ from rollout.models.families import (
 )
 from rollout.models.families.qwen import qwen2, qwen3, qwen3_5, qwen3_moe, qwen3_vl
 
-# Sample files fingerprint these by their specs, and later ones by their configs.
-FIRST_FAMILIES = {
-    "llama": llama,
-    "mistral": mistral,
-    "qwen2": qwen2,
-    "qwen3": qwen3,
-    "qwen3_moe": qwen3_moe,
-    "mixtral": mixtral,
-}
-# The text parts of models with a vision tower.
+# The text decoders of models with a vision tower.
 VISION_FAMILIES = {
     "qwen2_5_vl": qwen2,
     **dict.fromkeys(("qwen3_vl", "qwen3_vl_moe"), qwen3_vl),
     **dict.fromkeys(("qwen3_5", "qwen3_5_moe"), qwen3_5),
 }
 FAMILIES = {
-    **FIRST_FAMILIES,
+    "llama": llama,
+    "mistral": mistral,
+    "mixtral": mixtral,
+    "qwen2": qwen2,
+    "qwen3": qwen3,
+    "qwen3_moe": qwen3_moe,
     **VISION_FAMILIES,
     **dict.fromkeys(("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"), qwen3_5),
     **dict.fromkeys(("deepseek_v3", "glm4_moe_lite"), deepseek_v3),
@@ -41,6 +37,9 @@ FAMILIES = {
     "gpt_oss": gpt_oss,
     "gemma3_text": gemma3,
 }
-# Those that transformers' code can run with our attention, where our decoder lacks something.
-WITH_A_FALLBACK = {*FIRST_FAMILIES, "gemma3_text", "qwen2_5_vl"}
+# If our decoder lacks something that a config of these asks for, transformers' code runs it.
+WITH_A_FALLBACK = {
+    *("llama", "mistral", "mixtral", "gemma3_text"),
+    *("qwen2", "qwen2_5_vl", "qwen3", "qwen3_moe"),
+}
 ALIASES = {"kimi_k2": "deepseek_v3"}

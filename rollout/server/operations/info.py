@@ -45,6 +45,7 @@ async def model_info(frontend: Ready) -> Response:
             "has_audio_understanding": False,
             "config_digest": frontend.model.config_digest,
             "computation": spec.computation(),
+            "spec": spec,
             "token_limit": frontend.builder.limit,
             "vocab_size": spec.vocab_size,
             "eos_token_ids": spec.eos_token_id,

@@ -8,7 +8,7 @@ from enum import Enum
 HEAD_BYTES = 2**18
 _ARRAY = re.compile(r"""\[\s*(["{\[]|null|[\d\s,]*(\]|$))""")  # and not `[INFO] started`
 _LIST_PER_LINE = re.compile(r"\[[^\n]*\]\s*\n\s*\[")
-_OBJECT_ON_ONE_LINE = re.compile(r"[^\n]*\}\s*(\n|$)")
+_ONE_LINE_OBJECT = re.compile(r"[^\n]*\}\s*(\n|$)")
 
 
 class FileFormat(Enum):
@@ -47,8 +47,8 @@ def format_of(head: bytes, name: str, encoding: str | None = None) -> FileFormat
         is_lines = _LIST_PER_LINE.match(text) or (is_jsonl and not _ARRAY.match(text))
         return FileFormat.JSON_LINES if is_lines else FileFormat.JSON_ARRAY
     if text.startswith("{"):
-        is_lines = (is_jsonl or _OBJECT_ON_ONE_LINE.match(text)) and not re.match(r"\{\s*\n", text)
-        return FileFormat.JSON_LINES if is_lines else FileFormat.JSON_OBJECTS
+        spans_lines = re.match(r"\{\s*\n", text) or not (is_jsonl or _ONE_LINE_OBJECT.match(text))
+        return FileFormat.JSON_OBJECTS if spans_lines else FileFormat.JSON_LINES
     return FileFormat.JSON_LINES if is_jsonl or name.endswith(".json") else FileFormat.TABLE
 
 

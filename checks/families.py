@@ -27,7 +27,7 @@ from rollout.models.names import canonical
 from rollout.protocol.commands import Switch
 from tests.support.local import Local, ids, values
 from tests.support.models import gap, logprobs_of, random_ids
-from trainer_bridge.sync.parameters import list_weights
+from trainer_bridge.weights.source import WeightSource
 
 TOLERANCE = 1e-3  # of a log-probability
 MOST_PARAMETERS = 20_000_000
@@ -158,7 +158,7 @@ def _largest_gap(local: Local, oracle: Any) -> float:
 def _has_weights_of(local: Local, oracle: Any) -> bool:
     """By the checksum that a trainer computes."""
     is_fused = local.staging.live.keeps_experts_fused
-    named = ((weight.name, weight.base) for weight in list_weights(oracle, None))
+    named = ((weight.name, weight.base) for weight in WeightSource(oracle).weights())
     pieces = (piece for item in named for piece in canonical(*item, is_fused))
     return local.staging.digest({}) == sum(tensor_digest(*piece) for piece in pieces) % 2**64
 
@@ -170,8 +170,8 @@ def _compare(local: Local, oracle: Any) -> Verdict:
         if not (largest := _largest_gap(local, oracle)) < TOLERANCE:
             return Verdict("wrong", f"a gap of {largest:.1e} {source}")
         local.staging.open(1)
-        for weight in list_weights(_randomise(oracle, seed=2), None):
-            local.staging.put(1, weight.name, weight.value())
+        for weight in WeightSource(_randomise(oracle, seed=2)).weights():
+            local.staging.put(1, weight.name, weight.merged())
         local.staging.check(is_partial=False)
         local.core.switch(Switch(None, "abort"))
     return Verdict("matches", f"{largest:.0e}")

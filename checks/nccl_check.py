@@ -23,7 +23,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from checks.shapes import QWEN3_06B, TOY
 from trainer_bridge import RolloutClient, WeightSync
-from trainer_bridge.sync.update_group import UpdateGroup
+from trainer_bridge.weights.update_group import UpdateGroup
 
 PUSHES = 3
 RECOVERY_SECONDS = 30

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from trainer_bridge.policy.policy import Policy
     from trainer_bridge.stream.batch import Batch
     from trainer_bridge.stream.stream import RolloutStream
-    from trainer_bridge.sync.sync import WeightSync
+    from trainer_bridge.weights.sync import WeightSync
 
 __all__ = [
     "AsyncRolloutClient",
@@ -39,6 +39,6 @@ _MODULES = {
     "RolloutClient": "trainer_bridge.client",
     "RolloutStream": "trainer_bridge.stream.stream",
     "RunLog": "trainer_bridge.log",
-    "WeightSync": "trainer_bridge.sync.sync",
+    "WeightSync": "trainer_bridge.weights.sync",
 }
 __getattr__ = on_first_use(__name__, _MODULES)

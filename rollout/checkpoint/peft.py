@@ -22,7 +22,7 @@ _INITS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal", "mica
 
 
 class PeftConfig(Struct):
-    """How an adapter's products are scaled."""
+    """How an adapter's low-rank updates are scaled."""
 
     lora_alpha: float | None = None  # None: as the rank
     use_rslora: bool = False

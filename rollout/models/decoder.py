@@ -1,12 +1,13 @@
 """Our own decoder: an embedding, the layers of a spec, and a head."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from rollout.kernels.interface import ForwardBatch, Kernels, LoraBatch
+from rollout.kernels.interface import ForwardBatch, FusedLayers, Kernels, LoraBatch
 from rollout.models.blocks.forward import ForwardPass
 from rollout.models.blocks.layer import Layer
 from rollout.models.blocks.parts import ModelParts
@@ -16,6 +17,48 @@ from rollout.models.shards import TensorParallel, whole
 from rollout.models.weights import LiveWeights
 from rollout.protocol.constants import PAGE_SIZE
 from rollout.protocol.model_spec import DecoderSpec, ModelSpec
+
+
+class Backbone:
+    """The way from embeddings to final hidden states: the loop over layers, and the last norm.
+
+    The caller owns the layers. `Decoder` holds them all, and the trainer's `Policy` loads each
+    one's weights as the loop asks for it.
+    """
+
+    def __init__(self, parts: ModelParts, prefix: str) -> None:
+        network, kernels = parts.network, parts.kernels
+        self._eps = network.rms_norm_eps
+        self._norm = parts.norm(f"{prefix}norm", parts.hidden.size)
+        # transformers rounds the scale to the dtype of the embeddings.
+        self._scale = torch.tensor(network.embedding_scale, dtype=kernels.activation_dtype).item()
+        axes = network.tower.rotary_axes if network.tower else []
+        self._rope_axes = torch.tensor(2 * axes, dtype=torch.int64, device=kernels.device)
+
+    def forward(
+        self,
+        embeddings: Tensor,
+        layers: Iterable[Layer],
+        caches: list[Any],
+        step: ForwardPass,
+        inputs: InputEmbeddings | None = None,
+        fused: FusedLayers | None = None,
+    ) -> Tensor:
+        """`fused` runs all layers in one call, where there are no adapters and no `inputs`."""
+        x = embeddings if self._scale == 1 else embeddings * self._scale
+        x = inputs.replace_rows(x) if inputs else x
+        residual = torch.zeros_like(x)
+        if inputs and inputs.positions is not None:
+            step.rope_positions = inputs.positions[self._rope_axes].T.contiguous()
+            step.batch = replace(step.batch, angle_rows=torch.arange(len(x), device=x.device))
+        if fused and step.lora is None and inputs is None:
+            fused(x, residual, caches, step.batch)
+        else:
+            for step.layer, (layer, cache) in enumerate(zip(layers, caches, strict=True)):
+                x = layer.forward(x, residual, cache, step)
+                if inputs:
+                    inputs.add_after_layer(step.layer, residual)
+        return step.kernels.add_norm(x, residual, self._norm, self._eps)
 
 
 class Decoder:
@@ -29,22 +72,16 @@ class Decoder:
         self.parallel = parallel = parallel or TensorParallel()
         self.weights = weights = LiveWeights(kernels, getattr(torch, spec.dtype), parallel.rank)
         self.routes: Tensor | None = None
-        self._eps = network.rms_norm_eps
         self._vocabulary = parallel.shard(spec.vocab_size)
-        # transformers rounds it as it rounds the embeddings.
-        scale = torch.tensor(network.embedding_scale, dtype=kernels.activation_dtype)
-        self._embedding_scale = scale.item()
-        axes = network.tower.rotary_axes if network.tower else []
-        self._rotary_axes = torch.tensor(2 * axes, dtype=torch.int64, device=kernels.device)
 
         parts = ModelParts(spec, network, kernels, weights, parallel)
         embedding = f"{prefix}embed_tokens.weight"
         self._embedding = weights.matrix({embedding: self._vocabulary}, parts.hidden)
         self._layers = [
-            Layer(layer, parts, f"{prefix}layers.{index}", index)
+            Layer(layer, parts, f"{prefix}layers.{index}")
             for index, layer in enumerate(spec.layers)
         ]
-        self._norm = parts.norm(f"{prefix}norm", spec.hidden_size)
+        self._backbone = Backbone(parts, prefix)
         self._score = None
         if spec.task == "classify":
             self._score = weights.matrix({"score.weight": whole(spec.num_labels)}, parts.hidden)
@@ -86,13 +123,11 @@ class Decoder:
     def _embed(self, tokens: Tensor) -> Tensor:
         """Each rank looks up the tokens in its shard of the vocabulary. Others get zeros."""
         if self.parallel.size == 1:
-            found = self.kernels.take_rows(self._embedding, tokens)
-        else:
-            rows = tokens - self._vocabulary.start
-            own = rows.clamp(0, self._vocabulary.size - 1)
-            found = self.kernels.take_rows(self._embedding, own) * (own == rows)[:, None]
-            found = self.parallel.all_reduce(found)
-        return found if self._embedding_scale == 1 else found * self._embedding_scale
+            return self.kernels.take_rows(self._embedding, tokens)
+        rows = tokens - self._vocabulary.start
+        local = rows.clamp(0, self._vocabulary.size - 1)
+        found = self.kernels.take_rows(self._embedding, local) * (local == rows)[:, None]
+        return self.parallel.all_reduce(found)
 
     def forward(
         self,
@@ -101,25 +136,13 @@ class Decoder:
         inputs: InputEmbeddings | None = None,
         lora: LoraBatch | None = None,
     ) -> Tensor:
-        x = self._embed(batch.tokens)
-        x = inputs.replace_rows(x) if inputs else x
-        residual = torch.zeros_like(x)
-        if self._fused and lora is None and inputs is None:
-            self._fused(x, residual, caches, batch)
-        else:
-            step = ForwardPass(self.kernels, self.parallel, batch, lora)
-            if inputs and inputs.positions is not None:
-                step.angle_positions = inputs.positions[self._rotary_axes].T.contiguous()
-                step.batch = replace(batch, angle_rows=torch.arange(len(x), device=x.device))
-            for index, (layer, cache) in enumerate(zip(self._layers, caches, strict=True)):
-                x = layer.forward(x, residual, cache, step)
-                if inputs:
-                    inputs.add_after_layer(index, residual)
-            self._store_routes(step)
-        return self.kernels.add_norm(x, residual, self._norm, self._eps)
+        step, x = ForwardPass(self.kernels, self.parallel, batch, lora), self._embed(batch.tokens)
+        hidden = self._backbone.forward(x, self._layers, caches, step, inputs, self._fused)
+        self._store_routes(step)
+        return hidden
 
     def _store_routes(self, step: ForwardPass) -> None:
-        """A layer without experts gets zeros."""
+        """Cache each token's experts with its KV. A layer without experts gets zeros."""
         if self.routes is not None:
             dense = self.routes.new_zeros((len(step.batch.tokens), self.routes.shape[2]))
             by_layer = [step.routes.get(index, dense).T for index in range(len(self._layers))]
@@ -127,8 +150,8 @@ class Decoder:
             self.routes.index_copy_(0, step.batch.kv_indices, stacked)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        own = self.kernels.logits(hidden, self._head)
-        return self.parallel.all_gather_columns(own, self.spec.vocab_size)
+        shard = self.kernels.logits(hidden, self._head)
+        return self.parallel.all_gather_columns(shard, self.spec.vocab_size)
 
     def pool(self, hidden: Tensor) -> Tensor:
         return hidden if self._score is None else self.kernels.logits(hidden, self._score)

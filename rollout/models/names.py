@@ -1,7 +1,7 @@
 """One name for each weight, however a checkpoint or a live model spells it.
 
-Checksums are over these names, and trainers of every release compute them without knowing the
-model. They therefore never change, and do not follow transformers' table (`conversions.py`).
+Checksums are over these names, and trainers compute them without knowing the model. The names
+therefore never change, and do not follow transformers' table (`conversions.py`).
 """
 
 import re
@@ -19,7 +19,13 @@ TEXT_PREFIX = r"^model\.(language_model\.)?(?=embed_tokens|layers|norm)"
 TOWER = "model.visual."
 # A buffer that trainers change. It stays float32, since rounding it would choose other experts.
 ROUTER_BIAS = "e_score_correction_bias"
+# DDP and DeepSpeed at the root; torch.compile and activation checkpointing at any depth.
+_WRAPPERS = re.compile(r"^(_orig_mod\.|module\.)+|\b(_orig_mod|_checkpoint_wrapped_module)\.")
 _MIXTRAL = {"block_sparse_moe": "mlp", "w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
+
+
+def without_wrapper_names(name: str) -> str:
+    return _WRAPPERS.sub("", name)
 
 
 def expert_names(fused_name: str, expert: int) -> list[str]:

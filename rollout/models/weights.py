@@ -25,6 +25,10 @@ if TYPE_CHECKING:  # importing it takes seconds
 _MASKS = r"\.(attn|attention)\.(masked_)?bias$"
 
 
+def held_dtype(name: str, serving: torch.dtype) -> torch.dtype:
+    return torch.float32 if name.endswith(ROUTER_BIAS) else serving
+
+
 @dataclass(frozen=True)
 class Block:
     """The part of a checkpoint's tensor that this rank holds: a shard of each dimension."""
@@ -34,7 +38,7 @@ class Block:
     storage: Matrix | Tensor
     start: int  # the first row in `storage`
     is_transposed: bool = False  # its columns are the rows of `storage`
-    order: Tensor | None = None  # for each of those rows, which of its own it is
+    order: Tensor | None = None  # for each row of `storage`, the block's row that it holds
     derive: Callable[[Tensor], object] | None = None  # updates what the kernels read in its place
 
     @property
@@ -50,7 +54,7 @@ class Block:
         return sum(shard.start for shard in self.shards[1:])
 
     def row_ranges(self, most: int) -> Iterator[tuple[slice, int]]:
-        """Its rows in pieces of at most so many, each with its first row in the whole tensor."""
+        """Yield slices of at most `most` rows, each with its first row in the whole tensor."""
         own = 0
         for rows in self.shards[0].ranges:
             for first in range(rows.start, rows.stop, most):
@@ -78,12 +82,12 @@ class LiveWeights:
         # (regex, replacement) pairs that map a checkpoint's names to ours.
         self.renames: list[tuple[str, str]] = []
         self.ignored: list[str] = []  # regexes for what checkpoints hold besides parameters
-        self.optional: set[str] = set()  # a vision tower's, which an update has all of or none
+        self.optional: set[str] = set()  # the vision tower's: an update has all of them or none
         self.keeps_experts_fused = False
         self._conversions: Conversions | None = None
         self._kernels = kernels
         self._rank = rank
-        self._can_move = True  # not while blocks are views into larger parameters
+        self._can_move = True  # false if blocks are views into larger parameters
         self._tensors: list[Tensor] = []
 
     @property
@@ -95,7 +99,7 @@ class LiveWeights:
         return sum(math.prod(block.shape) for block in self.blocks.values()) * self.dtype.itemsize
 
     def dtype_of(self, name: str) -> torch.dtype:
-        return torch.float32 if name.endswith(ROUTER_BIAS) else self.dtype
+        return held_dtype(name, self.dtype)
 
     def _has(self, name: str) -> bool:
         return name in self.blocks or name in self.tied
@@ -193,7 +197,7 @@ class LiveWeights:
         return self._stacked_vector({name: whole(size)})
 
     def derived(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-        """Room for something that follows from a weight."""
+        """Allocate a tensor that is computed from a weight, and moves with the weights."""
         self._tensors.append(torch.zeros(shape, dtype=dtype, device=self.device))
         return self._tensors[-1]
 
@@ -212,7 +216,7 @@ class LiveWeights:
     def floats(
         self, name: str, shard: Shard, change: Callable[[Tensor], Tensor] | None = None
     ) -> Tensor:
-        """A vector as float32, or a function of it."""
+        """Declare a vector that the kernels read in float32, after `change` if one is given."""
         vector = self.derived(shard.size)
         change = change or (lambda values: values)
         self.source(name, shard, derive=lambda values: vector.copy_(change(values.float())))

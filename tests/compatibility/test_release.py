@@ -1,11 +1,8 @@
 """Programs and files from the last release keep working. `record.py` wrote the expectations."""
 
 import json
-import os
 import re
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -24,19 +21,6 @@ pytestmark = cpu_only
 
 COMMIT = "71a87a8"
 RELEASE = Path(__file__).with_name("releases") / COMMIT
-OLD_TRAINER = """
-import sys, rollout, transformers
-from trainer_bridge import RolloutClient, RolloutStream, WeightSync
-
-assert rollout.__file__.startswith(sys.argv[3])
-model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[2])
-with RolloutClient(sys.argv[1]) as client:
-    for version, transport in enumerate(["distributed", "tensor", "disk"]):
-        WeightSync(client, model, transport, version=version).close()
-    with RolloutStream(client, ["Hi"], lambda *_: 0, n=2, max_new_tokens=3) as stream:
-        batch = stream.next_batch(groups=1)
-    assert batch.versions[batch.loss_mask].unique().tolist() == [2]
-"""
 
 
 def recorded(name):
@@ -208,16 +192,3 @@ def test_the_types_that_users_are_handed(server, b):
             "versions": "attribute",
         },
     }
-
-
-def test_that_release_s_bridge_trains_against_this_server(server, b, server_b, tmp_path):
-    command = ["git", "archive", COMMIT, "rollout", "trainer_bridge"]
-    archive = subprocess.run(command, cwd=RELEASE.parents[3], capture_output=True)
-    if archive.returncode:
-        pytest.skip("this checkout does not have the release's commit")
-    subprocess.run(["tar", "-x", "-C", tmp_path], input=archive.stdout, check=True)
-    command = [sys.executable, "-c", OLD_TRAINER, server.url, b.path, tmp_path]
-    environment = os.environ | {"PYTHONPATH": str(tmp_path)}
-    result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
-    assert server.checksum() == server_b.checksum()

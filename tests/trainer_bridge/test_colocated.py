@@ -17,8 +17,8 @@ from tests.support.models import make_model, save_model
 from tests.support.server import Server, background, wait_until
 from tests.support.training import nudge
 from trainer_bridge import RolloutClient, WeightSync
-from trainer_bridge.sync import catch_up
-from trainer_bridge.sync.transports import choose_fillers
+from trainer_bridge.weights import catch_up
+from trainer_bridge.weights.transports import choose_fillers
 
 NORM = "model.norm.weight"
 
@@ -146,8 +146,8 @@ def test_a_shared_push_stays_on_the_gpu(server, client, policy):
         nudge(policy)
         push = pusher.push()
     assert server.checksum() == push.checksum
-    assert [bool(handle.gpu) for handle in pusher._sender.transport._handles] == [True]
-    assert pusher._sender.transport._buffer is None
+    assert [bool(handle.gpu) for handle in pusher._transport.handles] == [True]
+    assert not len(pusher._transport._buffer)
 
 
 def test_ctrl_c_in_a_push_leaves_nothing_behind(server, client, policy, tmp_path, monkeypatch):

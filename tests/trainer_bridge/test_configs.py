@@ -9,7 +9,7 @@ from transformers import AutoConfig
 from rollout.checkpoint import Checkpoint
 from tests.support.families import CONFIGS, WITH_TOWERS, tiny, tiny_with_tower
 from tests.support.models import make_model
-from trainer_bridge.sync.configs import check_config
+from trainer_bridge.weights.configs import check_config
 
 OTHERS = ["llama", "mistral", "qwen2", "qwen3", "mixtral", "olmo2", "gemma2", "phi3"]
 

@@ -8,7 +8,6 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from trainer_bridge.stream.parts import packed_tokens
 
 from rollout import RolloutError, Sample
 from tests.engine.execution.test_lora import adapted
@@ -25,6 +24,7 @@ from trainer_bridge.policy import exact
 from trainer_bridge.policy.tree import pack
 from trainer_bridge.stream.batch import build_batch
 from trainer_bridge.stream.group import Group
+from trainer_bridge.stream.micro_batches import packed_tokens
 
 PROMPTS = [random_ids(50), random_ids(35) + random_ids(30, 1), [7]]
 WINDOWED = {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1}
@@ -104,7 +104,7 @@ def test_the_weights_each_kernel_the_logits_and_the_log_probabilities_are_equal(
     local = Local(save_model(model, tmp_path), chunked_prefill_size=29)
     decoder, policy = local.core.runner.model, Policy(model)
     decoder._fused = None
-    own = policy._exact_pass(None, next(model.parameters()))
+    own = policy._exact_pass(None, DEVICE, dtype)
     theirs, ours = (recorded(each, monkeypatch) for each in (decoder.kernels, own._kernels))
     keys = [
         [local.submit(p, max_new_tokens=n, temperature=0.8, sampling_seed=n) for n in (1, 9, 30)]

@@ -15,7 +15,7 @@ from tests.support.models import make_model, random_ids, rounded, save_model
 from tests.support.server import Server, wait_until
 from tests.support.training import gap_to, nudge
 from trainer_bridge import RolloutClient, WeightSync
-from trainer_bridge.sync.sender import Sender
+from trainer_bridge.weights.sender import Sender
 
 PROMPT = random_ids(30)
 TRANSPORTS = ["distributed", "tensor", "disk"]
@@ -65,11 +65,11 @@ def test_a_server_that_dies_in_a_push_is_dropped_and_rejoins_only_by_a_push(
     with Server(a.path) as doomed, RolloutClient([doomed.url, server.url]) as client:
         sync, send, sent = WeightSync(client, policy, bucket_bytes=30000), Sender.send, []
 
-        def send_and_kill(self):
+        def send_and_kill(self, bucket):
             sent.append(None)
             if len(sent) == 3:
                 doomed.kill()
-            send(self)
+            send(self, bucket)
 
         monkeypatch.setattr(Sender, "send", send_and_kill)
         nudge(policy)
@@ -126,7 +126,7 @@ def test_tied_weights_go_once_and_in_the_servers_dtype(tmp_path, monkeypatch):
     old, new = (make_model("qwen2", seed, tie_word_embeddings=True) for seed in (1, 2))
     new.value_head, names, send = torch.nn.Linear(64, 1), [], Sender.send
     monkeypatch.setattr(
-        Sender, "send", lambda self: names.extend(self._bucket.tensors) or send(self)
+        Sender, "send", lambda self, bucket: names.extend(bucket.tensors) or send(self, bucket)
     )
     with (
         Server(save_model(old.bfloat16(), tmp_path)) as server,

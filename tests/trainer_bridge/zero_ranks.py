@@ -14,7 +14,8 @@ from rollout import RolloutError
 from tests.support.training import ROWS, SHORT, parity, trainer_logprobs
 from trainer_bridge import RolloutClient, RolloutStream, WeightSync
 from trainer_bridge.ranks import all_gather
-from trainer_bridge.sync.sender import Sender
+from trainer_bridge.weights.sender import Sender
+from trainer_bridge.weights.transports import Transport
 
 path, url = sys.argv[1:]
 BUCKET = 40000
@@ -61,10 +62,10 @@ def check_one_bucket_at_a_time(engine, sync):
     def whole_bytes():
         return sum(parameter.nbytes for parameter in engine.parameters())
 
-    taken, sent, take, send = [], [], Sender.take, Sender.send
+    taken, sent, take, send = [], [], Transport.fill, Sender.send
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Sender, "take", lambda *args: taken.append(whole_bytes()) or take(*args))
-        patch.setattr(Sender, "send", lambda self: sent.append(whole_bytes()) or send(self))
+        patch.setattr(Transport, "fill", lambda *args: taken.append(whole_bytes()) or take(*args))
+        patch.setattr(Sender, "send", lambda *args: sent.append(whole_bytes()) or send(*args))
         sync.push()
     if dist.get_rank() == 0:
         largest = max(4 * parameter.ds_numel for parameter in engine.parameters())

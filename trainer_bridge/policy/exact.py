@@ -1,4 +1,4 @@
-"""A prefix tree through the engine's own blocks and kernels, without gradients.
+"""A prefix tree through the engine's own layer loop and kernels, without gradients.
 
 The trainer's weights are packed for the kernels one layer at a time, in every call. So no copy can
 be stale, and none is the size of the model.
@@ -19,24 +19,32 @@ from rollout.kernels.interface import DeltaRule, ForwardBatch, Kernels, StateCac
 from rollout.models.blocks.forward import ForwardPass
 from rollout.models.blocks.layer import Layer
 from rollout.models.blocks.parts import ModelParts
-from rollout.models.names import HEAD, TEXT_PREFIX
+from rollout.models.decoder import Backbone
+from rollout.models.names import HEAD, served_name
 from rollout.models.shards import TensorParallel, whole
 from rollout.models.weights import LiveWeights
 from rollout.protocol.constants import PAGE_SIZE
-from rollout.protocol.model_spec import DecoderSpec, DeltaSpec, LayerSpec, ModelSpec
+from rollout.protocol.model_spec import DecoderSpec, DeltaSpec, LayerSpec, ModelSpec, Naming
 from trainer_bridge.policy.tree import PrefixTree
-from trainer_bridge.sync.parameters import Weight, gathered
+from trainer_bridge.weights.source import Weight, gathered
 
-LOGITS_AT_ONCE = 2**23  # numbers
+LOGITS_AT_ONCE = 2**23  # elements
 _EMBEDDING, _NORM = "embed_tokens.weight", "norm.weight"
 
 
 @dataclass(frozen=True)
+class Targets:
+    """The tokens to score."""
+
+    ids: Tensor  # [targets]
+    places: Tensor  # [targets]: the packed token that predicts each
+    temperature: float
+
+
+@dataclass(frozen=True)
 class ExactValues:
-    hidden: Tensor  # [packed, hidden], after the last norm
     routes: dict[int, Tensor]  # by layer: [packed, experts per token]
-    logprobs: Tensor  # [targets]
-    entropy: Tensor | None
+    values: Tensor  # [1 or 2, targets]: the log-probabilities, and the entropies if wanted
 
 
 def rows_at_once(vocabulary: int, device: torch.device) -> int:
@@ -44,7 +52,7 @@ def rows_at_once(vocabulary: int, device: torch.device) -> int:
 
 
 def _as_batch(tree: PrefixTree) -> tuple[ForwardBatch, int]:
-    """Each segment is a sequence, whose page table begins with its parent's. Also the pages."""
+    """Make each segment a sequence that shares its parent's pages. Also returns the page count."""
     tables, pages = list[list[int]](), 0
     for segment in tree.segments:
         inherited = tables[segment.path[-2]] if segment.path[1:] else []
@@ -55,7 +63,7 @@ def _as_batch(tree: PrefixTree) -> tuple[ForwardBatch, int]:
     starts = torch.tensor([x.start for x in tree.segments] + [len(tree.tokens)], device=device)
     slots = torch.arange(len(tables), device=device).repeat_interleave(starts.diff())
     kv_indices = table[slots, tree.positions // PAGE_SIZE] * PAGE_SIZE + tree.positions % PAGE_SIZE
-    # A segment's recurrent state is the row of its own number.
+    # A segment's recurrent state is the cache row with the segment's index.
     parents = [x.path[-2] if x.path[1:] else -1 for x in tree.segments]
     writes = torch.full_like(slots, -1).index_copy_(0, starts[1:] - 1, slots[starts[:-1]])
     runs = StateRuns(starts, torch.tensor(parents, device=device), writes)
@@ -65,7 +73,7 @@ def _as_batch(tree: PrefixTree) -> tuple[ForwardBatch, int]:
 
 
 class _DepthByDepth:
-    """The kernels, except that a recurrence waits for the state that its parent leaves."""
+    """The kernels, with recurrences run depth by depth, so each segment has its parent's state."""
 
     def __init__(self, kernels: Kernels, tree: PrefixTree) -> None:
         self._kernels = kernels
@@ -86,15 +94,15 @@ class _DepthByDepth:
         return torch.cat(results)
 
 
-def _by_part(weights: list[Weight]) -> dict[str, list[Weight]]:
-    """Each layer's under `layers.N`, and the others each under its name without a prefix."""
-    parts = defaultdict(list)
+def _by_module(weights: list[Weight]) -> dict[str, list[Weight]]:
+    """Group by `layers.N`, with names that leave out N. Any other weight is a group of its own."""
+    groups = defaultdict(list)
     for weight in weights:
-        name = re.sub(TEXT_PREFIX, "", weight.name)
+        name = served_name(weight.name, Naming(text_prefix="")) or weight.name
         layer = re.match(r"layers\.\d+", name)
         own = f"layer{name[layer.end() :]}" if layer else name
-        parts[layer[0] if layer else name].append(replace(weight, name=own))
-    return parts
+        groups[layer[0] if layer else name].append(replace(weight, name=own))
+    return groups
 
 
 class ExactPass:
@@ -105,7 +113,7 @@ class ExactPass:
         self._layers: dict[LayerSpec, tuple[Layer, LiveWeights]] = {}  # one for each kind
         for kind in dict.fromkeys(spec.layers):
             parts = self._new_parts()
-            self._layers[kind] = Layer(kind, parts, "layer", 0), parts.weights
+            self._layers[kind] = Layer(kind, parts, "layer"), parts.weights
 
     def _new_parts(self) -> ModelParts:
         network = self._spec.network
@@ -115,11 +123,11 @@ class ExactPass:
         return ModelParts(self._spec, network, self._kernels, weights, TensorParallel())
 
     def _load(self, live: LiveWeights, weights: list[Weight]) -> None:
-        """Collective under ZeRO-3. The values are rounded as a push rounds them."""
+        """Collective for a sharded model. The values are rounded as a push rounds them."""
         written = set()
-        with gathered(weights):
-            for weight in weights:
-                for name, piece in live.translate(weight.name, weight.value()):
+        with gathered(weights, self._dtype) as whole_weights:
+            for weight in whole_weights:
+                for name, piece in live.translate(weight.name, weight.merged()):
                     if name not in live.blocks or piece.shape != live.blocks[name].full_shape:
                         raise InvalidInput(f"the model's {name} does not follow from its config")
                     live.write(name, piece.to(live.dtype_of(name)))
@@ -127,56 +135,48 @@ class ExactPass:
         if missing := [name for name in live.blocks if name not in written]:
             raise InvalidInput(f"the model lacks {name_some(missing)}")
 
-    def _embed(self, weight: Weight, tokens: Tensor, scale: float) -> Tensor:
-        dtype = self._kernels.activation_dtype
-        with gathered([weight]):
-            rows = weight.value()[tokens].to(self._dtype).to(dtype)
-        return rows * torch.tensor(scale, dtype=dtype).item()
+    def _hidden_states(
+        self, modules: dict[str, list[Weight]], tree: PrefixTree
+    ) -> tuple[Tensor, dict[int, Tensor]]:
+        """[packed, hidden], and each layer's routes."""
+
+        def loaded_layers() -> Iterator[Layer]:
+            for index, kind in enumerate(self._spec.layers):
+                layer, live = self._layers[kind]
+                self._load(live, modules[f"layers.{index}"])
+                yield layer
+
+        parts, (batch, pages) = self._new_parts(), _as_batch(tree)
+        backbone = Backbone(parts, "")
+        self._load(parts.weights, modules[_NORM])
+        with gathered(modules[_EMBEDDING], self._dtype) as embedding:
+            x = embedding[0].merged()[tree.tokens].to(self._dtype)
+        # Layers of one kind share a cache, since no later step reads it.
+        states = len(tree.segments)
+        by_kind = {
+            kind: layer.mixer.new_cache(pages, states if isinstance(kind.mixer, DeltaSpec) else 0)
+            for kind, (layer, _) in self._layers.items()
+        }
+        caches = [by_kind[kind] for kind in self._spec.layers]
+        kernels: Any = _DepthByDepth(self._kernels, tree)
+        step = ForwardPass(kernels, parts.parallel, batch, None)
+        x = x.to(kernels.activation_dtype)
+        return backbone.forward(x, loaded_layers(), caches, step), step.routes
 
     @torch.no_grad()
     def run(
-        self,
-        weights: list[Weight],
-        tree: PrefixTree,
-        targets: tuple[Tensor, Tensor],
-        temperature: float,
-        wants_entropy: bool,
+        self, weights: list[Weight], tree: PrefixTree, targets: Targets, wants_entropy: bool
     ) -> ExactValues:
-        """`targets` are packed places, and the token that follows each."""
-        by_part, ends = _by_part(weights), self._new_parts()
-        batch, pages = _as_batch(tree)
-        kernels: Any = _DepthByDepth(self._kernels, tree)
-        step = ForwardPass(kernels, ends.parallel, batch, None)
-        caches = {
-            kind: layer.mixer.new_cache(
-                pages, len(tree.segments) * isinstance(kind.mixer, DeltaSpec)
-            )
-            for kind, (layer, _) in self._layers.items()
-        }
-        x = self._embed(by_part[_EMBEDDING][0], tree.tokens, ends.network.embedding_scale)
-        residual, routes = torch.zeros_like(x), {}
-        for index, kind in enumerate(self._spec.layers):
-            layer, live = self._layers[kind]
-            self._load(live, by_part[f"layers.{index}"])
-            x = layer.forward(x, residual, caches[kind], step)
-            if step.routes:
-                routes[index] = step.routes.pop(0)
-
-        norm = ends.norm("norm", self._spec.hidden_size)
-        head = ends.weights.matrix({HEAD: whole(self._spec.vocab_size)}, ends.hidden)
-        stored = (by_part[HEAD] or by_part[_EMBEDDING])[0]
-        self._load(ends.weights, [*by_part[_NORM], replace(stored, name=HEAD)])
-        hidden = kernels.add_norm(x, residual, norm, ends.network.rms_norm_eps)
-
-        def tables() -> Iterator[tuple[Tensor, Tensor]]:
-            size = rows_at_once(head.rows, x.device)
-            for places, ids in zip(*(each.split(size) for each in targets), strict=True):
-                logits = kernels.logits(hidden[places], head)
-                yield kernels.log_softmax(logits, logits.new_full([len(ids)], temperature)), ids
-
-        logprobs, entropies = [], []
-        for table, ids in tables():
-            logprobs.append(table.gather(1, ids[:, None])[:, 0])
-            entropies += [torch.special.entr(table.exp_()).sum(1)] if wants_entropy else []
-        entropy = torch.cat(entropies) if wants_entropy else None
-        return ExactValues(hidden, routes, torch.cat(logprobs), entropy)
+        modules, parts, kernels = _by_module(weights), self._new_parts(), self._kernels
+        hidden, routes = self._hidden_states(modules, tree)
+        head = parts.weights.matrix({HEAD: whole(self._spec.vocab_size)}, parts.hidden)
+        self._load(parts.weights, [replace((modules[HEAD] or modules[_EMBEDDING])[0], name=HEAD)])
+        chunks, size = [], rows_at_once(head.rows, hidden.device)
+        for places, ids in zip(targets.places.split(size), targets.ids.split(size), strict=True):
+            logits = kernels.logits(hidden[places], head)
+            table = kernels.log_softmax(logits, logits.new_full([len(ids)], targets.temperature))
+            values = [table.gather(1, ids[:, None])[:, 0]]
+            if wants_entropy:
+                values.append(torch.special.entr(table.exp_()).sum(1))
+            chunks.append(torch.stack(values))
+        return ExactValues(routes, torch.cat(chunks, 1))

@@ -1,9 +1,10 @@
 """A batch's rows as a prefix tree without padding, so that what they share is computed once.
 
-Rows part only at whole pages, as in a server's prefix cache. A segment is a run of tokens that the
-same rows share. Segments are laid end to end by depth, so a parent comes before its children.
+Rows branch only at whole pages, as in a server's prefix cache. A segment is a run of tokens that
+the same rows share. Segments are laid end to end by depth, so a parent comes before its children.
 """
 
+import functools
 import itertools
 from collections import defaultdict, deque
 from dataclasses import dataclass
@@ -30,13 +31,24 @@ class PrefixTree:
     places: Tensor  # [rows, width]: where each column lies among the packed tokens, or else 0
 
     def indices_of(self, segment: Segment) -> Tensor:
-        """The packed tokens from its root to its end."""
+        """The packed indices of all tokens from the root to the end of `segment`."""
         own = (self.segments[index] for index in segment.path)
         return torch.cat([torch.arange(x.start, x.start + x.length) for x in own])
 
+    @functools.cached_property
+    def leaf_paths(self) -> tuple[Tensor, Tensor]:
+        """[leaves, longest] packed indices, and [packed]: each token's place among those."""
+        parents = {segment.path[-2] for segment in self.segments if segment.path[1:]}
+        paths = [self.indices_of(x) for x in self.segments if x.path[-1] not in parents]
+        rows = torch.nn.utils.rnn.pad_sequence(paths, batch_first=True)
+        places = torch.empty(len(self.tokens), dtype=torch.int64)
+        for row, path in enumerate(paths):
+            places[path] = row * rows.shape[1] + torch.arange(len(path))
+        return rows.to(self.tokens.device), places.to(self.tokens.device)
+
 
 def pack(input_ids: Tensor, lengths: list[int]) -> PrefixTree:
-    """Of the first `lengths[row]` tokens of each row."""
+    """Build the tree of the first `lengths[row]` tokens of each row."""
     rows = [own[:length] for own, length in zip(input_ids.tolist(), lengths, strict=True)]
 
     def by_next_page(members: list[int], position: int) -> list[list[int]]:

@@ -32,7 +32,7 @@ from trainer_bridge.stream.position import Position
 from trainer_bridge.stream.producer import Producer, ProducerRules, TakenGroups
 from trainer_bridge.stream.row_check import RowCheck
 from trainer_bridge.stream.rows import IndexedRows, Rows, rows_of
-from trainer_bridge.sync.sync import open_sync
+from trainer_bridge.weights.sync import open_sync
 
 log = logging.getLogger(__name__)
 

@@ -15,7 +15,6 @@ from torch import Tensor
 
 from rollout.errors import missing_extra
 from trainer_bridge.policy.policy import Policy
-from trainer_bridge.trl.exact import completion_values
 from trainer_bridge.trl.generation import TrlGeneration
 from trainer_bridge.trl.settings import check_config, check_exact
 
@@ -68,7 +67,7 @@ def _sampling_from_rollout(base: type) -> Any:
             self._last_loaded_step = -1
             if exact_logprobs:
                 check_exact(self.args, self.aux_loss_enabled)
-                # By the model as TRL passes it, which may be wrapped or the reference.
+                # One for each model that TRL passes: the bare one, a wrapper, the reference.
                 self._policy_of = functools.cache(Policy)
                 self._policy_of(self.model)  # it refuses what it cannot run
                 self._get_per_token_logps_and_entropies = self._exact_values
@@ -84,13 +83,25 @@ def _sampling_from_rollout(base: type) -> Any:
             **_: Any,  # for images, kept sets and the routers' loss, which have been refused
         ) -> tuple[Tensor, Tensor | None, None]:
             policy, origin = self._policy_of(model), self.vllm_generation.origin
-            size = batch_size or len(input_ids)
-            parts = [
-                completion_values(policy, origin, ids, mask, logits_to_keep, compute_entropy)
-                for ids, mask in zip(input_ids.split(size), attention_mask.split(size), strict=True)
-            ]
-            logprobs, entropies = zip(*parts, strict=True)
-            return torch.cat(logprobs), torch.cat(entropies) if compute_entropy else None, None
+            scored = attention_mask.clone()
+            scored[:, :-logits_to_keep] = 0
+            splits = (x.split(batch_size or len(x)) for x in (input_ids, attention_mask, scored))
+            outputs = [
+                policy(
+                    input_ids=ids, attention_mask=tokens, loss_mask=mask, origin=origin,
+                    entropy=compute_entropy,
+                )
+                for ids, tokens, mask in zip(*splits, strict=True)
+            ]  # fmt: skip
+
+            def completions(name: str) -> Tensor:
+                return torch.cat([getattr(out, name)[:, -logits_to_keep:] for out in outputs])
+
+            return (
+                completions("logprobs"),
+                completions("entropy") if compute_entropy else None,
+                None,
+            )
 
         def _tool_call_loop(self, *args: Any, **options: Any) -> Any:
             with self.vllm_generation.tool_turns():

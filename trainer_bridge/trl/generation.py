@@ -16,9 +16,9 @@ from trainer_bridge import ranks
 from trainer_bridge.client import RolloutClient
 from trainer_bridge.fleets.local_fleet import LocalFleet
 from trainer_bridge.stream.batch import Origin, deciding_bits
-from trainer_bridge.sync.parameters import list_weights
-from trainer_bridge.sync.sync import TransportName, WeightSync
 from trainer_bridge.trl import settings
+from trainer_bridge.weights.source import WeightSource
+from trainer_bridge.weights.sync import TransportName, WeightSync
 
 _EVALUATION = -1  # stands for the step in the seeds, so that evaluations can be compared
 _PROMPTS_AT_ONCE = 256  # that are tokenised to find the longest
@@ -30,9 +30,9 @@ class TrlGeneration:
     """Every method is collective."""
 
     def __init__(self, trainer: Any, servers: str | Sequence[str] | None, is_exact: bool) -> None:
-        if trainer.is_fsdp_enabled:
-            raise InvalidInput("fsdp is not supported: weights are gathered only from DeepSpeed")
-        self._dtype = list_weights(trainer.model, None)[0].base.dtype  # it refuses quantized ones
+        if trainer.is_fsdp_enabled and not trainer.accelerator.is_fsdp2:
+            raise InvalidInput('FSDP1 is not supported: set "version": 2 in fsdp_config')
+        self._dtype = WeightSource(trainer.model).weights()[0].base.dtype  # refuses quantized ones
         self._trainer = trainer
         self._servers = servers
         self._is_exact = is_exact
@@ -44,12 +44,12 @@ class TrlGeneration:
         self._asleep = contextlib.ExitStack()  # holds the servers released, between two `generate`s
         self._is_in_session = False
         self._sync: WeightSync | None = None
-        self._calls: dict[int, int] = {}  # of `generate` in this step, and in this evaluation
+        self._calls: dict[int, int] = {}  # counts `generate`s in this step and this evaluation
         self._is_in_tool_turns = False
 
     @contextlib.contextmanager
     def session(self) -> Iterator[bool]:
-        """The outermost one ends the connection, and the server if it is ours."""
+        """Sessions nest. The outermost ends the connection, and the servers that we started."""
         if self._is_in_session:
             yield False
             return
@@ -80,7 +80,7 @@ class TrlGeneration:
             config.max_position_embeddings, self._is_in_tool_turns = own, False
 
     def _longest_prompt(self) -> int | None:
-        """In tokens, over the trainer's data sets. None if they cannot be read beforehand."""
+        """The most tokens of any prompt, or None if the data sets cannot be read beforehand."""
         trainer = self._trainer
         held_out = trainer.eval_dataset
         held_out = list(held_out.values()) if isinstance(held_out, dict) else [held_out]
@@ -184,7 +184,7 @@ class TrlGeneration:
         )
 
     def _next_seed(self) -> int:
-        """It follows from the step, so a resumed run samples what the unbroken one did."""
+        """The seed follows from the step, so a resumed run samples what the unbroken one did."""
         trainer = self._trainer
         step = trainer.state.global_step if trainer.model.training else _EVALUATION
         call = self._calls.get(step, 0)

@@ -23,9 +23,9 @@ class Attention:
         self.is_windowed = self.window < parts.model.context_length
         self.token_bytes = 2 * keys.size * parts.kernels.cache_dtype.itemsize
         self.side_row_bytes = self.token_bytes * PAGE_SIZE * self.is_windowed
-        self.angles = parts.angles(spec.rope_parameters, size)
+        self.rope_table = parts.rope_table(spec.rope_parameters, size)
 
-        self._gates = queries.size * spec.is_gated  # so many columns come before the queries
+        self._gates = queries.size * spec.is_gated  # the columns before the queries
         with_gates = parallel.shard(spec.num_attention_heads, size * (1 + spec.is_gated))
         qkv = {"q_proj": with_gates, "k_proj": keys, "v_proj": keys}
         self.qkv = weights.linear(prefix, qkv, parts.hidden, spec.qkv_bias)
@@ -58,13 +58,12 @@ class Attention:
         projected = step.project(x, self.qkv, as_terms=not self._gates)
         qkv = projected[:, self._gates :].contiguous() if self._gates else projected
         qkv = qkv.view(*qkv.shape[:-1], -1, self._head_dim)
-        angles = self.angles
-        if step.angle_positions is not None:
-            angles = angles.gather(0, step.angle_positions)
-        queries = step.kernels.rotate_and_cache(qkv, angles, self.head_norm, cache, batch)
-        mixed = step.kernels.attend(queries, cache, batch, self.window, sinks=self._sinks).flatten(
-            1
-        )
+        rope = self.rope_table
+        if step.rope_positions is not None:
+            rope = rope.gather(0, step.rope_positions)
+        queries = step.kernels.rotate_and_cache(qkv, rope, self.head_norm, cache, batch)
+        mixed = step.kernels.attend(queries, cache, batch, self.window, sinks=self._sinks)
+        mixed = mixed.flatten(1)
         if self._gates:
             mixed = step.gate(mixed, projected[:, : self._gates])
         return step.project(mixed, self.output, step.may_leave_terms)

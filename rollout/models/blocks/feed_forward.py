@@ -30,7 +30,7 @@ class Dense:
             x = step.kernels.activate(step.project(x, self.gate_up), self._activation)
         return step.project(x, self.down, as_terms)
 
-    def forward(self, x: Tensor, layer: int, step: ForwardPass) -> Tensor:
+    def forward(self, x: Tensor, step: ForwardPass) -> Tensor:
         return self.apply(x, step, step.may_leave_terms)
 
 
@@ -44,7 +44,7 @@ def _plain_experts(spec: ExpertsSpec, parts: ModelParts, prefix: str) -> ExpertW
 
 
 def _biased_experts(spec: ExpertsSpec, parts: ModelParts, prefix: str) -> ExpertWeights:
-    """gpt-oss stores [inputs, outputs], and alternates the gate's outputs with the others."""
+    """gpt-oss stores [inputs, outputs], and interleaves the gate and up projections."""
     weights, hidden, count = parts.weights, parts.hidden, whole(spec.count)
     inner, both = (parts.parallel.shard(spec.intermediate_size, width) for width in (1, 2))
     gates_first = torch.arange(both.size).view(-1, 2).T.flatten()
@@ -88,9 +88,9 @@ class Experts:
                 gate = {f"{shared.name}_gate": whole(1)}
                 self._shared_gate = weights.linear(prefix, gate, parts.hidden, False)
 
-    def forward(self, x: Tensor, layer: int, step: ForwardPass) -> Tensor:
+    def forward(self, x: Tensor, step: ForwardPass) -> Tensor:
         routing = step.kernels.route(x, self._router)
-        step.routes[layer] = routing.experts
+        step.routes[step.layer] = routing.experts
         if self._shared is None:
             return step.kernels.mix_experts(x, self._weights, routing, step.may_leave_terms)
         shared = self._shared.apply(x, step)

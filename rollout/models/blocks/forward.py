@@ -18,13 +18,14 @@ class ForwardPass:
     parallel: TensorParallel
     batch: ForwardBatch
     lora: LoraBatch | None
-    # With images, a token's row of angles is put together from several positions': [tokens, turned]
-    angle_positions: Tensor | None = None
+    # With images, each RoPE feature of a token has a position of its own: [tokens, rotated]
+    rope_positions: Tensor | None = None
+    layer: int = 0  # the index of the one that is running
     routes: dict[int, Tensor] = field(default_factory=dict)  # by layer: each token's experts
 
     @property
     def may_leave_terms(self) -> bool:
-        """Whether a block's result may stay a sum of terms. An all-reduce needs it whole."""
+        """Whether a block may return a split-K GEMM's terms unsummed: not before an all-reduce."""
         return self.parallel.size == 1
 
     def norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -33,7 +34,7 @@ class ForwardPass:
         return self.kernels.add_norm(x.contiguous(), zeros, weight, eps)
 
     def gate(self, x: Tensor, gates: Tensor, activation: Activation = _SIGMOID) -> Tensor:
-        """`x` times a function of `gates`. torch's own would round by the batch on a CPU."""
+        """`x * activation(gates)`, by our kernel: on a CPU, torch's bits depend on the batch."""
         return self.kernels.activate(torch.cat([gates.expand_as(x), x], 1), activation)
 
     def is_adapted(self, projection: Projection) -> bool:

@@ -16,7 +16,7 @@ from rollout.protocol.model_spec import CONVOLUTION_TAPS, SILU, DeltaSpec
 
 
 def _by_kind(heads: int, *sizes: int) -> Tensor:
-    """For rows that are stored head by head, the order with all heads' first parts first."""
+    """The row order that regroups a projection from head by head to kind by kind (q, k, v, z)."""
     parts = torch.arange(heads * sum(sizes)).view(heads, -1).split(list(sizes), 1)
     return torch.cat([part.flatten() for part in parts])
 

@@ -1,4 +1,4 @@
-"""DeepSeek's attention, with a token's latent and its one rotary key as all that is cached.
+"""DeepSeek's latent attention (MLA), which caches only a token's latent and its one RoPE key.
 
 A head's key and value are linear in the latent. So its query is carried into the latent's space,
 attention runs there, and the result is carried back. A prefill does the same, though expanding its
@@ -22,10 +22,10 @@ def _padded(rows: int) -> int:
     return rows + -rows % GROUP_ROWS
 
 
-def _pairs_apart(width: int, turned: int) -> Tensor:
-    """An order in which the last features' neighbouring pairs become two halves."""
+def _pairs_apart(width: int, rotated: int) -> Tensor:
+    """The row order that turns interleaved RoPE pairs, in the last features, into two halves."""
     features = torch.arange(width)
-    return torch.cat([features[:-turned], features[-turned::2], features[1 - turned :: 2]])
+    return torch.cat([features[:-rotated], features[-rotated::2], features[1 - rotated :: 2]])
 
 
 class LatentAttention:
@@ -33,13 +33,13 @@ class LatentAttention:
 
     def __init__(self, spec: LatentSpec, parts: ModelParts, layer: str) -> None:
         weights, parallel, prefix = parts.weights, parts.parallel, f"{layer}.self_attn"
-        count, rank, turned = spec.num_attention_heads, spec.kv_lora_rank, spec.qk_rope_head_dim
-        size = spec.qk_nope_head_dim + turned
+        count, rank, rotated = spec.num_attention_heads, spec.kv_lora_rank, spec.qk_rope_head_dim
+        size = spec.qk_nope_head_dim + rotated
         self._spec = spec
         self._kernels = parts.kernels
         self._heads = heads = parallel.shard(count).size
-        self.token_bytes = parts.kernels.latent_bytes(rank, turned)
-        self._angles = parts.angles(spec.rope_parameters, turned)
+        self.token_bytes = parts.kernels.latent_bytes(rank, rotated)
+        self._rope_table = parts.rope_table(spec.rope_parameters, rotated)
 
         self._query_latents = None
         name, inputs = "q_proj", parts.hidden
@@ -50,14 +50,14 @@ class LatentAttention:
             )
             self._query_norm = parts.norm(f"{prefix}.q_a_layernorm", spec.q_lora_rank)
         self._queries = weights.linear(prefix, {name: parallel.shard(count, size)}, inputs, False)
-        latents = {"kv_a_proj_with_mqa": whole(rank + turned)}
+        latents = {"kv_a_proj_with_mqa": whole(rank + rotated)}
         self._latents = weights.linear(prefix, latents, parts.hidden, spec.bias)
         self._latent_norm = parts.norm(f"{prefix}.kv_a_layernorm", rank)
         if spec.rope_interleave:
-            order = torch.arange(heads)[:, None] * size + _pairs_apart(size, turned)
+            order = torch.arange(heads)[:, None] * size + _pairs_apart(size, rotated)
             weights.arrange(f"{prefix}.{name}.weight", order.flatten())
             for kind in ("weight", "bias"):
-                order = _pairs_apart(rank + turned, turned)
+                order = _pairs_apart(rank + rotated, rotated)
                 weights.arrange(f"{prefix}.kv_a_proj_with_mqa.{kind}", order)
 
         self._into = weights.derived_matrix(heads * _padded(rank), spec.qk_nope_head_dim)
@@ -82,26 +82,26 @@ class LatentAttention:
         return self._kernels.new_latent_cache(pages, spec.kv_lora_rank, spec.qk_rope_head_dim)
 
     def _rotate(self, heads: Tensor, positions: Tensor) -> Tensor:
-        """Each of torch's products and sums rounds once, so the batch changes no bit."""
-        cos, sin = self._angles.index_select(0, positions)[:, None].chunk(2, -1)
+        """Apply RoPE. These elementwise operations each round once, so the batch changes no bit."""
+        cos, sin = self._rope_table.index_select(0, positions)[:, None].chunk(2, -1)
         low, high = heads.chunk(2, -1)
         return torch.cat([low * cos - high * sin, high * cos + low * sin], -1).to(heads.dtype)
 
     def forward(self, x: Tensor, cache: LayerCache, step: ForwardPass) -> Tensor:
         spec, kernels = self._spec, step.kernels
-        rank, unturned = spec.kv_lora_rank, spec.qk_nope_head_dim
+        rank, unrotated = spec.kv_lora_rank, spec.qk_nope_head_dim
         latents = step.project(x, self._latents)
         if self._query_latents:
             x = step.norm(step.project(x, self._query_latents, True), self._query_norm, _EPS)
         queries = step.project(x, self._queries).view(len(x), self._heads, -1)
 
-        turned = torch.cat([queries[..., unturned:], latents[:, None, rank:]], 1)
-        turned = self._rotate(turned, step.batch.positions)  # [tokens, heads + 1, turned]
+        rotated = torch.cat([queries[..., unrotated:], latents[:, None, rank:]], 1)
+        rotated = self._rotate(rotated, step.batch.positions)  # [tokens, heads + 1, rotated]
         normed = step.norm(latents[:, :rank], self._latent_norm, _EPS)
-        absorbed = kernels.linear_by_head(queries[..., :unturned], self._into, rank)
+        absorbed = kernels.linear_by_head(queries[..., :unrotated], self._into, rank)
         mixed = kernels.attend_to_latents(
-            torch.cat([absorbed, turned[:, :-1]], -1),
-            (normed, turned[:, -1]),
+            torch.cat([absorbed, rotated[:, :-1]], -1),
+            (normed, rotated[:, -1]),
             cache,
             step.batch,
             spec.scale,

@@ -30,11 +30,10 @@ _BLOCKS: dict[type, Any] = {
 
 
 class Layer:
-    def __init__(self, spec: LayerSpec, parts: ModelParts, prefix: str, index: int) -> None:
+    def __init__(self, spec: LayerSpec, parts: ModelParts, prefix: str) -> None:
         def norm(name: str) -> Tensor:
             return parts.norm(f"{prefix}.{name}_layernorm", parts.hidden.size)
 
-        self._index = index
         self._eps = parts.network.rms_norm_eps
         self._mixer_norm = norm("input")
         self.mixer = _BLOCKS[type(spec.mixer)](spec.mixer, parts, prefix)
@@ -44,12 +43,12 @@ class Layer:
         self._post_norms = tuple(map(norm, names)) if spec.has_post_norms else ()
 
     def forward(self, x: Tensor, residual: Tensor, cache: Any, step: ForwardPass) -> Tensor:
-        """`x` is the last layer's result, which has yet to be added to `residual`."""
+        """`x` is the previous layer's result, which has yet to be added to `residual`."""
         x = step.kernels.add_norm(x, residual, self._mixer_norm, self._eps)
         x = step.parallel.all_reduce(self.mixer.forward(x, cache, step))
         x = step.norm(x, self._post_norms[0], self._eps) if self._post_norms else x
         x = step.kernels.add_norm(x, residual, self._block_norm, self._eps)
-        x = step.parallel.all_reduce(self._block.forward(x, self._index, step))
+        x = step.parallel.all_reduce(self._block.forward(x, step))
         return step.norm(x, self._post_norms[1], self._eps) if self._post_norms else x
 
     def as_dense(self) -> DenseLayer | None:
@@ -61,4 +60,4 @@ class Layer:
         norms = (self._mixer_norm, self._block_norm, mixer.head_norm)
         projections = (mixer.qkv, mixer.output, block.gate_up, block.down)
         window = (mixer.window, mixer.is_windowed)
-        return DenseLayer(*norms, *projections, mixer.angles, *window, self._eps)
+        return DenseLayer(*norms, *projections, mixer.rope_table, *window, self._eps)

@@ -24,12 +24,12 @@ class ModelParts:
         return whole(self.model.hidden_size)
 
     def norm(self, name: str, size: int, factor: float = 1.0) -> Tensor:
-        """What an RMSNorm multiplies by. With an offset that needs float32, or bits are lost."""
+        """An RMSNorm's weight. With an offset or a factor it is float32, or bits would be lost."""
         offset = self.network.norm_offset
         if not offset and factor == 1:
             return self.weights.vector(f"{name}.weight", size)
         return self.weights.floats(f"{name}.weight", whole(size), lambda w: (w + offset) * factor)
 
-    def angles(self, rotary: Rotary, head_size: int) -> Tensor:
-        turned = int(head_size * rotary.partial_rotary_factor)
-        return rotary_table(rotary, turned, self.model.context_length, self.kernels.device)
+    def rope_table(self, rotary: Rotary, head_size: int) -> Tensor:
+        rotated = int(head_size * rotary.partial_rotary_factor)
+        return rotary_table(rotary, rotated, self.model.context_length, self.kernels.device)

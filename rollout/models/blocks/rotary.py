@@ -1,4 +1,4 @@
-"""Rotary angles for every position, with linear, llama3 and YaRN scaling.
+"""RoPE's cosines and sines for every position, with linear, llama3 and YaRN scaling.
 
 Frequencies and angles are rounded to float32 where transformers rounds them: far into a long
 context, a more precise angle would be a different model from the one that the trainer runs.

@@ -1,6 +1,8 @@
 """What PEFT's layers do to the weights that they wrap. PEFT itself is never imported."""
 
+import copy
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 from torch import Tensor
@@ -13,58 +15,61 @@ _PLAIN_VARIANTS = ("MiCALinearVariant", "MiCAEmbeddingVariant", "VeloraLinearVar
 
 
 @dataclass(frozen=True)
-class LowRank:
-    """LoRA on a linear layer or an embedding."""
+class Change:
+    """What one adapter does to one parameter of the base."""
 
-    down: Tensor
-    up: Tensor
+    tensors: list[Tensor]
     scale: float
+
+    def applied_to(self, value: Tensor) -> Tensor:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class LowRank(Change):
+    """LoRA on a linear layer or an embedding. The tensors are A and B."""
+
     is_transposed: bool
 
-    @property
-    def parts(self) -> list[Tensor]:
-        return [self.down, self.up]
-
     def applied_to(self, value: Tensor) -> Tensor:
-        change = self.up.detach().float() @ self.down.detach().float() * self.scale
-        return value.float() + (change.T if self.is_transposed else change)
+        down, up = (tensor.float() for tensor in self.tensors)
+        change = (up @ down).mul_(self.scale)
+        return (change.T if self.is_transposed else change).add_(value)
+
+
+class _LoraBias(Change):
+    def applied_to(self, value: Tensor) -> Tensor:
+        return value.float() + self.tensors[0].float() * self.scale
 
 
 @dataclass(frozen=True)
-class _LoraBias:
-    parts: list[Tensor]
-    scale: float
+class _ParameterLora(Change):
+    """`target_parameters`, as on fused experts. Only PEFT knows its version's layout of A and B."""
 
-    def applied_to(self, value: Tensor) -> Tensor:
-        return value.float() + self.parts[0].detach().float() * self.scale
-
-
-@dataclass(frozen=True)
-class _ParameterLora:
-    """`target_parameters`, as on fused experts. Its layout differs between PEFT's versions."""
-
-    parts: list[Tensor]
     layer: Any
     adapter: str
 
     def applied_to(self, value: Tensor) -> Tensor:
-        return value.float() + self.layer.get_delta_weight(self.adapter).detach().view_as(value)
+        down, up = ({self.adapter: SimpleNamespace(weight=tensor)} for tensor in self.tensors)
+        layer = copy.copy(self.layer)  # to read the gathered tensors in place of its shards
+        vars(layer).update(lora_A=down, lora_B=up, get_param=lambda: value)
+        return value.float() + layer.get_delta_weight(self.adapter).view_as(value)
 
 
 @dataclass(frozen=True)
-class _TokenRows:
+class _TokenRows(Change):
     """`trainable_token_indices`: rows that replace the base's."""
 
-    parts: list[Tensor]
     indices: list[int]
 
     def applied_to(self, value: Tensor) -> Tensor:
         value = value.clone()
-        value[self.indices] = self.parts[0].detach().to(value)
+        value[self.indices] = self.tensors[0].to(value)
         return value
 
 
-Change = LowRank | _LoraBias | _ParameterLora | _TokenRows
+def is_peft_name(name: str) -> bool:
+    return not {"base_layer", "lora_A", "modules_to_save"}.isdisjoint(name.split("."))
 
 
 def is_peft_layer(module: Any) -> bool:
@@ -93,14 +98,14 @@ def _lora_changes(name: str, layer: Any, adapter: str) -> dict[str, Change]:
     scale = layer.scaling[adapter]
     if adapter in layer.lora_embedding_A:
         down, up = layer.lora_embedding_A[adapter], layer.lora_embedding_B[adapter]
-        return {"weight": LowRank(down, up, scale, is_transposed=True)}
+        return {"weight": LowRank([down, up], scale, is_transposed=True)}
     down, up = layer.lora_A[adapter].weight, layer.lora_B[adapter].weight
     if hasattr(layer, "parameter_name"):
-        return {layer.parameter_name: _ParameterLora([down, up], layer, adapter)}
+        return {layer.parameter_name: _ParameterLora([down, up], scale, layer, adapter)}
     if down.dim() > 2 or not hasattr(layer.get_base_layer(), "weight"):
         kind = type(layer.get_base_layer()).__name__
         raise InvalidInput(f"{name}: LoRA on a {kind} cannot be merged; see target_modules")
-    changes: dict[str, Change] = {"weight": LowRank(down, up, scale, layer.fan_in_fan_out)}
+    changes: dict[str, Change] = {"weight": LowRank([down, up], scale, layer.fan_in_fan_out)}
     if (bias := layer.lora_B[adapter].bias) is not None:
         if getattr(layer.get_base_layer(), "bias", None) is None:
             raise InvalidInput(f"{name}: lora_bias cannot be merged into a layer without a bias")
@@ -121,7 +126,7 @@ def changes_of(name: str, layer: Any) -> list[tuple[str, Change]]:
             changes += _lora_changes(name, layer, adapter).items()
         elif not is_lora and adapter in layer.trainable_tokens_delta:
             rows = layer.trainable_tokens_delta[adapter]
-            changes.append(("weight", _TokenRows([rows], layer.token_indices[adapter])))
+            changes.append(("weight", _TokenRows([rows], 1.0, layer.token_indices[adapter])))
     return changes
 
 

@@ -19,7 +19,7 @@ FOREIGN_IDLE_SECONDS = 3600.0
 
 
 def _remove(folder: Path) -> None:
-    """The owner's file goes last, so that a removal which is cut short is taken up again."""
+    """Remove the owner's file last, so that a later push finishes an interrupted removal."""
     for path in folder.glob("*.safetensors"):
         path.unlink(missing_ok=True)
     shutil.rmtree(folder, ignore_errors=True)
@@ -43,7 +43,7 @@ class PushFolder:
         self._owner = (self.path / _OWNER).open("wb", buffering=0)
         with contextlib.suppress(OSError):  # where nothing can be locked, nothing is removed
             fcntl.flock(self._owner, fcntl.LOCK_EX)
-        self._owner.write(socket.gethostname().encode())  # only now could it be taken for dead
+        self._owner.write(socket.gethostname().encode())  # last, or it would look abandoned
 
     def remove(self) -> None:
         self._owner.close()  # first, since NFS keeps a folder that has an open file

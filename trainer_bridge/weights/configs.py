@@ -1,9 +1,10 @@
 """Refuse servers whose config makes the trainer's weights compute another function.
 
-No check of the weights sees a key such as `rope_theta`. The trainer's config is read by the code
-that read the server's, so two spellings of one value, and keys without effect, make no difference.
+A checksum of weights misses a key such as `rope_theta`.
+Both configs are read by the same code, so other spellings and keys without effect do not count.
 """
 
+from collections.abc import Iterable
 from typing import Any
 
 import msgspec
@@ -12,22 +13,11 @@ from rollout.errors import InvalidInput
 from rollout.models.families import ALIASES, FAMILIES, VISION_FAMILIES
 from rollout.models.families.common import shaping_keys, unsupported
 from rollout.models.families.towers import tower
+from rollout.models.names import HEAD
 from rollout.protocol.model_spec import DecoderSpec, flattened
-from trainer_bridge.sync.parameters import Weight, unwrap
+from trainer_bridge.weights.source import Weight
 
 _NAMED_KEYS = 4  # in one message
-
-
-def config_of(model: Any, weights: list[Weight]) -> Any:
-    """The config of the outermost transformers model that holds pushed weights, or None."""
-    pushed = {id(weight.base) for weight in weights}
-    for module in unwrap(model).modules():
-        config = getattr(module, "config", None)
-        if hasattr(config, "get_text_config") and not pushed.isdisjoint(
-            map(id, module.parameters())
-        ):
-            return config
-    return None
 
 
 def _family(config: Any, served: str) -> str:
@@ -80,4 +70,16 @@ def check_config(config: Any, url: str, server: dict[str, Any]) -> None:
         raise InvalidInput(
             f"the trainer's model is not the one that {url} serves: "
             f"{'; '.join(differences[:_NAMED_KEYS])}.{hint} Give both the same config"
+        )
+
+
+def check_ties(weights: list[Weight], servers: Iterable[dict[str, Any]]) -> None:
+    """Refuse a head that PEFT has untied at the first push, before training makes it differ."""
+    untied = next((w for w in weights if w.untied_from and w.name == HEAD), None)
+    if untied and any(info.get("tie_word_embeddings") for info in servers):
+        raise InvalidInput(
+            f"the server ties {HEAD} to {untied.untied_from}, but the adapter's target_modules, "
+            "modules_to_save or trainable_token_indices train them apart. Set ensure_weight_tying "
+            "(sharding undoes it for target_modules), or start the server with "
+            """--load-format dummy --json-model-override-args '{"tie_word_embeddings": false}'"""
         )

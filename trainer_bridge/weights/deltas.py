@@ -4,35 +4,32 @@ import torch
 from torch import Tensor
 
 from rollout.checkpoint.delta import SUFFIX, encode_delta
-from trainer_bridge.sync.transports import PackedBucket
-
-
-def _packed(tensors: dict[str, Tensor], device: torch.device) -> PackedBucket:
-    memory = torch.cat([each.flatten() for each in tensors.values()]).to(device)
-    parts = zip(tensors.items(), memory.split([x.numel() for x in tensors.values()]), strict=True)
-    return PackedBucket({name: part.view(own.shape) for (name, own), part in parts}, memory)
+from trainer_bridge.weights.transports import Bucket
 
 
 class DeltaBase:
     def __init__(self) -> None:
-        self.checksum: str | None = None  # None while a push changes it, or after one has failed
+        self._checksum: str | None = None  # None during a push, and after one that has failed
         self._tensors: dict[str, Tensor] = {}  # by the servers' names
         self._changed = self._compared = 0
 
-    def begin(self) -> None:
-        self.checksum = None
+    def begin(self) -> str | None:
+        """Start a push, and return the checksum of the weights that deltas can build on."""
+        checksum, self._checksum = self._checksum, None
         self._changed = self._compared = 0
+        return checksum
 
-    @property
-    def changed_share(self) -> float | None:
+    def committed(self, checksum: str) -> float | None:
+        """End a push, and return the share of the elements that it changed."""
+        self._checksum = checksum
         return self._changed / self._compared if self._compared else None
 
     def keep(self, tensors: dict[str, Tensor]) -> None:
         for name, tensor in tensors.items():
             self._tensors[name] = tensor.to("cpu", copy=True)
 
-    def buckets_for(self, tensors: dict[str, Tensor], device: torch.device) -> list[PackedBucket]:
-        """One of deltas and one of whole tensors, if they have any. These become the base."""
+    def buckets_for(self, tensors: dict[str, Tensor], device: torch.device) -> list[Bucket]:
+        """Encode the tensors as deltas where that is smaller, and keep them as the next base."""
         deltas, whole = {}, {}
         for name, tensor in tensors.items():
             new, delta, changed = tensor.cpu(), None, tensor.numel()
@@ -47,4 +44,4 @@ class DeltaBase:
                 whole[name] = tensor
             else:
                 deltas[name + SUFFIX] = delta
-        return [_packed(each, device) for each in (deltas, whole) if each]
+        return [Bucket.of(each, device) for each in (deltas, whole) if each]

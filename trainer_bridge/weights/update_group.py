@@ -40,7 +40,7 @@ class UpdateGroup:
     def __init__(
         self, loop: LoopThread, servers: dict[ServerRecord, int], backend: str, address: str | None
     ) -> None:
-        """`servers` says how many ranks each has."""
+        """`servers` maps each server to its number of ranks."""
         address = address or address_towards(httpx.URL(next(iter(servers)).url).host)
         *offsets, size = itertools.accumulate(servers.values(), initial=1)
         store = host_store(address, 0, LIMIT)
@@ -77,7 +77,7 @@ class UpdateGroup:
             raise ServerLost(f"the broadcast failed: {error}") from None
 
     def close(self) -> None:
-        """A gloo backend's end waits for its last broadcast, however long, so it gets a thread.
+        """Destroy the backend on a thread, since gloo waits for its last broadcast without limit.
 
         We wait a little for that thread: one that ends while Python exits aborts the process.
         """

@@ -14,15 +14,17 @@ import torch
 from rollout.client.connection import ServerLost
 from rollout.client.transaction import Push
 from rollout.errors import InvalidInput, checks_keywords
+from rollout.models.weights import held_dtype
 from rollout.protocol.messages import InFlight
 from trainer_bridge import ranks
 from trainer_bridge.client import RolloutClient, shared_client
-from trainer_bridge.sync.adapters import adapter_parts, base_digest, copy_adapter
-from trainer_bridge.sync.catch_up import CatchUp
-from trainer_bridge.sync.configs import config_of
-from trainer_bridge.sync.parameters import Weight, gathered, into_buckets, list_weights
-from trainer_bridge.sync.sender import Sender
-from trainer_bridge.sync.transports import (
+from trainer_bridge.weights.adapters import base_digest, lora_matrices
+from trainer_bridge.weights.catch_up import CatchUp
+from trainer_bridge.weights.configs import check_ties
+from trainer_bridge.weights.deltas import DeltaBase
+from trainer_bridge.weights.sender import Sender
+from trainer_bridge.weights.source import Weight, WeightSource, gathered, into_buckets
+from trainer_bridge.weights.transports import (
     BroadcastTransport,
     DiskTransport,
     SharedTransport,
@@ -58,9 +60,9 @@ class WeightSync:
         """Pushes `model` at once as `version`, so that no sample comes from other weights.
         It also ends a pause or a release, unless `client` itself has paused the servers.
 
-        `model` is a DeepSpeed engine or any module. `folder` is where the disk transport writes,
-        and `address` is this host's, for the servers of a broadcast. `rename` maps a parameter's
-        name to the server's, or to None to leave it out. `delta` sends only what has changed.
+        `model` is whatever `WeightSource` reads. `folder` is where the disk transport writes, and
+        `address` is this host's, for the servers of a broadcast. `rename` maps a parameter's name
+        to the server's, or to None to leave it out. `delta` sends only what has changed.
         """
         for name, value, kind in (
             ("transport", transport, TransportName),
@@ -72,29 +74,39 @@ class WeightSync:
             raise InvalidInput(f"version must be at least 0, not {version}")
         if delta and (adapter_only or transport == "shared"):
             raise InvalidInput("delta saves nothing with adapter_only or the shared transport")
-        self._fleet = shared_client(client).fleet
-        transports = {
+        self._fleet, self._run = shared_client(client).fleet, client.loop.run
+        self._client = weakref.ref(client)  # `_OPEN` must not keep its own key alive
+        self._source = WeightSource(model, rename)
+        ranks.on_each(lambda: len(self._source.weights()))  # one rank's state dict may be empty
+        self._config = copy.deepcopy(self._source.config())
+        self._transport = {
             "distributed": BroadcastTransport(client.loop, address),
-            "tensor": UploadTransport(client.loop),
-            "disk": DiskTransport(client.loop, os.fspath(folder) if folder else None),
-            "shared": SharedTransport(client.loop),
-        }
-        self._sender = Sender(client, transports[transport], delta)
-        self._catch_up = CatchUp(client.fleet, client.loop, client.inner.holds)
-        if earlier := _OPEN.get(client):
-            earlier._catch_up.stop()
-        self._client = weakref.ref(client)
-        self._weights = partial(list_weights, model, rename)
-        self._config = copy.deepcopy(config_of(model, self._weights()))
+            "tensor": UploadTransport(self._run),
+            "disk": DiskTransport(self._run, os.fspath(folder) if folder else None),
+            "shared": SharedTransport(self._run),
+        }[transport]
+        self._sender = Sender(
+            self._fleet, self._run, self._transport, DeltaBase() if delta else None
+        )
         self._in_flight = in_flight
         self._is_adapter_only = adapter_only
         self._bucket_bytes = bucket_bytes
-        self._base_sent: int | None = None  # its digest, with `adapter_only`
-        self._is_open = False
-        ranks.on_rank_zero(self._sender.take_over)
+        self._base_sent: list[int] | None = None  # each rank's digest of it, with `adapter_only`
+
+        holds, earlier = client.inner.holds, open_sync(client)
+        self._catch_up: CatchUp = (  # a client has one, whichever of its syncs pushes
+            earlier._catch_up if earlier else CatchUp(self._fleet, client.loop, holds)
+        )
+
+        def unless_held(route: str) -> None:
+            ranks.on_rank_zero(lambda: holds.is_held or self._run(self._fleet.call_all(route)))
+
+        # Undo what a dead trainer left. Its pause ends last, so held requests meet the new weights.
+        unless_held("/abort_weight_update")
+        unless_held("/resume_memory_occupation")
         self._push(int(version))
-        ranks.on_rank_zero(self._sender.end_foreign_pause)
-        _OPEN[client], self._is_open = self, True
+        unless_held("/continue_generation")
+        _OPEN[client] = self
         ranks.on_rank_zero(self._catch_up.start)
 
     def push(self) -> Push:
@@ -102,7 +114,7 @@ class WeightSync:
         return self._push(self.version + 1)
 
     def push_again(self) -> Push:
-        """Bring servers up to date when none is. Unchanged weights keep their version."""
+        """Push when no server is current. Weights that have not changed keep their version."""
         return self._push(self.version + 1, only_if_changed=True)
 
     def _push(self, version: int, only_if_changed: bool = False) -> Push:
@@ -110,8 +122,8 @@ class WeightSync:
         try:
             return self._push_until_it_works(version, only_if_changed)
         finally:
-            if ranks.rank() == 0 and self._is_open:
-                self._catch_up.start()
+            if ranks.rank() == 0 and (client := self._client()) and (latest := open_sync(client)):
+                latest._catch_up.start()
 
     def _push_until_it_works(self, version: int, only_if_changed: bool) -> Push:
         for attempt in range(1, ATTEMPTS + 1):
@@ -135,53 +147,70 @@ class WeightSync:
 
     @torch.no_grad()
     def _attempt(self, version: int, only_if_changed: bool) -> Push:
-        weights = self._weights()
-        ranks.on_rank_zero(self._sender.open)
-        if self._config is not None:
-            ranks.on_rank_zero(partial(self._sender.compare_configs, self._config))
-        base = ranks.on_rank_zero(partial(base_digest, weights)) if self._is_adapter_only else None
+        weights = self._source.weights()
+        ranks.on_rank_zero(partial(self._open, weights))
+        base = ranks.on_each(partial(base_digest, weights)) if self._is_adapter_only else None
         if not self._is_adapter_only:
             self._send_buckets(weights)
         elif self._send_adapter(weights, version) or base != self._base_sent:
             self._base_sent = None  # a failure may leave the servers with either base
             self._send_buckets([replace(weight, changes=[]) for weight in weights])
-        push = ranks.on_rank_zero(
-            partial(self._sender.commit, version, self._in_flight, only_if_changed)
-        )
+        push = ranks.on_rank_zero(partial(self._commit, str(version), only_if_changed))
         self._base_sent = base
         return push
 
+    def _open(self, weights: list[Weight]) -> None:
+        """Find the servers that are alive, and refuse any that computes another function."""
+        self._sender.open({})  # so that a failure below is not taken for the last push's
+        self._run(self._fleet.monitor.refresh())
+        self._sender.open(alive := self._run(self._fleet.survey()))
+        for server in self._fleet.monitor.servers:
+            if server not in alive:
+                log.warning("pushing without %s: %s", server.url, server.problem)
+        if self._config is not None:
+            self._sender.compare_configs(self._config)
+        check_ties(weights, alive.values())
+
     def _send_buckets(self, weights: list[Weight]) -> None:
-        device = weights[0].base.device
+        device = weights[0].device
         dtype = getattr(torch, ranks.on_rank_zero(partial(self._sender.begin, device)))
-        transport = self._sender.transport
-        transport.join(device)
+        self._transport.join(device)
         try:
             for bucket in into_buckets(weights, dtype, self._bucket_bytes):
-                # The trainer's group and the update group take strict turns, since two NCCL
-                # communicators at work at once can deadlock. `on_rank_zero` ends each turn.
-                with gathered(bucket):
-                    transport.fill(partial(self._sender.take, bucket, dtype))
-                if device.type == "cuda":
-                    torch.cuda.synchronize(device)
-                ranks.on_rank_zero(self._sender.send)
+                self._send_bucket(bucket, held_dtype(bucket[0].name, dtype), device)
         finally:
-            self._sender.drop_buffer()
-            transport.leave()
+            self._transport.leave()
+
+    def _send_bucket(self, weights: list[Weight], dtype: torch.dtype, device: torch.device) -> None:
+        """The gather ends before the send: two NCCL communicators at work at once can deadlock."""
+        shapes = {weight.name: weight.shape for weight in weights}
+        with gathered(weights, dtype) as whole:
+            bucket = self._transport.fill(shapes, dtype, map(Weight.merged, whole))
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+        ranks.on_rank_zero(lambda: self._sender.send(bucket) if bucket else None)
 
     def _send_adapter(self, weights: list[Weight], version: int) -> bool:
         """Returns whether some server also needs the base."""
+        matrices, factors = zip(*lora_matrices(weights), strict=True)
         tensors: dict[str, torch.Tensor] = {}
-        with gathered(adapter_parts(weights)):
-            ranks.on_rank_zero(lambda: tensors.update(copy_adapter(weights)))
+        with gathered(list(matrices)) as whole:
+            pairs = zip(whole, factors, strict=True)
+            scaled = ((each.name, each.base.float().cpu() * factor) for each, factor in pairs)
+            ranks.on_rank_zero(partial(tensors.update, scaled))
         return ranks.on_rank_zero(partial(self._sender.send_adapter, tensors, version))
 
+    def _commit(self, version: str, only_if_changed: bool) -> Push:
+        checksum, last = self._sender.checksum(), self._fleet.monitor.expected
+        if only_if_changed and not self._is_adapter_only and last and last.checksum == checksum:
+            version = last.version
+        return self._sender.commit(version, self._in_flight, checksum)
+
     def close(self) -> None:
-        self._is_open = False
-        self._catch_up.stop()
-        if (client := self._client()) and _OPEN.get(client) is self:
+        if (client := self._client()) and open_sync(client) is self:
             del _OPEN[client]
-        self._sender.transport.close()
+            self._catch_up.stop()
+        self._transport.close()
 
 
 _OPEN = weakref.WeakKeyDictionary[RolloutClient, WeightSync]()

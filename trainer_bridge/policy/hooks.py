@@ -1,0 +1,98 @@
+"""Hooks that make a layer compute what the exact pass did, in a call that carries a tree.
+
+Routers take the exact pass's experts, recurrent mixers follow the tree's paths, and dropout is off.
+The hooks stay on the modules, because activation checkpointing calls those again in the backward
+pass. In any other call they do nothing.
+"""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+
+from rollout.protocol.model_spec import ExpertsSpec, ModelSpec
+from trainer_bridge.policy.attention import KEYWORD
+from trainer_bridge.policy.tree import PrefixTree
+
+
+class TreeCall:
+    """What one call's hooks need. No dataclass, or DDP and FSDP2 would copy and cast its fields."""
+
+    def __init__(self, tree: PrefixTree) -> None:
+        self.tree = tree
+        self.routes: dict[nn.Module, tuple[ExpertsSpec, Tensor]] = {}  # by router
+
+
+class _Running(threading.local):
+    """The call that a layer is in. transformers passes no keyword arguments to routers."""
+
+    call: TreeCall | None = None
+
+
+_running = _Running()
+
+
+def _enter_layer(layer: nn.Module, args: Any, options: dict[str, Any]) -> None:
+    _running.call = options.get(KEYWORD)
+
+
+def _leave_layer(layer: nn.Module, args: Any, options: dict[str, Any], output: Tensor) -> None:
+    """A layer is recomputed just after its output's gradient arrives, so enter the call again."""
+    call, _running.call = options.get(KEYWORD), None
+    if output.requires_grad:
+        output.register_hook(lambda _: setattr(_running, "call", call))
+
+
+def _skip_dropout(dropout: nn.Module, args: Any, options: Any, output: Tensor) -> Tensor | None:
+    return args[0] if _running.call else None
+
+
+def _force_routes(router: nn.Module, args: Any, options: Any, output: Any) -> Any:
+    """The router's own choice could differ in a near tie, and would then train other experts."""
+    if _running.call is None:
+        return None
+    (logits, own_gates, _), (spec, chosen) = output, _running.call.routes[router]
+    scores = logits.float().sigmoid() if spec.sigmoid else logits.float().softmax(-1)
+    gates = scores.gather(1, chosen)
+    gates = gates / (gates.sum(-1, keepdim=True) + 1e-20) if spec.normalises else gates
+    scale = spec.sigmoid.routed_scaling_factor if spec.sigmoid else 1
+    return logits, (gates * scale).to(own_gates.dtype), chosen
+
+
+def _unfold_paths(mixer: nn.Module, args: Any, options: dict[str, Any]) -> Any:
+    """transformers' recurrence cannot branch, so it gets each path to a leaf as a padded row."""
+    if _running.call is None:
+        return None
+    return (), {"hidden_states": options["hidden_states"][0, _running.call.tree.leaf_paths[0]]}
+
+
+def _fold_paths(mixer: nn.Module, args: Any, options: Any, output: Tensor) -> Tensor | None:
+    return output.flatten(0, 1)[None, _running.call.tree.leaf_paths[1]] if _running.call else None
+
+
+def _hook(module: nn.Module, before: Callable[..., Any] | None, after: Callable[..., Any]) -> None:
+    """Register once. Ours run next to the forward, inside the hooks of ZeRO and FSDP2."""
+    if after not in module._forward_hooks.values():
+        module.register_forward_hook(after, prepend=True, with_kwargs=True)
+        if before:
+            module.register_forward_pre_hook(before, with_kwargs=True)
+
+
+def prepare_call(
+    spec: ModelSpec, layers: Any, tree: PrefixTree, routes: dict[int, Tensor]
+) -> TreeCall:
+    """Hook those of transformers' `layers` that need it. A dense one without dropout does not."""
+    call = TreeCall(tree)
+    for index, (layer, kind) in enumerate(zip(layers, spec.layers, strict=True)):
+        dropouts = (x for x in layer.modules() if isinstance(x, nn.Dropout) and x.p)
+        hooks: list[Any] = [(dropout, None, _skip_dropout) for dropout in dropouts]
+        if mixer := getattr(layer, "linear_attn", None):
+            hooks.append((mixer, _unfold_paths, _fold_paths))
+        if isinstance(block := kind.feed_forward, ExpertsSpec):
+            router = layer.mlp.router if block.is_biased else layer.mlp.gate
+            call.routes[router] = block, routes[index].long()
+            hooks.append((router, None, _force_routes))
+        for hook in [*hooks, (layer, _enter_layer, _leave_layer)] if hooks else ():
+            _hook(*hook)
+    return call

@@ -1,1 +1,0 @@
-"""`WeightSync`: push a trainer's weights to its servers."""

@@ -20,13 +20,13 @@ import transformers
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
+from checks.local import LocalEngine, ids, values
+from checks.oracle import gap, logprobs_of, random_ids
 from rollout.checkpoint import Checkpoint
 from rollout.checkpoint.checksum import tensor_digest
 from rollout.errors import InvalidInput
 from rollout.models.names import canonical
 from rollout.protocol.commands import Switch
-from tests.support.local import Local, ids, values
-from tests.support.models import gap, logprobs_of, random_ids
 from trainer_bridge.weights.source import WeightSource
 
 TOLERANCE = 1e-3  # of a log-probability
@@ -145,7 +145,7 @@ def _oracle(config: Any, folder: str) -> Any:
     return oracle
 
 
-def _largest_gap(local: Local, oracle: Any) -> float:
+def _largest_gap(local: LocalEngine, oracle: Any) -> float:
     keys = [local.submit(prompt, max_new_tokens=6, sampling_seed=1) for prompt in PROMPTS]
     local.run()
     gaps = [
@@ -155,7 +155,7 @@ def _largest_gap(local: Local, oracle: Any) -> float:
     return float(torch.tensor(gaps).max())  # unlike `max`, this keeps a NaN
 
 
-def _has_weights_of(local: Local, oracle: Any) -> bool:
+def _has_weights_of(local: LocalEngine, oracle: Any) -> bool:
     """By the checksum that a trainer computes."""
     is_fused = local.staging.live.keeps_experts_fused
     named = ((weight.name, weight.base) for weight in WeightSource(oracle).weights())
@@ -163,7 +163,7 @@ def _has_weights_of(local: Local, oracle: Any) -> bool:
     return local.staging.digest({}) == sum(tensor_digest(*piece) for piece in pieces) % 2**64
 
 
-def _compare(local: Local, oracle: Any) -> Verdict:
+def _compare(local: LocalEngine, oracle: Any) -> Verdict:
     for source in ("from disk", "after an update"):
         if not _has_weights_of(local, oracle):
             return Verdict("wrong", f"the checksum differs {source}")
@@ -197,7 +197,7 @@ def _examine(family: str, folder: str) -> Verdict:
     except Exception as error:  # transformers raises many kinds
         return Verdict("unbuilt", repr(error))
     try:
-        local = Local(folder, dtype="float32", chunked_prefill_size=29, max_total_tokens=256)
+        local = LocalEngine(folder, dtype="float32", chunked_prefill_size=29, max_total_tokens=256)
     except InvalidInput as error:
         return _refusal(error)
     return _compare(local, oracle)

@@ -5,8 +5,8 @@ Each function yields (whether it passed, what was checked).
 
 import torch
 
+from checks import kernel_cases as cases
 from rollout.kernels import choose_kernels
-from tests.kernels import cases
 
 
 def _compared(what, dtype, ours, expected):

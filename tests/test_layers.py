@@ -2,6 +2,7 @@
 
 import ast
 import graphlib
+import re
 from collections import Counter
 from pathlib import Path
 
@@ -116,6 +117,51 @@ def test_every_folder_of_tests_has_its_like_in_the_source():
     homes = {parts[:2]: ROOT.joinpath("rollout", *parts[:2]) for parts in folders}
     missing = [parts for parts, home in homes.items() if not home.is_dir()]
     assert {parts[0] for parts in missing} == apart | {"trainer_bridge"}
+
+
+def borrowed_names(path, source):
+    """Return what a file of tests, checks or benchmarks imports, and should not."""
+    tree, ours = ast.parse(source), ("rollout", "trainer_bridge", "tests", "checks", "benchmarks")
+    bound = {}  # each imported name's full path
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            bound |= {alias.asname or alias.name: prefix + alias.name for alias in node.names}
+    attributes = (
+        f"{bound[node.value.id]}.{node.attr}"
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Attribute) and getattr(node.value, "id", None) in bound
+    )
+    forbidden = r"\.(_[A-Za-z]|test_|conftest\b)"
+    forbidden += "" if path.startswith("tests/") else r"|^tests\b"
+    names = (*bound.values(), *attributes)
+    return [name for name in names if name.split(".")[0] in ours and re.search(forbidden, name)]
+
+
+def test_tests_import_neither_each_other_nor_private_names():
+    paths = (x for name in ("tests", "checks", "benchmarks") for x in (ROOT / name).rglob("*.py"))
+    sources = {str(path.relative_to(ROOT)): path.read_text() for path in paths}
+    found = {
+        path: names
+        for path, source in sources.items()
+        if not path.startswith("tests/trainer_bridge/") and (names := borrowed_names(path, source))
+    }
+    assert found == {}
+
+
+@pytest.mark.parametrize(
+    ("path", "source"),
+    [
+        ("tests/test_a.py", "from tests.server.test_process import helper"),
+        ("tests/test_a.py", "from tests.models import test_experts"),
+        ("tests/test_a.py", "from tests.conftest import PROMPT"),
+        ("tests/test_a.py", "from rollout.cli import _parser"),
+        ("tests/test_a.py", "from rollout import cli; cli._parser()"),
+        ("checks/a.py", "from tests.support.models import gap"),
+    ],
+)
+def test_a_borrowed_name_is_found(path, source):
+    assert borrowed_names(path, source)
 
 
 @pytest.mark.parametrize(

@@ -31,7 +31,7 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2, f"{self.prog}: {printable(message)} (see --help)\n")
 
 
-def _parser() -> argparse.ArgumentParser:
+def build_parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="rollout", description="Generate rollouts for reinforcement learning.")
     commands = parser.add_subparsers(dest="command", required=True)
 
@@ -129,7 +129,7 @@ def _view(values: dict[str, Any]) -> None:
     view(**values)
 
 
-class _OneLine(logging.Formatter):
+class OneLineFormatter(logging.Formatter):
     """Escapes control characters, so that quoted input cannot forge a line or drive a terminal."""
 
     def formatMessage(self, record: logging.LogRecord) -> str:
@@ -141,10 +141,10 @@ class _OneLine(logging.Formatter):
 
 def main(arguments: list[str] | None = None) -> int:
     handler = logging.StreamHandler()
-    handler.setFormatter(_OneLine("%(asctime)s %(levelname)s %(message)s"))
+    handler.setFormatter(OneLineFormatter("%(asctime)s %(levelname)s %(message)s"))
     logging.basicConfig(handlers=[handler])
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
-    parser = _parser()
+    parser = build_parser()
     namespace, unknown = parser.parse_known_args(arguments)
     command = vars(namespace).pop("command")
     try:

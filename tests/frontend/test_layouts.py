@@ -8,10 +8,10 @@ import torch
 
 from rollout.checkpoint.checksum import format_checksum, tensor_digest
 from rollout.checkpoint.tensors import read_files
-from tests.server.test_process import has_ended, rollout
 from tests.support.group import Trainer
+from tests.support.launch import rollout
 from tests.support.models import gap, logprobs_of, make_model, random_ids, save_model, weights_of
-from tests.support.server import ENDLESS, Server, background, finish, pairs, wait_until
+from tests.support.server import ENDLESS, Server, background, finish, has_ended, pairs, wait_until
 from trainer_bridge import RolloutClient, WeightSync
 
 pytestmark = pytest.mark.slow

@@ -7,12 +7,7 @@ import sys
 import pytest
 import torch
 
-from rollout.engine.execution.batch import BatchBuilder
-from rollout.engine.scheduling.plan import Chunk
-from rollout.kernels import choose_kernels
-from rollout.kernels.cpu.sharing import STRETCH, find_reads
-from rollout.kernels.cpu.vector import PANEL
-from tests.kernels.cases import (
+from checks.kernel_cases import (
     CUTS,
     attend_in_every_way,
     attention_case,
@@ -20,6 +15,11 @@ from tests.kernels.cases import (
     filters,
     run_attention,
 )
+from rollout.engine.execution.batch import BatchBuilder
+from rollout.engine.scheduling.plan import Chunk
+from rollout.kernels import choose_kernels
+from rollout.kernels.cpu.sharing import STRETCH, find_reads
+from rollout.kernels.cpu.vector import PANEL
 
 CPU = torch.device("cpu")
 fast, reference = choose_kernels("cpu", CPU), choose_kernels("reference", CPU)

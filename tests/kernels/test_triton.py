@@ -8,14 +8,14 @@ import pytest
 import torch
 from triton.runtime import interpreter
 
+from checks import kernel_cases as cases
+from checks.kernel_cases import CUTS, as_matrix, attention_case, random_weight, run_attention
 from rollout.kernels import choose_kernels
 from rollout.kernels.triton import experts, sampling
 from rollout.kernels.triton.attention import sharing, softmax
 from rollout.kernels.triton.matmul import matmul
 from rollout.kernels.triton.sums import add_terms
 from rollout.kernels.triton.tiles import AttentionTiling, AttentionTilings, ProductTiling
-from tests.kernels import cases
-from tests.kernels.cases import CUTS, as_matrix, attention_case, random_weight, run_attention
 from tests.support.device import DEVICE, ON_GPU
 
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 1e-2}

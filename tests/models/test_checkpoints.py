@@ -11,10 +11,10 @@ from checks.families import examine
 from rollout import Settings
 from rollout.errors import InvalidInput
 from rollout.frontend.model import resolve_model
-from tests.models.test_transformers_backend import batched_gap, make, update
 from tests.support.device import cpu_only
 from tests.support.local import Local
 from tests.support.models import save_model
+from tests.support.parity import batched_gap, make, update
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
 ALTERNATING = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 9}

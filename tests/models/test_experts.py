@@ -4,24 +4,14 @@ import numpy as np
 import pytest
 import torch
 
+from checks.kernel_cases import as_matrix
 from rollout.kernels import choose_kernels
-from tests.kernels.cases import as_matrix
-from tests.models.test_transformers_backend import PROMPTS, batched_gap, make, update
+from tests.support.families import EXPERT_FAMILIES as FAMILIES
 from tests.support.local import Local
 from tests.support.models import gap, logprobs_of, save_model, weights_of
+from tests.support.parity import PROMPTS, batched_gap, make, update
 from tests.support.server import Server, pairs
 from trainer_bridge import RolloutClient, WeightSync
-
-FAMILIES = {
-    "qwen3_moe": {
-        "num_experts": 6,
-        "num_experts_per_tok": 3,
-        "moe_intermediate_size": 20,
-        "mlp_only_layers": [1],
-        "num_hidden_layers": 3,
-    },
-    "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 20},
-}
 
 
 def test_the_grouped_product_on_the_cpu():

@@ -7,10 +7,10 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from rollout.errors import InvalidInput
-from rollout.protocol.messages import Logprobs
 from tests.support.device import OWN_KERNELS, cpu_only
-from tests.support.local import Local, ids, values
-from tests.support.models import gap, logprobs_of, make_model, random_ids, save_model
+from tests.support.local import Local
+from tests.support.models import make_model, random_ids, save_model
+from tests.support.parity import largest_gap
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PLAIN = {"rope_type": "default", "rope_theta": 10000.0}
@@ -35,14 +35,6 @@ CASES = {
     "qwen3": ("qwen3", WINDOWED | {"head_dim": 32}, {"use_sliding_window": False}),
     "qwen3-yarn": ("qwen3", {"rope_parameters": YARN, "head_dim": 16}, PLAIN),
 }
-
-
-def largest_gap(local, oracle, prompt):
-    key = local.submit(prompt, Logprobs(prompt_start=0), sampling_seed=1)
-    local.run()
-    ours = local.scores[key] + local.tokens[key]
-    assert len(ours) == len(prompt) - 1 + 24
-    return gap(values(ours), logprobs_of(oracle, prompt[:1], ids(ours)))
 
 
 @pytest.mark.parametrize("name", CASES)

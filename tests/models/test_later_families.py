@@ -17,14 +17,13 @@ from rollout.models.config import read_spec
 from rollout.protocol.commands import AdapterChanges, Switch
 from rollout.protocol.messages import Logprobs
 from rollout.protocol.weight_commands import Files, LoadAdapter
-from tests.engine.execution.test_lora import adapted
-from tests.models.test_families import largest_gap
-from tests.models.test_transformers_backend import update
 from tests.support.device import OWN_KERNELS, cpu_only
 from tests.support.families import CONFIGS, tiny
 from tests.support.local import Local, ids, values
 from tests.support.models import gap, logprobs_of, random_ids, save_model
+from tests.support.parity import largest_gap, update
 from tests.support.server import Server, pairs
+from tests.support.training import adapted
 from trainer_bridge import RolloutClient, WeightSync
 
 ONE_OF_EACH = ["qwen3_5_moe_text", "deepseek_v3", "gpt_oss", "gemma3_text"]

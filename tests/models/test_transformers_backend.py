@@ -5,16 +5,14 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from rollout.errors import InvalidInput
-from rollout.protocol.commands import Switch
 from tests.support.device import cpu_only
 from tests.support.group import Trainer
 from tests.support.local import Local, ids, values
-from tests.support.models import gap, logprobs_of, make_model, random_ids, save_model, weights_of
+from tests.support.models import gap, logprobs_of, save_model, weights_of
+from tests.support.parity import PROMPTS, SHORT, batched_gap, make, update
 from tests.support.server import Server, pairs
 from trainer_bridge import RolloutClient, WeightSync
 
-PROMPTS = [random_ids(length, length) for length in (3, 30, 70)]
-SHORT = {"max_position_embeddings": 256, "pad_token_id": None}
 FAMILIES = {
     "gpt2": {"tie_word_embeddings": True, "scale_attn_by_inverse_layer_idx": True},
     "gemma2": {
@@ -29,30 +27,6 @@ FAMILIES = {
     "phi3": {"sliding_window": 20},
     "olmoe": {"num_experts": 4, "num_experts_per_tok": 2},
 }
-
-
-def make(family, seed, **changes):
-    model = make_model(family, seed, **SHORT | changes)
-    model.set_attn_implementation("eager")  # the others ignore Gemma's cap
-    return model
-
-
-def batched_gap(local, oracle):
-    keys = [local.submit(prompt, max_new_tokens=12, sampling_seed=1) for prompt in PROMPTS]
-    local.run()
-    outputs = [local.tokens[key] for key in keys]
-    return max(
-        gap(values(t), logprobs_of(oracle, p, ids(t)))
-        for p, t in zip(PROMPTS, outputs, strict=True)
-    )
-
-
-def update(local, weights):
-    local.staging.open(1)
-    for name, tensor in weights.items():
-        local.staging.put(1, name, tensor)
-    local.staging.check(is_partial=False)
-    local.core.switch(Switch(None, "abort"))
 
 
 @pytest.mark.parametrize("family", FAMILIES)

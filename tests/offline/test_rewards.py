@@ -7,7 +7,7 @@ import pytest
 
 import rollout
 from rollout.cli import main
-from tests.offline.test_run import files, lines_of, odd, run  # noqa: F401
+from tests.support.offline import lines_of, odd
 
 pytestmark = pytest.mark.usefixtures("files")
 ODD = f"{odd.__module__}:odd"

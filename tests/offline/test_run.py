@@ -6,37 +6,9 @@ import sys
 
 import pytest
 
-from rollout.cli import main
 from tests.support.models import gap, logprobs_of, tokenizer
+from tests.support.offline import lines_of
 from tests.support.server import background, pairs, wait_until
-
-ROWS = [
-    {"prompt": "plain", "topic": "a"},
-    {"prompt": [{"role": "user", "content": "chat"}]},
-    {"messages": [{"role": "user", "content": "chat"}]},
-    {"input_ids": [5, 6, 7], "nested": {"x": [1]}},
-]
-
-
-def odd(sample, row):
-    return sample.output_ids[0] % 2
-
-
-def lines_of(path):
-    return [json.loads(line) for line in path.read_bytes().splitlines()]
-
-
-@pytest.fixture
-def files(tmp_path):
-    (tmp_path / "in.jsonl").write_text("\n\n".join(map(json.dumps, ROWS)))
-    return ["--input", str(tmp_path / "in.jsonl"), "--output", str(tmp_path / "out.jsonl")]
-
-
-@pytest.fixture
-def run(server, files):
-    return lambda *flags: main(
-        ["run", "--server", server.url, *files, "--n", "4", "--max-new-tokens", "12", *flags]
-    )
 
 
 def test_lines_and_summary(run, server, a, tmp_path, capsys):

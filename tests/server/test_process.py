@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from tests.support.launch import rollout
 from tests.support.models import BOS, EOS, encode, scripted
 from tests.support.server import ENDLESS, Server, background, finish, has_ended, pairs, wait_until
 
@@ -22,11 +23,6 @@ AREAL_FLAGS = """
     --cuda-graph-bs 1 2 4 --skip-tokenizer-init --enable-memory-saver
 """
 HUGE = '{"intermediate_size": 2000000, "num_hidden_layers": 1000}'
-
-
-def rollout(*arguments):
-    command = [sys.executable, "-m", "rollout", *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True)
 
 
 def test_areals_flags_no_tokenizer_and_a_small_pool(a):

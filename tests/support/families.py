@@ -63,6 +63,16 @@ WITH_TOWERS = {
         LATER_TOWER,
     ),
 }
+EXPERT_FAMILIES = {
+    "qwen3_moe": {
+        "num_experts": 6,
+        "num_experts_per_tok": 3,
+        "moe_intermediate_size": 20,
+        "mlp_only_layers": [1],
+        "num_hidden_layers": 3,
+    },
+    "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 20},
+}
 
 
 def tiny(family, seed=1):

@@ -44,3 +44,8 @@ def start_grpo(folder, *flags, **options):
 
 def reward(lines):
     return statistics.fmean(line["reward"] for line in lines)
+
+
+def rollout(*arguments):
+    command = [sys.executable, "-m", "rollout", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True)

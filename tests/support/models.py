@@ -2,11 +2,12 @@
 
 import functools
 import itertools
-import random
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, PreTrainedTokenizerFast
+
+from checks.oracle import gap, logits_of, logprobs_of, random_ids  # noqa: F401
 
 BOS, EOS, END_TURN = 0, 1, 2
 VOCAB = 300  # past the tokenizer's end, as real vocabularies are
@@ -93,23 +94,3 @@ def scripted(model, script):
         embedding[token, slot] = 1
         weights["lm_head.weight"][following, slot] = 5
     return weights
-
-
-def random_ids(length, seed=0):
-    generator = random.Random(seed)
-    return [generator.randrange(3, 259) for _ in range(length)]
-
-
-@torch.no_grad()
-def logits_of(model, prompt, output):
-    """[output, vocabulary]: the logits that each output token was drawn from."""
-    return model(torch.tensor([prompt + output])).logits[0, len(prompt) - 1 : -1]
-
-
-def logprobs_of(model, prompt, output, temperature=1.0):
-    table = (logits_of(model, prompt, output) / temperature).log_softmax(-1)
-    return table[range(len(output)), output].tolist()
-
-
-def gap(ours, theirs):
-    return max((abs(a - b) for a, b in zip(ours, theirs, strict=True)), default=0.0)

@@ -1,5 +1,8 @@
 """Rows, a reward and a trainer's own view, for the tests of the trainer's side."""
 
+import copy
+
+import peft
 import torch
 
 from tests.support.models import gap, logprobs_of, random_ids
@@ -45,3 +48,11 @@ class FinishedGroups:
 
     def wait_for(self, count):
         wait_until(lambda: self.count >= count)
+
+
+def adapted(base, folder=None, **options):
+    config = peft.LoraConfig(**{"r": 4, "lora_alpha": 12, "target_modules": "all-linear"} | options)
+    nudge(model := peft.get_peft_model(copy.deepcopy(base), config))
+    if folder:
+        model.save_pretrained(folder)
+    return model.eval()

@@ -5,19 +5,11 @@ import pytest
 
 from tests.support.models import gap, logprobs_of, random_ids
 from tests.support.server import Server, pairs
-from tests.support.training import gap_to, nudge
+from tests.support.training import adapted, gap_to, nudge
 from trainer_bridge import RolloutClient, RolloutStream, WeightSync
 
 PROMPT = random_ids(40)
 FIXED = {"max_new_tokens": 8, "ignore_eos": True, "sampling_seed": 1}
-
-
-def adapted(base, folder=None, **options):
-    config = peft.LoraConfig(**{"r": 4, "lora_alpha": 12, "target_modules": "all-linear"} | options)
-    nudge(model := peft.get_peft_model(copy.deepcopy(base), config))
-    if folder:
-        model.save_pretrained(folder)
-    return model.eval()
 
 
 def load(server, name, folder, **options):

@@ -8,8 +8,8 @@ from rollout.engine.scheduling.kv.snapshots import Snapshots
 from rollout.engine.scheduling.scheduler import Scheduler
 from rollout.protocol.messages import Request
 from rollout.protocol.sampling import SamplingParams
-from tests.engine.scheduling.test_scheduler import FakeRunner
-from tests.models.test_experts import FAMILIES
+from tests.support.fake_runner import FakeRunner
+from tests.support.families import EXPERT_FAMILIES
 from tests.support.local import Local, ids, values
 from tests.support.models import gap, logprobs_of, make_model, random_ids, save_model
 
@@ -61,7 +61,7 @@ def test_a_group_starts_together_but_a_stream_of_one_prompt_starves_no_other():
 
 @pytest.mark.parametrize("family", ["qwen2", "qwen3_moe"])
 def test_a_group_computes_its_prompt_s_partial_page_once(family, tmp_path):
-    path = save_model(make_model(family, **FAMILIES.get(family, {})), tmp_path)
+    path = save_model(make_model(family, **EXPERT_FAMILIES.get(family, {})), tmp_path)
     prompt, local = random_ids(45), Local(path, speculative_algorithm="NONE")
     keys = [local.submit(prompt, sampling_seed=seed, max_new_tokens=5) for seed in range(4)]
     local.run()

@@ -1,11 +1,8 @@
 import pytest
 
 from tests.support.group import Trainer
-from tests.support.models import random_ids
 from tests.support.server import pairs
-
-PROMPT = random_ids(70)
-PROBE = {"max_new_tokens": 10, "ignore_eos": True, "sampling_seed": 7}
+from tests.support.updates import PROBE, PROMPT
 
 
 @pytest.fixture

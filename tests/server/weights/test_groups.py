@@ -8,11 +8,9 @@ import sys
 import pytest
 import torch
 
-from tests.server.weights.conftest import PROBE, PROMPT
-from tests.server.weights.test_refusals import HEAD, assert_refused
-from tests.server.weights.test_transactions import DISTRIBUTED
 from tests.support.group import Trainer, describe
 from tests.support.server import Server, finish, has_ended, wait_until
+from tests.support.updates import DISTRIBUTED, HEAD, PROBE, PROMPT, assert_refused
 
 DYING_TRAINER = """
 import os, sys, httpx, safetensors.torch, torch

@@ -5,9 +5,9 @@ import threading
 import pytest
 import torch
 
-from tests.server.weights.conftest import PROBE, PROMPT
 from tests.support.models import gap, logprobs_of
 from tests.support.server import background, finish, pairs, wait_until
+from tests.support.updates import PROBE, PROMPT
 
 SOURCES = ["disk", "tensor", "distributed"]
 

@@ -4,11 +4,11 @@ import pytest
 import torch
 
 from rollout.errors import Conflict
-from tests.server.weights.conftest import PROBE, PROMPT
 from tests.support.device import cpu_only
 from tests.support.local import Local
 from tests.support.models import make_model, random_ids
 from tests.support.server import Server, pairs
+from tests.support.updates import PROBE, PROMPT
 
 
 def test_each_gate_holds_requests_and_waking_keeps_the_newest_weights(server, server_b, push_b):

@@ -9,11 +9,11 @@ import pytest
 import torch
 
 from rollout.checkpoint.checksum import format_checksum, tensor_digest
-from tests.server.weights.conftest import PROBE, PROMPT
 from tests.support.device import gpu_only
 from tests.support.group import Trainer
 from tests.support.models import gap, logprobs_of, weights_of
 from tests.support.server import Server, pairs
+from tests.support.updates import PROBE, PROMPT
 from trainer_bridge import RolloutClient, WeightSync
 
 pytestmark = gpu_only

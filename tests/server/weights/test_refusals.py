@@ -11,8 +11,7 @@ import torch
 
 from tests.support.models import make_model, save_model, weights_of
 from tests.support.server import Server
-
-HEAD, EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
+from tests.support.updates import EMBEDDING, HEAD, assert_refused
 
 DAMAGE = {
     "shape": lambda w: w | {HEAD: w[HEAD][:-1]},
@@ -23,11 +22,6 @@ DAMAGE = {
     "not a float": lambda w: w | {HEAD: w[HEAD].int()},
     "gather": lambda w: w | {EMBEDDING: torch.empty(0)},
 }
-
-
-def assert_refused(response, cause, status=400):
-    assert response.status_code == status, response.text
-    assert response.json()["success"] is False and cause in response.json()["message"]
 
 
 @pytest.mark.parametrize("cause", DAMAGE)

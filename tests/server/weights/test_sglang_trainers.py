@@ -5,10 +5,10 @@ import copy
 import peft
 import pytest
 
-from tests.engine.execution.test_lora import adapted
-from tests.server.weights.conftest import PROMPT
 from tests.support.models import gap, logprobs_of
 from tests.support.server import finish, pairs
+from tests.support.training import adapted
+from tests.support.updates import PROMPT
 
 BUCKET = "/update_weights_from_distributed"
 ADAPTER = "/load_lora_adapter_from_distributed"

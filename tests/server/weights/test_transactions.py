@@ -7,12 +7,9 @@ import safetensors.torch
 import torch
 
 from rollout.checkpoint.checksum import format_checksum, tensor_digest
-from tests.server.weights.conftest import PROBE, PROMPT
-from tests.server.weights.test_refusals import HEAD, assert_refused
 from tests.support.group import Trainer
 from tests.support.server import Server, background, wait_until
-
-DISTRIBUTED, TENSOR = "/update_weights_from_distributed", "/update_weights_from_tensor"
+from tests.support.updates import DISTRIBUTED, HEAD, PROBE, PROMPT, TENSOR, assert_refused
 
 
 def halves(weights):

@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from tests.server.weights.conftest import PROBE, PROMPT
 from tests.support.families import tiny
 from tests.support.models import gap, logprobs_of, make_model, save_model, weights_of
 from tests.support.server import Server, pairs
+from tests.support.updates import PROBE, PROMPT
 
 TENSOR, DISTRIBUTED = "/update_weights_from_tensor", "/update_weights_from_distributed"
 

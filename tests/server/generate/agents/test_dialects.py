@@ -4,12 +4,16 @@ import anthropic
 import openai
 import pytest
 
-from tests.server.generate.agents.test_openai import ASK, CITY, TOOLS, chat
-from tests.server.generate.agents.test_reasoning import api, server  # noqa: F401
+from tests.support.chats import ASK, CITY, TOOLS, chat
 from tests.support.models import TOOL_TEMPLATE
 from tests.support.server import Server
 
 GREEDY = {"model": "any", "extra_body": {"temperature": 0}}
+
+
+@pytest.fixture(scope="module")
+def server(reasoning_server):
+    return reasoning_server
 
 
 def anthropic_on(running, key="none"):
@@ -30,7 +34,7 @@ def both_responses(client, **options):
     yield events[-1].response
 
 
-def test_reasoning_and_counts(api, server):  # noqa: F811
+def test_reasoning_and_counts(api, server):
     expected = chat(api, temperature=0, max_tokens=20)
     thought, usage = expected.choices[0].message.reasoning_content, expected.usage
     for reply in both_messages(server, max_tokens=20):

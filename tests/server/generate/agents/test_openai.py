@@ -5,31 +5,9 @@ import json
 import openai
 import pytest
 
-from tests.support.models import END_TURN, encode, gap, logprobs_of, tokenizer
+from tests.support.chats import ASK, CITY, TOOLS, chat, saying
+from tests.support.models import encode, gap, logprobs_of, tokenizer
 from tests.support.server import pairs
-
-ASK = [{"role": "user", "content": "weather?"}]
-CITY = {
-    "type": "object",
-    "properties": {"city": {"enum": ["Oslo", "東京"]}},
-    "required": ["city"],
-    "additionalProperties": False,
-}
-TOOLS = [
-    {"type": "function", "function": {"name": name, "parameters": CITY}}
-    for name in ("weather", "time")
-]
-
-
-def chat(api, extra=None, **options):
-    return api.chat.completions.create(model="any", **{"messages": ASK} | options, extra_body=extra)
-
-
-def saying(text):
-    return {
-        "custom_logit_processor": "recite",
-        "custom_params": {"script": [*encode(text), END_TURN]},
-    }
 
 
 def test_completions_are_generate_in_other_words(api, server):

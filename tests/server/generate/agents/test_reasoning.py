@@ -13,34 +13,18 @@ from rollout.dialects.chat.reading import ChatStyle, ReplyReader
 from rollout.engine.scheduling.grammars import Grammars
 from rollout.errors import InvalidInput
 from rollout.protocol.messages import Grammar
-from tests.server.generate.agents.test_openai import ASK, CITY, TOOLS, chat, saying
-from tests.support.models import END_TURN, EOS, TOOL_TEMPLATE, VOCAB, encode, save_model, tokenizer
+from tests.support.chats import ASK, CITY, TOOLS, chat, saying
+from tests.support.models import END_TURN, EOS, VOCAB, encode, save_model, tokenizer
 from tests.support.server import Server, pairs
 
-CHECKS_IDS = (
-    "{% for m in messages %}{% for c in m.tool_calls or [] %}"
-    "{% if c.id | length != 9 or not c.id.isalnum() %}{{ raise_exception('a bad id') }}{% endif %}"
-    "{% endfor %}{% endfor %}"
-)
 OPENED = encode("Well? <think>\n")
 OSLO = '{"city": "Oslo"}'
 CALL = '<tool_call>{"name": "f"}</tool_call>'
 
 
 @pytest.fixture(scope="module")
-def server(a, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("reasoner")
-    tokenizer().save_pretrained(folder)
-    (folder / "chat_template.jinja").write_text(CHECKS_IDS + TOOL_TEMPLATE + "<think>{{ '\\n' }}")
-    flags = ["--tool-call-parser", "mistral", "--reasoning-parser", "qwen3"]
-    flags += ["--logit-processors", "recite=tests.server.generate.agents.processors:recite"]
-    with Server(a.path, "--tokenizer-path", folder, *flags) as running:
-        yield running
-
-
-@pytest.fixture
-def api(server):
-    return openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0)
+def server(reasoning_server):
+    return reasoning_server
 
 
 def whole_and_streamed(api, extra, **options):

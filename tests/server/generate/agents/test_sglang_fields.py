@@ -17,7 +17,7 @@ from rollout import Settings, cli
 from rollout.dialects.common import UNSUPPORTED
 from rollout.frontend.model import resolve_model
 from rollout.protocol.generation import Chat
-from tests.models.test_experts import FAMILIES
+from tests.support.families import EXPERT_FAMILIES
 from tests.support.models import encode, make_model, random_ids, save_model, tokenizer
 from tests.support.server import Server, finish, pairs
 
@@ -43,7 +43,7 @@ def prompt_of(server, **body):
 @pytest.fixture(scope="module")
 def experts(tmp_path_factory):
     folder = tmp_path_factory.mktemp("experts")
-    model = make_model("qwen3_moe", **FAMILIES["qwen3_moe"])
+    model = make_model("qwen3_moe", **EXPERT_FAMILIES["qwen3_moe"])
     model.generation_config.update(do_sample=True, top_k=1, temperature=0.5)
     (folder / "mine.jinja").write_text(TEMPLATE + "\r\n", "utf-8-sig")
     flags = ["--chat-template", folder / "mine.jinja", "--sampling-defaults", "model"]
@@ -220,5 +220,5 @@ def test_lists_are_tokenised_and_detokenised(server):
 
 
 def test_sglang_s_short_flags():
-    given = vars(cli._parser().parse_args(["serve", "--model", "m", "--tp", "2", "--dp", "3"]))
+    given = vars(cli.build_parser().parse_args(["serve", "--model", "m", "--tp", "2", "--dp", "3"]))
     assert given.items() >= {"model_path": "m", "tp_size": "2", "dp_size": "3"}.items()

@@ -1,0 +1,26 @@
+"""Messages and tools for the tests of chat, and a way to dictate the model's reply."""
+
+from tests.support.models import END_TURN, encode
+
+ASK = [{"role": "user", "content": "weather?"}]
+CITY = {
+    "type": "object",
+    "properties": {"city": {"enum": ["Oslo", "東京"]}},
+    "required": ["city"],
+    "additionalProperties": False,
+}
+TOOLS = [
+    {"type": "function", "function": {"name": name, "parameters": CITY}}
+    for name in ("weather", "time")
+]
+
+
+def chat(api, extra=None, **options):
+    return api.chat.completions.create(model="any", **{"messages": ASK} | options, extra_body=extra)
+
+
+def saying(text):
+    return {
+        "custom_logit_processor": "recite",
+        "custom_params": {"script": [*encode(text), END_TURN]},
+    }

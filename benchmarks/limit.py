@@ -78,10 +78,10 @@ class Limit:
         parts = mapped_zeros((workers, floats), torch.float32).fill_(1).numpy()
         self.bandwidth = parts.nbytes / _best_seconds(_read, parts, out)
 
-    def _step(self, tokens, products, numbers):
+    def _step(self, tokens, gemms, numbers):
         weights = self._dense + self._experts * (1 - (1 - self._chance) ** tokens) + self._head
         read = 2 * (weights + numbers) / self.bandwidth
-        return max(2 * products / self.flops, read)
+        return max(2 * gemms / self.flops, read)
 
     def seconds(self, requests):
         prefixes = _prefix_lengths(r.prompt for r in requests)
@@ -93,9 +93,9 @@ class Limit:
             if len(running) != before:
                 shared = len(_prefix_lengths(running))
             keys = sum(map(len, running)) + len(running) * made
-            products = len(running) * (self._body + self._head) + keys * self._pair
+            gemms = len(running) * (self._body + self._head) + keys * self._pair
             numbers = (shared + len(running) * made) * self._kv + len(running) * 2 * self._state
-            seconds += self._step(len(running), products, numbers)
+            seconds += self._step(len(running), gemms, numbers)
         return seconds
 
 

@@ -20,7 +20,7 @@ from rollout.frontend.model import resolve_model
 from rollout.protocol.messages import Placement, Request
 
 PARTS = {
-    "products": ["linear"],
+    "GEMMs": ["linear"],
     "attention": ["attend"],
     "rotary": ["rotate_and_cache"],
     "norm, SiLU": ["add_norm", "activate"],

@@ -23,7 +23,7 @@ from checks.shapes import (
     QWEN3_5_4B,
     QWEN3_30B_A3B,
     TOY,
-    product_shapes,
+    gemm_shapes,
 )
 from rollout.runtime.system import collect_rarely
 
@@ -51,17 +51,17 @@ TOY_WORKLOAD = Workload((1, 2), 4, 2, 16, 20, 2, 24, 256, 1, 64)
 def kernel_checks(device, is_toy):
     if is_toy:
         yield from gpu_kernels.check_rowwise(device, torch.float16)
-        yield from gpu_kernels.check_products(device, torch.float16, [("gated", 32, 20)], (3, 9))
+        yield from gpu_kernels.check_gemms(device, torch.float16, [("gated", 32, 20)], (3, 9))
         yield from gpu_kernels.check_experts(device, torch.float16, 32, 4, 16, (3, 9))
         yield from gpu_kernels.check_attention(device, torch.float16, 16, 70)
         yield from gpu_kernels.check_sampling(device, 64)
         return
     batches = (1, 24, 64, 100, 256, 500, 1500)
-    shapes = dict.fromkeys(s for config in MEASURED.values() for s in product_shapes(config))
+    shapes = dict.fromkeys(s for config in MEASURED.values() for s in gemm_shapes(config))
     unaligned = [(kind, 1000, 3000) for kind in ("linear", "gated", "logits")]
     yield from gpu_kernels.check_rowwise(device, torch.bfloat16)
-    yield from gpu_kernels.check_products(device, torch.bfloat16, shapes, batches)
-    yield from gpu_kernels.check_products(device, torch.float16, unaligned, batches)
+    yield from gpu_kernels.check_gemms(device, torch.bfloat16, shapes, batches)
+    yield from gpu_kernels.check_gemms(device, torch.float16, unaligned, batches)
     yield from gpu_kernels.check_experts(device, torch.bfloat16, 1024, 32, 256, (*batches, 4096))
     for dtype, size in [(torch.float16, 128), *((torch.bfloat16, n) for n in (64, 96, 128, 256))]:
         yield from gpu_kernels.check_attention(device, dtype, size, 9000)

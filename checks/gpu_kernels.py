@@ -24,7 +24,7 @@ def check_rowwise(device, dtype):
     yield _compared("LoRA", dtype, cases.run_lora(fast, case), cases.run_lora(plain, case))
 
 
-def check_products(device, dtype, shapes, batches):
+def check_gemms(device, dtype, shapes, batches):
     """Each of the `batches`, the largest last, gets another tiling."""
     exact, plain = (
         choose_kernels("triton", device, dtype, True),

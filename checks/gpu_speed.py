@@ -54,12 +54,12 @@ def seconds_of(work, device, repeats=1):
 
 
 def measure_limits(device, side):
-    """Bytes per second of a copy, and operations per second of a square product."""
+    """Bytes per second of a copy, and operations per second of a square GEMM."""
     square = torch.randn(side, side, device=device).bfloat16()
     source, target = torch.zeros(2, 8 * side * side, dtype=torch.bfloat16, device=device)
     works = (lambda: target.copy_(source), lambda: square @ square)
-    copy, product = (min(seconds_of(work, device, 5) for _ in range(3)) for work in works)
-    return Limits(2 * source.nbytes / copy, 2 * side**3 / product)
+    copy, gemm = (min(seconds_of(work, device, 5) for _ in range(3)) for work in works)
+    return Limits(2 * source.nbytes / copy, 2 * side**3 / gemm)
 
 
 def random_model(config, device):
@@ -139,7 +139,7 @@ def decode(driver, limits, steps, batch, length, shared=0, adapter=None, runs=3)
     """After prompts of `length` tokens, of which the samples of a group have `shared` in common.
 
     The limit is the longer of one read of the KV and of the weights that a step uses, and of the
-    products with those weights. Shared KV counts once, and a recurrent state is read and written.
+    GEMMs with those weights. Shared KV counts once, and a recurrent state is read and written.
     """
     model = driver.model
     prompts = random_prompts([length] * batch, model.spec.vocab_size)
@@ -162,7 +162,7 @@ def decode(driver, limits, steps, batch, length, shared=0, adapter=None, runs=3)
 
 
 def prefill(driver, limits, batch, length, runs=3):
-    """The limit is that of the products with the layers' weights, and of causal attention."""
+    """The limit is that of the GEMMs with the layers' weights, and of causal attention."""
     model, spec, times = driver.model, driver.model.spec, []
     prompts = random_prompts([length] * batch, spec.vocab_size)
     for _ in range(runs + 1):  # the first may compile

@@ -3,7 +3,7 @@
 python -m checks.gpu_tune [--log FILE]
 
 Each candidate runs in a graph, beside the norm that follows or precedes it in a model, on weights
-that are not in the cache. A new table may split products elsewhere, and so change sampled bits.
+that are not in the cache. A new table may split GEMMs elsewhere, and so change sampled bits.
 """
 
 import argparse
@@ -21,7 +21,7 @@ import triton
 from msgspec.structs import replace
 
 from checks.compiling import compile_all, registers_and_spills, specialisation_of
-from checks.shapes import MEASURED, product_shapes
+from checks.shapes import MEASURED, gemm_shapes
 from rollout.engine.execution.batch import BatchBuilder
 from rollout.engine.scheduling.plan import Chunk
 from rollout.kernels.interface import ExpertWeights, LayerCache, Matrix, Routing
@@ -33,7 +33,7 @@ from rollout.kernels.triton.attention.softmax import Problem
 from rollout.kernels.triton.launch import ceil_div, current_chip, recording
 from rollout.kernels.triton.matmul import matmul
 from rollout.kernels.triton.norm import add_norm
-from rollout.kernels.triton.tiles import AttentionTiling, Product, ProductTiling, TilingsUpTo
+from rollout.kernels.triton.tiles import AttentionTiling, Gemm, GemmTiling, TilingsUpTo
 from rollout.models.config import read_spec
 from rollout.protocol.constants import PAGE_SIZE
 from rollout.runtime import cuda
@@ -53,7 +53,7 @@ class Trial:
     label: dict
     work: Callable[[int], object]  # its argument picks a copy of the weights or the KV
     copies: int
-    tiling: ProductTiling | AttentionTiling | None = None  # None is cuBLAS
+    tiling: GemmTiling | AttentionTiling | None = None  # None is cuBLAS
     microseconds: float = math.inf
 
 
@@ -113,17 +113,17 @@ def fastest(trials):
     return min(trials, key=lambda trial: trial.microseconds)
 
 
-def product_tilings(tokens, rows):
+def gemm_tilings(tokens, rows):
     """Those whose pipeline is deep enough to hide memory, and small enough to fit."""
     for sides in itertools.product(tokens, rows, (64, 128, 256)):
         outputs, stage_bytes = sides[0] * sides[1], 2 * (sides[0] + sides[1]) * sides[2]
         if outputs <= 128 * 256 and 10e3 < stage_bytes < 50e3:
             warps = 8 if outputs >= 128 * 128 else 2 if outputs == 16 * 16 else 4
             stages = (3, 4) if stage_bytes > 30e3 else (4, 6)
-            yield from (ProductTiling(*sides, warps, count, ahead=256) for count in stages)
+            yield from (GemmTiling(*sides, warps, count, ahead=256) for count in stages)
 
 
-def product_trial(bench, kind, rows, columns, tokens, splits, tiling):
+def gemm_trial(bench, kind, rows, columns, tokens, splits, tiling):
     x, copies = bench.noise(tokens, columns), bench.copies(rows * columns)
     width = columns if kind == "gated" else rows
     residual = x.new_zeros(tokens, width) if kind != "logits" else None
@@ -146,7 +146,7 @@ def product_trial(bench, kind, rows, columns, tokens, splits, tiling):
     return Trial(label, work, min(copies, 2) if tokens > 512 else copies, tiling)
 
 
-def product_candidates(kind, rows, columns, tokens):
+def gemm_candidates(kind, rows, columns, tokens):
     """(splits, tiling) pairs that give a GPU neither far too few programs nor needless terms."""
     widest = max(min(tokens, 256), 16)
     sides = [side for side in (widest // 4, widest // 2, widest) if side >= min(widest, 32)]
@@ -156,7 +156,7 @@ def product_candidates(kind, rows, columns, tokens):
     most_splits = 8 if kind == "linear" else 1
     for splits in (count for count in (1, 2, 4, 8) if count <= min(most_splits, columns // 256)):
         found = []
-        for tiling in product_tilings(sides, heights):
+        for tiling in gemm_tilings(sides, heights):
             programs = ceil_div(tokens, tiling.tokens) * ceil_div(rows, tiling.rows)
             if splits == 1 or (tokens <= 512 and programs * splits <= 400):
                 found.append((programs * splits, tiling))
@@ -166,13 +166,13 @@ def product_candidates(kind, rows, columns, tokens):
         yield from ((splits, tiling) for programs, tiling in found if programs >= enough)
 
 
-def tune_product(bench, kind, rows, columns):
-    trial = functools.partial(product_trial, bench, kind, rows, columns)
+def tune_gemm(bench, kind, rows, columns):
+    trial = functools.partial(gemm_trial, bench, kind, rows, columns)
     batches = [tokens for tokens in BATCHES if kind != "logits" or tokens <= 256]
     best = {}  # by splits, then by batch
     for tokens in batches:
         trials = bench.run(
-            [trial(tokens, *c) for c in product_candidates(kind, rows, columns, tokens)]
+            [trial(tokens, *c) for c in gemm_candidates(kind, rows, columns, tokens)]
         )
         for splits, own in itertools.groupby(trials, lambda each: each.label["splits"]):
             best.setdefault(splits, {})[tokens] = fastest(own)
@@ -187,7 +187,7 @@ def tune_product(bench, kind, rows, columns):
         entries.append(
             TilingsUpTo(BATCHES[tokens], winner.tiling, fastest([winner, *rivals]) is not winner)
         )
-    return Product(kind, rows, columns, splits, entries)
+    return Gemm(kind, rows, columns, splits, entries)
 
 
 def experts_trial(bench, spec, tokens, tiling):
@@ -208,10 +208,10 @@ def tune_experts(bench, spec):
     for tokens, most in EXPERT_BATCHES.items():
         load = tokens * fraction
         sides = [n for n in (16, 32, 64, 128, 256) if min(load, 128) <= n <= max(2 * load, 16)]
-        tilings = product_tilings(sides, (32, 64, 128, 256))
+        tilings = gemm_tilings(sides, (32, 64, 128, 256))
         trials = [experts_trial(bench, spec, tokens, replace(t, ahead=0)) for t in tilings]
         entries.append(TilingsUpTo(most * fraction, fastest(bench.run(trials)).tiling))
-    return Product("experts", 2 * spec.experts.intermediate_size, spec.hidden_size, 1, entries)
+    return Gemm("experts", 2 * spec.experts.intermediate_size, spec.hidden_size, 1, entries)
 
 
 def attention_trials(bench, spec, sequences, context, shared, new, attend, tilings):
@@ -283,18 +283,18 @@ def tune_attention(bench, specs):
 
 def tune(bench, tuned_on):
     specs = [read_spec(config, {}, {}) for config in MEASURED.values()]
-    products = []
-    for shape in dict.fromkeys(s for config in MEASURED.values() for s in product_shapes(config)):
-        products.append(tune_product(bench, *shape))
-        print(*shape, "in", products[-1].splits, "splits", flush=True)
-    products += [tune_experts(bench, spec) for spec in specs if spec.experts]
-    return tiles.Table(tuned_on, tune_attention(bench, specs), products)
+    gemms = []
+    for shape in dict.fromkeys(s for config in MEASURED.values() for s in gemm_shapes(config)):
+        gemms.append(tune_gemm(bench, *shape))
+        print(*shape, "in", gemms[-1].splits, "splits", flush=True)
+    gemms += [tune_experts(bench, spec) for spec in specs if spec.experts]
+    return tiles.Table(tuned_on, tune_attention(bench, specs), gemms)
 
 
 def as_text(table):
     """JSON with a line for each tiling."""
     text = msgspec.json.encode(table).decode()
-    for marker, indent in (('"attention"', 1), ('"products"', 1), ('{"kind"', 2)):
+    for marker, indent in (('"attention"', 1), ('"gemms"', 1), ('{"kind"', 2)):
         text = text.replace(marker, "\n" + " " * indent + marker)
     return text.replace('"entries":[', '"entries":[\n   ').replace("e],[", "e],\n   [") + "\n"
 

@@ -34,13 +34,13 @@ def attention_case(heads, kv_heads, size, spans):
     """Sequences on shuffled pages. Each span is the (start, end) of a sequence's new tokens."""
     needed = [-(-end // PAGE_SIZE) for _, end in spans]
     order = torch.randperm(sum(needed)).split(needed)
-    turns = torch.rand(max(end for _, end in spans), size // 2) * 6
+    angles = torch.rand(max(end for _, end in spans), size // 2) * 6
     return SimpleNamespace(
         spans=spans,
         kv_heads=kv_heads,
         pages=[pages.tolist() for pages in order],
         qkv=[torch.randn(end, heads + 2 * kv_heads, size) for _, end in spans],
-        angles=torch.cat([turns.cos(), turns.sin()], 1),
+        rope_table=torch.cat([angles.cos(), angles.sin()], 1),
         norms=(1 + torch.rand(2, size)) if kv_heads % 2 else None,
     )
 
@@ -48,7 +48,7 @@ def attention_case(heads, kv_heads, size, spans):
 def run_attention(kernels, case, window, writer=None, softcap=0.0):
     """Cache what comes before each span, and attend for the span. `writer` may do the caching."""
     device, dtype, total = kernels.device, kernels.activation_dtype, sum(map(len, case.pages))
-    cache = kernels.new_cache(total + 1, case.kv_heads, case.angles.shape[1])
+    cache = kernels.new_cache(total + 1, case.kv_heads, case.rope_table.shape[1])
     cache.keys.fill_(torch.nan)  # slots that were never written must not leak in
     cache.values.fill_(torch.nan)
     norm = None if case.norms is None else HeadNorm(*case.norms.to(device, dtype), 1e-6)
@@ -61,7 +61,7 @@ def run_attention(kernels, case, window, writer=None, softcap=0.0):
         batch = BatchBuilder(device, total).build(plan)
         qkv = torch.cat([qkv[start:end] for (start, end), _, qkv in parts]).to(device, dtype)
         queries = (writer or kernels).rotate_and_cache(
-            qkv, case.angles.to(device), norm, cache, batch
+            qkv, case.rope_table.to(device), norm, cache, batch
         )
     return kernels.attend(queries, cache, batch, window, softcap).float()
 

@@ -1,7 +1,7 @@
 """Compile every Triton specialisation for GPUs that need not be present, and show its resources.
 
 The engine runs steps on meta tensors, and each launch that it makes is compiled as it was made.
-Exits with 1 on a spill, on too much shared memory, or on a product without matrix instructions.
+Exits with 1 on a spill, on too much shared memory, or on a GEMM without matrix instructions.
 """
 
 import argparse

@@ -79,8 +79,8 @@ TOY = QWEN3_06B | {
 }
 
 
-def product_shapes(config):
-    """(kind, rows, columns) of a model's products, apart from those of its experts."""
+def gemm_shapes(config):
+    """(kind, rows, columns) of a model's GEMMs, apart from those of its experts."""
     spec = read_spec(config, {}, {})
     hidden, mixer = spec.hidden_size, spec.layers[0].mixer
     inner = spec.layers[0].feed_forward.intermediate_size

@@ -27,7 +27,7 @@ from rollout.protocol.settings import SERVER_ONLY, Settings
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        """Without the usage, whose hundred flags would bury the message."""
+        """Report an error without the usage, whose hundred flags would bury the message."""
         self.exit(2, f"{self.prog}: {printable(message)} (see --help)\n")
 
 

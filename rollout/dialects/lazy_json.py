@@ -85,7 +85,7 @@ def _fragments(value: Any) -> Iterator[bytes | bytearray]:
 
 
 def pieces(value: Any) -> Iterator[bytes]:
-    """None of them ends inside a character."""
+    """Yield the JSON in pieces, none of which ends inside a character."""
     piece = bytearray()
     for fragment in _fragments(value):
         piece += fragment

@@ -188,7 +188,7 @@ class Frontend:
         return expanded
 
     async def expand(self, prompt: str | list[int] | Chat, images: list[str]) -> ExpandedPrompt:
-        """One prompt's ids, with all the tokens of its images."""
+        """Return one prompt's ids, with all the tokens of its images."""
         call = GenerateCall([PromptCall(prompt, SamplingParams(), images=images)])
         return (await self._encode(call, []))[0]
 

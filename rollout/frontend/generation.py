@@ -24,7 +24,7 @@ class _Shown:
 
 
 class Generation:
-    """Its caller must await `finished`, or else call `abandon`."""
+    """A call's running samples. The caller must await `finished`, or else call `abandon`."""
 
     def __init__(
         self,

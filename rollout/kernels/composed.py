@@ -11,7 +11,7 @@ from torch import Tensor
 from rollout.kernels.interface import Filters, LoraBatch, Matrix, Sampled
 
 
-class Parts(Protocol):
+class Primitives(Protocol):
     def linear(self, x: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor: ...
 
     def grouped_linear(self, x: Tensor, matrix: Matrix, starts: Tensor, rows: int) -> Tensor:
@@ -25,18 +25,18 @@ class Parts(Protocol):
         """The tokens and the thresholds of `Sampled`."""
 
 
-def gated_linear(self: Parts, x: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
+def gated_linear(self: Primitives, x: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
     return self.activate(self.linear(x, matrix, bias))
 
 
-def linear_by_head(self: Parts, x: Tensor, matrix: Matrix, rows: int) -> Tensor:
+def linear_by_head(self: Primitives, x: Tensor, matrix: Matrix, rows: int) -> Tensor:
     tokens, heads, _ = x.shape
     starts = torch.arange(heads + 1, device=x.device) * tokens
     out = self.grouped_linear(x.transpose(0, 1).flatten(0, 1).contiguous(), matrix, starts, rows)
     return out.view(heads, tokens, rows).transpose(0, 1).contiguous()
 
 
-def add_lora(self: Parts, out: Tensor, x: Tensor, lora: LoraBatch, projection: int) -> None:
+def add_lora(self: Primitives, out: Tensor, x: Tensor, lora: LoraBatch, projection: int) -> None:
     for handle in set(lora.handles.tolist()) - {0}:
         if pair := lora.loaded[handle].pairs[projection]:
             rows = (lora.handles == handle).nonzero()[:, 0]
@@ -44,7 +44,7 @@ def add_lora(self: Parts, out: Tensor, x: Tensor, lora: LoraBatch, projection: i
             out.index_add_(0, rows, self.linear(self.linear(x.index_select(0, rows), down), up))
 
 
-def sample(self: Parts, logits: Tensor, temperatures: Tensor, filters: Filters) -> Sampled:
+def sample(self: Primitives, logits: Tensor, temperatures: Tensor, filters: Filters) -> Sampled:
     logprobs = self.log_softmax(logits, temperatures)
     tokens, thresholds = self.draw(logprobs, filters)
     return Sampled(tokens, logprobs.gather(1, tokens[:, None])[:, 0], thresholds)

@@ -1,6 +1,6 @@
 """What the model and the sampler ask of a device. Each implementation owns its memory layouts.
 
-A product that is asked for `as_terms` may come back as [terms, tokens, rows], whose sum is the
+A GEMM that is asked for `as_terms` may come back as [terms, tokens, rows], whose sum is the
 result. `add_norm` and `rotate_and_cache` take either form, which saves a GPU the launch that would
 add the terms up. The bits are the same.
 """
@@ -67,7 +67,7 @@ class ForwardBatch:
     slots: Tensor  # [tokens], its sequence's row in `page_table`
     kv_indices: Tensor  # [tokens], page * PAGE_SIZE + offset, where its key and value go
     starts: Tensor  # [sequences + 1], where each sequence's tokens begin
-    angle_rows: Tensor | None = None  # [tokens], in place of `positions` for the rotary table
+    angle_rows: Tensor | None = None  # [tokens], in place of `positions` for the RoPE table
     runs: StateRuns | None = None
     # Windowed layers may have a pool of their own: its page for each of the main pool's pages,
     # and its `kv_indices`.
@@ -151,7 +151,7 @@ class ExpertWeights:
 class RouterWeights:
     spec: ExpertsSpec
     matrix: Matrix
-    bias: Tensor | None = None  # of the product
+    bias: Tensor | None = None  # of the GEMM
     corrections: Tensor | None = None  # float32, for sigmoid routing: added only for the choice
 
 
@@ -208,7 +208,7 @@ class DenseLayer:
     output: Projection
     gate_up: Projection
     down: Projection
-    angles: Tensor
+    rope_table: Tensor
     window: int
     is_windowed: bool
     eps: float
@@ -235,9 +235,9 @@ class Kernels(Protocol):
 
     def new_cache(self, pages: int, kv_heads: int, head_size: int) -> LayerCache: ...
 
-    def new_latent_cache(self, pages: int, rank: int, turned: int) -> LayerCache: ...
+    def new_latent_cache(self, pages: int, rank: int, rope_dim: int) -> LayerCache: ...
 
-    def latent_bytes(self, rank: int, turned: int) -> int:
+    def latent_bytes(self, rank: int, rope_dim: int) -> int:
         """What a token takes in such a cache."""
 
     def new_states(self, rows: int, rule: DeltaRule) -> StateCache: ...
@@ -273,15 +273,16 @@ class Kernels(Protocol):
     def rotate_and_cache(
         self,
         qkv: Tensor,
-        angles: Tensor,
+        rope_table: Tensor,
         norm: HeadNorm | None,
         cache: LayerCache,
         batch: ForwardBatch,
     ) -> Tensor:
         """Normalise and rotate queries and keys, store keys and values, and return the queries.
 
-        qkv: [tokens, heads + 2 * kv_heads, head_size]. angles: [context, turned], a position's
-        cosines and then its sines, for a head's first features. Returns [tokens, heads, head_size].
+        qkv: [tokens, heads + 2 * kv_heads, head_size]. rope_table: [context, rope_dim], a
+        position's cosines and then its sines, for a head's first `rope_dim` features.
+        Returns [tokens, heads, head_size].
         """
 
     def attend(
@@ -309,8 +310,8 @@ class Kernels(Protocol):
     ) -> Tensor:
         """Store the latents, which are every head's keys, and attend: [tokens, heads, rank].
 
-        queries: [tokens, heads, rank + turned]. latents: [tokens, rank], which are also the
-        values, and [tokens, turned].
+        queries: [tokens, heads, rank + rope_dim]. latents: [tokens, rank], which are also the
+        values, and [tokens, rope_dim].
         """
 
     def gated_delta(self, x: Tensor, rule: DeltaRule, cache: StateCache, runs: StateRuns) -> Tensor:
@@ -324,7 +325,7 @@ class Kernels(Protocol):
         """[tokens, 2 * width] to [tokens, width]: the first half gates the second."""
 
     def fuse(self, layers: Sequence[DenseLayer]) -> FusedLayers | None:
-        """A faster way to run these layers, if there is one. It gives the same bits."""
+        """Return a faster way to run these layers with the same bits, if there is one."""
 
     def log_softmax(self, logits: Tensor, temperatures: Tensor) -> Tensor:
         """Float32 log-probabilities of [rows, vocabulary] logits, which it may overwrite."""

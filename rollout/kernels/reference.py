@@ -32,11 +32,11 @@ def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight
 
 
-def _rotate(x: Tensor, angles: Tensor) -> Tensor:
-    cos, sin = angles[:, None].chunk(2, -1)
-    low, high = x[..., : angles.shape[1]].chunk(2, -1)
+def _rotate(x: Tensor, rope_table: Tensor) -> Tensor:
+    cos, sin = rope_table[:, None].chunk(2, -1)
+    low, high = x[..., : rope_table.shape[1]].chunk(2, -1)
     return torch.cat(
-        [low * cos - high * sin, high * cos + low * sin, x[..., angles.shape[1] :]], -1
+        [low * cos - high * sin, high * cos + low * sin, x[..., rope_table.shape[1] :]], -1
     )
 
 
@@ -74,12 +74,12 @@ class ReferenceKernels:
         keys = torch.empty(pages * PAGE_SIZE, kv_heads, head_size, device=self.device)
         return LayerCache(keys, torch.empty_like(keys))
 
-    def new_latent_cache(self, pages: int, rank: int, turned: int) -> LayerCache:
-        keys = torch.empty(pages * PAGE_SIZE, 1, rank + turned, device=self.device)
+    def new_latent_cache(self, pages: int, rank: int, rope_dim: int) -> LayerCache:
+        keys = torch.empty(pages * PAGE_SIZE, 1, rank + rope_dim, device=self.device)
         return LayerCache(keys, keys[..., :rank].clone())
 
-    def latent_bytes(self, rank: int, turned: int) -> int:
-        return 4 * (2 * rank + turned)
+    def latent_bytes(self, rank: int, rope_dim: int) -> int:
+        return 4 * (2 * rank + rope_dim)
 
     def new_states(self, rows: int, rule: DeltaRule) -> StateCache:
         shapes = rule.taps[1:].shape, (rule.value_heads, rule.key_size, rule.value_size)
@@ -137,7 +137,7 @@ class ReferenceKernels:
     def rotate_and_cache(
         self,
         qkv: Tensor,
-        angles: Tensor,
+        rope_table: Tensor,
         norm: HeadNorm | None,
         cache: LayerCache,
         batch: ForwardBatch,
@@ -147,9 +147,9 @@ class ReferenceKernels:
         if norm is not None:
             queries = _rms_norm(queries, norm.query, norm.eps)
             keys = _rms_norm(keys, norm.key, norm.eps)
-        cache.keys[batch.kv_indices] = _rotate(keys, angles[batch.rotary_positions])
+        cache.keys[batch.kv_indices] = _rotate(keys, rope_table[batch.rotary_positions])
         cache.values[batch.kv_indices] = values
-        return _rotate(queries, angles[batch.rotary_positions])
+        return _rotate(queries, rope_table[batch.rotary_positions])
 
     def attend(
         self,

@@ -240,12 +240,12 @@ class ModelSpec(Struct, frozen=True):
 
     @property
     def layers(self) -> list[LayerSpec]:
-        """Empty for a model that transformers runs."""
+        """The decoder's layers, or none for a model that transformers runs."""
         return self.network.layers if isinstance(self.network, DecoderSpec) else []
 
     @property
     def experts(self) -> ExpertsSpec | None:
-        """Those of the first layer that has any."""
+        """The experts of the first layer that has any."""
         blocks = (layer.feed_forward for layer in self.layers)
         return next((block for block in blocks if isinstance(block, ExpertsSpec)), None)
 

@@ -34,7 +34,7 @@ def parse_json(text: bytes | str, what: str) -> Any:
 
 
 def refuse_fields(fields: dict[str, Any], names: tuple[str, ...]) -> None:
-    """These would change the answer, so one that is set is refused and not ignored."""
+    """Refuse any of `names` that is set, since ignoring it would change the answer."""
     for name in names:
         value = fields.get(name)
         if any(value) if isinstance(value, list) else value:

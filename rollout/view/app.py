@@ -49,7 +49,7 @@ def _json(content: Any, status: int = 200) -> Response:
 
 
 def _stored(line: bytes) -> StoredSample:
-    """Also as pandas saves it, with a null for each absent field and the version as a number."""
+    """Parse a sample's line. pandas writes absent fields as null, and the version as a number."""
     try:
         fields = msgspec.json.decode(line, type=dict[str, Any])
     except msgspec.DecodeError:
@@ -119,7 +119,7 @@ def build_app(
         raise InvalidInput(_GONE)
 
     def tokenizer_of(run: int) -> tuple[Tokenizer | None, str | None]:
-        """Or why there is none."""
+        """Return the run's tokenizer, or else the reason why there is none."""
         try:
             if (name := tokenizer_name or index.runs[run].tokenizer_name()) is None:
                 raise InvalidInput("the run does not say where its tokenizer is")

@@ -19,7 +19,7 @@ from rollout.text.parsers.calls import FORMATS, ToolCall, as_calls
 
 @functools.cache
 def load_tokenizer(name: str) -> Tokenizer:
-    """From a folder, a file, or the hub's cache."""
+    """Load a tokenizer from a folder, a file, or the hub's cache."""
     path: Any = Path(name).expanduser()
     try:
         if not path.exists():
@@ -32,7 +32,7 @@ def load_tokenizer(name: str) -> Tokenizer:
 
 
 def pieces_of(tokenizer: Tokenizer, ids: list[int]) -> list[str]:
-    """A character of several tokens stands at its last."""
+    """Return each token's text. A character that spans tokens belongs to the last of them."""
     stream, pieces = DecodeStream(skip_special_tokens=False), []
     for token in ids:
         try:

@@ -95,10 +95,10 @@ def test_pages_that_several_sequences_hold_are_read_once_at_every_depth():
 def test_16_bit_kv_is_float32_kv_rounded(dtype):
     narrow = choose_kernels("cpu", CPU, cache_dtype=dtype)
     batch = BatchBuilder(CPU, 0).build([Chunk([0] * 40, 0, 0, [2, 0, 1])])
-    qkv, angles = torch.randn(40, 8, 24), torch.randn(40, 24)
+    qkv, rope_table = torch.randn(40, 8, 24), torch.randn(40, 24)
     ours, wide = narrow.new_cache(3, 2, 24), fast.new_cache(3, 2, 24)
-    queries = narrow.rotate_and_cache(qkv.clone(), angles, None, ours, batch)
-    fast.rotate_and_cache(qkv, angles, None, wide, batch)
+    queries = narrow.rotate_and_cache(qkv.clone(), rope_table, None, ours, batch)
+    fast.rotate_and_cache(qkv, rope_table, None, wide, batch)
     for short, long in ((ours.keys, wide.keys), (ours.values, wide.values)):
         assert torch.equal(short, long.to(dtype)) and short.any()
         long.copy_(short)

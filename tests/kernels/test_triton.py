@@ -15,7 +15,7 @@ from rollout.kernels.triton import experts, sampling
 from rollout.kernels.triton.attention import sharing, softmax
 from rollout.kernels.triton.matmul import matmul
 from rollout.kernels.triton.sums import add_terms
-from rollout.kernels.triton.tiles import AttentionTiling, AttentionTilings, ProductTiling
+from rollout.kernels.triton.tiles import AttentionTiling, AttentionTilings, GemmTiling
 from tests.support.device import DEVICE, ON_GPU
 
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 1e-2}
@@ -75,7 +75,7 @@ def assert_close(ours, expected, dtype):
 @pytest.mark.parametrize(
     ("tokens", "rows", "columns"), [(1, 2, 1), (70, 262, 50), (3, 64, 200), (2, 40, 2100)]
 )
-def test_products(dtype, tokens, rows, columns):
+def test_gemms(dtype, tokens, rows, columns):
     x, bias = randn(tokens, columns, dtype=dtype), randn(rows, dtype=dtype)
     exact = kernels(dtype, is_exact=True)
     matrix = as_matrix(exact, random_weight(rows, columns, dtype))
@@ -88,10 +88,10 @@ def test_products(dtype, tokens, rows, columns):
 
 
 @each_dtype
-def test_a_product_has_the_same_bits_in_every_tiling_and_as_terms(dtype, ordered_dots):
+def test_a_gemm_has_the_same_bits_in_every_tiling_and_as_terms(dtype, ordered_dots):
     x, bias = randn(20, 600, dtype=dtype), randn(48, dtype=dtype)
     weight, exact = random_weight(48, 600, dtype).to(DEVICE), kernels(dtype, is_exact=True)
-    apart, folding = ProductTiling(16, 32, 64, 4, 2), ProductTiling(32, 64, 32, 4, 2, folds=True)
+    apart, folding = GemmTiling(16, 32, 64, 4, 2), GemmTiling(32, 64, 32, 4, 2, folds=True)
     terms, whole = (matmul(x, weight, bias, dtype, each, splits=3) for each in (apart, folding))
     assert terms.shape == (3, 20, 48) and torch.equal(add_terms(terms, dtype), whole)
 

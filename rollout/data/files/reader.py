@@ -21,6 +21,7 @@ from rollout.errors import InvalidInput, name_some
 BLOCK = 2**16
 BLANK = " \t\r\n\ufeff\x1a"  # around a line; files joined by `cat` keep their BOMs
 _SEPARATORS = re.compile(r"[\s,\ufeff]*")
+_OPEN_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+\\?\Z', re.DOTALL)
 _JSON = json.JSONDecoder(strict=False)  # raw tabs in strings are common and harmless
 
 
@@ -149,7 +150,7 @@ def _json_values(file: IO[str]) -> Iterator[Entry]:
             raise InvalidInput(f"line {line} is nested too deeply") from None
         except json.JSONDecodeError as error:
             # An error near the end of what has been read may only mean that more is to come.
-            is_cut = len(text) - error.pos < 16 or error.msg.startswith("Unterminated")
+            is_cut = len(text) - error.pos < 16 or _OPEN_STRING.match(text, error.pos)
             if is_cut and (more := file.read(max(BLOCK, len(text) - at))):
                 text = text[at:] + more
                 at = 0

@@ -120,7 +120,7 @@ class Completion:
         endpoint: Endpoint,
         has_routes: bool = True,
     ) -> None:
-        """Without `has_routes`, the choices carry the routed experts themselves."""
+        """`has_routes` puts the routed experts in `sglext`, and not in each choice."""
         self._has_routes = has_routes
         self.is_streamed = body.stream
         self._body = body

@@ -77,12 +77,12 @@ class BatchBuilder:
             self.page_table.view(-1).index_copy_(0, targets, values)
 
     def _window_indices(self, plan: list[Chunk], kv_indices: np.ndarray) -> np.ndarray:
-        """A shared page's windowed part may be new, so shared tokens are written here too."""
+        """A shared page's window page may be new, so shared tokens are written here too."""
         assert self._windows is not None
         if changes := dict(pair for chunk in plan for pair in chunk.window_pages or ()):
-            pages, parts = np.array(list(changes)), np.array(list(changes.values()))
-            self._host_windows.put(pages, parts)
-            self._windows.index_copy_(0, *cuda.upload_all([pages, parts], self._device))
+            pages, rows = np.array(list(changes)), np.array(list(changes.values()))
+            self._host_windows.put(pages, rows)
+            self._windows.index_copy_(0, *cuda.upload_all([pages, rows], self._device))
         return self._host_windows[kv_indices // PAGE_SIZE] * PAGE_SIZE + kv_indices % PAGE_SIZE
 
     def _add_optional(
@@ -100,7 +100,7 @@ class BatchBuilder:
             runs = _state_runs(plan, first_tokens, size)
             batch.runs = StateRuns(*cuda.upload_all(runs, self._device))
         if self._has_vision:
-            shifts = np.repeat([chunk.angle_shift for chunk in plan], np.diff(first_tokens))
+            shifts = np.repeat([chunk.rope_shift for chunk in plan], np.diff(first_tokens))
             batch.angle_rows = cuda.upload(
                 np.pad(positions - shifts, padding), np.int64, self._device
             )

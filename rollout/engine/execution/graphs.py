@@ -56,7 +56,7 @@ class Graphs:
         return self.sizes[index] if index < len(self.sizes) else 0
 
     def forward(self, batch: ForwardBatch, lora: LoraBatch | None = None) -> Tensor:
-        """As the model's, for a batch that was built for one of the sizes.
+        """Run the model's forward pass, on a batch padded to one of the graphs' sizes.
 
         A missing graph is captured first. The result lasts only until the next call.
         """

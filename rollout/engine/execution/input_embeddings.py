@@ -37,7 +37,7 @@ def _grid_positions(images: list[Image], positions: np.ndarray) -> np.ndarray:
 def _replacements(
     chunk: Chunk, width: int, device: torch.device, vision: "Vision | None"
 ) -> list[tuple[np.ndarray, Tensor]]:
-    """Offsets within the chunk, and the rows that go there."""
+    """Return offsets within the chunk, and the embeddings that go there."""
     found = []
     if chunk.embeddings:
         rows = np.frombuffer(chunk.embeddings, "<f4").reshape(-1, 1, width).copy()
@@ -64,7 +64,7 @@ def gather_inputs(
     if any(image.columns for chunk in plan for image in chunk.images or ()):
         grids = [
             _grid_positions(
-                chunk.images or [], chunk.start - chunk.angle_shift + np.arange(len(chunk.tokens))
+                chunk.images or [], chunk.start - chunk.rope_shift + np.arange(len(chunk.tokens))
             )
             for chunk in plan
         ]

@@ -1,4 +1,4 @@
-"""LoRA adapters in PEFT's format, added to the products of the rows that chose them."""
+"""LoRA adapters in PEFT's format, added to the GEMMs of the rows that chose them."""
 
 import re
 from collections import defaultdict

@@ -91,19 +91,19 @@ class Followers:
 
     def repeat(self, command: WeightCommand, own: Future[Any]) -> Future[Any]:
         """Send all ranks a command that rank 0 has started as `own`, and combine their answers."""
-        parts = [own, *(follower.repeat(command) for follower in self._followers)]
+        answers = [own, *(follower.repeat(command) for follower in self._followers)]
         done: Future[Any] = Future()
         arrivals = itertools.count(1)
 
         def note(_: Future[Any]) -> None:
-            if next(arrivals) == len(parts):
+            if next(arrivals) == len(answers):
                 try:
-                    done.set_result(_combine(command, [part.result() for part in parts]))
+                    done.set_result(_combine(command, [answer.result() for answer in answers]))
                 except Exception as error:
                     done.set_exception(error)
 
-        for part in parts:
-            part.add_done_callback(note)
+        for answer in answers:
+            answer.add_done_callback(note)
         return done
 
 

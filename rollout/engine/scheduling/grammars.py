@@ -78,7 +78,7 @@ class _PlainTokens:
         return self._tokenizer.encode(text, add_special_tokens=False).ids
 
     def with_marks(self, text: str) -> list[int]:
-        """Its `<|marks|>` become the special tokens."""
+        """Encode a text, with each `<|mark|>` as its special token."""
         parts = re.split(r"(<\|\w+\|>)", text)
         marks = {self.tokens[index].decode(): [index] for index in self.special_token_ids}
         return [token for part in parts for token in marks.get(part) or self(part)]

@@ -77,7 +77,7 @@ class Chunk(Struct, array_like=True, gc=False):
     scoring: ScoringTask | None = None
     adapter: int = 0  # a LoRA adapter's key, or 0
     images: list[Image] | None = None  # all of the prompt's, unless the chunk lies behind them
-    angle_shift: int = 0  # behind them, its rotary positions are lower by this
+    rope_shift: int = 0  # after the images, RoPE positions are lower by this
     embeddings: bytes | None = None  # float32 rows, in place of the chunk's first tokens
     hidden_states: HiddenStateRange | None = None
     routes_from: int | None = None  # report the routed experts from this position to the end

@@ -110,7 +110,7 @@ class GlooRelay:
 
 
 def _exit_on_hangup(channel: socket.socket) -> None:
-    """Also while the main thread is stuck in a collective."""
+    """Exit when the channel closes, even if the main thread is stuck in a collective."""
     poller = select.poll()
     poller.register(channel, select.POLLHUP)
     poller.poll()

@@ -212,7 +212,7 @@ class Staging:
         return self._live_digests[name]
 
     def export(self, first: int, size: int) -> list[WeightPiece]:
-        """This rank's part of the live tensors from the `first` on: one, or up to `size` bytes."""
+        """Return this rank's shards of the tensors from `first` on: one, or up to `size` bytes."""
         pieces = []
         for number, (name, block) in enumerate(list(self.live.blocks.items())[first:]):
             dtype = self.live.dtype_of(name)

@@ -63,14 +63,14 @@ def _projection(projection: Projection) -> tuple[np.ndarray, int, np.ndarray]:
 
 
 def _layer_weights(source: DenseLayer) -> tuple[Any, ...]:
-    """As `dense_layer` takes them. They are views, so they follow every update."""
+    """Return a layer's weights for `dense_layer`, as views that follow every update."""
     head = source.head_norm or _NO_NORM
     norms = (source.attention_norm, head.query, head.key, source.mlp_norm)
     projections = (source.qkv, source.output, source.gate_up, source.down)
     return (
         tuple(norm.numpy() for norm in norms),
         tuple(map(_projection, projections)),
-        source.angles.numpy(),
+        source.rope_table.numpy(),
         source.window,
         source.eps,
     )
@@ -127,12 +127,12 @@ class CpuKernels:
     def new_cache(self, pages: int, kv_heads: int, head_size: int) -> LayerCache:
         return self._new_pages(pages, kv_heads, head_size, head_size)
 
-    def new_latent_cache(self, pages: int, rank: int, turned: int) -> LayerCache:
+    def new_latent_cache(self, pages: int, rank: int, rope_dim: int) -> LayerCache:
         """A latent is stored twice, since keys and values have different layouts."""
-        return self._new_pages(pages, 1, rank + turned, rank)
+        return self._new_pages(pages, 1, rank + rope_dim, rank)
 
-    def latent_bytes(self, rank: int, turned: int) -> int:
-        return (2 * rank + turned) * self.cache_dtype.itemsize
+    def latent_bytes(self, rank: int, rope_dim: int) -> int:
+        return (2 * rank + rope_dim) * self.cache_dtype.itemsize
 
     def new_states(self, rows: int, rule: DeltaRule) -> StateCache:
         matrices = (rule.value_heads, math.ceil(rule.value_size / PANEL), rule.key_size, PANEL)
@@ -193,7 +193,7 @@ class CpuKernels:
     def rotate_and_cache(
         self,
         qkv: Tensor,
-        angles: Tensor,
+        rope_table: Tensor,
         norm: HeadNorm | None,
         cache: LayerCache,
         batch: ForwardBatch,
@@ -203,7 +203,7 @@ class CpuKernels:
         norm = norm or _NO_NORM
         rowwise.rotate_and_cache(
             qkv.numpy(),
-            angles.numpy(),
+            rope_table.numpy(),
             norm.query.numpy(),
             norm.key.numpy(),
             norm.eps,

@@ -1,4 +1,4 @@
-"""Paged attention as two small matrix products per tile of query heads.
+"""Paged attention as two small GEMMs per tile of query heads.
 
 Keys are [pages, kv_heads, head_size, PAGE_SIZE], so a vector holds one feature of a page's tokens.
 Values are [pages, kv_heads, PAGE_SIZE, padded head_size], so a vector holds features of one token.
@@ -66,7 +66,10 @@ def _mix_tile(zeros: Tile, args: Any) -> None:
             features = load_parts(values, place, place + LANES)
             weight = row * weights.shape[1] + column + slot
             tile = add_outer(tile, weights, weight, weights.shape[1], features)
-            ahead, place = ahead + pace, place + width  # a product here compiles to slower code
+            ahead, place = (
+                ahead + pace,
+                place + width,
+            )  # multiplying compiles to slower code
         for index in range(len(tile)):
             place = (row + index) * width + feature
             store(sums, place, load_panel(sums, place) + tile[index])

@@ -74,7 +74,7 @@ def route_by_sigmoid(
 
 
 @allocating_helper
-def _product(x: ndarray, matrix: Any, starts: ndarray) -> ndarray:
+def _gemm(x: ndarray, matrix: Any, starts: ndarray) -> ndarray:
     packed, rows, biases = matrix
     out = np.empty((len(x), rows), np.float32)
     grouped_linear(x, packed, starts, out)
@@ -112,8 +112,8 @@ def mix(
             for index in range(x.shape[1]):
                 inputs[place, index] = x[token, index]
     inner = np.empty((len(inputs), gate_up[1] // 2), np.float32)
-    activate(_product(inputs, gate_up, starts), activation, inner)
-    results = _product(inner, down, starts)
+    activate(_gemm(inputs, gate_up, starts), activation, inner)
+    results = _gemm(inner, down, starts)
     for token in range(tokens):
         own = out[token]
         for choice in range(choices):  # the best first, so that the order never varies

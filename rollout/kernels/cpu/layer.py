@@ -29,7 +29,7 @@ def _project(x: ndarray, projection: Any, workers: int, out: ndarray) -> ndarray
 def dense_layer(
     norms: Any,  # those that a model lacks are empty
     projections: Any,  # each is the packed weight, its count of rows and a bias that may be empty
-    angles: ndarray,
+    rope_table: ndarray,
     window: int,
     eps: float,
     keys: ndarray,
@@ -50,7 +50,7 @@ def dense_layer(
     heads = qkv.reshape(tokens, -1, head_size)
     queries = np.empty((tokens, heads.shape[1] - 2 * kv_heads, head_size), np.float32)
     rotate_and_cache(
-        heads, angles, query_norm, key_norm, eps, positions, kv_indices, keys, values, queries
+        heads, rope_table, query_norm, key_norm, eps, positions, kv_indices, keys, values, queries
     )
     mixed = np.empty_like(queries)
     scoring = (window, 0.0, head_size**-0.5, np.empty(0, np.float32))

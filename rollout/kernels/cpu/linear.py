@@ -1,7 +1,7 @@
-"""Matrix products over packed weights.
+"""GEMMs over packed weights.
 
 A weight of [rows, columns] is packed as [panels, columns, PANEL]: PANEL rows side by side, so that
-a product reads it front to back. Each output is one chain of `fma` over the columns in order,
+a GEMM reads it front to back. Each output is one chain of `fma` over the columns in order,
 whatever the batch, the tile and the thread.
 """
 
@@ -28,7 +28,7 @@ from rollout.kernels.cpu.vector import (
 )
 
 BLOCK_FLOATS = 48 * 1024  # activations that stay in a core's L2 cache while the weights stream by
-UNROLLED = 4  # columns per turn: on a core that is shared, every instruction saved counts
+UNROLLED = 4  # columns per iteration: on a core that is shared, every instruction saved counts
 COUNTER_GAP = 16  # so that no two workers' counters share a cache line
 
 
@@ -53,7 +53,7 @@ def pack(rows: ndarray, start: int, paired: bool, packed: ndarray) -> None:
 
 @kernel
 def pack_halves(rows: ndarray, paired: bool, packed: ndarray) -> None:
-    """`pack` for whole panels of 16-bit weights, seen as 32-bit words: four weights per turn."""
+    """`pack` for whole panels of 16-bit weights, seen as 32-bit words: four weights at a time."""
     for panel in prange(len(packed)):
         first, target = np.int64(panel) * PANEL, packed[panel]
         for word in range(PANEL // 2):

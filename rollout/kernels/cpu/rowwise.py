@@ -54,11 +54,11 @@ def add_norm(x: ndarray, residual: ndarray, weight: ndarray, eps: float, out: nd
 
 
 @helper
-def _rotate(head: ndarray, weight: ndarray, eps: float, angles: ndarray, out: ndarray) -> None:
+def _rotate(head: ndarray, weight: ndarray, eps: float, cos_sin: ndarray, out: ndarray) -> None:
     if len(weight):
         _normalise(head, weight, eps, head)
-    half = len(angles) // 2
-    low, high, cos, sin = head[:half], head[half:], angles[:half], angles[half:]
+    half = len(cos_sin) // 2
+    low, high, cos, sin = head[:half], head[half:], cos_sin[:half], cos_sin[half:]
     out_low, out_high = out[:half], out[half:]
     for index in range(half):
         first, second = low[index], high[index]  # `out` may be `head`
@@ -70,19 +70,19 @@ def _rotate(head: ndarray, weight: ndarray, eps: float, angles: ndarray, out: nd
 
 @helper
 def _rotate_and_cache_token(token: int, position: int, kv_index: int, args: Any) -> None:
-    qkv, angles, query_norm, key_norm, eps, keys, values, queries = args
+    qkv, rope_table, query_norm, key_norm, eps, keys, values, queries = args
     heads, kv_heads, head_size = queries.shape[1], keys.shape[1], keys.shape[2]
     page, slot = divmod(kv_index, PAGE_SIZE)
     # A key is spread over all of its page, which is seldom in any cache.
     page_size = kv_heads * head_size * PAGE_SIZE
     for offset in range(page * page_size, (page + 1) * page_size, per_cache_line(keys)):
         prefetch(keys, offset)
-    turn = angles[position]
+    cos_sin = rope_table[position]
     for head in range(heads):
-        _rotate(qkv[token, head], query_norm, eps, turn, queries[token, head])
+        _rotate(qkv[token, head], query_norm, eps, cos_sin, queries[token, head])
     for head in range(kv_heads):
         key, value = qkv[token, heads + head], qkv[token, heads + kv_heads + head]
-        _rotate(key, key_norm, eps, turn, key)
+        _rotate(key, key_norm, eps, cos_sin, key)
         for feature in range(head_size):
             keys[page, head, feature, slot] = narrowed(keys, key[feature])
         for feature in range(head_size):
@@ -92,7 +92,7 @@ def _rotate_and_cache_token(token: int, position: int, kv_index: int, args: Any)
 @kernel
 def rotate_and_cache(
     qkv: ndarray,
-    angles: ndarray,
+    rope_table: ndarray,
     query_norm: ndarray,  # empty if there is none
     key_norm: ndarray,
     eps: float,
@@ -103,7 +103,7 @@ def rotate_and_cache(
     queries: ndarray,
 ) -> None:
     for token in prange(len(qkv)):
-        args = (qkv, angles, query_norm, key_norm, eps, keys, values, queries)
+        args = (qkv, rope_table, query_norm, key_norm, eps, keys, values, queries)
         _rotate_and_cache_token(np.int64(token), positions[token], kv_indices[token], args)
 
 

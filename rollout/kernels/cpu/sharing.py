@@ -64,7 +64,7 @@ def _cut(common: ndarray, most: int) -> list[int]:
 
 @helper
 def _pages_in(stretch: int, pages: ndarray, position: int, window: int) -> tuple[int, int]:
-    """A token's two pages there, or one twice, or -1 if it sees nothing there."""
+    """Return a token's two pages in a stretch, one of them twice, or -1 if it sees none."""
     if stretch > position or stretch + STRETCH <= position + 1 - window:
         return -1, -1
     return pages[stretch // PAGE_SIZE], pages[min(stretch + STRETCH - 1, position) // PAGE_SIZE]

@@ -234,7 +234,7 @@ def _low_bits_as_exponent(_: Any, vector: Any) -> Any:
 
 @intrinsic
 def add_outer(_: Any, tile: Any, array: Any, offset: Any, stride: Any, vector: Any) -> Any:
-    """The step of every matrix product: `tile[row] += array[offset + row * stride] * vector`."""
+    """The inner step of every GEMM: `tile[row] += array[offset + row * stride] * vector`."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         sums, data, start, step, factors = args
@@ -330,7 +330,7 @@ def largest(row: Any) -> float:
 
 @inlined
 def exp(x: Vector) -> Vector:
-    """Within two units in the last place; zero below -80, so that no product is subnormal."""
+    """Within two units in the last place; zero below -80, so that no multiple is subnormal."""
     x = if_less(splat(88.0), x, splat(88.0), x)
     # Adding 1.5 * 2**23 rounds x / ln 2 to an integer n and leaves n + 127 in the low bits.
     rounder = splat(12582912.0 + 127.0)

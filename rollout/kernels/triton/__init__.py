@@ -75,15 +75,15 @@ class TritonKernels:
         keys = torch.zeros(shape, dtype=self.activation_dtype, device=self.device)
         return LayerCache(keys, torch.zeros_like(keys))
 
-    def new_latent_cache(self, pages: int, rank: int, turned: int) -> LayerCache:
+    def new_latent_cache(self, pages: int, rank: int, rope_dim: int) -> LayerCache:
         if rank > LARGEST_LATENT:
             raise InvalidInput(f"kv_lora_rank {rank} is above the Triton kernels' {LARGEST_LATENT}")
-        shapes = ((pages * PAGE_SIZE, 1, size) for size in (turned, rank))
+        shapes = ((pages * PAGE_SIZE, 1, size) for size in (rope_dim, rank))
         dtype, device = self.activation_dtype, self.device
         return LayerCache(*(torch.zeros(shape, dtype=dtype, device=device) for shape in shapes))
 
-    def latent_bytes(self, rank: int, turned: int) -> int:
-        return (rank + turned) * self.cache_dtype.itemsize
+    def latent_bytes(self, rank: int, rope_dim: int) -> int:
+        return (rank + rope_dim) * self.cache_dtype.itemsize
 
     def new_states(self, rows: int, rule: DeltaRule) -> StateCache:
         shapes = rule.taps[1:].shape, (rule.value_heads, rule.value_size, rule.key_size)
@@ -92,13 +92,11 @@ class TritonKernels:
     def _multiply(
         self, kind: tiles.Kind, x: Tensor, matrix: Matrix, bias: Tensor | None, dtype: torch.dtype
     ) -> Tensor:
-        """The product or its terms, by the kernel that was fastest for this shape and batch."""
-        product = tiles.for_product(kind, matrix.rows, matrix.columns, x.element_size())
-        entry = product.choose(len(x))
+        """The GEMM or its terms, by the kernel that was fastest for this shape and batch."""
+        gemm = tiles.for_gemm(kind, matrix.rows, matrix.columns, x.element_size())
+        entry = gemm.choose(len(x))
         if self.is_exact or not entry.prefers_cublas or dtype != x.dtype:
-            return matmul(
-                x, matrix.data, bias, dtype, entry.tiling, product.splits, kind == "gated"
-            )
+            return matmul(x, matrix.data, bias, dtype, entry.tiling, gemm.splits, kind == "gated")
         out = torch.nn.functional.linear(x, matrix.data, bias)
         return self.activate(out) if kind == "gated" else out
 
@@ -121,8 +119,8 @@ class TritonKernels:
     def mix_experts(
         self, x: Tensor, weights: ExpertWeights, routing: Routing, as_terms: bool = False
     ) -> Tensor:
-        product = tiles.for_product("experts", 2 * weights.inner, x.shape[1], x.element_size())
-        tiling = product.choose(routing.experts.numel() / weights.count).tiling
+        gemm = tiles.for_gemm("experts", 2 * weights.inner, x.shape[1], x.element_size())
+        tiling = gemm.choose(routing.experts.numel() / weights.count).tiling
         terms = experts.mix(x, weights, routing, tiling)
         return terms if as_terms else add_terms(terms, x.dtype)
 

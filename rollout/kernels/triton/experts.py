@@ -1,9 +1,9 @@
-"""A mixture of experts in four launches after the router's product, with nothing read back.
+"""A mixture of experts in four launches after the router's GEMM, with nothing read back.
 
 A pair is a token and one of its experts, numbered `choice * tokens + token`. The pairs are grouped
-into tiles of one expert each, and both products take a tile at a time. The grids cover the most
+into tiles of one expert each, and both GEMMs take a tile at a time. The grids cover the most
 tiles that any routing could need, so they suit a graph; spare programs end at once. The second
-product scales each pair by its gate value, and so leaves one term of the result for each choice.
+GEMM scales each pair by its gate value, and so leaves one term of the result for each choice.
 """
 
 import torch
@@ -16,7 +16,7 @@ from rollout.kernels.triton.activation import constants_of
 from rollout.kernels.triton.launch import ceil_div, launch, next_power_of_2, wait_for_inputs
 from rollout.kernels.triton.matmul import multiply, store_tile, tile_rows
 from rollout.kernels.triton.sums import load_terms, pairwise_sum, term_layout
-from rollout.kernels.triton.tiles import ProductTiling
+from rollout.kernels.triton.tiles import GemmTiling
 
 GROUPING_BLOCK = 1024  # pairs that a program looks at in one go
 
@@ -155,7 +155,7 @@ def expert_matmul_kernel(
     biases: tl.tensor,  # [experts, rows of the weight], or None
     members: tl.tensor,
     tile_experts: tl.tensor,
-    gates: tl.tensor,  # [pairs] for the second product; None for the first, which is gated
+    gates: tl.tensor,  # [pairs] for the second GEMM; None for the first, which is gated
     out: tl.tensor,  # [pairs, rows]
     inputs: tl.tensor,
     stride: tl.tensor,
@@ -190,7 +190,7 @@ def expert_matmul_kernel(
         store_tile(outputs, sums, is_pair, row_tile, rows, GATED, KIND, ALPHA, LIMIT)
 
 
-def mix(x: Tensor, weights: ExpertWeights, routing: Routing, tiling: ProductTiling) -> Tensor:
+def mix(x: Tensor, weights: ExpertWeights, routing: Routing, tiling: GemmTiling) -> Tensor:
     """The experts' weighted outputs, not yet summed: [choices, tokens, hidden]."""
     chosen, gates = routing.experts.T.contiguous(), routing.gates.T.contiguous()
     pairs, hidden = chosen.numel(), x.shape[1]

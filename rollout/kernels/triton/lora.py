@@ -14,7 +14,7 @@ from rollout.kernels.triton.launch import ceil_div, launch, wait_for_inputs
 from rollout.kernels.triton.matmul import multiply, span_of, store_tile
 from rollout.kernels.triton.sums import add_terms
 
-SPLITS = 8  # of the columns: the first product has very few rows
+SPLITS = 8  # of the columns: the first GEMM has very few rows
 
 
 @triton.jit

@@ -1,4 +1,4 @@
-"""Matrix products in which a row's bits do not depend on the batch.
+"""GEMMs in which a row's bits do not depend on the batch.
 
 A decode has too few outputs to fill a GPU, so the columns are cut into spans. The cuts follow from
 the weight's shape alone, whereas cuBLAS chooses them by the batch. With few tokens, each span has
@@ -16,7 +16,7 @@ from torch import Tensor
 from rollout.kernels.interface import Matrix
 from rollout.kernels.triton.activation import activated
 from rollout.kernels.triton.launch import ceil_div, launch, wait_for_inputs
-from rollout.kernels.triton.tiles import ProductTiling
+from rollout.kernels.triton.tiles import GemmTiling
 
 SPAN_UNIT = 128  # spans begin at multiples of this
 _SILU = tl.constexpr("silu")  # Triton 3.6 takes no plain string as a default
@@ -158,7 +158,7 @@ def matmul(
     weight: Tensor,
     bias: Tensor | None,
     dtype: torch.dtype,
-    tiling: ProductTiling,
+    tiling: GemmTiling,
     splits: int = 1,
     is_gated: bool = False,
 ) -> Tensor:

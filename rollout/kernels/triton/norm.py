@@ -1,4 +1,4 @@
-"""Add up a product's terms, add them to the residual stream and take its RMSNorm, in one pass."""
+"""Add up a GEMM's terms, add them to the residual stream and take its RMSNorm, in one pass."""
 
 import torch
 import triton
@@ -26,8 +26,8 @@ def add_norm_kernel(
     places, inside = tl.program_id(0).to(tl.int64) * WIDTH + features, features < WIDTH
     gains = tl.load(weight + features, inside, 0.0)
     wait_for_inputs(OVERLAPS)
-    product = load_terms(x + places, term_stride, inside, TERMS).to(out.dtype.element_ty)
-    added = product.to(tl.float32) + tl.load(residual + places, inside, 0.0)
+    gemm = load_terms(x + places, term_stride, inside, TERMS).to(out.dtype.element_ty)
+    added = gemm.to(tl.float32) + tl.load(residual + places, inside, 0.0)
     tl.store(residual + places, added.to(residual.dtype.element_ty), inside)
     scale = tl.rsqrt(pairwise_sum(added * added) / WIDTH + eps)
     tl.store(out + places, (added * scale * gains).to(out.dtype.element_ty), inside)

@@ -1,6 +1,6 @@
-"""All that lies between the QKV product and attention, in one pass.
+"""All that lies between the QKV GEMM and attention, in one pass.
 
-It adds up the product's terms, normalises and rotates queries and keys, and writes keys and values
+It adds up the GEMM's terms, normalises and rotates queries and keys, and writes keys and values
 to their pages.
 """
 
@@ -31,7 +31,7 @@ def _store_halves(
 @triton.jit
 def rotate_and_cache_kernel(
     qkv: tl.tensor,  # [TERMS, tokens, HEADS + 2 * KV_HEADS, 2 * HALF]
-    angles: tl.tensor,
+    rope_table: tl.tensor,
     query_norm: tl.tensor,
     key_norm: tl.tensor,
     positions: tl.tensor,
@@ -45,7 +45,7 @@ def rotate_and_cache_kernel(
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HALF: tl.constexpr,
-    TURNING: tl.constexpr,  # pairs
+    ROPE_PAIRS: tl.constexpr,
     PADDED: tl.constexpr,
     BLOCK: tl.constexpr,
     OVERLAPS: tl.constexpr,
@@ -56,11 +56,11 @@ def rotate_and_cache_kernel(
     token = tl.program_id(0).to(tl.int64)
     heads = (tl.program_id(1) * BLOCK + tl.arange(0, BLOCK))[:, None]
     pairs = tl.arange(0, PADDED)[None, :]
-    if TURNING == HALF:
+    if ROPE_PAIRS == HALF:
         lows, apart = pairs, HALF  # a pair is the features `lows` and `lows + apart`
-    else:  # those that do not turn are paired likewise, behind the others
-        lows = tl.where(pairs < TURNING, pairs, pairs + TURNING)
-        apart = tl.where(pairs < TURNING, TURNING, HALF - TURNING)
+    else:  # features without RoPE are paired likewise, after the rotated ones
+        lows = tl.where(pairs < ROPE_PAIRS, pairs, pairs + ROPE_PAIRS)
+        apart = tl.where(pairs < ROPE_PAIRS, ROPE_PAIRS, HALF - ROPE_PAIRS)
     is_query, is_value = heads < HEADS, heads >= HEADS + KV_HEADS
     inside = (heads < ALL_HEADS) & (pairs < HALF)
     if query_norm is not None:
@@ -68,8 +68,11 @@ def rotate_and_cache_kernel(
         key_low, key_high = _load_halves(key_norm + lows, pairs < HALF, apart)
     wait_for_inputs(OVERLAPS)
 
-    turn = angles + tl.load(positions + token) * 2 * TURNING + pairs
-    cos, sin = tl.load(turn, pairs < TURNING, 1.0), tl.load(turn + TURNING, pairs < TURNING, 0.0)
+    rope = rope_table + tl.load(positions + token) * 2 * ROPE_PAIRS + pairs
+    cos, sin = (
+        tl.load(rope, pairs < ROPE_PAIRS, 1.0),
+        tl.load(rope + ROPE_PAIRS, pairs < ROPE_PAIRS, 0.0),
+    )
     source = qkv + (token * ALL_HEADS + heads) * SIZE + lows
     raw_low = load_terms(source, term_stride, inside, TERMS).to(dtype)
     raw_high = load_terms(source + apart, term_stride, inside, TERMS).to(dtype)
@@ -89,7 +92,7 @@ def rotate_and_cache_kernel(
 
 
 def rotate_and_cache(
-    qkv: Tensor, angles: Tensor, norm: HeadNorm | None, cache: LayerCache, batch: ForwardBatch
+    qkv: Tensor, rope_table: Tensor, norm: HeadNorm | None, cache: LayerCache, batch: ForwardBatch
 ) -> Tensor:
     tokens, all_heads, size = qkv.shape[-3:]
     terms, term_stride = term_layout(qkv, dimensions=3)
@@ -99,7 +102,7 @@ def rotate_and_cache(
     launch(
         rotate_and_cache_kernel,
         (tokens, ceil_div(all_heads, BLOCK)),
-        *(qkv, angles, *((norm.query, norm.key) if norm else (None, None))),
+        *(qkv, rope_table, *((norm.query, norm.key) if norm else (None, None))),
         *(batch.rotary_positions, batch.kv_indices, cache.keys, cache.values, queries),
         term_stride,
         norm.eps if norm else 0.0,
@@ -107,7 +110,7 @@ def rotate_and_cache(
         HEADS=heads,
         KV_HEADS=kv_heads,
         HALF=size // 2,
-        TURNING=angles.shape[1] // 2,
+        ROPE_PAIRS=rope_table.shape[1] // 2,
         PADDED=next_power_of_2(size // 2),
         BLOCK=BLOCK,
         num_warps=2,

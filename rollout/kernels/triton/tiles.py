@@ -1,4 +1,4 @@
-"""How products and attention are cut into tiles.
+"""How GEMMs and attention are cut into tiles.
 
 `make gpu-tune` times the candidates on a GPU and stores the best in `tables/`, a file for each kind
 of chip. Nothing is timed while serving, so the same request always adds in the same order. A shape
@@ -20,8 +20,8 @@ TABLES = Path(__file__).with_name("tables")
 Kind = Literal["linear", "gated", "logits", "experts"]
 
 
-class ProductTiling(Struct, frozen=True, array_like=True):
-    """None of these changes a bit."""
+class GemmTiling(Struct, frozen=True, array_like=True):
+    """A GEMM's tile sizes and launch options. None of them changes a bit."""
 
     tokens: int
     rows: int
@@ -34,11 +34,11 @@ class ProductTiling(Struct, frozen=True, array_like=True):
 
 class TilingsUpTo(Struct, frozen=True, array_like=True):
     most_tokens: float  # for experts, on average for each
-    tiling: ProductTiling
+    tiling: GemmTiling
     prefers_cublas: bool = False  # where exactness was not asked for
 
 
-class Product(Struct, frozen=True):
+class Gemm(Struct, frozen=True):
     kind: Kind
     rows: int
     columns: int
@@ -72,7 +72,7 @@ class AttentionTilings(Struct, frozen=True):
 class Table(Struct, frozen=True):
     tuned_on: str
     attention: AttentionTilings  # for heads of up to 128 features of 16 bits
-    products: list[Product]  # for weights of 16 bits
+    gemms: list[Gemm]  # for weights of 16 bits
 
 
 def table_path(capability: int) -> Path:
@@ -85,7 +85,7 @@ def _table(capability: int) -> Table | None:
     return msgspec.json.decode(path.read_bytes(), type=Table) if path.exists() else None
 
 
-def _untuned_product(kind: Kind, rows: int, columns: int, item_size: int) -> Product:
+def _untuned_gemm(kind: Kind, rows: int, columns: int, item_size: int) -> Gemm:
     """Within 99 KB of shared memory, and with 64 rows or more, so with one matrix instruction."""
     splits = 1
     while kind == "linear" and splits < 8 and ceil_div(rows, 64) * splits <= 128:
@@ -93,27 +93,27 @@ def _untuned_product(kind: Kind, rows: int, columns: int, item_size: int) -> Pro
             break
         splits *= 2
     depth = 128 // item_size
-    small, medium = ProductTiling(16, 64, 2 * depth, 4, 4), ProductTiling(64, 64, depth, 4, 4)
-    large = ProductTiling(128, 128, depth, 8, 3) if item_size == 2 else medium
+    small, medium = GemmTiling(16, 64, 2 * depth, 4, 4), GemmTiling(64, 64, depth, 4, 4)
+    large = GemmTiling(128, 128, depth, 8, 3) if item_size == 2 else medium
     folding = msgspec.structs.replace(large, folds=True)
     is_dense = kind in ("linear", "gated")
     steps = [(16, small), (128, medium), (256, large), (math.inf, folding)]
-    return Product(kind, rows, columns, splits, [TilingsUpTo(*step, is_dense) for step in steps])
+    return Gemm(kind, rows, columns, splits, [TilingsUpTo(*step, is_dense) for step in steps])
 
 
 @functools.cache
-def _product(capability: int, kind: Kind, rows: int, columns: int, item_size: int) -> Product:
+def _gemm(capability: int, kind: Kind, rows: int, columns: int, item_size: int) -> Gemm:
     if item_size > 2 or (table := _table(capability)) is None:
-        return _untuned_product(kind, rows, columns, item_size)
+        return _untuned_gemm(kind, rows, columns, item_size)
 
-    def distance(product: Product) -> float:
-        return abs(math.log(product.rows / rows)) + abs(math.log(product.columns / columns))
+    def distance(gemm: Gemm) -> float:
+        return abs(math.log(gemm.rows / rows)) + abs(math.log(gemm.columns / columns))
 
-    return min((product for product in table.products if product.kind == kind), key=distance)
+    return min((gemm for gemm in table.gemms if gemm.kind == kind), key=distance)
 
 
-def for_product(kind: Kind, rows: int, columns: int, item_size: int) -> Product:
-    return _product(current_chip().capability, kind, rows, columns, item_size)
+def for_gemm(kind: Kind, rows: int, columns: int, item_size: int) -> Gemm:
+    return _gemm(current_chip().capability, kind, rows, columns, item_size)
 
 
 def for_attention(head_bytes: int) -> AttentionTilings:

@@ -59,18 +59,18 @@ def rotary(config: Any, may_be_partial: bool = False, layer_type: str | None = N
 
 
 def attention(
-    config: Any, window: int | None = None, turns: Rotary | None = None, **options: Any
+    config: Any, window: int | None = None, rope: Rotary | None = None, **options: Any
 ) -> AttentionSpec:
     heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
     if min(heads, kv_heads) < 1 or heads % kv_heads:
         raise unsupported("num_key_value_heads", kv_heads, f" with {heads} attention heads")
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
-    turns = turns or rotary(config)
-    if (turned := int(head_dim * turns.partial_rotary_factor)) % 2 or not turned:
+    rope = rope or rotary(config)
+    if (rope_dim := int(head_dim * rope.partial_rotary_factor)) % 2 or not rope_dim:
         raise unsupported(
-            "partial_rotary_factor", turns.partial_rotary_factor, " with this head_dim"
+            "partial_rotary_factor", rope.partial_rotary_factor, " with this head_dim"
         )
-    return AttentionSpec(heads, kv_heads, head_dim, turns, window or None, **options)
+    return AttentionSpec(heads, kv_heads, head_dim, rope, window or None, **options)
 
 
 def window_by_layer_type(config: Any, index: int) -> int | None:

@@ -11,10 +11,10 @@ __all__ = ["layer", "whole_model"]
 
 
 def layer(config: Any, index: int) -> LayerSpec:
-    turns = rotary(config)
+    rope = rotary(config)
     scale = (config.qk_nope_head_dim + config.qk_rope_head_dim) ** -0.5
-    if turns.rope_type != "default":  # a stretched context sharpens all of a score
-        scale *= (1 + 0.1 * turns.mscale_all_dim * math.log(max(turns.factor, 1))) ** 2
+    if rope.rope_type != "default":  # a longer context scales the whole score, not only RoPE's
+        scale *= (1 + 0.1 * rope.mscale_all_dim * math.log(max(rope.factor, 1))) ** 2
     mixer = LatentSpec(
         config.num_attention_heads,
         config.q_lora_rank,
@@ -22,7 +22,7 @@ def layer(config: Any, index: int) -> LayerSpec:
         config.qk_nope_head_dim,
         config.qk_rope_head_dim,
         config.v_head_dim,
-        turns,
+        rope,
         bool(config.rope_interleave),
         scale,
         config.attention_bias,

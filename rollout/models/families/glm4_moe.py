@@ -34,10 +34,10 @@ def feed_forward(config: Any, is_dense: bool) -> DenseSpec | ExpertsSpec:
 
 
 def layer(config: Any, index: int) -> LayerSpec:
-    turns = rotary(config, may_be_partial=True)
+    rope = rotary(config, may_be_partial=True)
     options = {"qkv_bias": config.attention_bias, "head_norm": config.use_qk_norm}
     block = feed_forward(config, index < config.first_k_dense_replace)
-    return LayerSpec(attention(config, None, turns, **options), block)
+    return LayerSpec(attention(config, None, rope, **options), block)
 
 
 def whole_model(config: Any) -> dict[str, Any]:

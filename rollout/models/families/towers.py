@@ -1,6 +1,6 @@
 """Where the tokens of an image lie, for Qwen's models with a vision tower.
 
-Each pair of features turns with one of a token's three positions: time, height or width.
+Each RoPE pair of features uses one of a token's three positions: time, height or width.
 """
 
 import json
@@ -22,10 +22,10 @@ def tower(raw: dict[str, Any], text: Any, layers: list[LayerSpec]) -> TowerSpec:
     )
     if family == "qwen2_5_vl":
         axes = [index % 3 for index, count in enumerate(sections) for _ in range(count)]
-    elif len(sections) == 3:  # the three take turns, until height and width have had their share
+    elif len(sections) == 3:  # interleaved, until height and width have all their pairs
         axes = [pair % 3 if pair < 3 * sections[pair % 3] else 0 for pair in range(pairs)]
     else:
         axes = []
     if len(axes) != pairs:
-        raise unsupported("mrope_section", sections, f" with {pairs} turning pairs of features")
+        raise unsupported("mrope_section", sections, f" with {pairs} RoPE pairs of features")
     return TowerSpec(json.dumps(raw), axes)

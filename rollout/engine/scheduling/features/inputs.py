@@ -35,7 +35,7 @@ class ImageInputs(Feature):
         if chunk.start <= self._images[-1].positions[-1]:
             chunk.images = self._images
         else:
-            chunk.angle_shift = self._shift
+            chunk.rope_shift = self._shift
 
 
 class PromptEmbeddings(Feature):

@@ -16,7 +16,7 @@ from rollout.protocol.messages import Finish, Output
 
 @dataclass
 class Pace:
-    """An engine has one, for all of its sequences."""
+    """The engine's quickest step so far, which all of its sequences share."""
 
     quickest_step: float = math.inf
 

@@ -73,7 +73,7 @@ class SideCache(Protocol):
         """The tokens that need no computing, or None if it must wait. This may shorten `hits`."""
 
     def start(self, sequence: Sequence) -> None:
-        """It has been given those hits, and that head start."""
+        """Start a sequence that holds the hits and the position which `head_start` chose."""
 
     def prepare(self, sequence: Sequence, end: int) -> int:
         """Where its next chunk ends, which may be sooner. 0 if another must give way first."""

@@ -114,7 +114,7 @@ class Snapshots:
             self._settle(sequence)
 
     def add_drafts(self, sequence: Sequence, chunk: Chunk, wanted: int) -> int:
-        """They end where the next snapshot is due."""
+        """Allocate states for drafts, up to the position of the next snapshot."""
         assert chunk.state_writes is not None
         count = min(wanted, -sequence.computed % INTERVAL, len(self.rows.pool.free))
         rows = [self.rows.allocate() for _ in range(count)]

@@ -81,7 +81,7 @@ class WindowPages:
         return end if end > sequence.computed else 0
 
     def note_published(self, sequence: Sequence, index: int) -> None:
-        """Its page may have given way to a twin, whose row it then takes too."""
+        """Publishing may have swapped the page for a cached equal. Take that one's row too."""
         window, page = self._windows[sequence], sequence.pages[index]
         if index >= window.first:
             own = window.rows[index - window.first]

@@ -56,8 +56,8 @@ def decode_kernel(
     GROUP: tl.constexpr,
     SIZE: tl.constexpr,
     PADDED: tl.constexpr,
-    TURNED: tl.constexpr,
-    TURNED_PADDED: tl.constexpr,
+    ROPE_DIM: tl.constexpr,
+    ROPE_PADDED: tl.constexpr,
     PAGE: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
@@ -82,14 +82,24 @@ def decode_kernel(
 
         heads = (token * KV_HEADS + kv_head) * GROUP + pairs % GROUP
         inside = is_row[:, None] & (features < SIZE)
-        query, turned = load_queries(queries, heads, is_row, SIZE, PADDED, TURNED, TURNED_PADDED)
-        offset = 0 if TURNED else kv_head * SIZE
+        query, rope = load_queries(queries, heads, is_row, SIZE, PADDED, ROPE_DIM, ROPE_PADDED)
+        offset = 0 if ROPE_DIM else kv_head * SIZE
         peak, totals, sums = empty_split(ROWS, PADDED, SWAPS)
         for first in range(begin // KEYS * KEYS, end, KEYS):
             peak, totals, sums = add_block(
-                *(peak, totals, sums, query, turned, own, keys + offset, values + offset, pages),
+                *(
+                    peak,
+                    totals,
+                    sums,
+                    query,
+                    rope,
+                    own,
+                    keys + offset,
+                    values + offset,
+                    pages,
+                ),
                 *(first + tl.arange(0, KEYS), end, window),
-                *(SCALE, CAP, KV_HEADS, SIZE, TURNED, PAGE, SWAPS),
+                *(SCALE, CAP, KV_HEADS, SIZE, ROPE_DIM, PAGE, SWAPS),
             )
         results = split.to(tl.int64) * decodes * KV_HEADS * GROUP + heads
         tl.store(split_sums + results[:, None] * SIZE + features, sums, inside)
@@ -137,7 +147,7 @@ def fold_kernel(
 
 
 def attend(problem: Problem, tiling: AttentionTiling) -> None:
-    """For the batch's decodes."""
+    """Compute attention for the batch's decodes."""
     batch, (_, heads, size) = problem.batch, problem.out.shape
     rows = max(tiling.rows, next_power_of_2(problem.group))
     per_tile = rows // problem.group

@@ -46,8 +46,8 @@ def prefill_kernel(
     GROUP: tl.constexpr,
     SIZE: tl.constexpr,
     PADDED: tl.constexpr,
-    TURNED: tl.constexpr,
-    TURNED_PADDED: tl.constexpr,
+    ROPE_DIM: tl.constexpr,
+    ROPE_PADDED: tl.constexpr,
     PAGE: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
@@ -80,10 +80,10 @@ def prefill_kernel(
     heads = ((start + pairs // GROUP) * KV_HEADS + kv_head) * GROUP + pairs % GROUP  # 64 bits
     is_row = pairs < count * GROUP
     inside = is_row[:, None] & (features < SIZE)
-    query, turned = load_queries(queries, heads, is_row, SIZE, PADDED, TURNED, TURNED_PADDED)
+    query, rope = load_queries(queries, heads, is_row, SIZE, PADDED, ROPE_DIM, ROPE_PADDED)
     own = origin + pairs // GROUP
     pages = page_table + tl.load(slots + start) * table_width
-    if not TURNED:
+    if not ROPE_DIM:
         keys, values = keys + kv_head * SIZE, values + kv_head * SIZE
 
     peak, total, sums = first_state(sinks, kv_head * GROUP + pairs % GROUP, PADDED)
@@ -94,9 +94,9 @@ def prefill_kernel(
     # One flat loop over all splits, which lets the compiler load ahead.
     for first in range(begin // KEYS * KEYS, end, KEYS):
         split_peak, split_totals, split_sums = add_block(
-            *(split_peak, split_totals, split_sums, query, turned, own, keys, values, pages),
+            *(split_peak, split_totals, split_sums, query, rope, own, keys, values, pages),
             *(first + tl.arange(0, KEYS), end, window),
-            *(SCALE, CAP, KV_HEADS, SIZE, TURNED, PAGE, False),
+            *(SCALE, CAP, KV_HEADS, SIZE, ROPE_DIM, PAGE, False),
         )
         if SPLITS:  # noqa: SIM102 (one condition is for the compiler, the other for the program)
             if first + KEYS == split_start(next_split, SHORTEST, PER_DOUBLING):
@@ -110,7 +110,7 @@ def prefill_kernel(
 
 
 def attend(problem: Problem, tiling: AttentionTiling, is_exact: bool) -> None:
-    """For the sequences after the batch's decodes."""
+    """Compute attention for the prefills, which follow the batch's decodes."""
     batch, group = problem.batch, problem.group
     tokens, sequences, decodes = len(problem.queries), len(batch.starts) - 1, batch.decodes
     tiles = tokens * group // tiling.rows + sequences - (decodes * group // tiling.rows + decodes)

@@ -39,9 +39,9 @@ def count_splits(context: int, shortest: int, per_doubling: int) -> int:
 
 @dataclass(slots=True)
 class Problem:
-    """With latents, the cache's keys are only the turned features, which follow the values'."""
+    """With latents, the key cache holds only the RoPE features. The value cache has the rest."""
 
-    queries: Tensor  # [tokens, heads, size + turned]
+    queries: Tensor  # [tokens, heads, size + rope_dim]
     cache: LayerCache  # each [KV indices, kv_heads, size]
     batch: ForwardBatch
     window: int
@@ -51,14 +51,14 @@ class Problem:
     scale: float | None = None
 
     @property
-    def turned(self) -> int:
+    def rope_dim(self) -> int:
         return self.queries.shape[2] - self.out.shape[2]
 
     @property
     def group(self) -> int:
         """All heads read the same latents, but are dealt into groups that fit a tile."""
         heads = self.queries.shape[1]
-        if self.turned:
+        if self.rope_dim:
             return max(size for size in range(1, 17) if heads % size == 0)
         return heads // self.cache.keys.shape[1]
 
@@ -71,7 +71,7 @@ class Problem:
         return max(next_power_of_2(self.out.shape[2]), 16)
 
     def arguments(self) -> dict[str, Any]:
-        """Those that both kernels take. Scores are to base 2."""
+        """Return the arguments that decode and prefill share. Scores are to base 2."""
         size = self.out.shape[2]
         return {
             "queries": self.queries,
@@ -87,8 +87,8 @@ class Problem:
             "GROUP": self.group,
             "SIZE": size,
             "PADDED": self.padded_size,
-            "TURNED": self.turned,
-            "TURNED_PADDED": max(next_power_of_2(self.turned), 16),
+            "ROPE_DIM": self.rope_dim,
+            "ROPE_PADDED": max(next_power_of_2(self.rope_dim), 16),
             "PAGE": PAGE_SIZE,
         }
 
@@ -120,21 +120,21 @@ def load_queries(
     is_row: tl.tensor,
     SIZE: tl.constexpr,
     PADDED: tl.constexpr,
-    TURNED: tl.constexpr,
-    TURNED_PADDED: tl.constexpr,
+    ROPE_DIM: tl.constexpr,
+    ROPE_PADDED: tl.constexpr,
 ) -> tl.tensor:
-    """Each row's query, and for latents its turned features."""
-    firsts, is_row = queries + heads[:, None] * (SIZE + TURNED), is_row[:, None]
-    features, turned = tl.arange(0, PADDED)[None, :], tl.arange(0, TURNED_PADDED)[None, :]
+    """Load each row's query, and for latents its RoPE features."""
+    firsts, is_row = queries + heads[:, None] * (SIZE + ROPE_DIM), is_row[:, None]
+    features, rope = tl.arange(0, PADDED)[None, :], tl.arange(0, ROPE_PADDED)[None, :]
     query = tl.load(firsts + features, is_row & (features < SIZE), 0.0)
-    return query, tl.load(firsts + SIZE + turned, is_row & (turned < TURNED), 0.0)
+    return query, tl.load(firsts + SIZE + rope, is_row & (rope < ROPE_DIM), 0.0)
 
 
 @triton.jit
 def empty_split(ROWS: tl.constexpr, PADDED: tl.constexpr, SWAPS: tl.constexpr) -> tl.tensor:
     """Within a split, `total` has several equal columns: see `add_block`.
 
-    The compiler lays out all three products as it does that one, and it deals the warps out over
+    The compiler lays out all three GEMMs as it does that one, and it deals the warps out over
     the longer side. So a narrow tile gets more columns than rows.
     """
     COLUMNS: tl.constexpr = 64 if SWAPS else 16 if ROWS >= 64 else 2 * ROWS
@@ -158,7 +158,7 @@ def add_block(
     totals: tl.tensor,
     sums: tl.tensor,
     query: tl.tensor,  # [ROWS, PADDED]
-    turned_query: tl.tensor,
+    rope_query: tl.tensor,
     own: tl.tensor,  # [ROWS], each row's position
     keys: tl.tensor,  # where the KV head begins
     values: tl.tensor,
@@ -170,21 +170,21 @@ def add_block(
     CAP: tl.constexpr,
     KV_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
-    TURNED: tl.constexpr,
+    ROPE_DIM: tl.constexpr,
     PAGE: tl.constexpr,
     SWAPS: tl.constexpr,
 ) -> tl.tensor:
     features = tl.arange(0, query.shape[1])[None, :]
     kv_indices = tl.load(pages + seen // PAGE, seen < end, 0) * PAGE + seen % PAGE  # 64 bits
-    places = kv_indices[:, None] * (SIZE if TURNED else KV_HEADS * SIZE) + features
+    places = kv_indices[:, None] * (SIZE if ROPE_DIM else KV_HEADS * SIZE) + features
     is_stored = (seen < end)[:, None] & (features < SIZE)
-    key = tl.load((values if TURNED else keys) + places, is_stored, 0.0)
+    key = tl.load((values if ROPE_DIM else keys) + places, is_stored, 0.0)
     scores = _dot(query, key.T, tl.zeros([own.shape[0], seen.shape[0]], tl.float32), SWAPS)
-    if TURNED:
-        turned = tl.arange(0, turned_query.shape[1])[None, :]
-        is_turned = (seen < end)[:, None] & (turned < TURNED)
-        turned_key = tl.load(keys + kv_indices[:, None] * TURNED + turned, is_turned, 0.0)
-        scores = _dot(turned_query, turned_key.T, scores, SWAPS)
+    if ROPE_DIM:
+        rope = tl.arange(0, rope_query.shape[1])[None, :]
+        is_rope = (seen < end)[:, None] & (rope < ROPE_DIM)
+        rope_key = tl.load(keys + kv_indices[:, None] * ROPE_DIM + rope, is_rope, 0.0)
+        scores = _dot(rope_query, rope_key.T, scores, SWAPS)
     scores *= SCALE
     if CAP > 0:
         scores = CAP * (2 * tl.sigmoid(scores * (2 / CAP)) - 1)
@@ -193,9 +193,9 @@ def add_block(
     new_peak = tl.maximum(peak, tl.max(scores, 1))
     shrink = tl.exp2(peak - new_peak)[:, None]
     weights = tl.exp2(scores - new_peak[:, None]).to(key.dtype)
-    value = key if TURNED else tl.load(values + places, is_stored, 0.0)
+    value = key if ROPE_DIM else tl.load(values + places, is_stored, 0.0)
     sums = _dot(weights, value, sums * shrink, SWAPS)
-    # The order of `tl.sum` would depend on the tiling. That of a product with ones does not.
+    # The order of `tl.sum` would depend on the tiling. That of a GEMM with ones does not.
     ones = tl.full([seen.shape[0], totals.shape[1]], 1, tl.float32).to(key.dtype)
     return new_peak, _dot(weights, ones, totals * shrink, SWAPS), sums
 

@@ -17,8 +17,8 @@ from rollout.protocol.model_spec import (
 def _mixer(config: Any, kind: str) -> AttentionSpec | DeltaSpec:
     if kind == "full_attention":
         biases = dict.fromkeys(("qkv_bias", "output_bias"), config.attention_bias)
-        turns = rotary(config, may_be_partial=True)
-        return attention(config, None, turns, head_norm=True, is_gated=True, **biases)
+        rope = rotary(config, may_be_partial=True)
+        return attention(config, None, rope, head_norm=True, is_gated=True, **biases)
     if kind != "linear_attention":
         raise unsupported("layer_types", kind)
     keys, values = config.linear_num_key_heads, config.linear_num_value_heads

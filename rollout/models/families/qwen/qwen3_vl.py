@@ -1,4 +1,4 @@
-"""The text part of Qwen3-VL: Qwen3 or Qwen3-MoE, without windows."""
+"""The text decoder of Qwen3-VL: Qwen3 or Qwen3-MoE, without windows."""
 
 from typing import Any
 

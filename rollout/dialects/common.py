@@ -4,7 +4,7 @@ Limits are checked here, before anything is tokenised or copied for each sample.
 """
 
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 from msgspec import Meta, Struct, json
 from msgspec.structs import replace
@@ -15,9 +15,10 @@ from rollout.protocol.messages import Logprobs, Processor
 from rollout.protocol.model_spec import ModelSpec
 from rollout.protocol.sampling import Natural, SamplingParams
 from rollout.protocol.settings import LARGEST, Count, Settings
-from rollout.protocol.validation import convert, without_nulls
+from rollout.protocol.validation import convert, refuse_fields, without_nulls
 from rollout.text.detokenizer import Vocabulary
 
+Body = TypeVar("Body", bound=Struct)
 RequestId = Annotated[str, Meta(max_length=1024)]
 
 
@@ -95,6 +96,13 @@ def refuse_unknown(fields: dict[str, Any], *known: type[Struct]) -> None:
     ]
     if unknown:
         raise InvalidInput(f"these fields are not supported here: {name_some(unknown)}")
+
+
+def convert_body(fields: dict[str, Any], kind: type[Body], refused: tuple[str, ...] = ()) -> Body:
+    """Convert a body's fields, and refuse any that would not be applied."""
+    refuse_fields(fields, (*refused, *UNSUPPORTED))
+    refuse_unknown(fields, kind)
+    return convert(fields, kind)
 
 
 Salt = Annotated[str, Meta(max_length=1024)]

@@ -2,20 +2,12 @@
 
 import base64
 from collections.abc import Iterator
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 import numpy as np
 from msgspec import Struct
 
-from rollout.dialects.common import (
-    UNSUPPORTED,
-    Endpoint,
-    RequestId,
-    each_of,
-    read_prompts,
-    read_texts_or_ids,
-    refuse_unknown,
-)
+from rollout.dialects.common import Endpoint, RequestId, each_of, read_prompts, read_texts_or_ids
 from rollout.errors import InvalidInput, RolloutError, Unavailable
 from rollout.protocol.generation import (
     FLOAT_BYTES,
@@ -26,47 +18,45 @@ from rollout.protocol.generation import (
 )
 from rollout.protocol.sampling import SamplingParams
 from rollout.protocol.settings import Count
-from rollout.protocol.validation import convert, refuse_fields
 
-_REFUSED = (*UNSUPPORTED, "input_embeds", "image_data", "embedding_add_special_tokens")
+REFUSED = ("input_embeds", "image_data", "embedding_add_special_tokens")
 _NO_OUTPUT = SamplingParams(max_new_tokens=0)
 
-Body = TypeVar("Body", bound=Struct)
 
+class _PoolingBody(Struct, kw_only=True):
+    """The fields that both routes have."""
 
-def read_embedding_body(fields: dict[str, Any], kind: type[Body]) -> Body:
-    refuse_fields(fields, _REFUSED)
-    refuse_unknown(fields, kind)
-    return convert(fields, kind)
+    rid: RequestId | list[RequestId] | None = None
+    lora_path: str | None = None
+    dimensions: Count | None = None
 
-
-def _check(endpoint: Endpoint, dimensions: int | None) -> None:
-    spec = endpoint.spec
-    if spec.task == "generate":
-        raise InvalidInput("this model generates: start it with --is-embedding to get embeddings")
-    if dimensions and (spec.task != "embed" or dimensions > spec.hidden_size):
-        raise InvalidInput(
-            f"dimensions: only an embedding can be cut, to at most {spec.hidden_size}"
-        )
-
-
-def _form(endpoint: Endpoint, dimensions: int | None, number_bytes: int) -> ReplyForm:
-    spec = endpoint.spec
-    width = dimensions or (spec.hidden_size if spec.task == "embed" else spec.num_labels)
-    return ReplyForm(vector_bytes=width * number_bytes)
-
-
-def _calls(prompts: list[Any], rids: Any, adapter: str | None) -> list[PromptCall]:
-    return [
-        PromptCall(prompt, _NO_OUTPUT, rid=rid, adapter=adapter, hidden_states="pooled")
-        for prompt, rid in zip(prompts, each_of("rid", rids, len(prompts)), strict=True)
-    ]
+    def _call(
+        self, prompts: list[Any], is_batch: bool, model: str, number_bytes: int, endpoint: Endpoint
+    ) -> GenerateCall:
+        spec = endpoint.spec
+        if spec.task == "generate":
+            raise InvalidInput(
+                "this model generates: start it with --is-embedding to get embeddings"
+            )
+        if self.dimensions and (spec.task != "embed" or self.dimensions > spec.hidden_size):
+            raise InvalidInput(
+                f"dimensions: only an embedding can be cut, to at most {spec.hidden_size}"
+            )
+        endpoint.check_batch(len(prompts))
+        adapter = endpoint.adapter_named_by(model) or self.lora_path
+        calls = [
+            PromptCall(prompt, _NO_OUTPUT, rid=rid, adapter=adapter, hidden_states="pooled")
+            for prompt, rid in zip(prompts, each_of("rid", self.rid, len(prompts)), strict=True)
+        ]
+        width = self.dimensions or (spec.hidden_size if spec.task == "embed" else spec.num_labels)
+        form = ReplyForm(vector_bytes=width * number_bytes)
+        return GenerateCall(calls, is_batch, has_one_rid=isinstance(self.rid, str), form=form)
 
 
 def _vectors(
     results: list[SampleResult], endpoint: Endpoint, dimensions: int | None
 ) -> Iterator[np.ndarray]:
-    """Each prompt's last hidden state: through the score head if there is one, else normalised."""
+    """Return each prompt's scores, or else its last hidden state, normalised."""
     vectors = [np.frombuffer(each.latest.hidden_states, "<f4")[:dimensions] for each in results]
     for vector in vectors:  # all of them, before the reply begins
         if not len(vector):
@@ -78,22 +68,14 @@ def _vectors(
     return (vector / max(np.linalg.norm(vector), np.float32(1e-12)) for vector in vectors)
 
 
-class EncodeBody(Struct):
+class EncodeBody(_PoolingBody, kw_only=True):
     text: str | list[str] | None = None
     input_ids: list[int | list[int]] | None = None
-    rid: RequestId | list[RequestId] | None = None
-    lora_path: str | None = None
-    dimensions: Count | None = None
     return_prompt_token_ids: bool = False
     encoding_format: Literal["float"] = "float"
 
     def to_call(self, endpoint: Endpoint) -> GenerateCall:
-        _check(endpoint, self.dimensions)
-        prompts, is_batch = read_prompts(self.text, self.input_ids)
-        endpoint.check_batch(len(prompts))
-        form = _form(endpoint, self.dimensions, FLOAT_BYTES)
-        calls = _calls(prompts, self.rid, self.lora_path)
-        return GenerateCall(calls, is_batch, has_one_rid=isinstance(self.rid, str), form=form)
+        return self._call(*read_prompts(self.text, self.input_ids), "", FLOAT_BYTES, endpoint)
 
     def replies(self, results: list[SampleResult], endpoint: Endpoint) -> Iterator[dict[str, Any]]:
         def reply(result: SampleResult, vector: np.ndarray) -> dict[str, Any]:
@@ -110,22 +92,14 @@ class EncodeBody(Struct):
         return map(reply, results, _vectors(results, endpoint, self.dimensions))
 
 
-class EmbeddingsBody(Struct):
+class EmbeddingsBody(_PoolingBody, kw_only=True):
     input: str | list[str | int | list[int]]
     model: str = ""
-    dimensions: Count | None = None
     encoding_format: Literal["float", "base64"] = "float"
-    rid: RequestId | list[RequestId] | None = None
-    lora_path: str | None = None
 
     def to_call(self, endpoint: Endpoint) -> GenerateCall:
-        _check(endpoint, self.dimensions)
-        prompts, is_batch = read_texts_or_ids(self.input)
-        endpoint.check_batch(len(prompts))
-        calls = _calls(prompts, self.rid, endpoint.adapter_named_by(self.model) or self.lora_path)
         number_bytes = FLOAT_BYTES if self.encoding_format == "float" else 6
-        form = _form(endpoint, self.dimensions, number_bytes)
-        return GenerateCall(calls, is_batch, has_one_rid=isinstance(self.rid, str), form=form)
+        return self._call(*read_texts_or_ids(self.input), self.model, number_bytes, endpoint)
 
     def reply(self, results: list[SampleResult], endpoint: Endpoint) -> dict[str, Any]:
         def spell(vector: np.ndarray) -> Any:

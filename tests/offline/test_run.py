@@ -12,7 +12,7 @@ from tests.support.server import background, pairs, wait_until
 
 
 def test_lines_and_summary(run, server, a, tmp_path, capsys):
-    assert run("--temperature", "0.8", "--reward", f"{__name__}:odd") == 0
+    assert run("--temperature", "0.8", "--reward", "tests.support.offline:odd") == 0
     lines, summary = lines_of(tmp_path / "out.jsonl"), capsys.readouterr().out.splitlines()
     assert [(x["index"], x["sample"]) for x in lines] == [divmod(i, 4) for i in range(16)]
     assert [x["data"] for x in lines[::4]] == [{"topic": "a"}, {}, {}, {"nested": {"x": [1]}}]

@@ -13,7 +13,6 @@ from rollout.dialects.chat.dialect import (
     ReplyBlock,
     function_tool,
     given,
-    read_own_body,
     unsupported_kind,
     words_of,
 )
@@ -26,6 +25,7 @@ from rollout.dialects.chat.prompt import (
     ToolChoice,
 )
 from rollout.dialects.chat.reading import call_entry
+from rollout.dialects.common import convert_body
 from rollout.errors import InvalidInput, RolloutError
 from rollout.protocol.sampling import Natural
 
@@ -154,7 +154,7 @@ class AnthropicMessages(BlockDialect):
     ID_PREFIX = "msg_"
 
     def read_call(self) -> ChatCall:
-        body = read_own_body(self._fields, MessagesBody, _REFUSED)
+        body = convert_body(self._fields, MessagesBody, _REFUSED)
         system = [{"role": "system", "content": _text(body.system)}] if body.system else []
         prompt = ChatPrompt(
             messages=system + [each for x in body.messages for each in _as_messages(x)],

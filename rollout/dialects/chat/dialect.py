@@ -4,19 +4,15 @@ import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, TypeVar
-
-from msgspec import Struct
+from typing import Any, ClassVar, Literal
 
 from rollout.dialects.chat.call import ChatCall
 from rollout.dialects.chat.reading import Delta
-from rollout.dialects.common import UNSUPPORTED, refuse_unknown
 from rollout.errors import InvalidInput, RolloutError
-from rollout.protocol.validation import ContextFull, convert, refuse_fields
+from rollout.protocol.validation import ContextFull
 from rollout.text.parsers.calls import ToolCall
 
 Fields = dict[str, Any]
-Body = TypeVar("Body", bound=Struct)
 
 
 @dataclass(frozen=True)
@@ -115,13 +111,6 @@ class BlockDialect(Dialect):
             self._finish = delta.finish
             yield from self._closed(len(self._blocks) - 1)
             yield from self._ended()
-
-
-def read_own_body(fields: Fields, kind: type[Body], refused: tuple[str, ...]) -> Body:
-    """Convert the fields, and refuse any that would not be applied."""
-    refuse_fields(fields, (*refused, *UNSUPPORTED))
-    refuse_unknown(fields, kind)
-    return convert(fields, kind)
 
 
 def given(**fields: Any) -> Fields:

@@ -14,7 +14,6 @@ from rollout.dialects.chat.dialect import (
     Fields,
     function_tool,
     given,
-    read_own_body,
     unsupported_kind,
 )
 from rollout.dialects.chat.prompt import (
@@ -26,6 +25,7 @@ from rollout.dialects.chat.prompt import (
     ToolChoice,
 )
 from rollout.dialects.chat.reading import call_entry
+from rollout.dialects.common import convert_body
 from rollout.errors import InvalidInput
 from rollout.protocol.sampling import Natural
 
@@ -158,7 +158,7 @@ class Responses(BlockDialect):
         self.history: Messages = []  # without the instructions, which a later call does not inherit
 
     def read_call(self) -> ChatCall:
-        body = read_own_body(self._fields, ResponsesBody, _REFUSED)
+        body = convert_body(self._fields, ResponsesBody, _REFUSED)
         if (earlier := body.previous_response_id) and earlier not in self._stored:
             raise InvalidInput("previous_response_id: it is not stored, so send the whole input")
         self.history = self._stored.get(earlier or "", []) + _as_messages(body.input)

@@ -7,16 +7,15 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from rollout.dialects.common import (
-    UNSUPPORTED,
     Endpoint,
     RequestId,
     RequestOptions,
+    convert_body,
     each_of,
     is_nested,
     one_or_many,
     read_prompts,
     read_sampling,
-    refuse_unknown,
 )
 from rollout.errors import InvalidInput
 from rollout.protocol.generation import (
@@ -30,7 +29,7 @@ from rollout.protocol.generation import (
 )
 from rollout.protocol.messages import Logprobs, Processor
 from rollout.protocol.sampling import GREEDY_BELOW, Natural
-from rollout.protocol.validation import convert, refuse_fields, without_nulls
+from rollout.protocol.validation import convert, without_nulls
 
 
 class GenerateBody(RequestOptions, frozen=True, kw_only=True):
@@ -66,31 +65,16 @@ class VertexBody(Struct):
     parameters: Annotated[dict[str, Any], Meta(description="other fields of /generate")] = {}
 
 
-def read_generate_body(fields: dict[str, Any]) -> GenerateBody:
-    refuse_fields(fields, UNSUPPORTED)
-    refuse_unknown(fields, GenerateBody)
-    return convert(fields, GenerateBody)
-
-
 def from_vertex(vertex: VertexBody) -> GenerateBody:
     """Vertex lists the prompts apart from the other fields, and never streams."""
-    body = replace(read_generate_body(without_nulls(vertex.parameters)), stream=False)
     for instance in vertex.instances:
         if others := without_nulls(instance).keys() - {"text", "input_ids", "input_embeds"}:
             raise InvalidInput(f"instances: {min(others)} is not supported in an instance")
-    if vertex.instances[0].get("input_embeds") is not None:
-        return replace(
-            body,
-            input_embeds=convert(
-                [each.get("input_embeds") for each in vertex.instances],
-                list[list[Any]],
-                "input_embeds",
-            ),
-        )
-    if vertex.instances[0].get("text") is None:
-        ids: list[Any] = [instance.get("input_ids") for instance in vertex.instances]
-        return replace(body, input_ids=convert(ids, list[int | list[int]], "input_ids"))
-    return replace(body, text=[instance.get("text") for instance in vertex.instances])
+    given = [key for key in ("input_embeds", "text") if vertex.instances[0].get(key) is not None]
+    field = given[0] if given else "input_ids"
+    prompts = {field: [instance.get(field) for instance in vertex.instances]}
+    fields = without_nulls(vertex.parameters) | prompts | {"stream": False}
+    return convert_body(fields, GenerateBody)
 
 
 def _read_embeddings(body: GenerateBody, width: int) -> tuple[list[Embeddings], bool]:

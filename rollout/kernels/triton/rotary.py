@@ -69,10 +69,8 @@ def rotate_and_cache_kernel(
     wait_for_inputs(OVERLAPS)
 
     rope = rope_table + tl.load(positions + token) * 2 * ROPE_PAIRS + pairs
-    cos, sin = (
-        tl.load(rope, pairs < ROPE_PAIRS, 1.0),
-        tl.load(rope + ROPE_PAIRS, pairs < ROPE_PAIRS, 0.0),
-    )
+    cos = tl.load(rope, pairs < ROPE_PAIRS, 1.0)
+    sin = tl.load(rope + ROPE_PAIRS, pairs < ROPE_PAIRS, 0.0)
     source = qkv + (token * ALL_HEADS + heads) * SIZE + lows
     raw_low = load_terms(source, term_stride, inside, TERMS).to(dtype)
     raw_high = load_terms(source + apart, term_stride, inside, TERMS).to(dtype)

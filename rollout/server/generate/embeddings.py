@@ -2,7 +2,8 @@
 
 from fastapi import APIRouter, Request, Response
 
-from rollout.dialects.embeddings import EmbeddingsBody, EncodeBody, read_embedding_body
+from rollout.dialects.common import convert_body
+from rollout.dialects.embeddings import REFUSED, EmbeddingsBody, EncodeBody
 from rollout.server.http import Ready, claim_of, endpoint_of, read_fields, reply_to, results_of
 from rollout.server.schemas import takes
 
@@ -14,7 +15,7 @@ router = APIRouter(tags=["embeddings"])
 @router.put("/encode", include_in_schema=False)
 @router.put("/classify", include_in_schema=False)
 async def encode(request: Request, frontend: Ready) -> Response:
-    body = read_embedding_body(await read_fields(request), EncodeBody)
+    body = convert_body(await read_fields(request), EncodeBody, REFUSED)
     endpoint = endpoint_of(frontend)
     generation = await frontend.generate(call := body.to_call(endpoint), claim_of(request))
     results = await results_of(generation, request)
@@ -24,7 +25,7 @@ async def encode(request: Request, frontend: Ready) -> Response:
 
 @router.post("/v1/embeddings", openapi_extra=takes(EmbeddingsBody))
 async def embeddings(request: Request, frontend: Ready) -> Response:
-    body = read_embedding_body(await read_fields(request), EmbeddingsBody)
+    body = convert_body(await read_fields(request), EmbeddingsBody, REFUSED)
     endpoint = endpoint_of(frontend)
     generation = await frontend.generate(body.to_call(endpoint), claim_of(request))
     results = await results_of(generation, request)

@@ -7,13 +7,8 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
-from rollout.dialects.sglang.body import (
-    GenerateBody,
-    VertexBody,
-    from_vertex,
-    read_generate_body,
-    to_call,
-)
+from rollout.dialects.common import convert_body
+from rollout.dialects.sglang.body import GenerateBody, VertexBody, from_vertex, to_call
 from rollout.dialects.sglang.reply import Replies
 from rollout.dialects.wire import Json
 from rollout.errors import InvalidInput
@@ -63,7 +58,8 @@ async def _refusal(error: InvalidInput) -> AsyncIterator[tuple[Any, int]]:
 async def generate(request: Request, frontend: Ready) -> Response:
     fields = await read_fields(request)
     try:
-        generation, replies = await _start(request, frontend, body := read_generate_body(fields))
+        body = convert_body(fields, GenerateBody)
+        generation, replies = await _start(request, frontend, body)
     except InvalidInput as error:
         if fields.get("stream") is not True:
             raise

@@ -87,17 +87,7 @@ def decode_kernel(
         peak, totals, sums = empty_split(ROWS, PADDED, SWAPS)
         for first in range(begin // KEYS * KEYS, end, KEYS):
             peak, totals, sums = add_block(
-                *(
-                    peak,
-                    totals,
-                    sums,
-                    query,
-                    rope,
-                    own,
-                    keys + offset,
-                    values + offset,
-                    pages,
-                ),
+                *(peak, totals, sums, query, rope, own, keys + offset, values + offset, pages),
                 *(first + tl.arange(0, KEYS), end, window),
                 *(SCALE, CAP, KV_HEADS, SIZE, ROPE_DIM, PAGE, SWAPS),
             )

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from rollout.errors import Conflict, InvalidInput, RolloutError
 from rollout.frontend.adapters import AdapterRegistry, StagedAdapters
 from rollout.frontend.replicas.engine import Replicas
-from rollout.frontend.updates.options import Bucket, Source, UpdatePolicy
+from rollout.frontend.updates.options import BucketCall, Source, UpdatePolicy
 from rollout.frontend.updates.states import Event, Kind, State
 from rollout.frontend.updates.transaction import Transaction
 from rollout.protocol import commands, messages, weight_commands
@@ -73,14 +73,14 @@ class Updates:
     @contextlib.asynccontextmanager
     async def bucket(
         self, is_sglang_bucket: bool = False, token: str | None = None
-    ) -> AsyncIterator[Bucket]:
+    ) -> AsyncIterator[BucketCall]:
         """Stage the bucket on leaving the block, and switch if that completes an update.
 
         Its transaction is fixed on entering, before a long upload: if that transaction ends
         meanwhile, the bucket is refused and not taken for a new update. With the `token` from
         `begin`, that also holds for a bucket that is late, or finds a restarted server.
         """
-        bucket = Bucket()
+        bucket = BucketCall()
         transaction = refusal = None
         is_sent = is_remainder = False
         try:
@@ -129,7 +129,7 @@ class Updates:
             current.kind = Kind.IMPLICIT
         return current
 
-    async def _note_coverage(self, transaction: Transaction, bucket: Bucket) -> bool:
+    async def _note_coverage(self, transaction: Transaction, bucket: BucketCall) -> bool:
         """Note whether a gathering update is complete.
 
         Return whether it holds only leftover tensors of the update that has just switched.

@@ -29,7 +29,7 @@ class UpdatePolicy(UpdateOptions, frozen=True, kw_only=True):
 
 
 @dataclass
-class Bucket:
+class BucketCall:
     """One update call. The route fills it in as it reads the call, the source first."""
 
     group: str | None = None

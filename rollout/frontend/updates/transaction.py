@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from rollout.errors import Conflict, InvalidInput, RolloutError
 from rollout.frontend.adapters import AdapterRegistry, StagedAdapters
 from rollout.frontend.replicas.engine import Replicas
-from rollout.frontend.updates.options import Bucket, UpdatePolicy
+from rollout.frontend.updates.options import BucketCall, UpdatePolicy
 from rollout.frontend.updates.states import TRANSITIONS, Event, Kind, State
 from rollout.protocol import weight_commands
 from rollout.protocol.commands import Switch, Switched
@@ -121,7 +121,7 @@ class Transaction:
             raise InvalidInput(f"weight_version: two labels, {self.version!r} and {version!r}")
         self.version = version or self.version
 
-    async def accept(self, bucket: Bucket) -> None:
+    async def accept(self, bucket: BucketCall) -> None:
         """Merge a bucket's options into the transaction's, and wait until it can be staged."""
         policy, earlier = bucket.policy, self.policy
         if isinstance(bucket.source, weight_commands.Broadcast):

@@ -10,7 +10,7 @@ from rollout.checkpoint.peft import PeftConfig, read_peft, scaling_of
 from rollout.dialects.wire import Json
 from rollout.errors import InvalidInput, RolloutError
 from rollout.frontend.frontend import Frontend
-from rollout.frontend.updates.options import Bucket, Label
+from rollout.frontend.updates.options import BucketCall, Label
 from rollout.protocol.validation import convert
 from rollout.protocol.weight_commands import Broadcast, Files
 from rollout.server.http import Ready, read_body, read_fields
@@ -94,7 +94,7 @@ async def load_lora_adapter_from_tensors(request: Request, frontend: Ready) -> R
 )
 async def load_lora_adapter_from_distributed(request: Request, frontend: Ready) -> Response:
     fields = await read_fields(request)
-    bucket = Bucket()
+    bucket = BucketCall()
     try:
         source = sources.read_broadcast(fields, bucket)
         _require_support(frontend)

@@ -9,7 +9,7 @@ from msgspec import Meta, Struct
 from rollout.dialects.wire import Json
 from rollout.errors import InvalidInput, name_some
 from rollout.frontend.frontend import Frontend
-from rollout.frontend.updates.options import Bucket, Label, UpdatePolicy
+from rollout.frontend.updates.options import BucketCall, Label, UpdatePolicy
 from rollout.protocol import weight_commands
 from rollout.protocol.settings import Count
 from rollout.protocol.validation import convert, refuse_fields
@@ -67,7 +67,7 @@ def _policy(fields: dict[str, Any], strict: bool = True) -> UpdatePolicy:
     )
 
 
-def _reply(frontend: Frontend, bucket: Bucket) -> Response:
+def _reply(frontend: Frontend, bucket: BucketCall) -> Response:
     reply = update_reply(frontend, bucket.switched)
     if bucket.missing and not bucket.switched:
         reply["message"] += f" until {name_some(bucket.missing)} have come"

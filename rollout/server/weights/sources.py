@@ -15,7 +15,7 @@ from msgspec import Meta, Struct
 from rollout.dialects.wire import bounded_body
 from rollout.errors import InvalidInput
 from rollout.frontend.frontend import Frontend
-from rollout.frontend.updates.options import Bucket
+from rollout.frontend.updates.options import BucketCall
 from rollout.protocol.validation import convert
 from rollout.protocol.weight_commands import Broadcast, Files
 from rollout.runtime.system import REST_PER_WORK, lower_thread_priority
@@ -44,12 +44,12 @@ class BroadcastBody(Struct):
     load_format: str | None = None
 
 
-async def read_disk(fields: dict[str, Any], frontend: Frontend, bucket: Bucket) -> None:
+async def read_disk(fields: dict[str, Any], frontend: Frontend, bucket: BucketCall) -> None:
     bucket.model_path = convert(fields, DiskBody).model_path
     bucket.source = await asyncio.to_thread(frontend.model.update_from, bucket.model_path)
 
 
-def read_broadcast(fields: dict[str, Any], bucket: Bucket) -> Broadcast:
+def read_broadcast(fields: dict[str, Any], bucket: BucketCall) -> Broadcast:
     bucket.group = str(fields.get("group_name", DEFAULT_GROUP))
     if "name" in fields and "names" not in fields:  # the old form, with one tensor
         fields = fields | {f"{key}s": [fields.get(key)] for key in ("name", "dtype", "shape")}
@@ -79,7 +79,7 @@ def refuse_pickle(fields: dict[str, Any]) -> None:
 @contextlib.asynccontextmanager
 async def uploaded_bucket(
     request: Request, frontend: Frontend, is_sglang_bucket: bool
-) -> AsyncIterator[Bucket]:
+) -> AsyncIterator[BucketCall]:
     """A bucket whose tensors are the body. They pass through a file, so memory stays small."""
     with upload_file(frontend) as file:
         async with frontend.updates.bucket(is_sglang_bucket, transaction_of(request)) as bucket:

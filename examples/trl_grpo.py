@@ -2,6 +2,7 @@
 
 python examples/trl_grpo.py --output DIR                            # a random model, a toy task
 torchrun --nproc-per-node 2 examples/trl_grpo.py --output DIR --zero-stage 3 [--lora]
+torchrun --nproc-per-node 2 examples/trl_grpo.py --output DIR --fsdp [--lora]
 python examples/trl_grpo.py --output DIR --task arithmetic --steps 6 [--plain-trl]
 """
 
@@ -82,12 +83,23 @@ def zero_settings(stage):
     return settings
 
 
+def fsdp_settings():
+    settings = {"fsdp": True, "fsdp_config": {"version": 2}}
+    if not torch.cuda.is_available():
+        # accelerate turns FSDP on only for ranks that it takes for an accelerator's.
+        PartialState(cpu=True).distributed_type = DistributedType.MULTI_GPU
+        settings["accelerator_config"] = {"use_configured_state": True}
+    return settings
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--output", type=Path, required=True)
     parser.add_argument("--task", choices=["successor", "arithmetic"], default="successor")
     parser.add_argument("--steps", type=int, default=100)
-    parser.add_argument("--zero-stage", type=int, choices=[1, 2, 3])
+    sharding = parser.add_mutually_exclusive_group()
+    sharding.add_argument("--zero-stage", type=int, choices=[1, 2, 3])
+    sharding.add_argument("--fsdp", action="store_true", help="shard with FSDP2")
     parser.add_argument("--lora", action="store_true")
     parser.add_argument("--exact", action="store_true", help="the sampler's very log-probabilities")
     parser.add_argument("--sleep", action="store_true", help="free the servers' memory to train")
@@ -102,6 +114,7 @@ def main():
     random.Random(0).shuffle(rows)
     settings["per_device_train_batch_size"] //= int(os.environ.get("WORLD_SIZE", 1))
     settings |= zero_settings(args.zero_stage) if args.zero_stage else {}
+    settings |= fsdp_settings() if args.fsdp else {}
     config = trl.GRPOConfig(
         output_dir=str(args.output),
         max_steps=args.steps,
@@ -131,9 +144,8 @@ def main():
         lines = [line for line in trainer.state.log_history if "reward" in line]
         (args.output / "log.json").write_text(json.dumps(lines))
         seconds = statistics.median(line["step_time"] for line in lines)
-        print(
-            f"reward {lines[0]['reward']:.2f} to {lines[-1]['reward']:.2f}, {seconds:.2f} s a step"
-        )
+        rewards = f"reward {lines[0]['reward']:.2f} to {lines[-1]['reward']:.2f}"
+        print(f"{type(trainer.model).__name__}: {rewards}, {seconds:.2f} s a step")
 
 
 if __name__ == "__main__":

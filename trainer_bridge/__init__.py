@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from trainer_bridge.policy.policy import Policy
     from trainer_bridge.stream.batch import Batch
     from trainer_bridge.stream.stream import RolloutStream
+    from trainer_bridge.weights.source import WeightSource
     from trainer_bridge.weights.sync import WeightSync
 
 __all__ = [
@@ -26,6 +27,7 @@ __all__ = [
     "RolloutClient",
     "RolloutStream",
     "RunLog",
+    "WeightSource",
     "WeightSync",
 ]
 
@@ -39,6 +41,7 @@ _MODULES = {
     "RolloutClient": "trainer_bridge.client",
     "RolloutStream": "trainer_bridge.stream.stream",
     "RunLog": "trainer_bridge.log",
+    "WeightSource": "trainer_bridge.weights.source",
     "WeightSync": "trainer_bridge.weights.sync",
 }
 __getattr__ = on_first_use(__name__, _MODULES)

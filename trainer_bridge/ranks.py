@@ -1,4 +1,4 @@
-"""The trainer's ranks. Rank 0 talks to the servers, and all learn how that went."""
+"""The trainer's ranks. Rank 0 talks to the servers, and shares each result or error."""
 
 import pickle
 from collections.abc import Callable

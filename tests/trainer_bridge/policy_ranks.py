@@ -1,4 +1,4 @@
-"""On two ranks: two steps of SGD through `Policy`, against transformers' autograd in one."""
+"""On two ranks: two steps of SGD through `Policy`, against transformers' autograd on one."""
 
 import copy
 import json
@@ -9,8 +9,8 @@ import deepspeed
 import torch
 import torch.distributed as dist
 
-from tests.engine.execution.test_lora import adapted
-from tests.trainer_bridge.test_policy import random_batch, tiny
+from tests.support.policy import random_batch, tiny, total_logprob
+from tests.support.training import adapted
 from trainer_bridge import Policy
 from trainer_bridge.policy import exact
 
@@ -19,7 +19,7 @@ exact.LOGITS_AT_ONCE = 300 * 17  # so that the ranks differ in their number of c
 
 
 def error_of(model, stage):
-    """Of the change of the weights, relative to that change."""
+    """The error of the weights' change, relative to that change."""
     batch, expected = random_batch(), copy.deepcopy(model)
     before = torch.nn.utils.parameters_to_vector(model.parameters()).detach()
     zero = {"stage": stage, "stage3_param_persistence_threshold": 0, "reduce_bucket_size": 100_000}
@@ -38,8 +38,7 @@ def error_of(model, stage):
         assert torch.equal(out.logprobs, reference)
         engine.backward(out.logprobs.sum() * 2)
         engine.step()
-        table = expected(batch.input_ids, use_cache=False).logits.roll(1, 1).log_softmax(-1)
-        table.gather(2, batch.input_ids[..., None])[batch.loss_mask].sum().backward()
+        total_logprob(expected, batch).backward()
         plain.step()
         plain.zero_grad()
     with deepspeed.zero.GatheredParameters(list(model.parameters())):

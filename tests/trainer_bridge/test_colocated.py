@@ -2,13 +2,15 @@
 
 import copy
 import os
+import struct
 from unittest.mock import Mock
 
 import msgspec
+import pyarrow
 import pytest
 import torch
 
-from rollout.checkpoint.delta import _HEADER, SUFFIX, _zstd, bits_of, decode_delta, encode_delta
+from rollout.checkpoint.delta import SUFFIX, bits_of, decode_delta, encode_delta
 from rollout.checkpoint.shared_memory import SharedBuffer
 from rollout.errors import InvalidInput
 from tests.support.device import gpu_only
@@ -72,7 +74,7 @@ def test_a_bad_delta_leaves_the_old_weights(server, a):
     new[3] += 1
     good, _ = encode_delta(old, new)
     past_the_end = bytes([len(old)] + [0] * 7 + [1] * 4)
-    content = _HEADER.pack(len(old), 1, 4) + _zstd().compress(past_the_end, asbytes=True)
+    content = struct.pack("<QQB", len(old), 1, 4) + pyarrow.compress(past_the_end, "zstd", True)
     bad_index = torch.frombuffer(bytearray(content), dtype=torch.uint8)
     assert "base_checksum" in server.upload({NORM + SUFFIX: good}, partial=True).text
     assert server.post("/begin_weight_update", base_checksum="0" * 16).status_code == 409

@@ -10,15 +10,16 @@ import torch
 
 from rollout.checkpoint.lora_fields import check_fields
 from rollout.errors import InvalidInput
-from tests.engine.execution.test_lora import FIXED, PROMPT, adapted, load
-from tests.models.test_experts import FAMILIES
-from tests.support.models import gap, logprobs_of, make_model, save_model
+from tests.support.families import EXPERT_FAMILIES
+from tests.support.models import gap, logprobs_of, make_model, random_ids, save_model
 from tests.support.server import Server, pairs
-from tests.support.training import gap_to, nudge
+from tests.support.training import adapted, gap_to, nudge
 from trainer_bridge import RolloutClient, WeightSync
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore:The following alpha")
 
+PROMPT = random_ids(40)
+FIXED = {"max_new_tokens": 8, "ignore_eos": True, "sampling_seed": 1}
 PATTERNS = {
     "rank_pattern": {"q_proj": 2, r"layers\.1\..*_proj": 6},
     "alpha_pattern": {"^model.layers.0.mlp.up_proj": 40, "[qv]_proj": 3, "proj": 99, "o.proj": 0},
@@ -53,8 +54,12 @@ REFUSED = [
 ]
 
 
+def load(server, folder):
+    return server.post("/load_lora_adapter", lora_name="x", lora_path=str(folder))
+
+
 def folder_gap(server, model, folder):
-    response = load(server, "x", folder)
+    response = load(server, folder)
     assert response.status_code == 200, response.text
     ids, logprobs = pairs(server.generate(PROMPT, {"lora_path": "x"}, **FIXED))
     server.ok("/unload_lora_adapter", lora_name="x")
@@ -64,7 +69,7 @@ def folder_gap(server, model, folder):
 def refusal(server, folder, **changes):
     file = folder / "adapter_config.json"
     file.write_text(json.dumps(json.loads(file.read_text()) | changes))
-    response = load(server, "x", folder)
+    response = load(server, folder)
     assert response.status_code == 400
     return response.text
 
@@ -234,7 +239,7 @@ def test_a_tied_head_that_trains_apart_on_an_untied_server(tmp_path):
 
 @pytest.mark.slow
 def test_all_linear_on_experts_is_merged(tmp_path):
-    base = make_model("qwen3_moe", **FAMILIES["qwen3_moe"])
+    base = make_model("qwen3_moe", **EXPERT_FAMILIES["qwen3_moe"])
     model = adapted(base, tmp_path / "adapter")
     assert any("experts" in name and "lora_A" in name for name in model.state_dict())
     with Server(save_model(base, tmp_path / "base")) as server:

@@ -8,51 +8,30 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
+    CheckpointImpl,
+    checkpoint_wrapper,
+)
+from torch.nn.parallel import DistributedDataParallel
 
-from rollout import RolloutError, Sample
-from tests.engine.execution.test_lora import adapted
-from tests.models import test_experts
-from tests.support import families
+from rollout import RolloutError
 from tests.support.device import DEVICE, cpu_only
+from tests.support.families import WITH_TOWERS, tiny_with_tower
 from tests.support.launch import finished, torchrun
 from tests.support.local import Local, ids, values
 from tests.support.models import make_model, random_ids, save_model
+from tests.support.policy import CONFIGS, PROMPTS, batch_of, flat, random_batch, tiny, total_logprob
 from tests.support.server import Server
-from tests.support.training import nudge, parity
+from tests.support.training import adapted, nudge, parity
 from trainer_bridge import Policy, RolloutClient, RolloutStream, WeightSync
 from trainer_bridge.policy import exact
 from trainer_bridge.policy.tree import pack
-from trainer_bridge.stream.batch import build_batch
-from trainer_bridge.stream.group import Group
 from trainer_bridge.stream.micro_batches import packed_tokens
 
-PROMPTS = [random_ids(50), random_ids(35) + random_ids(30, 1), [7]]
-WINDOWED = {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1}
-FIRST = {"llama": {"attention_bias": True}, "qwen3": WINDOWED | {"tie_word_embeddings": True}}
-FIRST |= test_experts.FAMILIES
-FAMILIES = [*FIRST, "qwen3_5_moe_text", "deepseek_v3", "gpt_oss", "gemma3_text"]
-
-
-def tiny(family):
-    model = make_model(family, **FIRST[family]) if family in FIRST else families.tiny(family)
-    return model.to(DEVICE)
-
-
-def batch_of(outputs):
-    """From each prompt's samples, as (ids, log-probabilities)."""
-    fixed = {"text": "", "finish_reason": "stop", "sampling_seed": 0, "weight_version": "0"}
-    groups = []
-    for index, (prompt, own) in enumerate(zip(PROMPTS, outputs, strict=True)):
-        samples = [
-            Sample(prompt_ids=prompt, output_ids=x, logprobs=y, versions=["0"] * len(x), **fixed)
-            for x, y in own
-        ]
-        groups.append(Group(index, index, {}, samples, [0.0] * len(samples)))
-    return build_batch(groups, groups, 0, {}).to(DEVICE)
-
-
-def random_batch():
-    return batch_of([[(random_ids(n, n), [0.0] * n) for n in (1, 9, 30)]] * 3)
+NO_GRAPHS = (
+    {"disable_cuda_graph": True} if DEVICE.type == "cuda" else {}
+)  # a replay calls no Python
+FAMILIES = [*CONFIGS, "qwen3_5_moe_text", "deepseek_v3", "gpt_oss", "gemma3_text"]
 
 
 @given(
@@ -77,8 +56,15 @@ def test_a_tree_holds_every_row_and_each_shared_page_once(shapes):
     assert len(tree.tokens) == sum(pages.values())
 
 
+def add_terms(terms, dtype):
+    """The sum of a split-K GEMM's terms, which only the GPU's kernels return."""
+    from rollout.kernels.triton import sums
+
+    return sums.add_terms(terms, dtype)
+
+
 def recorded(kernels, monkeypatch):
-    """The rows that each kernel has given, as bytes."""
+    """Collect the rows that each kernel returns, as bytes."""
     rows = {}
     names = ("add_norm", "linear", "rotate_and_cache", "attend", "attend_to_latents", "gated_delta")
     for name in (*names, "activate", "mix_experts", "logits"):
@@ -86,7 +72,9 @@ def recorded(kernels, monkeypatch):
 
         def call(*args, name=name, kernel=original, **options):
             result = kernel(*args, **options)
-            own = result.flatten(1).float().cpu().numpy()
+            is_terms = name in ("linear", "mix_experts") and result.ndim == 3
+            summed = add_terms(result, args[0].dtype) if is_terms else result
+            own = summed.flatten(1).float().cpu().numpy()
             rows.setdefault(name, set()).update(row.tobytes() for row in own)
             return result
 
@@ -100,8 +88,8 @@ def test_the_weights_each_kernel_the_logits_and_the_log_probabilities_are_equal(
     family, dtype, tmp_path, monkeypatch
 ):
     model = tiny(family).to(dtype)
-    model.set_experts_implementation("eager")  # the grouped product needs rounder sizes
-    local = Local(save_model(model, tmp_path), chunked_prefill_size=29)
+    model.set_experts_implementation("eager")  # the grouped GEMM needs rounder sizes
+    local = Local(save_model(model, tmp_path), chunked_prefill_size=29, **NO_GRAPHS)
     decoder, policy = local.core.runner.model, Policy(model)
     decoder._fused = None
     own = policy._exact_pass(None, DEVICE, dtype)
@@ -118,7 +106,8 @@ def test_the_weights_each_kernel_the_logits_and_the_log_probabilities_are_equal(
     for name in last.blocks:
         served = name.replace("layer", f"model.layers.{len(decoder.spec.layers) - 1}", 1)
         assert torch.equal(last.read(name, slice(None)), decoder.weights.read(served, slice(None)))
-    for kernel, rows in ours.items() if DEVICE.type == "cpu" else ():  # a GPU leaves terms apart
+    assert {"add_norm", "linear", "logits"} <= ours.keys()
+    for kernel, rows in ours.items():
         assert rows <= theirs[kernel], kernel
     assert torch.equal(out.logprobs, batch.logprobs) and out.logprobs.requires_grad
 
@@ -157,6 +146,81 @@ def test_gradients_are_those_of_transformers_also_with_checkpointing(family, mon
     model.activation_checkpointing_enable()
     assert_gradients_match(model, policy)
     assert not any("forward" in vars(module) for module in model.modules())
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("kind", list(CheckpointImpl), ids=lambda kind: kind.name)
+@pytest.mark.parametrize("whole_layers", [True, False])
+def test_torch_s_checkpoint_wrapper_with_several_calls_before_one_backward(kind, whole_layers):
+    plain = tiny("qwen3_5_moe_text")
+    layers = (model := copy.deepcopy(plain)).model.layers
+    for index, layer in enumerate(layers):
+        if whole_layers:
+            layers[index] = checkpoint_wrapper(layer, kind)
+        else:
+            layer.mlp = checkpoint_wrapper(layer.mlp, kind)
+    policy, batch = Policy(model), random_batch()
+    first, second, third = batch.micro_batches(3, keep_groups=True)
+    total = policy(first).logprobs.sum() + total_logprob(model, second)
+    (total + policy(third).logprobs.sum()).backward()
+    total_logprob(plain, batch).backward()
+    found, expected = (flat(x.grad for x in each.parameters()) for each in (model, plain))
+    assert (found - expected).norm() < 1e-3 * expected.norm()
+
+
+@pytest.mark.parametrize("family", WITH_TOWERS)
+def test_text_through_a_model_with_a_vision_tower(family):
+    model = tiny_with_tower(family).to(DEVICE)
+    assert_gradients_match(model, Policy(model))
+
+
+def test_ddp_with_device_ids_and_torch_compile():
+    torch.distributed.init_process_group(
+        "gloo", store=torch.distributed.HashStore(), rank=0, world_size=1
+    )
+    try:
+        wrapped = DistributedDataParallel(model := tiny("qwen3_moe"))
+        wrapped.device_ids = [0]  # as on a GPU. The constructor refuses it for a CPU.
+        assert_gradients_match(model, Policy(wrapped))
+        assert_gradients_match(model, Policy(torch.compile(wrapped)))
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+def test_the_model_and_its_copies_stay_ordinary_ones(attention):
+    (model := tiny("qwen3_5_moe_text")).set_attn_implementation(attention)
+    batch = random_batch()
+    before = model(batch.input_ids, batch.attention_mask).logits
+    for _ in range(2):  # a second policy must not apply its hooks twice
+        assert_gradients_match(model, Policy(model))
+    assert_gradients_match(twin := copy.deepcopy(model), Policy(twin))
+    assert torch.equal(model(batch.input_ids, batch.attention_mask).logits, before)
+
+
+def test_plain_tensors_with_padding_on_either_side():
+    policy, batch = Policy(tiny("llama")), random_batch()
+    expected = policy(batch, entropy=True)
+    found = policy(input_ids=batch.input_ids, loss_mask=batch.loss_mask.long(), entropy=True)
+    assert torch.equal(found.logprobs, expected.logprobs)
+    assert torch.equal(found.entropy, expected.entropy)
+    rounded = Policy(tiny("llama"), dtype=torch.bfloat16)(batch).logprobs
+    assert torch.equal(rounded, Policy(tiny("llama").bfloat16())(batch).logprobs)
+    order = batch.attention_mask.argsort(dim=1, stable=True)
+    names = ("input_ids", "loss_mask", "attention_mask")
+    padded_left = {name: getattr(batch, name).gather(1, order) for name in names}
+    assert torch.equal(policy(**padded_left).logprobs, expected.logprobs.gather(1, order))
+    for changes, named in [
+        ({"loss_mask": None}, "loss_mask"),
+        ({"loss_mask": batch.loss_mask[:, 1:]}, "loss_mask"),
+        ({"loss_mask": padded_left["attention_mask"]}, "first token"),
+        ({"attention_mask": batch.attention_mask * 0}, "padding"),
+        ({"input_ids": padded_left["input_ids"] + 300}, "from 0 to 299"),
+        ({"batch": batch}, "either a batch"),
+        ({"lossmask": None}, "did you mean 'loss_mask'"),
+    ]:
+        with pytest.raises(RolloutError, match=named):
+            policy(**padded_left | changes)
 
 
 def test_dropout_is_off():
@@ -209,7 +273,7 @@ def test_it_warns_once_of_what_changes_the_sampler_s_bits(client, b, caplog):
 @pytest.mark.slow
 @cpu_only
 def test_the_gap_is_zero_on_the_triton_kernels_too(tmp_path, monkeypatch):
-    """The interpreter leaves a product's order to BLAS, so only one shape can be compared."""
+    """The interpreter leaves a GEMM's order of sums to BLAS, so only one shape can be compared."""
     model = make_model("qwen3", num_hidden_layers=1, head_dim=16)
     flags = ["--kernels", "triton", "--enable-deterministic-inference", "--disable-cuda-graph"]
     with (

@@ -13,7 +13,7 @@ from rollout.client.transaction import FleetTransaction
 from tests.support.device import cpu_only
 from tests.support.models import make_model, random_ids, rounded, save_model
 from tests.support.server import Server, wait_until
-from tests.support.training import gap_to, nudge
+from tests.support.training import adapted, gap_to, nudge
 from trainer_bridge import RolloutClient, WeightSync
 from trainer_bridge.weights.sender import Sender
 
@@ -143,6 +143,11 @@ def test_tied_weights_go_once_and_in_the_servers_dtype(tmp_path, monkeypatch):
             gap_to(rounded(new, torch.bfloat16), client) < 1e-3
             and server.info()["dtype"] == "bfloat16"
         )
+        copies = {name: tensor.clone() for name, tensor in old.state_dict().items()}
+        assert WeightSync(client, copies, delta=True).push().checksum == server.checksum()
+        copies["lm_head.weight"] += 1
+        with pytest.raises(RolloutError, match="are tied, but their values differ"):
+            WeightSync(client, copies)
 
 
 @pytest.mark.parametrize(
@@ -169,6 +174,15 @@ def test_a_module_without_a_config_is_pushed(server, server_b, client, policy):
         vars(module).pop("config", None)
     WeightSync(client, plain, "tensor")
     assert server.checksum() == server_b.checksum()
+
+
+def test_a_state_dict_is_pushed_as_it_changes(server, server_b, client, policy):
+    sync = WeightSync(client, torch.compile(policy).state_dict(), "tensor")
+    assert server.checksum() == server_b.checksum()
+    nudge(policy)
+    assert sync.push().checksum != server_b.checksum() and gap_to(policy, client) < 1e-3
+    with pytest.raises(RolloutError, match="pass the PEFT model"):
+        WeightSync(client, adapted(policy).state_dict())
 
 
 def test_a_server_s_overrides_count_also_when_it_joins_later(a, client, policy):

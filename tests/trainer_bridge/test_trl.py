@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 
 import psutil
 import pytest
@@ -196,7 +197,8 @@ def test_what_cannot_be_honoured_is_refused_by_name(b, tmp_path, changes, named)
 
 
 def example(folder, *flags):
-    finished(torchrun("examples/trl_grpo.py", "--output", folder, *flags))
+    output = finished(torchrun("examples/trl_grpo.py", "--output", folder, *flags))
+    assert ("--fsdp" in flags) == bool(re.search(r"FSDP\w+: reward", output))
     lines = json.loads((folder / "log.json").read_text())
     assert max(line[GAP] for line in lines) < 1e-3
     return lines
@@ -214,5 +216,13 @@ def test_the_example_learns_under_zero_3(tmp_path):
 )
 def test_other_stages_and_lora_on_two_ranks(tmp_path, flags):
     lines = example(tmp_path, "--steps", 4, "--zero-stage", *flags)
+    assert len(lines) == 4 and all(line["grad_norm"] > 0 for line in lines)
+    assert "--exact" not in flags or not any(line[GAP] for line in lines)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", [["--lora"], ["--exact", "--sleep"]], ids=str)
+def test_fsdp2_on_two_ranks(tmp_path, flags):
+    lines = example(tmp_path, "--steps", 4, "--fsdp", *flags)
     assert len(lines) == 4 and all(line["grad_norm"] > 0 for line in lines)
     assert "--exact" not in flags or not any(line[GAP] for line in lines)

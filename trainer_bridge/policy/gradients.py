@@ -9,9 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from rollout.errors import InvalidInput
 from trainer_bridge.policy.attention import KEYWORD
 from trainer_bridge.policy.exact import Targets, rows_at_once
 from trainer_bridge.policy.hooks import TreeCall
+from trainer_bridge.weights.sharding import is_dtensor
 
 
 class _Head(torch.autograd.Function):
@@ -56,6 +58,8 @@ def with_gradients(
     hidden: list[Tensor] = []
 
     def withhold_rows(_: nn.Module, args: tuple[Tensor]) -> Tensor:
+        if is_dtensor(head.weight):  # FSDP2 has unsharded it by now
+            raise InvalidInput("Policy does not support tensor parallelism of lm_head")
         hidden.append(args[0][0])
         return args[0][:, :0]
 

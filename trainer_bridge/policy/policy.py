@@ -84,9 +84,14 @@ class Policy:
     If the model is sharded, every rank must call it equally often. See docs/policy.md.
     """
 
-    def __init__(self, model: Any) -> None:
-        """`model` is a transformers or PEFT model, in all the wrappers that it trains in."""
-        self._model = model
+    def __init__(self, model: Any, *, dtype: torch.dtype | None = None) -> None:
+        """`model` is a transformers or PEFT model, in all the wrappers that it trains in.
+
+        `dtype` is the servers'. A stream's batch names it, and otherwise it is the weights' own.
+        """
+        if dtype not in (None, torch.float32, torch.bfloat16, torch.float16):
+            raise InvalidInput(f"dtype must be torch.float32, bfloat16 or float16, not {dtype!r}")
+        self._model, self._dtype = model, dtype
         self._source = WeightSource(model)
         self._network = self._source.network
         if not all(hasattr(self._network, name) for name in ("config", "lm_head")):
@@ -116,6 +121,8 @@ class Policy:
         name = _kernels_for(origin, device)
         if origin:
             dtype = getattr(torch, origin.servers[0]["dtype"])
+            if self._dtype not in (None, dtype):
+                raise InvalidInput(f"Policy's dtype is {self._dtype}, but the servers' is {dtype}")
             if new := sorted(set(_differences(origin, device, name)) - self._warned):
                 log.warning("Policy cannot equal the sampler bit for bit: %s", "; ".join(new))
                 self._warned.update(new)
@@ -141,8 +148,8 @@ class Policy:
         """Score a batch, or the tokens of `input_ids` at which `loss_mask` is true.
 
         `attention_mask` is needed for padding that is not on the right. `origin` describes the
-        sampler, as a stream's batch does: it gives the dtype and the default `temperature`.
-        Without it those are the weights' dtype and 1. `torch.no_grad()` skips the gradient pass.
+        sampler, as a stream's batch does. It gives the default `temperature`, which is otherwise 1.
+        `torch.no_grad()` skips the gradient pass.
         """
         if batch is not None:
             if not isinstance(batch, Batch) or any(
@@ -164,7 +171,7 @@ class Policy:
         tree, places = self._pack(ids, mask, is_token)
         targets = Targets(ids[mask], places, 1.0 if temperature < GREEDY_BELOW else temperature)
 
-        exact_pass = self._exact_pass(origin, device, weights[0].base.dtype)
+        exact_pass = self._exact_pass(origin, device, self._dtype or weights[0].base.dtype)
         with torch.autocast(device.type, enabled=False):
             exact = exact_pass.run(weights, tree, targets, entropy)
         values = exact.values

@@ -1,7 +1,7 @@
 """Refuse servers whose config makes the trainer's weights compute another function.
 
-A checksum of weights misses a key such as `rope_theta`.
-Both configs are read by the same code, so other spellings and keys without effect do not count.
+A checksum of weights misses a key such as `rope_theta`. The same code reads both configs, so
+other spellings of a value, and keys without effect, make no difference.
 """
 
 from collections.abc import Iterable

@@ -20,6 +20,10 @@ def _is_zero3(tensor: Tensor) -> bool:
     return hasattr(tensor, "ds_id")
 
 
+def is_dtensor(tensor: Tensor) -> bool:
+    return isinstance(tensor, DTensor)
+
+
 def full_shape(tensor: Any) -> tuple[int, ...]:
     return tuple(tensor.ds_shape if _is_zero3(tensor) else tensor.shape)
 

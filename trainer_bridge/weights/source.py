@@ -127,6 +127,13 @@ def _tie_key(weight: Weight) -> Hashable:
     return sharding.memory_key(weight.base), weight.shape, adapter, scales
 
 
+def _without_wrappers(model: Any) -> Any:
+    """The model inside a DeepSpeed engine, DDP or `torch.compile`."""
+    while list(getattr(model, "_modules", ())) in (["module"], ["_orig_mod"]):
+        model = next(model.children())
+    return model
+
+
 class WeightSource:
     """Reads a module, a DeepSpeed engine or a state dict. Every call sees its present weights.
 
@@ -142,9 +149,7 @@ class WeightSource:
             raise InvalidInput(
                 f"expected a DeepSpeed engine, an nn.Module or a state dict, not {type(model)}"
             )
-        self._model: Any = model
-        while list(getattr(self._model, "_modules", ())) in (["module"], ["_orig_mod"]):
-            self._model = next(self._model.children())
+        self._model = _without_wrappers(model)
         self._rename = rename or (lambda name: name)
 
     @property

@@ -117,28 +117,23 @@ class WeightSync:
         """Push when no server is current. Weights that have not changed keep their version."""
         return self._push(self.version + 1, only_if_changed=True)
 
-    def _push(self, version: int, only_if_changed: bool = False) -> Push:
+    def _push(self, version: int, only_if_changed: bool = False, attempts: int = ATTEMPTS) -> Push:
         self._catch_up.stop()
         try:
-            return self._push_until_it_works(version, only_if_changed)
+            push = self._attempt(version, only_if_changed)
+        except Exception as error:
+            if not ranks.on_rank_zero(partial(self._may_retry, error)) or attempts == 1:
+                raise
+        except BaseException:  # such as Ctrl-C, of which the other ranks may know nothing
+            self._sender.abandon()
+            raise
+        else:
+            self.version = int(push.weight_version)
+            return push
         finally:
             if ranks.rank() == 0 and (client := self._client()) and (latest := open_sync(client)):
                 latest._catch_up.start()
-
-    def _push_until_it_works(self, version: int, only_if_changed: bool) -> Push:
-        for attempt in range(1, ATTEMPTS + 1):
-            try:
-                push = self._attempt(version, only_if_changed)
-                break
-            except Exception as error:
-                is_worth_it = ranks.on_rank_zero(partial(self._may_retry, error))
-                if not is_worth_it or attempt == ATTEMPTS:
-                    raise
-            except BaseException:  # such as Ctrl-C, of which the other ranks may know nothing
-                self._sender.abandon()
-                raise
-        self.version = int(push.weight_version)
-        return push
+        return self._push(version, only_if_changed, attempts - 1)
 
     def _may_retry(self, error: Exception) -> bool:
         if is_worth_it := self._sender.recover() or isinstance(error, ServerLost):

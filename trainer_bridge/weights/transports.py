@@ -1,7 +1,7 @@
 """The ways in which buckets reach the servers. A transport knows nothing of what they hold."""
 
 import math
-from collections.abc import Callable, Collection, Coroutine, Iterable
+from collections.abc import Callable, Collection, Coroutine, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -54,7 +54,10 @@ class Transport:
     def __init__(self, run: Run) -> None:
         self._run = run
         self.device = HOST  # of the buckets
+        self.handles: list[BufferHandle] = []  # of all ranks' buffers, if those are shared
+        self._is_filler = ranks.rank() == 0  # whether this rank has a buffer
         self._buffer = torch.empty(0)  # bytes
+        self._shared: SharedBuffer | None = None  # the buffer's owner, in the shared transport
 
     def open(self, transaction: FleetTransaction, model_device: torch.device) -> None:
         pass
@@ -65,7 +68,14 @@ class Transport:
     def fill(self, shapes: Shapes, dtype: torch.dtype, values: Iterable[Tensor]) -> Bucket | None:
         """Collective: copy `values` into the buffer, on the ranks that have one."""
         filled: list[Bucket] = []
-        ranks.on_rank_zero(lambda: filled.append(self._packed(shapes, dtype, values)))
+
+        def fill_own() -> BufferHandle | None:
+            if self._is_filler:
+                filled.append(self._packed(shapes, dtype, values))
+                cuda.fence(self.device)()  # another stream or process reads it next
+            return self._shared.handle if self._shared else None
+
+        self.handles = list(filter(None, ranks.on_each(fill_own)))
         return filled[0] if filled else None
 
     def _packed(self, shapes: Shapes, dtype: torch.dtype, values: Iterable[Tensor]) -> Bucket:
@@ -82,7 +92,7 @@ class Transport:
         return torch.empty(size, dtype=torch.uint8, device=self.device)
 
     def _free(self) -> None:
-        self._buffer = torch.empty(0)
+        self._buffer, self._shared = torch.empty(0), None
 
     def leave(self) -> None:
         self._free()
@@ -111,12 +121,7 @@ class SharedTransport(Transport):
     Otherwise each host's first rank fills one in host memory.
     """
 
-    def __init__(self, run: Run) -> None:
-        super().__init__(run)
-        self.handles: list[BufferHandle] = []  # of all ranks' buffers
-        self._servers_gpus: list[str] = []  # none if some server is on a CPU
-        self._is_filler = False
-        self._shared: SharedBuffer | None = None
+    _servers_gpus: Sequence[str] = ()  # none if some server is on a CPU
 
     def open(self, transaction: FleetTransaction, model_device: torch.device) -> None:
         infos = transaction.servers.values()
@@ -131,25 +136,9 @@ class SharedTransport(Transport):
         if not self._is_filler or self._buffer.device != self.device:
             self._free()
 
-    def fill(self, shapes: Shapes, dtype: torch.dtype, values: Iterable[Tensor]) -> Bucket | None:
-        filled: list[Bucket] = []
-
-        def fill_own() -> BufferHandle | None:
-            if self._is_filler:
-                filled.append(self._packed(shapes, dtype, values))
-                cuda.fence(self.device)()  # another process reads it next
-            return self._shared.handle if self._shared else None
-
-        self.handles = list(filter(None, ranks.on_each(fill_own)))
-        return filled[0] if filled else None
-
     def _allocate(self, size: int) -> Tensor:
         self._shared = SharedBuffer(size, self.device)
         return self._shared.memory
-
-    def _free(self) -> None:
-        super()._free()
-        self._shared = None
 
     def leave(self) -> None:
         """Host memory stays for the next push, since new pages cost more than the copy."""
@@ -163,7 +152,7 @@ class SharedTransport(Transport):
 
 
 def choose_fillers(
-    places: list[tuple[str, str | None]], servers_gpus: list[str]
+    places: list[tuple[str, str | None]], servers_gpus: Sequence[str]
 ) -> tuple[bool, set[int]]:
     """Given each rank's (host, GPU), return whether buffers are on GPUs, and the ranks with one.
 

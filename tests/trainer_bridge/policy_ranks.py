@@ -30,11 +30,11 @@ def error_of(model, stage):
         for each in (expected, model)
     )
     engine = deepspeed.initialize(model=model, optimizer=own, config=settings)[0]
-    policy, part = Policy(engine), batch.micro_batches(7, keep_groups=True)[dist.get_rank()]
+    policy, micro = Policy(engine), batch.micro_batches(7, keep_groups=True)[dist.get_rank()]
     for _ in range(2):
         with torch.no_grad():
-            reference = policy(part).logprobs
-        out = policy(part)
+            reference = policy(micro).logprobs
+        out = policy(micro)
         assert torch.equal(out.logprobs, reference)
         engine.backward(out.logprobs.sum() * 2)
         engine.step()

@@ -248,16 +248,18 @@ def test_a_stream_s_gap_is_zero_after_every_change_of_the_weights(client, b, wit
     options = {"n": 4, "max_new_tokens": 9, "temperature": 0.7, "top_p": 0.9}
     with RolloutStream(client, PROMPTS, parity, **options) as stream:
         for _ in range(2):
-            parts = (batch := stream.next_batch(3).to(DEVICE)).micro_batches(tokens=150)
-            assert {part.compare(policy(part).logprobs) for part in parts} == {0}
-            assert sorted(torch.cat([part.rows for part in parts]).tolist()) == list(range(12))
-            assert len(parts) == 2 and all(len(part) % 4 == 0 for part in parts)
+            micro_batches = (batch := stream.next_batch(3).to(DEVICE)).micro_batches(tokens=150)
+            assert {micro.compare(policy(micro).logprobs) for micro in micro_batches} == {0}
+            assert sorted(torch.cat([micro.rows for micro in micro_batches]).tolist()) == list(
+                range(12)
+            )
+            assert len(micro_batches) == 2 and all(len(micro) % 4 == 0 for micro in micro_batches)
             nudge(model)
             assert batch.compare(policy(batch).logprobs) > 0
             sync.push()
-    for part in batch.micro_batches(tokens=80):
-        lengths = part.attention_mask.sum(1).tolist()
-        assert len(pack(part.input_ids, lengths).tokens) <= 80
+    for micro in batch.micro_batches(tokens=80):
+        lengths = micro.attention_mask.sum(1).tolist()
+        assert len(pack(micro.input_ids, lengths).tokens) <= 80
     assert packed_tokens([PROMPTS[0]] * 2) == 52 and "bit for bit" not in caplog.text
 
 

@@ -24,35 +24,35 @@ class TreeCall:
         self.routes: dict[nn.Module, tuple[ExpertsSpec, Tensor]] = {}  # by router
 
 
-class _Running(threading.local):
+class _LayerContext(threading.local):
     """The call that a layer is in. transformers passes no keyword arguments to routers."""
 
     call: TreeCall | None = None
 
 
-_running = _Running()
+_context = _LayerContext()
 
 
 def _enter_layer(layer: nn.Module, args: Any, options: dict[str, Any]) -> None:
-    _running.call = options.get(KEYWORD)
+    _context.call = options.get(KEYWORD)
 
 
 def _leave_layer(layer: nn.Module, args: Any, options: dict[str, Any], output: Tensor) -> None:
     """A layer is recomputed just after its output's gradient arrives, so enter the call again."""
-    call, _running.call = options.get(KEYWORD), None
+    call, _context.call = options.get(KEYWORD), None
     if output.requires_grad:
-        output.register_hook(lambda _: setattr(_running, "call", call))
+        output.register_hook(lambda _: setattr(_context, "call", call))
 
 
 def _skip_dropout(dropout: nn.Module, args: Any, options: Any, output: Tensor) -> Tensor | None:
-    return args[0] if _running.call else None
+    return args[0] if _context.call else None
 
 
 def _force_routes(router: nn.Module, args: Any, options: Any, output: Any) -> Any:
     """The router's own choice could differ in a near tie, and would then train other experts."""
-    if _running.call is None:
+    if _context.call is None:
         return None
-    (logits, own_gates, _), (spec, chosen) = output, _running.call.routes[router]
+    (logits, own_gates, _), (spec, chosen) = output, _context.call.routes[router]
     scores = logits.float().sigmoid() if spec.sigmoid else logits.float().softmax(-1)
     gates = scores.gather(1, chosen)
     gates = gates / (gates.sum(-1, keepdim=True) + 1e-20) if spec.normalises else gates
@@ -62,13 +62,13 @@ def _force_routes(router: nn.Module, args: Any, options: Any, output: Any) -> An
 
 def _unfold_paths(mixer: nn.Module, args: Any, options: dict[str, Any]) -> Any:
     """transformers' recurrence cannot branch, so it gets each path to a leaf as a padded row."""
-    if _running.call is None:
+    if _context.call is None:
         return None
-    return (), {"hidden_states": options["hidden_states"][0, _running.call.tree.leaf_paths[0]]}
+    return (), {"hidden_states": options["hidden_states"][0, _context.call.tree.leaf_paths[0]]}
 
 
 def _fold_paths(mixer: nn.Module, args: Any, options: Any, output: Tensor) -> Tensor | None:
-    return output.flatten(0, 1)[None, _running.call.tree.leaf_paths[1]] if _running.call else None
+    return output.flatten(0, 1)[None, _context.call.tree.leaf_paths[1]] if _context.call else None
 
 
 def _hook(module: nn.Module, before: Callable[..., Any] | None, after: Callable[..., Any]) -> None:

@@ -31,8 +31,8 @@ class Origin:
 
     servers: list[dict[str, Any]]  # the `deciding_bits` of each
     temperature: float
-    is_adjusted: bool  # the values are taken after penalties, a bias or a mask
-    has_adapter: bool
+    is_adjusted: bool  # the log-probabilities come after penalties, a logit bias or a grammar
+    has_adapter: bool  # the servers apply a LoRA adapter that is not merged
     tokenizer: str | None = None  # the servers' name for it
 
 

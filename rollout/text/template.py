@@ -60,6 +60,13 @@ def _call(name: str, arguments: Any, call_id: Any = None) -> dict[str, Any]:
     return {"id": call_id or "123456789", "type": "function", "function": function}
 
 
+def _with_mark(arguments: Any, mark: str) -> Any:
+    """The arguments keep their keys, since a template may show only those that it knows."""
+    if not isinstance(arguments, dict):
+        return json.dumps({mark: 0}) if isinstance(arguments, str) else {mark: 0}
+    return {k: mark if isinstance(x, str) else x for k, x in arguments.items()} | {mark: 0}
+
+
 class _Marks:
     """A copy of a chat in which a mark stands for each thing that the prompt must show."""
 
@@ -86,11 +93,7 @@ class _Marks:
             function = call.get("function", call) if isinstance(call, dict) else None
             if isinstance(function, dict):  # Kimi's template shows the arguments, but no name
                 mark = self._new(f"the earlier call of {function.get('name')!r} (tool_calls)")
-                is_text = isinstance(function.get("arguments"), str)
-                function |= {
-                    "name": mark,
-                    "arguments": json.dumps({mark: 0}) if is_text else {mark: 0},
-                }
+                function |= {"name": mark, "arguments": _with_mark(function.get("arguments"), mark)}
         if calls:  # some templates have no place for a remark beside a call, which is no loss
             return marked | {"content": message["content"]}
         if not message["content"] and _usual_role(message["role"]) == message["role"]:

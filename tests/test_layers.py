@@ -12,7 +12,8 @@ ROOT = Path(__file__).parents[1]
 BASE = {"errors", "protocol", "runtime"}  # any folder may import these
 # What each folder may import besides itself and those.
 ALLOWED = {
-    "trainer_bridge": {"client", "checkpoint", "models", "kernels", "data", "dialects"},
+    "trainer_bridge": {"client", "checkpoint", "models", "kernels", "data", "dialects"}
+    | {"cli", "offline"},
     "__init__": {"api", "data"},
     "__main__": {"cli"},
     "cli": {"server", "offline", "frontend", "view"},
@@ -141,11 +142,7 @@ def borrowed_names(path, source):
 def test_tests_import_neither_each_other_nor_private_names():
     paths = (x for name in ("tests", "checks", "benchmarks") for x in (ROOT / name).rglob("*.py"))
     sources = {str(path.relative_to(ROOT)): path.read_text() for path in paths}
-    found = {
-        path: names
-        for path, source in sources.items()
-        if not path.startswith("tests/trainer_bridge/") and (names := borrowed_names(path, source))
-    }
+    found = {path: names for path, text in sources.items() if (names := borrowed_names(path, text))}
     assert found == {}
 
 

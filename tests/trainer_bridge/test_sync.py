@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from rollout import Engine, RolloutError
+from rollout.client.connection import Connection
 from rollout.client.transaction import FleetTransaction
 from tests.support.device import cpu_only
 from tests.support.models import make_model, random_ids, rounded, save_model
@@ -92,18 +93,15 @@ def test_a_server_that_dies_in_a_push_is_dropped_and_rejoins_only_by_a_push(
 
 def test_a_server_that_misses_the_commit_gets_no_requests(server, second, policy, monkeypatch):
     with RolloutClient([second.url, server.url]) as client:
-        sync, post = WeightSync(client, policy), FleetTransaction._post
+        sync, call = WeightSync(client, policy), Connection.call
 
-        async def lose_the_commit(self, target, route, body):
-            if (
-                target.url == second.url
-                and route == "/end_weight_update"
-                and "check_only" not in body
-            ):
+        async def lose_the_commit(self, method, route, body=None, **options):
+            is_commit = route == "/end_weight_update" and "check_only" not in body
+            if is_commit and self.url == second.url:
                 second.ok("/abort_weight_update")
-            return await post(self, target, route, body)
+            return await call(self, method, route, body, **options)
 
-        monkeypatch.setattr(FleetTransaction, "_post", lose_the_commit)
+        monkeypatch.setattr(Connection, "call", lose_the_commit)
         assert sync.push().servers == [server.url]
         assert {sample.weight_version for sample in client.generate_many([[5]] * 6)} == {"1"}
 

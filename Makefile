@@ -17,11 +17,9 @@ $(INSTALLED): pyproject.toml constraints.txt
 demo test test-all: export CUDA_VISIBLE_DEVICES :=
 
 demo: install
+	$(BIN)/rollout train --config configs/train.yaml --steps 10 \
+		--output "$$(mktemp -d -t rollout-demo-XXXXXX)"
 	$(BIN)/python examples/interrupt_and_update.py
-	run="$$(mktemp -d -t rollout-demo-XXXXXX)" && \
-	$(BIN)/torchrun --master-addr 127.0.0.1 examples/grpo.py --config configs/grpo-smollm2.yaml \
-		--output "$$run" --set steps=6 held_out=128 save_every=0 && \
-	echo "To look at the run: $(BIN)/rollout view $$run"
 
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 

@@ -51,10 +51,10 @@ def time_gap(client, prompt_tokens=256):
     ) as stream:
         batch = stream.next_batch(4)
         sampling = time.perf_counter() - began
-    output, version = batch.groups[0].samples[0].output_ids, str(batch.version)
+    output = batch.groups[0].samples[0].output_ids
     for prompt in prompts[4:]:
         began = time.perf_counter()
-        client.loop.run(client.inner.sampler.score(prompt, output, 1.0, version))
+        client.loop.run(client.inner.sampler.score(prompt, output, 1.0, skips_queue=True))
         seconds.append(time.perf_counter() - began)
     return statistics.median(seconds), sampling
 

@@ -56,6 +56,11 @@ def exercise(programs: Path, folder: Path, has_extras: bool) -> None:
     if has_extras:
         run(folder, programs / "python", "-c", "import deepspeed, ray")
         run(folder, *sample, "--wandb")
+        (folder / "sums.csv").write_text("prompt,answer\n1 + 1 =,2\n")
+        train = [programs / "rollout", "train", "--model-path", MODEL, "--input", "sums.csv"]
+        train += ["--reward", "numeric", "--steps", "1", "--groups", "1", "--max-new-tokens", "4"]
+        run(folder, *train, "--output", "trained")
+        assert (folder / "trained/model/model.safetensors").is_file()
     else:
         assert "`train` extra" in run(folder, *sample, "--wandb", status=2)
         fleet = "import trainer_bridge; trainer_bridge.RayFleet(1, 'model')"

@@ -13,4 +13,3 @@ max_staleness: 0
 learning_rate: 0.00002
 micro_batch: 36
 zero_stage: 0
-server_flags: [--chat-template, examples/agent.jinja]

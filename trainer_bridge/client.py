@@ -43,6 +43,7 @@ class RolloutClient:
     tokenize = _blocking(AsyncRolloutClient.tokenize)
     generate = _blocking(AsyncRolloutClient.generate)
     generate_many = _blocking(AsyncRolloutClient.generate_many)
+    score = _blocking(AsyncRolloutClient.score)
     interrupt = _blocking(AsyncRolloutClient.interrupt)
     pause = _blocking(AsyncRolloutClient.pause)
     resume = _blocking(AsyncRolloutClient.resume)

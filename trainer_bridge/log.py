@@ -34,12 +34,7 @@ Compared = dict[tuple[int, int], tuple[Any, float | None]]  # by a group's id an
 
 def _compared(batch: Batch) -> Compared:
     """Collective: what the trainer gave `compare` on all ranks."""
-    groups = batch.group_ids.tolist()
-    places = {
-        row: (group, k - groups.index(group))
-        for k, (row, group) in enumerate(zip(batch.rows.tolist(), groups, strict=True))
-    }
-    own = {places[k]: (x.numpy(), gap) for k, (x, gap) in batch._compared.items() if k in places}
+    own = {key: (values.numpy(), gap) for key, (values, gap) in batch._compared.items()}
     return {place: each for theirs in ranks.all_gather(own) for place, each in theirs.items()}
 
 
@@ -57,7 +52,11 @@ def _records(group: Group, compared: Compared) -> Iterator[dict[str, Any]]:
             values, gap = compared[group.id, number]
             own = values[len(sample.prompt_ids) :][: len(sample.output_ids)]
             score |= {"trainer_logprobs": own.tolist(), "logprob_gap": gap}
-        yield StoredSample.of(sample, group.index, number, data, **score).record()
+        if group.teacher_logprobs:
+            score["teacher_logprobs"] = group.teacher_logprobs[number]
+        yield StoredSample.of(
+            sample, group.index, number, data, input=group.input, **score
+        ).record()
 
 
 def _with_more(figures: dict[str, Any], more: dict[str, float]) -> dict[str, Any]:

@@ -6,33 +6,20 @@ import importlib.util
 import logging
 import os
 import sys
-import textwrap
-from typing import Any, NoReturn
+from typing import Any
 
-from rollout.cli.config import take, take_keys
+from rollout.cli.config import refuse_leftovers, take, take_keys
 from rollout.cli.flags import add_flags, given_values
 from rollout.cli.sglang_flags import screen_sglang_flags
-from rollout.errors import (
-    InvalidInput,
-    RolloutError,
-    missing_extra,
-    name_some,
-    nearest_hint,
-    printable,
-)
+from rollout.cli.terminal import Parser, exit_status
+from rollout.errors import InvalidInput, missing_extra, name_some
 from rollout.offline.options import RESCORE_OPTIONS, RunOptions
 from rollout.protocol.keys import Keys
 from rollout.protocol.settings import SERVER_ONLY, Settings
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        """Report an error without the usage, whose hundred flags would bury the message."""
-        self.exit(2, f"{self.prog}: {printable(message)} (see --help)\n")
-
-
-def build_parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="rollout", description="Generate rollouts for reinforcement learning.")
+def build_parser() -> Parser:
+    parser = Parser(prog="rollout", description="Generate rollouts for reinforcement learning.")
     commands = parser.add_subparsers(dest="command", required=True)
 
     def command(name: str, summary: str) -> argparse.ArgumentParser:
@@ -47,6 +34,7 @@ def build_parser() -> argparse.ArgumentParser:
     add_flags(run, "the run", RunOptions)
     add_flags(run, "access, with --server", Keys)
     add_flags(run, "the engine", Settings, without=SERVER_ONLY)
+    commands.add_parser("train", help="Train a model on a file of prompts.", add_help=False)
     summary = "Serve a page that shows runs and their samples."
     view = commands.add_parser("view", help=summary, description=summary, allow_abbrev=False)
     view.add_argument(
@@ -67,13 +55,6 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _refuse_leftovers(values: dict[str, Any]) -> None:
-    if values:
-        known = (name for kind in (Settings, RunOptions, Keys) for name in kind.__struct_fields__)
-        hint = nearest_hint(next(iter(values)), (name for name in known if name not in values))
-        raise InvalidInput(f"the config file has unknown keys: {name_some(list(values))}{hint}")
-
-
 def _take_settings(values: dict[str, Any]) -> Settings:
     if "model_path" not in values:
         raise InvalidInput("--model-path is required")
@@ -83,7 +64,7 @@ def _take_settings(values: dict[str, Any]) -> Settings:
 def _serve(values: dict[str, Any]) -> None:
     settings = _take_settings(values)
     keys = take_keys(values).or_from_environment()
-    _refuse_leftovers(values)
+    refuse_leftovers(values, Settings, RunOptions, Keys)
     logging.getLogger("rollout").setLevel(settings.log_level.upper())
     # transformers imports torch if it can, which would cost this process seconds and memory.
     sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
@@ -114,7 +95,7 @@ def _run(values: dict[str, Any]) -> None:
     if values.get("sampling_defaults") == "model":
         raise InvalidInput("sampling_defaults is for a server's chats: give a run its temperature")
     settings = None if options.server or options.rescore else _take_settings(values)
-    _refuse_leftovers(values)
+    refuse_leftovers(values, Settings, RunOptions, Keys)
     from rollout.offline.run import run
 
     run(options, settings, keys)
@@ -129,36 +110,19 @@ def _view(values: dict[str, Any]) -> None:
     view(**values)
 
 
-class OneLineFormatter(logging.Formatter):
-    """Escapes control characters, so that quoted input cannot forge a line or drive a terminal."""
-
-    def formatMessage(self, record: logging.LogRecord) -> str:
-        return printable(super().formatMessage(record), keep="")
-
-    def formatException(self, ei: Any) -> str:
-        return textwrap.indent(printable(super().formatException(ei)), "  ")
-
-
-def main(arguments: list[str] | None = None) -> int:
-    handler = logging.StreamHandler()
-    handler.setFormatter(OneLineFormatter("%(asctime)s %(levelname)s %(message)s"))
-    logging.basicConfig(handlers=[handler])
-    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+def _command(arguments: list[str] | None) -> None:
     parser = build_parser()
     namespace, unknown = parser.parse_known_args(arguments)
     command = vars(namespace).pop("command")
-    try:
-        if unknown := screen_sglang_flags(unknown) if command == "serve" else unknown:
-            # Flags only, where there are any: the value of a misspelt one may be a key.
-            flags = [each.partition("=")[0] for each in unknown if each.startswith("-")]
-            parser.error(f"unrecognized arguments: {' '.join(flags or unknown)}")
-        if command == "view":
-            _view(vars(namespace))
-        else:
-            (_serve if command == "serve" else _run)(given_values(namespace))
-    except RolloutError as error:
-        print(f"rollout: {printable(str(error))}", file=sys.stderr)
-        return 2 if isinstance(error, InvalidInput) else 1
-    except KeyboardInterrupt:
-        return 130
-    return 0
+    if command == "train":  # the trainer's side is another program, which this one becomes
+        os.execv(sys.executable, [sys.executable, "-m", "trainer_bridge.train", *unknown])
+    unknown = screen_sglang_flags(unknown) if command == "serve" else unknown
+    parser.refuse(unknown, Settings, Keys, *[RunOptions] * (command == "run"))
+    if command == "view":
+        _view(vars(namespace))
+    else:
+        (_serve if command == "serve" else _run)(given_values(namespace))
+
+
+def main(arguments: list[str] | None = None) -> int:
+    return exit_status(lambda: _command(arguments))

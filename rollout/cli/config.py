@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import msgspec
 import yaml
 
-from rollout.errors import InvalidInput
+from rollout.errors import InvalidInput, name_some, nearest_hint
 from rollout.protocol.keys import VARIABLES, Keys
 from rollout.protocol.validation import convert
 
@@ -28,12 +28,18 @@ def read_config_file(path: Path) -> dict[str, Any]:
         raise InvalidInput(f"cannot read the config file {path}: {error}") from None
     if not isinstance(content, dict | None):
         raise InvalidInput(f"{path} must hold `key: value` lines")
-    values = {str(key).replace("-", "_"): value for key, value in (content or {}).items()}
+    values = as_flag_values(content or {})
     version = values.pop("format_version", CONFIG_FORMAT_VERSION)
     if version != CONFIG_FORMAT_VERSION:
         raise InvalidInput(
             f"{path} has format_version {version!r}; this release reads {CONFIG_FORMAT_VERSION}"
         )
+    return values
+
+
+def as_flag_values(content: dict[Any, Any]) -> dict[str, Any]:
+    """A file's values in the forms that flags give them."""
+    values = {str(key).replace("-", "_"): value for key, value in content.items()}
     for name in ("reward", "reward_weights"):  # as flags, they are lists of NAME=VALUE
         if isinstance(given := values.get(name), dict):
             values[name] = [f"{key}={value}" for key, value in given.items()]
@@ -55,3 +61,10 @@ def take_keys(values: dict[str, Any]) -> Keys:
     """`api_key:` with nothing after it is an empty key, not a missing one."""
     values |= {name: "" for name in VARIABLES if name in values and values[name] is None}
     return take(values, Keys)
+
+
+def refuse_leftovers(values: dict[str, Any], *kinds: type[msgspec.Struct]) -> None:
+    if values:
+        known = (name for kind in kinds for name in kind.__struct_fields__ if name not in values)
+        hint = nearest_hint(next(iter(values)), known)
+        raise InvalidInput(f"the config file has unknown keys: {name_some(list(values))}{hint}")

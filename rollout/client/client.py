@@ -18,6 +18,7 @@ from rollout.protocol.generation import Chat
 from rollout.protocol.keys import Keys
 from rollout.protocol.messages import InFlight, PauseMode
 from rollout.protocol.sampling import SamplingParams, checked_params, seeds_for
+from rollout.protocol.validation import convert
 from rollout.runtime.system import allow_many_connections
 from rollout.runtime.tasks import gather_or_cancel
 
@@ -115,6 +116,13 @@ class AsyncRolloutClient:
             for ids, group in groups
             for seed in seeds_for(checked)
         )
+
+    async def score(
+        self, prompt: Prompt, output_ids: Sequence[int], *, temperature: float = 1.0
+    ) -> list[float]:
+        """The log-probability of each of these tokens after the prompt, as the servers have it."""
+        output = convert(list(output_ids), list[int], "output_ids")
+        return (await self.sampler.score(await self.tokenize(prompt), output, temperature))[0]
 
     async def interrupt(self, *, pause: bool = False) -> int:
         """End the requests in flight on all servers, and return how many there were."""

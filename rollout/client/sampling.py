@@ -109,26 +109,29 @@ class FleetSampler:
         prompt: list[int],
         output: list[int],
         temperature: float,
-        version: str,
         images: Sequence[str] = (),
-    ) -> list[float] | None:
-        """The output's log-probabilities under that version, if a server can give them now."""
-        server = (await self.fleet.current())[0]
-        if (await server.connection.call("GET", "/server_info"))["state"] in ("paused", "released"):
-            return None
-        body = {
-            # One more token would not fit a full context, though none is sampled.
-            "input_ids": (prompt + output)[: (await self.fleet.model_info())["token_limit"] - 1],
-            "sampling_params": {"max_new_tokens": 0},
-            "return_logprob": True,
+        skips_queue: bool = False,
+    ) -> tuple[list[float], str]:
+        """The output's log-probabilities, and the version of the weights that gave them."""
+        ids, body = prompt + output, {"return_logprob": True, "image_data": list(images) or None}
+        # A request must leave room for one more token, so a full context's last is asked for apart.
+        is_full = len(ids) == (await self.fleet.model_info())["token_limit"]
+        scoring = {
+            "input_ids": ids[:-1] if is_full else ids,
+            "sampling_params": {"max_new_tokens": int(is_full), "temperature": temperature},
             "logprob_start_len": len(prompt) - 1,
             "input_logprob_temperature": temperature,
-            "skip_queue": True,
-            "image_data": list(images) or None,
+            "token_ids_logprob": ids[-1:] if is_full else None,
+            "skip_queue": skips_queue and not is_full,
         }
-        meta = (await self.router.post("/generate", body))["meta_info"]
-        scores = [entry[0] for entry in meta["input_token_logprobs"][1:]]
-        return scores if meta["weight_version"] == version else None
+        with self.router.member_of(group := hash(tuple(prompt))):
+            while True:
+                meta = (await self.router.post("/generate", body | scoring, group))["meta_info"]
+                if meta["finish_reason"]["type"] != "abort":
+                    break
+        entries = meta["input_token_logprobs"][1:]
+        entries += meta["output_token_ids_logprobs"][0] if is_full else []
+        return [entry[0] for entry in entries], meta["weight_version"]
 
     async def sample(
         self,

@@ -17,8 +17,12 @@ from rollout.errors import InvalidInput
 from rollout.protocol.generation import Chat, PromptTooLong
 
 
-class RowTooLong(InvalidInput):
-    """The row is above `max_prompt_tokens`. It is left out, and is no failure."""
+class RowLeftOut(InvalidInput):
+    """The rules leave this row out. It is counted under `figure`, and is no failure."""
+
+    def __init__(self, message: str, figure: str) -> None:
+        super().__init__(message)
+        self.figure = figure
 
 
 class PromptEncoder(Protocol):
@@ -34,6 +38,12 @@ class RowRules:
     needs_prompt: bool = True  # an agent may write its own
     max_prompt_tokens: int | None = None
     max_new_tokens: int | None = None  # if so many must fit after each prompt
+    skips_invalid: bool = False
+
+    def left_out_counts(self) -> dict[str, int]:
+        """A count of 0 for each cause for which rows may be left out."""
+        causes = {"prompts_too_long": self.max_prompt_tokens, "prompts_invalid": self.skips_invalid}
+        return {figure: 0 for figure, applies in causes.items() if applies}
 
 
 @dataclass(frozen=True)
@@ -117,7 +127,8 @@ async def prepare_rows(
                 [], Chat([], [], reader.rules.template_variables), rows[place].data, []
             )
         if isinstance(ids := _fitting(encoded[place], reader.rules, limits), InvalidInput):
-            return ids
+            is_skipped = reader.rules.skips_invalid and not isinstance(ids, RowLeftOut)
+            return RowLeftOut(str(ids), "prompts_invalid") if is_skipped else ids
         chat = prompt if isinstance(prompt := rows[place].prompt, Chat) else None
         return PreparedRow(ids, chat, rows[place].data, images.get(place, []))
 
@@ -129,7 +140,7 @@ def _fitting(
 ) -> list[int] | InvalidInput:
     most = rules.max_prompt_tokens
     if most and (isinstance(ids, PromptTooLong) or (isinstance(ids, list) and len(ids) > most)):
-        return RowTooLong("it is above max_prompt_tokens")
+        return RowLeftOut("it is above max_prompt_tokens", "prompts_too_long")
     if isinstance(ids, InvalidInput):
         return ids
     ids = ids[: limits.token_limit - 1] if limits.truncates else ids

@@ -71,6 +71,8 @@ class StoredSample(Struct, frozen=True, kw_only=True):
     episode_reward: float | None = None
     trainer_logprobs: list[float | None] | None = None  # as `Batch.compare` was given them
     logprob_gap: float | None = None  # the largest, over the tokens of the trainer's version
+    teacher_logprobs: list[float] | None = None
+    input: str | None = None  # the name of the row's input, in a training run that has several
     data: dict[str, Any]
     run: dict[str, Any] = {}  # all that decided the lines of `rollout run`
 

@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections import Counter, defaultdict
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,6 +18,7 @@ from rollout.runtime.tasks import gather_or_cancel
 
 ONLY = ""  # the name of a reward that is not one of several
 VALUE_KEYS = ("reward", "score")  # the second is verl's
+PASSING_REWARD = 1.0  # for pass@k
 DEEPEST_FIGURE = 16  # levels of lists and dicts, which also ends one that holds itself
 
 
@@ -214,3 +215,18 @@ class Scorer:
 def single_score(part: PartScore) -> Score:
     assert part.value is not None
     return Score(part.value, {}, part.figures)
+
+
+def pass_at(k: int, passed: int, n: int) -> float:
+    """The chance that k of the n samples, drawn without replacement, hold one that passed."""
+    return 1 - math.comb(n - passed, k) / math.comb(n, k)
+
+
+def pass_rates(groups: Iterable[Sequence[float]]) -> dict[str, float]:
+    """The mean over groups of rewards, for each power of two and for the groups' size."""
+    counts = Counter((sum(x >= PASSING_REWARD for x in own), len(own)) for own in groups)
+    n = min(size for _, size in counts)
+    return {
+        f"pass@{k}": sum(pass_at(k, *own) * each for own, each in counts.items()) / counts.total()
+        for k in sorted({2**power for power in range(n.bit_length())} | {n})
+    }

@@ -14,9 +14,10 @@ from rollout.protocol.validation import convert, parse_json
 _NAMED = re.compile(r"([^=/]+)=(.+)")  # a path to a file may hold an equals sign too
 
 
-class RunOptions(msgspec.Struct, frozen=True, kw_only=True):
+class TaskOptions(msgspec.Struct, frozen=True, kw_only=True):
+    """Prompts, sampling and rewards, which `rollout train` takes too."""
+
     input: Annotated[str, described("prompts as JSONL, JSON, CSV or Parquet")] = ""
-    output: Annotated[str, described("a JSONL file; an unfinished one is continued")] = ""
     prompt_key: Annotated[str | None, described("default: prompt, messages or input_ids")] = None
     encoding: Annotated[str | None, described("the input's; default: UTF-8 or UTF-16")] = None
     chat_template_kwargs: Annotated[
@@ -56,7 +57,6 @@ class RunOptions(msgspec.Struct, frozen=True, kw_only=True):
         described("exact_match, numeric, math or module:function; several as NAME=REWARD"),
     ] = None
     reward_weights: Annotated[list[str] | None, described("NAME=WEIGHT; default: 1")] = None
-    rescore: Annotated[bool, described("--input holds samples: only score them again")] = False
     on_error: Annotated[OnError, described("drop retries, and then leaves a group out")] = "raise"
     error_retries: Annotated[Natural, described("before a group is dropped")] = 2
     max_error_share: Annotated[
@@ -67,8 +67,6 @@ class RunOptions(msgspec.Struct, frozen=True, kw_only=True):
     reward_processes: Annotated[
         Annotated[int, msgspec.Meta(ge=0, le=1024)], described("for rewards; 0 uses threads")
     ] = 0
-    server: Annotated[list[str] | None, described("URLs to use in place of a local engine")] = None
-    wandb: Annotated[bool, described("send the summary to Weights & Biases")] = False
 
     def template_variables(self) -> dict[str, Any]:
         flag = "--chat-template-kwargs"
@@ -95,6 +93,13 @@ class RunOptions(msgspec.Struct, frozen=True, kw_only=True):
     def weights(self) -> dict[str, float]:
         named = _by_name(self.reward_weights or [], "--reward-weights", "NAME=WEIGHT")
         return convert(named, dict[str, float], "--reward-weights", strict=False)
+
+
+class RunOptions(TaskOptions, frozen=True, kw_only=True):
+    output: Annotated[str, described("a JSONL file; an unfinished one is continued")] = ""
+    rescore: Annotated[bool, described("--input holds samples: only score them again")] = False
+    server: Annotated[list[str] | None, described("URLs to use in place of a local engine")] = None
+    wandb: Annotated[bool, described("send the summary to Weights & Biases")] = False
 
 
 SAMPLING_OPTIONS = set(SamplingParams.__struct_fields__) & set(RunOptions.__struct_fields__)

@@ -1,20 +1,12 @@
 """What a finished run amounts to: lengths, rewards and pass@k."""
 
 import itertools
-import math
 from collections import Counter
 from collections.abc import Iterable
 
 from rollout.data.sample import StoredSample
-from rollout.data.scoring import RunningMeans
+from rollout.data.scoring import PASSING_REWARD, RunningMeans, pass_rates
 from rollout.errors import RolloutError
-
-PASSING_REWARD = 1.0
-
-
-def pass_at(k: int, passed: int, n: int) -> float:
-    """The chance that k of the n samples, drawn without replacement, hold one that passed."""
-    return 1 - math.comb(n - passed, k) / math.comb(n, k)
 
 
 def _quantile(counts: Counter[int], fraction: float) -> int:
@@ -26,7 +18,7 @@ def _quantile(counts: Counter[int], fraction: float) -> int:
 
 def summarise(groups: Iterable[list[StoredSample]]) -> dict[str, float]:
     lengths = Counter[int]()
-    passes = Counter[tuple[int, int]]()  # groups, by how many samples passed and of how many
+    passes = Counter[tuple[float, ...]]()  # groups, by their sorted marks of 0 and 1
     named = RunningMeans()
     prompts = truncated = 0
     means = 0.0
@@ -39,7 +31,7 @@ def summarise(groups: Iterable[list[StoredSample]]) -> dict[str, float]:
         for each in episodes:
             named.add(each.reward_parts | each.reward_figures)
         if rewards := [each.reward for each in episodes if each.reward is not None]:
-            passes[sum(reward >= PASSING_REWARD for reward in rewards), len(rewards)] += 1
+            passes[tuple(sorted(float(each >= PASSING_REWARD) for each in rewards))] += 1
             mean = sum(rewards) / len(rewards)
             means, squares = means + mean, squares + mean**2
     if not (samples := lengths.total()):
@@ -60,8 +52,5 @@ def summarise(groups: Iterable[list[StoredSample]]) -> dict[str, float]:
             summary["reward_standard_error"] = (
                 max(squares / prompts - mean**2, 0) / (prompts - 1)
             ) ** 0.5
-        summary |= named.values()
-        n = min(size for _, size in passes)
-        for k in sorted({2**power for power in range(n.bit_length())} | {n}):
-            summary[f"pass@{k}"] = sum(pass_at(k, *own) * c for own, c in passes.items()) / prompts
+        summary |= named.values() | pass_rates(passes.elements())
     return summary

@@ -21,6 +21,7 @@ pytestmark = cpu_only
 
 COMMIT = "71a87a8"
 RELEASE = Path(__file__).with_name("releases") / COMMIT
+STORED = [RELEASE, RELEASE.with_name("c86b7c2")]  # the releases whose stored files are kept
 
 
 def recorded(name):
@@ -42,6 +43,8 @@ def without_new_options(old, new):
     if not isinstance(old, str) or not isinstance(new, str) or "*, " not in new:
         return new
     head, _, options = new.removesuffix(")").partition("*, ")
+    if "*, " not in old and (rest := options.rpartition(", ")[2]).startswith("**"):
+        return f"{head}{rest})"
     if "*, " not in old and all("=" in each for each in options.split(", ")):
         return old if old == f"{head[:-2]})" else f"{head[:-2].removesuffix('=None')})"
     known = re.findall(r"\w+(?==)", old)
@@ -112,12 +115,22 @@ def test_embedding_replies(tmp_path):
         assert without_new_keys(before, now) == before, call
 
 
-def test_a_killed_run_goes_on_to_the_same_file(tiny, folder, tmp_path):
-    whole = (RELEASE / "samples.jsonl").read_bytes()
+@pytest.mark.parametrize("release", STORED, ids=lambda path: path.name)
+def test_a_killed_run_goes_on_to_the_same_file(tiny, folder, tmp_path, release):
+    whole = (release / "samples.jsonl").read_bytes()
     output = tmp_path / "samples.jsonl"
     output.write_bytes(whole[: len(whole) * 2 // 5])
-    summary = stored.run_offline(RELEASE / "run.yaml", str(folder), str(output))
+    summary = stored.run_offline(release / "run.yaml", str(folder), str(output))
     assert output.read_bytes() == whole and "resumed_samples        2" in summary
+
+
+def test_a_killed_run_keeps_prompts_whose_tools_the_template_dropped(tiny, folder, tmp_path):
+    whole = (STORED[1] / "tool_samples.jsonl").read_bytes()
+    (output := tmp_path / "samples.jsonl").write_bytes(whole.splitlines(keepends=True)[0])
+    stored.run_offline(
+        STORED[1] / "run.yaml", str(folder), str(output), "--input", "tool_prompts.jsonl"
+    )
+    assert output.read_bytes() == whole
 
 
 def test_a_killed_run_goes_on_against_a_server_but_not_with_another_model(
@@ -147,12 +160,13 @@ def test_a_killed_run_keeps_prompts_that_are_now_rendered_otherwise(tmp_path):
     assert output.read_bytes() == whole
 
 
-def test_a_saved_position_and_a_log_go_on_with_the_same_samples(tiny, tmp_path):
-    log = shutil.copytree(RELEASE / "log", tmp_path / "log")
-    stored.train(tiny.url, log, range(2, 4), recorded("position.json"))
-    for path in (RELEASE / "log" / "samples").iterdir():
+@pytest.mark.parametrize("release", STORED, ids=lambda path: path.name)
+def test_a_saved_position_and_a_log_go_on_with_the_same_samples(tiny, tmp_path, release):
+    log = shutil.copytree(release / "log", tmp_path / "log")
+    stored.train(tiny.url, log, range(2, 4), json.loads((release / "position.json").read_text()))
+    for path in (release / "log" / "samples").iterdir():
         assert (log / "samples" / path.name).read_bytes() == path.read_bytes()
-    old, new = (lines_of(each / "metrics.jsonl") for each in (RELEASE / "log", log))
+    old, new = (lines_of(each / "metrics.jsonl") for each in (release / "log", log))
     timed = {"tokens_per_second": 0}
     assert new[:2] == old[:2] and [x | timed for x in new] == [x | timed for x in old]
 
@@ -188,7 +202,12 @@ def test_the_types_that_users_are_handed(server, b):
                 "images",
                 "episodes",
                 "episode_rewards",
+                "teacher_logprobs",
+                "turns",
+                "tool_calls",
+                "input",
             ],
             "versions": "attribute",
+            "input": "attribute",
         },
     }

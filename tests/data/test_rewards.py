@@ -4,8 +4,8 @@ from types import SimpleNamespace
 import pytest
 
 from rollout.data.rewards import find_reward
+from rollout.data.scoring import pass_at
 from rollout.errors import InvalidInput
-from rollout.offline.summary import pass_at
 
 
 @pytest.mark.parametrize(

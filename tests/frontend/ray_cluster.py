@@ -1,4 +1,4 @@
-"""Run by test_hosts.py in a network of its own: examples/grpo.py on a fleet that loses a server."""
+"""Run by test_hosts.py in a network of its own: `rollout train` on a fleet that loses a server."""
 
 import json
 import os
@@ -57,14 +57,8 @@ with RayFleet(2, folder / "model", flags, gpus=0) as fleet:
     assert [httpx.get(f"{url}/server_info").status_code for url in fleet.urls] == [401, 401]
     for server in servers():
         assert server.environ().items() >= {"ROLLOUT_CPUS": "1", "CUDA_VISIBLE_DEVICES": ""}.items()
-    changes = [
-        f"steps={STEPS}",
-        f"groups={GROUPS}",
-        "micro_batch=8",
-        "held_out=0",
-        f"save_every={STEPS}",
-    ]
-    trainer = start_grpo(folder / "run", "--servers", *fleet.urls, "--set", *changes)
+    changes = [f"--steps={STEPS}", f"--groups={GROUPS}", "--eval-input=", f"--save-every={STEPS}"]
+    trainer = start_grpo(folder / "run", "--servers", *fleet.urls, *changes)
     wait_until((folder / "run/samples/000002.jsonl").exists)
     url, before = fleet.urls[0], info(fleet.urls[0])["server_id"]
     next(p for p in servers() if url.rpartition(":")[2] in p.cmdline()).kill()

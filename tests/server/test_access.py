@@ -11,6 +11,7 @@ import httpx
 import pytest
 
 from rollout import RolloutError, cli
+from rollout.cli.terminal import OneLineFormatter
 from tests.support.server import Server
 from trainer_bridge import RolloutClient, WeightSync
 
@@ -195,7 +196,7 @@ def test_the_servers_own_page_may_call_it(server):
 
 def test_no_log_message_can_forge_a_line():
     record = logging.makeLogRecord({"msg": "%s", "args": ("a\nERROR b\x1b[2J\r\u2028\x9b é",)})
-    assert cli.OneLineFormatter().format(record) == r"a\nERROR b\x1b[2J\r\u2028\x9b é"
+    assert OneLineFormatter().format(record) == r"a\nERROR b\x1b[2J\r\u2028\x9b é"
 
 
 def test_a_server_without_a_key_can_be_given_more_names(a):

@@ -39,7 +39,7 @@ def finished(process):
 
 def start_grpo(folder, *flags, **options):
     config = ["--config", "configs/grpo-tiny.yaml", "--output", folder]
-    return torchrun("examples/grpo.py", *config, *flags, **options)
+    return torchrun("trainer_bridge/train/__main__.py", *config, *flags, **options)
 
 
 def reward(lines):

@@ -8,7 +8,7 @@ from rollout.runtime.system import collect_rarely, freeze_startup_objects
 
 if __name__ == "__main__":
     collect_rarely()
-    for name in ("grpo_setup", "transformers.models.llama.modeling_llama"):
+    for name in ("trainer_bridge.train.models", "transformers.models.llama.modeling_llama"):
         importlib.import_module(name)
     freeze_startup_objects()
     atexit.register(gc.unfreeze)  # or Triton's bindings report leaks

@@ -1,17 +1,13 @@
-"""Two DeepSpeed ranks under torchrun: the bridge by itself, and examples/grpo.py."""
+"""Two DeepSpeed ranks under torchrun: the bridge by itself, and `rollout train`."""
 
 import json
-import os
-import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import psutil
 import pytest
 
 from rollout.cli import main
-from tests.support.launch import ENVIRONMENT, finished, reward, start_grpo, torchrun
+from tests.support.launch import finished, reward, start_grpo, torchrun
 from tests.support.server import wait_until
 
 pytestmark = pytest.mark.slow
@@ -19,7 +15,12 @@ pytestmark = pytest.mark.slow
 
 def grpo(folder, *flags, **options):
     finished(start_grpo(folder, *flags, **options))
-    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+    return lines_of(folder, "reward")
+
+
+def lines_of(folder, figure):
+    lines = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
+    return [line for line in lines if figure in line]
 
 
 def test_every_zero_stage_lora_and_errors_on_every_rank(server, b):
@@ -30,44 +31,37 @@ def test_every_zero_stage_lora_and_errors_on_every_rank(server, b):
 @pytest.fixture(scope="module")
 def learned(tmp_path_factory):
     folder = tmp_path_factory.mktemp("grpo")
-    return folder, grpo(folder, launcher=["torch.distributed.run"])  # as the guide runs it
+    config = ["--config", "configs/grpo-tiny.yaml", "--output", folder]
+    finished(torchrun("-m", "trainer_bridge.train", *config, launcher=["torch.distributed.run"]))
+    return folder, lines_of(folder, "reward")
 
 
 def test_the_tiny_policy_learns_at_staleness_two(learned):
     folder, lines = learned
     assert reward(lines[:3]) < 0.3 and reward(lines[-5:]) > 0.8
-    assert lines[0]["held_out_before"] < 0.3 and lines[-1]["held_out_after"] > 0.8
+    before, after = lines_of(folder, "eval/reward")
+    assert before["eval/reward"] < 0.3 and after["eval/reward"] > 0.8
     assert max(line["staleness_max"] for line in lines) == 2
-    assert (folder / "reward.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_at_staleness_zero_there_is_no_gap_and_the_transport_changes_no_bit(tmp_path):
     def run(name, *changes):
-        lines = grpo(tmp_path / name, "--set", "max_staleness=0", "steps=4", *changes)
+        lines = grpo(tmp_path / name, "--max-staleness=0", "--steps=4", *changes)
         assert [(x["version"], x["logprob_gap"]) for x in lines] == [(k, 0) for k in range(4)]
         return (tmp_path / name / "samples/000003.jsonl").read_bytes(), lines[-1]
 
-    assert run("whole")[0] == run("colocated", "transport=shared", "colocated=true")[0]
-    slow = "dtype=bfloat16", "learning_rate=0.00002"
-    (samples, whole), (again, delta) = run("half", *slow), run("delta", *slow, "delta=true")
+    assert run("whole")[0] == run("colocated", "--transport=shared", "--colocated")[0]
+    slow = "--dtype=bfloat16", "--learning-rate=0.00002"
+    (samples, whole), (again, delta) = run("half", *slow), run("delta", *slow, "--delta")
     assert samples == again and delta["push_bytes"] < whole["push_bytes"] / 2
 
 
 def test_without_pushes_it_does_not(tmp_path):
-    assert reward(grpo(tmp_path, "--set", "push=false")[-5:]) < 0.3
+    assert reward(grpo(tmp_path, "--no-push")[-5:]) < 0.3
 
 
-def test_its_checkpoint_can_be_evaluated_as_the_guide_says(learned, tmp_path):
-    checkpoints, model = learned[0] / "checkpoints", tmp_path / "model"
-    shutil.copytree(learned[0] / "policy", model)
-    convert = [
-        sys.executable,
-        checkpoints / "zero_to_fp32.py",
-        checkpoints,
-        model,
-        "--safe_serialization",
-    ]
-    subprocess.run(convert, check=True, env=os.environ | ENVIRONMENT)
+def test_its_model_can_be_served(learned, tmp_path):
+    model = learned[0] / "model"
     (tmp_path / "in.jsonl").write_text("".join(f'{{"input_ids": [{i}, 3, 5]}}\n' for i in range(8)))
     flags = [
         "--input",
@@ -84,7 +78,7 @@ def test_its_checkpoint_can_be_evaluated_as_the_guide_says(learned, tmp_path):
 
 
 def test_a_killed_run_resumes_to_the_same_result(tmp_path):
-    flags = ["--set", "max_staleness=0", "steps=9", "save_every=3", "held_out=0"]
+    flags = ["--max-staleness=0", "--steps=9", "--save-every=3"]
     unbroken, broken = grpo(tmp_path / "unbroken", *flags), tmp_path / "broken"
     assert all(line["logprob_gap"] < 1e-3 for line in unbroken)
 
@@ -94,7 +88,7 @@ def test_a_killed_run_resumes_to_the_same_result(tmp_path):
         for doomed in (*launcher.children(), launcher):
             doomed.kill()
     assert not (broken / "samples" / "000008.jsonl").exists()
-    resumed = grpo(broken, *flags, "--resume")
+    resumed = grpo(broken, *flags)
     for key in ("step", "version", "reward", "loss", "logprob_mean"):
         assert [line[key] for line in resumed] == [line[key] for line in unbroken]
     last = Path("samples", "000008.jsonl")

@@ -187,6 +187,7 @@ class Address:
         if chat.ending == "continued":
             message["content"] = text_of(chat.messages[-1], " ") + delta.content
         self.turns[dialect.id] = turn = self._trace.add(match.parent, reply)
+        self._trace.note_tool_calls(len(delta.calls))
         self._history.record(match, turn, message)
         if isinstance(dialect, Responses):
             self.responses[dialect.id] = [*dialect.history, message]

@@ -148,6 +148,7 @@ class Conversation:
         try:
             if isinstance(addition[0], dict):
                 await self._append_messages(addition)
+                self._trace.note_tool_calls(sum(each["role"] == "tool" for each in addition))
             else:
                 self._appended.ids += await self._tokenize(addition, True)
                 self._appended.messages = []

@@ -47,6 +47,8 @@ class Played:
     rows: list[tuple[Sample, float | None]]  # as from `Trace.rows`
     returned: Any
     cut_by: Limit | None
+    turns: int
+    tool_calls: int
 
 
 class Player:
@@ -95,7 +97,7 @@ class Player:
         rows = list(trace.rows())
         if rows and cut_by:
             rows[-1] = replace(rows[-1][0], finish_reason=cut_by), rows[-1][1]
-        return Played(rows, returned, cut_by)
+        return Played(rows, returned, cut_by, len(trace.turns), trace.tool_calls)
 
     async def _run(
         self, conversation: Conversation, row: Row, parts: EpisodeParts, where: str

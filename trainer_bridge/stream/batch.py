@@ -17,6 +17,8 @@ from trainer_bridge.stream.gap import Rescored
 from trainer_bridge.stream.group import Group, group_advantages
 from trainer_bridge.stream.micro_batches import split_further, within_budget
 
+RowKey = tuple[int, int]  # a group's id, and a sample's number in it
+
 
 def deciding_bits(info: dict[str, Any]) -> dict[str, Any]:
     """The keys of a `/server_info` that decide the bits of its log-probabilities."""
@@ -57,16 +59,17 @@ class Batch:
     groups: list[Group]  # of all ranks
     stats: dict[str, float]  # over all ranks
     _gaps: list[float] = field(default_factory=list, repr=False)  # shared with its micro-batches
-    # [rows, width]: a server's values under the current weights for older tokens, or else NaN
-    _rescored: Tensor | None = field(default=None, repr=False)
+    _rescored: Rescored | None = field(default=None, repr=False)
     _origin: Origin | None = field(default=None, repr=False)
     # The groups of all ranks. Each rank derives every rank's micro-batch count from them, with no
     # collective. Empty in a micro-batch.
     _shares: list[list[Group]] = field(default_factory=list, repr=False)
     episode_ids: Tensor = field(default_factory=torch.Tensor)  # [rows], alike for an episode's rows
     advantages: Tensor = field(default_factory=torch.Tensor)  # [rows]; see `group_advantages`
-    # By row: what `compare` was last given, and the row's gap. Micro-batches write to it too.
-    _compared: dict[int, tuple[Tensor, float | None]] = field(default_factory=dict, repr=False)
+    teacher_logprobs: Tensor = field(default_factory=torch.Tensor)  # as `logprobs`, or else empty
+    _numbers: Tensor = field(default_factory=torch.Tensor, repr=False)  # [rows], each in its group
+    # What `compare` was last given for each row, and the row's gap. Micro-batches write to it too.
+    _compared: dict[RowKey, tuple[Tensor, float | None]] = field(default_factory=dict, repr=False)
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -141,23 +144,31 @@ class Batch:
             raise InvalidInput("give micro_batches either a size or tokens")
         return list(map(self._micro_batch, split_further(*split)))
 
+    def of_groups(self, groups: list[Group]) -> "Batch":
+        """This rank's share of some of the groups, whose `compare` counts for the whole batch."""
+        own = groups_for_rank(groups, ranks.rank(), ranks.count())
+        selected = build_batch(own, groups, self.version, {}, self._rescored, self._origin)
+        return replace(selected, _gaps=self._gaps, _compared=self._compared)
+
     def compare(self, logprobs: Tensor) -> float | None:
         """The largest gap to the trainer's own `logprobs`, shaped as ours, on current tokens.
 
         If the batch has none, a server has scored one of its rows under the current weights. None
         if this micro-batch has neither. `RunLog` reports the largest of all calls on all ranks.
         """
-        current = self.versions == self.version
-        ours = self.logprobs
-        if self._rescored is not None:
-            current = self.loss_mask & ~self._rescored.isnan()
-            ours = self._rescored
+        keys = list(zip(self.group_ids.tolist(), self._numbers.tolist(), strict=True))
+        ours, current = self.logprobs, self.versions == self.version
+        if (rescored := self._rescored) and (key := (rescored.group, rescored.sample)) in keys:
+            ours, row = torch.full_like(ours, torch.nan), keys.index(key)
+            own = ours[row, rescored.start :][: len(rescored.logprobs)]
+            own.copy_(own.new_tensor(rescored.logprobs[: len(own)]))
+            current = self.loss_mask & ~ours.isnan()
         theirs = logprobs.detach().float()
         gaps = torch.where(current, (theirs - ours).abs(), -1).amax(1)
         kept = theirs.masked_fill(~self.loss_mask, torch.nan).cpu()
-        for row, values, gap in zip(self.rows.tolist(), kept, gaps.tolist(), strict=True):
+        for key, values, gap in zip(keys, kept, gaps.tolist(), strict=True):
             if not values.isnan().all():  # as a filler's are
-                self._compared[row] = values, None if gap < 0 else gap
+                self._compared[key] = values, None if gap < 0 else gap
         if not current.any():
             return None
         self._gaps.append(float(gaps.max()))
@@ -187,7 +198,8 @@ def build_batch(
     lengths = torch.tensor([len(sample.prompt_ids) + len(sample.output_ids) for sample in samples])
     input_ids = torch.zeros(len(samples), int(lengths.max()), dtype=torch.int64)
     logprobs = torch.zeros(input_ids.shape, dtype=torch.float32)
-    versions = input_ids - 1
+    versions, teacher = input_ids - 1, torch.zeros_like(logprobs)
+    of_teacher = [values for group in own for values in group.teacher_logprobs]
     count = ranks.count()
     is_whole = len(own) == len(groups)  # as an evaluation is on every rank
     shares = [own] if is_whole else [groups_for_rank(groups, r, count) for r in range(count)]
@@ -195,6 +207,8 @@ def build_batch(
         start = len(sample.prompt_ids)
         input_ids[row, :end] = torch.tensor(sample.prompt_ids + sample.output_ids)
         logprobs[row, start:end] = torch.tensor(sample.logprobs, dtype=torch.float32)
+        if of_teacher:
+            teacher[row, start:end] = torch.tensor(of_teacher[row], dtype=torch.float32)
         versions[row, start:end] = torch.tensor([int(label or -1) for label in sample.versions])
     return Batch(
         input_ids=input_ids,
@@ -208,8 +222,10 @@ def build_batch(
         finish_reasons=[sample.finish_reason for sample in samples],
         version=version,
         groups=groups,
-        stats=_describe(groups, version) | dict(more),
-        _rescored=_as_row(rescored, own, input_ids.shape) if rescored else None,
+        stats=describe_groups(groups, version) | dict(more),
+        _rescored=rescored,
+        _numbers=torch.tensor([k for group in own for k in range(len(group.samples))]),
+        teacher_logprobs=teacher if of_teacher else torch.Tensor(),
         _origin=origin,
         _shares=shares,
         advantages=torch.tensor([each for group in own for each in group_advantages(group)]),
@@ -219,17 +235,7 @@ def build_batch(
     )
 
 
-def _as_row(rescored: Rescored, own: list[Group], shape: torch.Size) -> Tensor:
-    values = torch.full(shape, torch.nan, dtype=torch.float32)
-    places = [(group.id, k, sample) for group in own for k, sample in enumerate(group.samples)]
-    for row, (group, k, sample) in enumerate(places):
-        if (group, k) == (rescored.group, rescored.sample):
-            start = len(sample.prompt_ids)
-            values[row, start : start + len(rescored.logprobs)] = torch.tensor(rescored.logprobs)
-    return values
-
-
-def _describe(groups: list[Group], version: int) -> dict[str, float]:
+def describe_groups(groups: list[Group], version: int) -> dict[str, float]:
     """The batch's figures. An episode counts once, however many rows it has."""
     mean = statistics.fmean
     episodes = defaultdict(list)
@@ -245,15 +251,25 @@ def _describe(groups: list[Group], version: int) -> dict[str, float]:
     lengths = list(map(len, labels))
     ages = [version - min(map(int, set(own)), default=version) for own in labels]
     total = sum(sum(sample.logprobs) for group in groups for sample in group.samples)
-    return {
-        "reward": mean(rewards),
-        "reward_std": statistics.pstdev(rewards),
-        "equal_reward_groups": mean(len(set(group.rewards)) == 1 for group in groups),
-        "tokens": sum(lengths),
-        "length_mean": mean(lengths),
-        "length_max": max(lengths),
-        "truncated": mean(rows[-1].finish_reason != "stop" for rows in episodes.values()),
-        "logprob_mean": total / max(sum(lengths), 1),
-        "staleness_mean": mean(ages),
-        "staleness_max": max(ages),
-    } | named.values()
+    optional = {}
+    if turns := [each for group in groups for each in group.turns]:
+        optional["turns_mean"] = mean(turns)
+        optional["tool_calls_mean"] = mean(each for group in groups for each in group.tool_calls)
+    if of_teacher := [sum(values) for group in groups for values in group.teacher_logprobs]:
+        optional["teacher_kl"] = (total - sum(of_teacher)) / max(sum(lengths), 1)
+    return (
+        {
+            "reward": mean(rewards),
+            "reward_std": statistics.pstdev(rewards),
+            "equal_reward_groups": mean(len(set(group.rewards)) == 1 for group in groups),
+            "tokens": sum(lengths),
+            "length_mean": mean(lengths),
+            "length_max": max(lengths),
+            "truncated": mean(rows[-1].finish_reason != "stop" for rows in episodes.values()),
+            "logprob_mean": total / max(sum(lengths), 1),
+            "staleness_mean": mean(ages),
+            "staleness_max": max(ages),
+        }
+        | optional
+        | named.values()
+    )

@@ -22,13 +22,14 @@ WAIT_SECONDS = 30.0
 class Rescored:
     group: int  # its id
     sample: int
+    start: int  # the column of the output's first token
     logprobs: list[float]  # of the output's first tokens
 
 
 async def rescore_one(
     sampler: FleetSampler, groups: list[Group], version: int, temperature: float
 ) -> Rescored | None:
-    """The groups take turns, so that in time the check sees prompts of every kind and length."""
+    """Score one row, unless the batch has current tokens. The groups take turns at it."""
     if any(version in group.versions for group in groups):
         return None
     group = groups[version % len(groups)]
@@ -39,10 +40,18 @@ async def rescore_one(
         async with asyncio.timeout(WAIT_SECONDS):
             first = next((k for k, is_own in enumerate(sample.loss_mask or ()) if is_own), 0)
             output = sample.output_ids[: first + SCORED_TOKENS]
-            scored = await sampler.score(
-                sample.prompt_ids, output, temperature, str(version), group.images
+            (server, *_) = await sampler.fleet.current()
+            info = await server.connection.call("GET", "/server_info")
+            if info["state"] in ("paused", "released"):
+                return None
+            scored, label = await sampler.score(
+                sample.prompt_ids, output, temperature, group.images, skips_queue=True
             )
     except (RolloutError, TimeoutError) as error:
         log.warning("this step has no logprob_gap, as no server scored a row: %r", error)
         return None
-    return Rescored(group.id, number, scored) if scored else None
+    return (
+        Rescored(group.id, number, len(sample.prompt_ids), scored)
+        if label == str(version)
+        else None
+    )

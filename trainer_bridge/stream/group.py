@@ -9,6 +9,8 @@ from rollout.data.sample import Sample
 from rollout.data.scoring import Figures
 from rollout.errors import InvalidInput
 
+SPREAD_EPSILON = 1e-4
+
 
 @dataclass(frozen=True)
 class Group:
@@ -24,6 +26,10 @@ class Group:
     images: list[str] = field(default_factory=list, repr=False)  # the prompt's files, as base64
     episodes: list[int] = field(default_factory=list)  # for each sample, from 0 up
     episode_rewards: list[float] = field(default_factory=list)  # for each episode
+    teacher_logprobs: list[list[float]] = field(default_factory=list, repr=False)  # for each sample
+    turns: list[int] = field(default_factory=list)  # for each episode, if the stream has episodes
+    tool_calls: list[int] = field(default_factory=list)  # likewise
+    input: str | None = None  # its stream's name, in a batch of several
 
     def __post_init__(self) -> None:
         if not self.episodes:
@@ -36,22 +42,27 @@ class Group:
         return {as_version(label) for label in labels if label is not None}
 
 
-def group_advantages(group: Group) -> list[float]:
-    """GRPO's advantage of each row: its reward less the group's mean, over the group's spread.
+def centred_rewards(group: Group) -> tuple[list[float], float]:
+    """Each row's reward less the group's mean, and the group's standard deviation.
 
-    Mean and spread are those of the rows' own rewards, so the result is bounded even where all
+    Both are taken over the rows' own rewards, so that their ratio is bounded even where all
     episodes have the same mean. An episode's rows share one vote.
     """
     if len(set(group.rewards)) == 1:
-        return [0.0] * len(group.rewards)
+        return [0.0] * len(group.rewards), 0.0
     rows = Counter(group.episodes)
     weighted = [
         (1 / rows[k], reward) for k, reward in zip(group.episodes, group.rewards, strict=True)
     ]
     mean = sum(weight * reward for weight, reward in weighted) / len(rows)
     squares = sum(weight * (reward - mean) ** 2 for weight, reward in weighted)
-    spread = math.sqrt(squares / max(len(rows) - 1, 1))
-    return [(reward - mean) / (spread + 1e-4) for reward in group.rewards]
+    return [reward - mean for reward in group.rewards], math.sqrt(squares / max(len(rows) - 1, 1))
+
+
+def group_advantages(group: Group) -> list[float]:
+    """GRPO's advantage of each row."""
+    centred, spread = centred_rewards(group)
+    return [each / (spread + SPREAD_EPSILON) for each in centred]
 
 
 def as_version(label: str) -> int:

@@ -17,8 +17,8 @@ from rollout.data.files.reader import Entry
 from rollout.data.pipeline import (
     ModelLimits,
     PreparedRow,
+    RowLeftOut,
     RowReader,
-    RowTooLong,
     Unscored,
     prepare_rows,
     prompt_column,
@@ -28,11 +28,13 @@ from rollout.data.prompts import Row, copy_of
 from rollout.data.scoring import ONLY, Score, Scorer, read_score, single_score
 from rollout.errors import InvalidInput
 from rollout.protocol.sampling import SamplingParams, derive_seed
+from rollout.runtime.tasks import gather_or_cancel
 from trainer_bridge.episodes.clock import once_a_server_is_current
 from trainer_bridge.episodes.player import EpisodeRules, Played, Player
 from trainer_bridge.episodes.user_loop import UserLoop
 from trainer_bridge.stream.group import Group
 from trainer_bridge.stream.rows import DrawnRow
+from trainer_bridge.stream.teacher import Teacher
 
 ROWS_TOKENISED_AT_ONCE = 32
 _REPLACES_PARTS = "an episode returned a reward, which replaces all of the stream's named rewards"
@@ -45,6 +47,7 @@ class GroupRules:
     scorer: Scorer | None
     failures: Failures
     user_loop: UserLoop
+    teacher: Teacher | None
 
 
 class _RowWithPrompt(dict[str, Any]):
@@ -67,7 +70,6 @@ class GroupMaker:
     ) -> None:
         """Create it on the client's event loop."""
         self._sampler = client.sampler
-        self._rules = rules
         self._limits = ModelLimits(
             token_limit=min(info["token_limit"] for info in infos),
             vocab_size=infos[0]["vocab_size"],
@@ -82,22 +84,24 @@ class GroupMaker:
     async def close(self) -> None:
         await self._player.close()
 
-    async def prepare(self, entries: list[Entry]) -> list[PreparedRow | InvalidInput]:
-        prepare = partial(prepare_rows, entries, self._rules.reader, self._sampler, self._limits)
+    async def prepare(
+        self, entries: list[Entry], reader: RowReader
+    ) -> list[PreparedRow | InvalidInput]:
+        prepare = partial(prepare_rows, entries, reader, self._sampler, self._limits)
         async with self._tokenising:
             return await once_a_server_is_current(prepare)
 
-    async def make(self, number: int, drawn: DrawnRow, params: SamplingParams, seed: int) -> Group:
-        (row,), where = await self.prepare([drawn.entry]), f"row {drawn.index}"
-        if isinstance(row, RowTooLong):
+    async def make(
+        self, number: int, drawn: DrawnRow, params: SamplingParams, seed: int, rules: GroupRules
+    ) -> Group:
+        (row,), where = await self.prepare([drawn.entry], rules.reader), f"row {drawn.index}"
+        if isinstance(row, RowLeftOut):
             raise row
         if isinstance(row, InvalidInput):
-            hint = (
-                "" if self._rules.failures.drops else '; on_error="drop" goes on without such rows'
-            )
+            hint = "" if rules.failures.drops else '; on_error="drop" goes on without such rows'
             raise UnusableRow(f"{where}: {row}{hint}") from row
         data = copy_of(row.data)
-        prompt = prompt_column(drawn.entry.value, self._rules.reader.rules.prompt_key)
+        prompt = prompt_column(drawn.entry.value, rules.reader.rules.prompt_key)
         played: dict[int, Played] = {}
 
         async def play(k: int) -> Unscored:
@@ -107,11 +111,11 @@ class GroupMaker:
             )
             async with self._slots:
                 played[k] = await self._player.play(row, _RowWithPrompt(data, prompt), own, place)
-            own_score = self._own_score(played[k], place)
+            own_score = _own_score(played[k], rules.scorer, place)
             return Unscored(played[k].rows[-1][0], data, drawn.index, k, own_score)
 
-        sampling = [self._rules.failures.retrying(partial(play, k)) for k in range(params.n)]
-        scoring = score_as_they_end(sampling, self._rules.scorer)
+        sampling = [rules.failures.retrying(partial(play, k)) for k in range(params.n)]
+        scoring = score_as_they_end(sampling, rules.scorer)
         try:
             with self._sampler.router.member_of(row):
                 async with contextlib.aclosing(scoring):
@@ -122,6 +126,11 @@ class GroupMaker:
         lowest = Score(min([0.0, *(each.reward for each in found.values() if each)]), {}, {})
         scores = [found[k] or lowest for k in range(params.n)]
         rows = [(k, *each) for k in range(params.n) for each in played[k].rows]
+        of_teacher = []
+        if teacher := rules.teacher:
+            scoring_rows = (teacher.score(x, params.temperature, row.images) for _, x, _ in rows)
+            of_teacher = await gather_or_cancel(scoring_rows)
+        episodes = [played[k] for k in range(params.n)] if rules.episodes.episode else []
         return Group(
             id=number,
             index=drawn.index,
@@ -133,23 +142,27 @@ class GroupMaker:
             images=row.images,
             episodes=[k for k, _, _ in rows],
             episode_rewards=[score.reward for score in scores],
+            teacher_logprobs=of_teacher,
+            turns=[each.turns for each in episodes],
+            tool_calls=[each.tool_calls for each in episodes],
         )
 
-    def _own_score(self, played: Played, where: str) -> Score | None:
-        """The score that an episode gave itself, if any. Raises if the episode has failed."""
-        if not played.rows and played.cut_by == "length":
-            raise UnusableRow("what its episode appends or sends leaves no room for a reply")
-        if not played.rows:
-            how = f"was cut short ({played.cut_by})" if played.cut_by else "returned"
-            raise GroupFailed(f"the episode {how} on {where} before it had sampled any token")
-        scorer, reward = self._rules.scorer, played.returned
-        of_calls = [own for _, own in played.rows if own is not None]
-        if reward is None and scorer is None and of_calls:
-            reward = statistics.fmean(of_calls)
-        if reward is None and scorer is None and not played.cut_by:
-            raise GroupFailed(
-                f"the episode returned no reward on {where}, and there is no `reward` function"
-            )
-        if reward is not None and scorer and scorer.has_parts:
-            warnings.warn(_REPLACES_PARTS, stacklevel=1)
-        return None if reward is None else single_score(read_score(reward, ONLY, where))
+
+def _own_score(played: Played, scorer: Scorer | None, where: str) -> Score | None:
+    """The score that an episode gave itself, if any. Raises if the episode has failed."""
+    if not played.rows and played.cut_by == "length":
+        raise UnusableRow("what its episode appends or sends leaves no room for a reply")
+    if not played.rows:
+        how = f"was cut short ({played.cut_by})" if played.cut_by else "returned"
+        raise GroupFailed(f"the episode {how} on {where} before it had sampled any token")
+    reward = played.returned
+    of_calls = [own for _, own in played.rows if own is not None]
+    if reward is None and scorer is None and of_calls:
+        reward = statistics.fmean(of_calls)
+    if reward is None and scorer is None and not played.cut_by:
+        raise GroupFailed(
+            f"the episode returned no reward on {where}, and there is no `reward` function"
+        )
+    if reward is not None and scorer and scorer.has_parts:
+        warnings.warn(_REPLACES_PARTS, stacklevel=1)
+    return None if reward is None else single_score(read_score(reward, ONLY, where))

@@ -15,14 +15,14 @@ from typing import Any
 
 from rollout.client.monitor import Monitor
 from rollout.data.failures import Failures, GroupFailed, UnusableRow
-from rollout.data.pipeline import RowTooLong
+from rollout.data.pipeline import RowLeftOut
 from rollout.errors import InvalidInput, RolloutError
 from trainer_bridge.stream.group import Group, as_version
 from trainer_bridge.stream.pending import PendingGroups
 from trainer_bridge.stream.position import Position
 from trainer_bridge.stream.rows import OutOfRows
 
-MOST_TOO_LONG_IN_A_ROW = 10_000
+MOST_LEFT_OUT_IN_A_ROW = 10_000
 
 
 @dataclass
@@ -31,7 +31,7 @@ class ProducerRules:
     drop_stale: bool
     keep: Callable[[Group], Awaitable[bool]] | None
     max_filtered: int
-    limits_prompts: bool
+    left_out_figures: list[str]
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class Producer:
         self._rules = rules
         self.pending = PendingGroups()
         self._version = self._size = self._taken_since_push = 0
-        self._filtered_in_a_row = self._too_long_in_a_row = 0
+        self._filtered_in_a_row = self._left_out_in_a_row = 0
         self._out_of_rows: OutOfRows | None = None
         self._is_awaited = self._is_closed = False
         self._error: Exception | None = None  # it stops admission, until `take` has raised it
@@ -116,8 +116,8 @@ class Producer:
         try:
             try:
                 await self._finish(await self._make(number))
-            except RowTooLong:
-                self._leave_out(number)
+            except RowLeftOut as cause:
+                self._leave_out(number, cause)
             except GroupFailed as error:
                 if task.cancelling():
                     raise
@@ -144,7 +144,7 @@ class Producer:
 
     async def _finish(self, group: Group) -> None:
         self._count(group)
-        self._too_long_in_a_row = 0
+        self._left_out_in_a_row = 0
         if self._rules.keep and not await self._rules.keep(group):
             return self._filter(group.id)
         self._filtered_in_a_row = 0
@@ -162,13 +162,13 @@ class Producer:
             len(s.versions) - s.versions.count(None) for s in group.samples
         )
 
-    def _leave_out(self, number: int) -> None:
-        self._counts["prompts_too_long"] += 1
-        self._too_long_in_a_row += 1
-        if self._too_long_in_a_row >= MOST_TOO_LONG_IN_A_ROW:
-            self._too_long_in_a_row = 0
+    def _leave_out(self, number: int, cause: RowLeftOut) -> None:
+        self._counts[cause.figure] += 1
+        self._left_out_in_a_row += 1
+        if self._left_out_in_a_row >= MOST_LEFT_OUT_IN_A_ROW:
+            self._left_out_in_a_row = 0
             raise InvalidInput(
-                f"{MOST_TOO_LONG_IN_A_ROW} prompts in a row are above max_prompt_tokens"
+                f"{MOST_LEFT_OUT_IN_A_ROW} prompts in a row are left out. The last: {cause}"
             )
         self.pending.remove(number)
 
@@ -235,9 +235,7 @@ class Producer:
         self._counted_from = time.monotonic()
         lost = {key: counts[key] for key in ("groups_filtered", "groups_dropped", "groups_redone")}
         lost |= {"groups_failed": counts["groups_failed"]} if self._failures.drops else {}
-        lost |= (
-            {"prompts_too_long": counts["prompts_too_long"]} if self._rules.limits_prompts else {}
-        )
+        lost |= {figure: counts[figure] for figure in self._rules.left_out_figures}
         # With a filter, a batch's own groups would hide a collapse of the rewards.
         unfiltered = counts["groups"] and self._rules.keep
         equal = {"equal_reward_groups": counts["equal"] / counts["groups"]} if unfiltered else {}

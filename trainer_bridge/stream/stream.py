@@ -7,7 +7,8 @@ import os
 import time
 import warnings
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping, Sized
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Self, TypeVar
 
 from rollout.client.fleet import tokenizer_named_in
@@ -32,6 +33,7 @@ from trainer_bridge.stream.position import Position
 from trainer_bridge.stream.producer import Producer, ProducerRules, TakenGroups
 from trainer_bridge.stream.row_check import RowCheck
 from trainer_bridge.stream.rows import IndexedRows, Rows, rows_of
+from trainer_bridge.stream.teacher import Teacher, TeacherSource
 from trainer_bridge.weights.sync import open_sync
 
 log = logging.getLogger(__name__)
@@ -48,7 +50,7 @@ Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
-class _Running:
+class _Sampling:
     """What rank 0 has on the client's event loop, from the first batch or evaluation on."""
 
     infos: list[ServerInfo]
@@ -67,6 +69,10 @@ def _check_rows(rows: Rows, reader: RowReader) -> None:
             problems.append(f"row {index}: {error}")
     if problems:
         raise InvalidInput(f"{len(problems)} prompts are invalid: {name_some(problems)}")
+
+
+def _no_reward(*_: object) -> float:
+    return 0.0
 
 
 def _sampling(params: SamplingParams | None, changes: dict[str, Any]) -> SamplingParams:
@@ -113,6 +119,8 @@ class RolloutStream:
         episode_host: str | None = None,
         max_prompt_tokens: int | None = None,
         answer_key: str | None = None,
+        skip_invalid: bool = False,
+        teacher: TeacherSource | None = None,
         **sampling: Any,
     ) -> None:
         """`prompts` is a list, a data set, an iterable or a file's path. `sampling` are fields of
@@ -122,8 +130,10 @@ class RolloutStream:
         refuse_unknown(sampling, [*SamplingParams.__struct_fields__, *own.keys() - {"sampling"}])
         if reward is None and reward_weights:
             raise InvalidInput("reward_weights needs a dict of rewards")
+        if reward is None and teacher is not None:
+            reward = _no_reward
         if reward is None and episode is None:
-            raise InvalidInput("give a reward function, or an episode that returns a reward")
+            raise InvalidInput("give a reward function, an episode that returns one, or a teacher")
         if max_staleness < 0:
             raise InvalidInput("max_staleness must be at least 0")
         for name, limit in (
@@ -144,14 +154,20 @@ class RolloutStream:
         self._batch_timeout = batch_timeout
         self._params = _sampling(SamplingParams(max_new_tokens=None), sampling | {"n": n})
         failures, user_loop = Failures(on_error, error_retries, max_error_share), UserLoop()
-        scorer = None
-        if reward is not None:
-            limits = reward_timeout, reward_processes
-            scorer = Scorer(reward, *limits, reward_weights, failures, answer_key, user_loop.run)
-        variables = convert(chat_template_kwargs or {}, dict[str, Any], "chat_template_kwargs")
-        reader = RowReader(
-            RowRules(prompt_key, variables, episode is None, max_prompt_tokens), scorer
+        self._new_scorer = partial(
+            Scorer,
+            timeout=reward_timeout,
+            processes=reward_processes,
+            failures=failures,
+            answer_key=answer_key,
+            on_loop=user_loop.run,
         )
+        scorer = None if reward is None else self._new_scorer(reward, weights=reward_weights)
+        variables = convert(chat_template_kwargs or {}, dict[str, Any], "chat_template_kwargs")
+        row_rules = RowRules(
+            prompt_key, variables, episode is None, max_prompt_tokens, None, skip_invalid
+        )
+        reader = RowReader(row_rules, scorer)
         episodes = EpisodeRules(
             episode,
             max_episode_tokens,
@@ -161,15 +177,23 @@ class RolloutStream:
             unmasked_logprobs,
             episode_host,
         )
-        self._rules = GroupRules(reader, episodes, scorer, failures, user_loop)
         self._producer_rules = ProducerRules(
-            max_staleness, drop_stale, keep and self._is_kept, max_filtered, bool(max_prompt_tokens)
+            max_staleness,
+            drop_stale,
+            keep and self._is_kept,
+            max_filtered,
+            list(row_rules.left_out_counts()),
         )
-        if not failures.drops:
+        if not (failures.drops or skip_invalid):
             _check_rows(self._rows, reader)
         self._order = Position(self._rows, seed, shuffle, position)
         self._position = self._order.save([])
-        self._running: _Running | None = None
+        self._running: _Sampling | None = None
+        self._is_interrupted = False
+        own_teacher = (
+            None if teacher is None else Teacher(teacher)
+        )  # last, since it may start a server
+        self._rules = GroupRules(reader, episodes, scorer, failures, user_loop, own_teacher)
 
     async def _is_kept(self, group: Group) -> bool:
         async def ask() -> bool:
@@ -178,38 +202,76 @@ class RolloutStream:
 
         return await self._rules.user_loop.run(ask())
 
-    async def _start(self) -> _Running:
+    async def _start(self) -> _Sampling:
         if self._running:
             return self._running
         rows, failures, monitor = self._rows, self._rules.failures, self._fleet.monitor
-        if monitor.expected is None:
-            await self._fleet.expect_what_they_hold()
         await self._fleet.model_info()  # now, so that no episode's clock runs meanwhile
-        maker = GroupMaker(self._client.inner, self._rules, infos := await self._fleet.infos())
+        infos = await self._fleet.infos()
+        if teacher := self._rules.teacher:
+            await teacher.check(
+                self._client.inner, infos[0], self._longest_sample(infos[0]["token_limit"])
+            )
+        maker = GroupMaker(self._client.inner, self._rules, infos)
 
         async def make(number: int) -> Group:
             row = await failures.retrying(lambda: rows.draw(number))
             seed = derive_seed(self._seed, row.epoch, row.index)
-            return await maker.make(number, row, self._params, seed)
+            return await maker.make(number, row, self._params, seed, self._rules)
 
         producer = Producer(monitor, self._order, make, failures, self._producer_rules)
         row_check = None
         if isinstance(rows, IndexedRows) and rows.is_cheap_to_read and not failures.drops:
-            row_check = RowCheck(rows, maker)
-        self._running = _Running(infos, maker, producer, row_check)
+            row_check = RowCheck(rows, maker, self._rules.reader)
+        self._running = _Sampling(infos, maker, producer, row_check)
         return self._running
+
+    def _longest_sample(self, token_limit: int) -> int:
+        episodes, prompt = self._rules.episodes, self._rules.reader.rules.max_prompt_tokens
+        output = episodes.max_tokens if episodes.episode else self._params.max_new_tokens
+        return min(prompt + output, token_limit) if prompt and output else token_limit
+
+    async def _start_sampling(self) -> _Sampling:
+        if self._fleet.monitor.expected is None:  # no push has said what the servers should hold
+            await self._fleet.expect_what_they_hold()
+        return await self._start()
+
+    def check(self, *held_out: Prompts) -> None:
+        """Do now what the first batch would: check the rows and the teacher. Also these rows."""
+        others = list(map(self._held_out_rows, held_out))
+        checks: list[RowCheck] = []
+
+        async def poll() -> bool | None:
+            running = await self._start()
+            if len(checks) < len(others) and not self._rules.failures.drops:
+                checks.extend(RowCheck(rows, running.maker, self._rules.reader) for rows in others)
+            for check in filter(None, [running.row_check, *checks]):
+                if not await check.passes(ROUND_SECONDS):
+                    return None
+            return True
+
+        self._wait(poll, lambda: None)
+
+    def interrupt(self) -> None:
+        """Make a waiting call raise on all ranks. Call it on rank 0. A signal handler may."""
+        self._is_interrupted = True
 
     def next_batch(self, groups: int) -> Batch:
         """This rank's share of the next `groups` groups."""
         if groups < 1 or groups % ranks.count():
             raise InvalidInput(f"groups must be a positive multiple of the {ranks.count()} ranks")
-        taken, rescored, origin = self._wait(lambda: self._take(groups), self._oldest_row)
-        self._position = taken.position
+        taken, rescored, origin = self.take_groups(groups)
         own = groups_for_rank(taken.groups, ranks.rank(), ranks.count())
         return build_batch(own, taken.groups, taken.version, taken.counts, rescored, origin)
 
+    def take_groups(self, count: int) -> tuple[TakenGroups, Rescored | None, Origin]:
+        """Collective: the next groups of all ranks, from which a batch is built."""
+        found = self._wait(lambda: self._take(count), self._oldest_row)
+        self._position = found[0].position
+        return found
+
     async def _take(self, groups: int) -> tuple[TakenGroups, Rescored | None, Origin] | None:
-        running = await self._start()
+        running = await self._start_sampling()
         if running.row_check and not await running.row_check.passes(ROUND_SECONDS):
             return None
         try:
@@ -228,7 +290,7 @@ class RolloutStream:
             warnings.warn(_GAP_IS_UNADJUSTED, stacklevel=1)
         return taken, rescored, origin
 
-    def _origin(self, running: _Running, params: SamplingParams) -> Origin:
+    def _origin(self, running: _Sampling, params: SamplingParams) -> Origin:
         grammar = params.json_schema or params.regex or params.ebnf
         adjusts = params.penalises or params.logit_bias or params.min_new_tokens or grammar
         expected = self._fleet.monitor.expected
@@ -248,29 +310,41 @@ class RolloutStream:
         """Where the last batch left off, as plain JSON. The same on every rank; no collective."""
         return copy.deepcopy(self._position)
 
-    def evaluate(self, prompts: Prompts, **sampling: Any) -> Batch:
-        """Score held-out prompts on the current version. Every rank gets all of them.
-
-        The seeds are the same at every call. `n` is 1 unless it is given.
-        """
+    def _held_out_rows(self, prompts: Prompts) -> IndexedRows:
         encoding = self._encoding if isinstance(prompts, str | os.PathLike) else None
         rows = rows_of(prompts, self._rules.reader.rules.prompt_key, encoding, None)
         if not isinstance(rows, IndexedRows):
             raise InvalidInput("the prompts to evaluate need a length: make a list of them")
-        params = _sampling(self._params, {"n": 1} | sampling)
-        evaluation = Evaluation(rows, params, self._seed, self._rules)
+        return rows
 
-        async def poll() -> tuple[list[Group], int, Mapping[str, int], Origin] | None:
-            running = await self._start()
+    def evaluate(
+        self, prompts: Prompts, *, reward: Rewards | None = None, **sampling: Any
+    ) -> Batch:
+        """Score held-out prompts on the current version. Every rank gets all of them.
+
+        The seeds are the same at every call. `n` is 1 and `reward` the stream's, unless given.
+        """
+        params, rules = _sampling(self._params, {"n": 1} | sampling), self._rules
+        rows = self._held_out_rows(prompts)
+        if own_scorer := None if reward is None else self._new_scorer(reward):
+            rules = replace(
+                rules, scorer=own_scorer, reader=RowReader(rules.reader.rules, own_scorer)
+            )
+        evaluation = Evaluation(rows, params, self._seed, rules)
+
+        async def poll() -> tuple[list[Group], int, Mapping[str, float], Origin] | None:
+            running = await self._start_sampling()
             if not await evaluation.has_ended(running.maker, self._fleet.monitor, ROUND_SECONDS):
                 return None
             return *evaluation.result(), self._origin(running, params)
 
         try:
-            groups, version, lost, origin = self._wait(poll, evaluation.oldest_row)
+            groups, version, figures, origin = self._wait(poll, evaluation.oldest_row)
         finally:
             evaluation.cancel()
-        return build_batch(groups, groups, version, lost, None, origin)
+            if own_scorer:
+                own_scorer.close()
+        return build_batch(groups, groups, version, figures, None, origin)
 
     def _wait(
         self,
@@ -286,6 +360,9 @@ class RolloutStream:
 
         async def one_round() -> tuple[Result | None, bool]:
             nonlocal logged_at
+            if self._is_interrupted:
+                self._is_interrupted = False
+                raise RolloutError("the stream was interrupted")
             if (result := await poll()) is not None:
                 return result, False
             if (now := time.monotonic()) - began > self._batch_timeout:
@@ -307,7 +384,7 @@ class RolloutStream:
             if needs_push and sync:
                 sync.push_again()
 
-    async def _stop(self, running: _Running) -> None:
+    async def _stop(self, running: _Sampling) -> None:
         if running.row_check:
             running.row_check.cancel()
         running.producer.stop()
@@ -317,8 +394,9 @@ class RolloutStream:
         if self._running and not self._loop.is_closed:
             self._loop.run(self._stop(self._running))
         self._rules.user_loop.close()
-        if self._rules.scorer:
-            self._rules.scorer.close()
+        for part in (self._rules.scorer, self._rules.teacher):
+            if part:
+                part.close()
 
     def __enter__(self) -> Self:
         return self

@@ -1,0 +1,9 @@
+format_version: 1
+load-format: dummy
+threads: 1
+input: prompts.jsonl
+n: 2
+seed: 5
+max_new_tokens: 4
+temperature: 0.7
+reward: numeric

@@ -1,0 +1,193 @@
+"""Check the options, and settle every default that depends on the model or on the machine.
+
+Nothing here loads weights, so a mistake shows within seconds.
+"""
+
+import dataclasses
+import importlib.util
+import shlex
+from dataclasses import dataclass
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from rollout.checkpoint import Checkpoint
+from rollout.errors import InvalidInput, missing_extra, name_some, nearest_hint
+from rollout.protocol.model_spec import ModelSpec
+from rollout.runtime.plugins import load_function
+from trainer_bridge.train.algorithms import ALGORITHMS, Algorithm, Objective
+from trainer_bridge.train.options import JSON_OPTIONS, TrainOptions
+
+_OF_OUR_SERVERS = (
+    *("tp_size", "context_length", "chat_template", "tool_call_parser", "reasoning_parser"),
+)
+_NEEDS = {  # an option, and the one without which it would have no effect
+    "lora_alpha": "lora_rank",
+    "teacher_coef": "teacher",
+    "wandb_options": "wandb",
+}
+SAMPLER_SHARE = 0.85  # of a GPU, less what the trainer keeps there between steps
+WEIGHTS_SHARE = 0.1  # of a GPU; larger weights are sharded with ZeRO-3
+
+
+@dataclass(frozen=True)
+class Plan:
+    options: TrainOptions
+    inputs: dict[str, TrainOptions]
+    objective: Objective
+    spec: ModelSpec
+    ranks: int
+    local_ranks: int
+    dtype: str
+    zero_stage: int
+    learning_rate: float
+    parameters: int
+
+    @property
+    def is_colocated(self) -> bool:
+        given = self.options.colocated
+        return torch.cuda.is_available() and not self.options.servers if given is None else given
+
+    @property
+    def server_count(self) -> int:
+        """On each node. Flags that place a server themselves ask for a single one."""
+        is_placed = "--base-gpu-id" in self.options.server_flags
+        if is_placed or not torch.cuda.is_available():
+            return 1
+        return max(self.local_ranks // self.options.tp_size, 1)
+
+    def server_flags(self) -> list[str]:
+        """Our servers start on dummy weights, which the first push replaces."""
+        options = self.options
+        flags = [f"--dtype={self.dtype}", "--log-level=warning"]
+        flags += [] if self.spec.has_vision else ["--load-format=dummy"]  # no push has the tower
+        flags += [] if self.spec.uses_transformers else ["--enable-deterministic-inference"]
+        flags += ["--skip-tokenizer-init"] if options.skip_tokenizer_init else []
+        flags += [f"{_flag(name)}={x}" for name in _OF_OUR_SERVERS if (x := getattr(options, name))]
+        if self.is_colocated and torch.cuda.is_available():
+            flags.append(f"--mem-fraction-static={self._sampler_share():.2f}")
+        return flags + shlex.split(options.server_flags)
+
+    def _sampler_share(self) -> float:
+        """A full update keeps float32 weights, gradients and two moments, sharded from stage 1."""
+        options, size = self.options, getattr(torch, self.dtype).itemsize
+        copies = 2 if options.kl_coef and not options.lora_rank else 1
+        kept = copies * size / (self.ranks if self.zero_stage == 3 else 1)
+        kept += 0 if options.lora_rank else 16 / (self.ranks if self.zero_stage else 1)
+        share = SAMPLER_SHARE - (kept * self.parameters) / _gpu_bytes()
+        if share * _gpu_bytes() < size * self.parameters / options.tp_size:
+            raise InvalidInput(
+                f"the trainer keeps {kept * self.parameters / 2**30:.0f} GiB on each GPU, which "
+                "leaves no room for a server: use more GPUs, --tp-size, --lora-rank or --servers"
+            )
+        return share
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _gpu_bytes() -> int:
+    return torch.cuda.get_device_properties(0).total_memory
+
+
+def _given(options: TrainOptions, name: str) -> bool:
+    return getattr(options, name) != getattr(TrainOptions(), name)
+
+
+def _algorithm(options: TrainOptions) -> Algorithm:
+    name = options.algorithm
+    if ":" not in name and name not in ALGORITHMS:
+        hint = nearest_hint(name, ALGORITHMS) or f": use {', '.join(ALGORITHMS)} or module:function"
+        raise InvalidInput(f"--algorithm {name!r} is not known{hint}")
+    found = ALGORITHMS.get(name) or load_function(name, "--algorithm")
+    found = found if isinstance(found, Algorithm) else Algorithm(found)
+    own = ("clip_low", "clip_high", "dynamic_sampling", "overlong_share")
+    return dataclasses.replace(
+        found, **{k: x for k in own if (x := getattr(options, k)) is not None}
+    )
+
+
+def _check_input(name: str, options: TrainOptions, algorithm: Algorithm) -> None:
+    where, params = f"inputs.{name}: " if name else "", options.sampling()
+    has_reward = bool(options.reward or options.agent or options.episode)
+    problems = {
+        "--input is required": not options.input,
+        "give --reward, --teacher, or an --agent or --episode that returns a reward": (
+            not has_reward and not options.teacher
+        ),
+        "give --agent or --episode, and not both": options.agent and options.episode,
+        "--reward-weights needs --reward NAME=REWARD": options.reward_weights
+        and not options.reward,
+        "dynamic sampling needs a reward": algorithm.dynamic_sampling and not has_reward,
+        "--overlong-share needs --max-new-tokens, or --max-episode-tokens for episodes": (
+            options.overlong_share and not options.length_limit
+        ),
+        "--n 1 gives no group to compare a sample with": (
+            options.n == 1 and not options.teacher and options.algorithm in ALGORITHMS
+        ),
+        "--temperature 0 gives equal samples": not params.temperature and not options.teacher,
+        "--min-new-tokens is above --max-new-tokens": (
+            params.max_new_tokens is not None and params.min_new_tokens > params.max_new_tokens
+        ),
+    }
+    for problem in (text for text, applies in problems.items() if applies):
+        raise InvalidInput(where + problem)
+    options.template_variables(), options.rewards(), options.weights()
+
+
+def _check(options: TrainOptions, ranks: int) -> None:
+    if not options.model_path or not options.output:
+        raise InvalidInput("--model-path and --output are required")
+    for package in ("deepspeed", *["peft"] * bool(options.lora_rank), *["wandb"] * options.wandb):
+        if not importlib.util.find_spec(package):
+            raise missing_extra("rollout train", package, "train")
+    for name in JSON_OPTIONS:
+        options.json_object(name)
+    for name, needed in _NEEDS.items():
+        if _given(options, name) and not getattr(options, needed):
+            raise InvalidInput(f"{_flag(name)} needs {_flag(needed)}")
+    unused = [_flag(x) for x in (*_OF_OUR_SERVERS, "server_flags") if _given(options, x)]
+    if options.servers and unused:
+        raise InvalidInput(f"with --servers, their own settings apply: drop {name_some(unused)}")
+    if options.groups % (each := ranks * options.updates_per_batch):
+        raise InvalidInput(
+            f"--groups must be a multiple of {each}, the ranks times --updates-per-batch"
+        )
+    if options.delta and (options.transport or (not options.servers and "shared")) == "shared":
+        raise InvalidInput("--delta saves nothing with the shared transport: give --transport")
+
+
+def _count_parameters(model_path: str) -> int:
+    try:
+        with torch.device("meta"):
+            config = AutoConfig.from_pretrained(model_path, trust_remote_code=False)
+            return AutoModelForCausalLM.from_config(config).num_parameters()
+    except (OSError, ValueError) as error:
+        raise InvalidInput(f"transformers cannot train {model_path!r}: {error}"[:400]) from None
+
+
+def make_plan(options: TrainOptions, ranks: int, local_ranks: int) -> Plan:
+    _check(options, ranks)
+    algorithm, inputs = _algorithm(options), options.each_input()
+    for name, own in inputs.items():
+        _check_input(name, own, algorithm)
+    checkpoint = Checkpoint(options.model_path)
+    spec, parameters = checkpoint.spec({}), _count_parameters(options.model_path)
+    if not options.random_weights:
+        checkpoint.weight_files(allow_pickle=False)
+    has_gpu = torch.cuda.is_available()
+    dtype = ("bfloat16" if has_gpu else "float32") if options.dtype == "auto" else options.dtype
+    stage = options.zero_stage
+    if stage is None and has_gpu:
+        stage = 3 if 2 * parameters > WEIGHTS_SHARE * _gpu_bytes() and ranks > 1 else 2
+    elif stage is None:
+        stage = 0 if dtype == "float32" else 1  # which keeps float32 weights for the optimiser
+    limit = max(own.length_limit or spec.context_length for own in inputs.values())
+    objective = Objective(
+        algorithm, options.max_weight, options.kl_coef, options.teacher_coef, limit
+    )
+    rate = options.learning_rate or (1e-5 if options.lora_rank else 1e-6)
+    return Plan(
+        options, inputs, objective, spec, ranks, local_ranks, dtype, stage, rate, parameters
+    )

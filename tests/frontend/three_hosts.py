@@ -70,5 +70,7 @@ with tempfile.TemporaryDirectory(dir="/run") as scratch:
             running.result()
         assert time.monotonic() - began < 5
     assert [node.wait(30) for node in nodes] == [1, 1]
-    assert not psutil.Process().children(recursive=True)
+    # This is the namespace's first process, so it inherits the ranks' relays as they exit.
+    children = psutil.Process().children(recursive=True)
+    assert not psutil.wait_procs(children, timeout=30)[1]
 print("passed")

@@ -46,7 +46,7 @@ class Fleet:
 
     @property
     def pushed_adapter(self) -> str | None:
-        """Requests name it, so that those in flight finish on it and a push recomputes nothing."""
+        """The LoRA adapter that we last pushed. Requests name it, so they can finish on it."""
         expected = self.monitor.expected
         return expected.adapter if expected and self.monitor.is_own_push else None
 

@@ -1,4 +1,4 @@
-"""A client's own pause and release of its servers."""
+"""Tracks whether this client has paused its servers, or made them free their GPU memory."""
 
 import asyncio
 

@@ -43,7 +43,7 @@ def describe(server: ServerRecord, info: ServerInfo | None) -> str:
 
 class Monitor:
     def __init__(self, urls: list[str], timeout: float, key: str | None) -> None:
-        """A server that is silent for `timeout` seconds loses its calls."""
+        """Calls to a server fail once it has not answered for `timeout` seconds."""
         self.servers = [ServerRecord(Connection(url, key)) for url in urls]
         if not urls or len({server.url for server in self.servers}) < len(urls):
             raise InvalidInput("give at least one server's URL, and none twice")
@@ -61,7 +61,7 @@ class Monitor:
 
     @property
     def lagging(self) -> list[ServerRecord]:
-        """The servers that lack this client's last push, and hold no later one of another's."""
+        """The servers that need our last push, which leaves out those with a newer version."""
         if not self.expected or not self.is_own_push:
             return []
         behind = (each for each in self.servers if each.state is ServerState.BEHIND)
@@ -167,7 +167,7 @@ class Monitor:
         assert self.expected is not None
         self._note_answer(server, server_id)
         has_moved_on = server.held == self.expected and held.version != self.expected.version
-        # All servers have restarted, and their trainer has brought this one up to date.
+        # Another client pushes, and no server is current: follow the first with newer weights.
         is_revived = not (self.current or self.is_own_push) and held.is_later_than(self.expected)
         server.held = held
         if (has_moved_on or is_revived) and server in self.servers:

@@ -56,7 +56,7 @@ TRANSITIONS: dict[ServerState, dict[ServerEvent, ServerState]] = {
 @dataclass(eq=False)
 class ServerRecord:
     connection: Connection
-    was_added: bool = False  # in mid-run, so its version is another run's and says nothing
+    was_added: bool = False  # in mid-run, so its version cannot be compared with ours
     state: ServerState = ServerState.UNREACHABLE
     problem: str = "it has not answered yet"  # why it is not current
     id: str | None = None  # of the process that last answered

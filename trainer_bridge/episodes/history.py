@@ -85,7 +85,7 @@ class _HistoryNode:
 
 @dataclass(frozen=True)
 class Match:
-    """Where a chat leaves what has been recorded."""
+    """The point at which a chat departs from the recorded history."""
 
     earlier: _SentReply | None  # the last reply that was recognised
     new: Messages  # the messages after it
@@ -109,7 +109,7 @@ class History:
         self._root = _HistoryNode()
 
     def match(self, chat: Chat) -> Match:
-        """`chat` has checked messages. A last message that is to be continued is not whole yet."""
+        """Find the last recorded reply in a checked chat, and the messages that follow it."""
         node = self._root.child(_key(chat.tools, chat.variables))
         earlier, start = None, 0
         whole = chat.messages[: len(chat.messages) - (chat.ending == "continued")]
@@ -121,7 +121,7 @@ class History:
                 node = node.child(_key(reasoning))
         for begun in chat.messages[len(whole) :]:
             reply = node.child(_key_of(begun)).reply_for(begun)
-            if reply and reply.turn.reply.finish_reason == "length":  # its own ids can go on
+            if reply and reply.turn.reply.finish_reason == "length":  # go on from its sampled ids
                 return Match(reply, [], node)
         return Match(earlier, chat.messages[start:], node)
 

@@ -49,7 +49,7 @@ class Trace:
     def __init__(self) -> None:
         self.turns: list[Turn] = []  # in the order in which their replies ended
         self.spent_tokens = 0  # of `max_episode_tokens`: all but the roots' prompts
-        self.tool_calls = 0  # those that an address parsed, and the results that were appended
+        self.tool_calls = 0  # those parsed at the episode's URL, plus appended tool results
 
     def note_tool_calls(self, count: int) -> None:
         self.tool_calls += count

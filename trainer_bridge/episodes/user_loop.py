@@ -53,7 +53,7 @@ class _UserThread:
         )
 
     async def is_blocked(self) -> bool:
-        """Wait until the loop turns. One that computes, or waits for the GIL, is not blocked."""
+        """Whether the loop's thread sleeps in a blocking call. Computing does not count."""
         assert self._thread.ident and self._thread.native_id
         clock = time.pthread_getcpuclockid(self._thread.ident)
         turned = asyncio.ensure_future(self.run(asyncio.sleep(0)))

@@ -21,7 +21,7 @@ RowKey = tuple[int, int]  # a group's id, and a sample's number in it
 
 
 def deciding_bits(info: dict[str, Any]) -> dict[str, Any]:
-    """The keys of a `/server_info` that decide the bits of its log-probabilities."""
+    """The settings in a `/server_info` that affect its log-probabilities, bit for bit."""
     keys = ["device", "kernels", "dtype", "kv_cache_dtype", "tp_size"]
     keys += ["enable_deterministic_inference", "json_model_override_args"]
     return {key: info[key] for key in keys}
@@ -29,7 +29,7 @@ def deciding_bits(info: dict[str, Any]) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Origin:
-    """How a batch was sampled, as far as that decides the bits of its log-probabilities."""
+    """What the trainer must match to get a batch's log-probabilities bit for bit."""
 
     servers: list[dict[str, Any]]  # the `deciding_bits` of each
     temperature: float
@@ -151,10 +151,10 @@ class Batch:
         return replace(selected, _gaps=self._gaps, _compared=self._compared)
 
     def compare(self, logprobs: Tensor) -> float | None:
-        """The largest gap to the trainer's own `logprobs`, shaped as ours, on current tokens.
+        """The largest gap between the sampler's log-probabilities and these, shaped as ours.
 
-        If the batch has none, a server has scored one of its rows under the current weights. None
-        if this micro-batch has neither. `RunLog` reports the largest of all calls on all ranks.
+        It covers the tokens that the current weights sampled. If all are stale, it uses one row
+        that a server has scored again. Returns None if this micro-batch has nothing to compare.
         """
         keys = list(zip(self.group_ids.tolist(), self._numbers.tolist(), strict=True))
         ours, current = self.logprobs, self.versions == self.version

@@ -155,8 +155,8 @@ class WeightSync:
         return push
 
     def _open(self, weights: list[Weight]) -> None:
-        """Find the servers that are alive, and refuse any that computes another function."""
-        self._sender.open({})  # so that a failure below is not taken for the last push's
+        """Find the servers that are alive, and refuse any with another model config."""
+        self._sender.open({})  # forget the last transaction, which a failure must not recover
         self._run(self._fleet.monitor.refresh())
         self._sender.open(alive := self._run(self._fleet.survey()))
         for server in self._fleet.monitor.servers:

@@ -4,7 +4,7 @@ from enum import Enum, StrEnum, auto
 
 
 class Kind(StrEnum):
-    """What ends a transaction. Nothing marks the last bucket on SGLang's routes."""
+    """What ends a transaction. SGLang's routes have no call for that, so it is inferred."""
 
     SINGLE = auto()  # its one call
     EXPLICIT = auto()  # /end_weight_update

@@ -43,7 +43,7 @@ def add_flags(
             options = {"choices": shape.values}
         elif isinstance(shape, inspect.ListType):
             options |= {"action": "extend", "nargs": "+"}
-        if field.default not in (None, msgspec.NODEFAULT) and field.default is not False:
+        if field.default not in (None, "", msgspec.NODEFAULT) and field.default is not False:
             text = f"{text} (default: {field.default})"
         flag = "--" + field.name.replace("_", "-")
         group.add_argument(

@@ -1,7 +1,9 @@
 """What a user's project would hold: rewards, algorithms, an agent and a curriculum."""
 
+import itertools
 import os
 import signal
+import threading
 
 import openai
 
@@ -34,6 +36,11 @@ def curriculum(progress):
         level = progress.state["level"] = progress.state.get("level", 0) + 1
         first = (level + round(100 * (progress.reward or 0))) % 8
         yield {"input_ids": [first, progress.step % 8], "answer": (first + 1) % 8, "level": level}
+
+
+def stalling_curriculum(progress):
+    yield from itertools.islice(curriculum(progress), 8)
+    threading.Event().wait()
 
 
 async def agent(url, row):

@@ -7,6 +7,7 @@ AReaL's bound, in a form that also holds when pushes are skipped.
 
 import asyncio
 import contextlib
+import logging
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Coroutine
@@ -22,7 +23,10 @@ from trainer_bridge.stream.pending import PendingGroups
 from trainer_bridge.stream.position import Position
 from trainer_bridge.stream.rows import OutOfRows
 
+log = logging.getLogger(__name__)
+
 MOST_LEFT_OUT_IN_A_ROW = 10_000
+REPORTED_REFUSALS = 100
 
 
 @dataclass
@@ -94,7 +98,7 @@ class Producer:
 
     def _expire(self, number: int) -> None:
         self._counts["groups_dropped" if self._rules.drop_stale else "groups_redone"] += 1
-        if not self._rules.drop_stale:  # there were more pushes than batches
+        if not self._rules.drop_stale:  # it expired since there were more pushes than batches
             self._launch(number)
 
     def _admit(self) -> None:
@@ -135,7 +139,7 @@ class Producer:
     def _note_error(self, number: int, error: Exception, errors_before: int) -> None:
         if isinstance(error, OutOfRows):
             self._out_of_rows = error
-        # One outage fails many groups. Those that began before it was raised just start again.
+        # Report an outage once. Groups that began before `take` raised it just start again.
         elif errors_before == self._errors_raised and not self._error:
             self._error = error
             if isinstance(error, UnusableRow):
@@ -175,11 +179,13 @@ class Producer:
     def _filter(self, number: int) -> None:
         self._counts["groups_filtered"] += 1
         self._filtered_in_a_row += 1
+        if self._filtered_in_a_row % REPORTED_REFUSALS == 0:
+            log.warning("dynamic sampling has refused the last %d groups", self._filtered_in_a_row)
         if self._filtered_in_a_row >= self._rules.max_filtered:
             self._filtered_in_a_row = 0
             raise RolloutError(
-                f"`keep` has refused {self._rules.max_filtered} groups in a row (max_filtered): "
-                "the task may be too hard or too easy, or the reward constant"
+                f"dynamic sampling (`keep`) has refused {self._rules.max_filtered} groups in a "
+                "row: the task may be too hard or too easy, or the reward constant"
             )
         self.pending.remove(number)
 
@@ -236,7 +242,7 @@ class Producer:
         lost = {key: counts[key] for key in ("groups_filtered", "groups_dropped", "groups_redone")}
         lost |= {"groups_failed": counts["groups_failed"]} if self._failures.drops else {}
         lost |= {figure: counts[figure] for figure in self._rules.left_out_figures}
-        # With a filter, a batch's own groups would hide a collapse of the rewards.
+        # Count equal-reward groups before the filter, which removes them from the batch.
         unfiltered = counts["groups"] and self._rules.keep
         equal = {"equal_reward_groups": counts["equal"] / counts["groups"]} if unfiltered else {}
         return {"tokens_per_second": counts["tokens"] / seconds, **lost, **equal}

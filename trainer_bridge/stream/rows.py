@@ -62,7 +62,8 @@ def check_digests(saved: Mapping[str, str], now: Mapping[str, str]) -> None:
     if any(now.get(key, digest) != digest for key, digest in saved.items()):
         raise InvalidInput(
             "the position was saved with other prompts, or with these in another order. "
-            "To go on all the same, remove its key `prompts`"
+            "Restore them or start another run. A loop of your own may also go on without the "
+            "position's key `prompts`"
         )
 
 

@@ -13,7 +13,7 @@ from rollout.cli.terminal import Parser, exit_status
 from rollout.errors import InvalidInput, RolloutError, as_flags
 from rollout.protocol.keys import Keys
 from trainer_bridge.train.earlier_configs import migrated
-from trainer_bridge.train.options import JSON_OPTIONS, TrainOptions
+from trainer_bridge.train.options import JSON_OPTIONS, OTHER_NAMES, TrainOptions
 
 
 def _read(arguments: list[str]) -> tuple[TrainOptions, Keys]:
@@ -24,6 +24,8 @@ def _read(arguments: list[str]) -> tuple[TrainOptions, Keys]:
     add_flags(parser, "the run", TrainOptions)
     add_flags(parser, "access, with --servers", Keys)
     namespace, unknown = parser.parse_known_args(arguments)
+    for flag in OTHER_NAMES.keys() & {each.partition("=")[0] for each in unknown}:
+        parser.error(f"in place of {flag}, use {OTHER_NAMES[flag]}")
     parser.refuse(unknown, TrainOptions)
     flags = {key: value for key, value in vars(namespace).items() if key != "config"}
     values: dict[str, Any] = given_values(namespace)

@@ -12,6 +12,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from rollout.errors import InvalidInput
 from trainer_bridge.stream.group import SPREAD_EPSILON
 
 
@@ -61,8 +62,9 @@ def rloo(x: LossInputs) -> Tensor:
 
 
 def cispo(x: LossInputs) -> Tensor:
-    """The ratio is a weight that is cut at `clip_high`, so every token keeps a gradient."""
-    return -x.log_ratios.detach().exp().clamp(max=x.clip_high) * x.advantages * x.logprobs
+    """The clipped ratio is a weight without a gradient, so every token keeps its own."""
+    weights = x.log_ratios.detach().exp().clamp(1 - x.clip_low, 1 + x.clip_high)
+    return -weights * x.advantages * x.logprobs
 
 
 @dataclass(frozen=True)
@@ -79,7 +81,12 @@ class Algorithm:
     overlong_share: float = 0.0
 
     def __call__(self, x: LossInputs) -> Tensor:
-        return self.loss(x)
+        losses, (rows, width) = self.loss(x), x.mask.shape
+        if (shape := tuple(getattr(losses, "shape", ()))) not in ((rows, width), (rows, 1)):
+            raise InvalidInput(
+                f"the algorithm's losses have the shape {shape}, not ({rows}, {width} or 1)"
+            )
+        return losses
 
 
 ALGORITHMS = {
@@ -88,7 +95,7 @@ ALGORITHMS = {
     "dapo": Algorithm(grpo, clip_high=0.28, dynamic_sampling=True, overlong_share=0.2),
     "gspo": Algorithm(gspo, "rows", clip_low=3e-4, clip_high=4e-4),
     "rloo": Algorithm(rloo, "rows"),
-    "cispo": Algorithm(cispo, clip_high=5.0),
+    "cispo": Algorithm(cispo, clip_low=1.0, clip_high=4.0),
 }
 
 

@@ -3,7 +3,6 @@
 A checkpoint gets its name only once all ranks have written it, so a kill leaves the one before.
 """
 
-import itertools
 import os
 import re
 import shutil
@@ -20,8 +19,8 @@ from trainer_bridge import ranks
 from trainer_bridge.train.plan import Plan
 
 _UNFINISHED = "unfinished"
-# With other values, the steps that were trained would not be this command's, or would not load.
-_OF_THE_PAST = {
+# These define the run or the layout of its checkpoints, so they cannot change when it resumes.
+_FIXED = {
     *("model_path", "random_weights", "seed", "lora_rank", "lora_alpha", "dtype", "zero_stage"),
     *("ranks", "input", "inputs", "prompt_key", "reward", "reward_weights", "answer_key"),
     *("agent", "episode", "teacher", "algorithm"),
@@ -33,27 +32,33 @@ class SavedRun:
     step: int = 0  # the next to train
     inputs: dict[str, Any] = field(default_factory=dict)
     settings: dict[str, Any] = field(default_factory=dict)
-    has_model: bool = False  # `model/` holds these weights
+
+
+def _absolute(value: Any) -> Any:
+    """A path, `file.py:function` or `NAME=file.py:function` in one spelling."""
+    if isinstance(value, list):
+        return list(map(_absolute, value))
+    if not isinstance(value, str) or os.path.exists(value):
+        return value and os.path.abspath(value)
+    return re.sub(r"[^=]+\.py(?=:)", lambda file: os.path.abspath(file[0]), value)
 
 
 def _settings(plan: Plan) -> dict[str, Any]:
     """The settings as they took effect. Each of several inputs has its own under its name."""
-
-    def plain(value: Any) -> Any:
-        return os.path.abspath(value) if isinstance(value, str) and os.path.exists(value) else value
-
     found = asdict(plan.options) | {"dtype": plan.dtype, "zero_stage": plan.zero_stage}
     found |= {"learning_rate": plan.learning_rate, "inputs": list(plan.inputs)}
-    found["ranks" if plan.zero_stage else "unsharded_ranks"] = plan.ranks
+    found |= {key: x for key, x in vars(plan.objective.algorithm).items() if key in found}
+    found |= {"nproc": plan.ranks, "ranks": plan.ranks if plan.zero_stage else None}
     for name, own in plan.inputs.items():
         changed = {k: v for k, v in asdict(own).items() if v != getattr(plan.options, k)}
         found |= {f"{name}.{key}": value for key, value in changed.items()}
     named = [x.rpartition("=")[2] for own in plan.inputs.values() for x in own.reward or ()]
     found["reward_code"] = code_digest(named)
-    paths = ("model_path", "input", "eval_input", "teacher")
-    ignored = ("output", "nproc", "wandb_options", "server_flags")  # the last two may hold keys
+    paths: tuple[str, ...] = ("model_path", "input", "eval_input", "teacher")
+    paths += ("reward", "agent", "episode", "algorithm")
+    ignored = ("output", "wandb_options", "server_flags")  # the last two may hold keys
     return {
-        k: plain(v) if k.rpartition(".")[2] in paths else v
+        k: _absolute(v) if k.rpartition(".")[2] in paths else v
         for k, v in found.items()
         if k not in ignored
     }
@@ -66,6 +71,9 @@ class Checkpoints:
 
     def last(self) -> SavedRun:
         if not (latest := self._folder / "latest").exists():
+            names = {path.name for path in self._folder.glob("*")} - {_UNFINISHED}
+            if names and "latest.new" not in names:  # which a kill in the first save may leave
+                raise InvalidInput(f"{self._folder} holds other files: choose another --output")
             return SavedRun()
         files = sorted((self._folder / latest.read_text().strip()).glob("*model_states.pt"))
         if not files:
@@ -73,9 +81,7 @@ class Checkpoints:
         state = torch.load(files[0], map_location="cpu", mmap=True, weights_only=False)
         # The example of earlier releases saved the position of its one stream, and no settings.
         inputs = state.get("inputs") or {"": {"position": state["position"]}}
-        return SavedRun(
-            state["next_step"], inputs, state.get("settings", {}), state.get("has_model", False)
-        )
+        return SavedRun(state["next_step"], inputs, state.get("settings", {}))
 
     def changes_since(self, saved: SavedRun) -> list[str]:
         """Name each setting that has changed. Raises for those that would change the past."""
@@ -86,7 +92,9 @@ class Checkpoints:
         named = {
             key: f"{key} was {old.get(key)!r} and is now {new.get(key)!r}" for key in keys if old
         }
-        refused = [text for key, text in named.items() if key.rpartition(".")[2] in _OF_THE_PAST]
+        if "reward_code" in named:  # allowed, or a reward that has crashed could not be mended
+            named["reward_code"] = "the reward's code"
+        refused = [text for key, text in named.items() if key.rpartition(".")[2] in _FIXED]
         if self._plan.options.steps < saved.step:
             refused.append(f"steps is {self._plan.options.steps}")
         if refused:
@@ -99,26 +107,24 @@ class Checkpoints:
     def load(self, engine: Any) -> None:
         engine.load_checkpoint(self._folder)
 
-    def save(self, engine: Any, step: int, inputs: dict[str, Any], has_model: bool = False) -> None:
+    def save(self, engine: Any, step: int, inputs: dict[str, Any]) -> None:
         """Collective."""
         ranks.on_rank_zero(lambda: shutil.rmtree(self._folder / _UNFINISHED, ignore_errors=True))
-        state = {"next_step": step, "settings": _settings(self._plan), "has_model": has_model}
+        state = {"next_step": step, "settings": _settings(self._plan)}
         state["inputs"] = ranks.on_rank_zero(lambda: inputs)  # only rank 0 reads a curriculum
         engine.save_checkpoint(self._folder, _UNFINISHED, state, save_latest=False)
         ranks.all_gather(None)
         ranks.on_rank_zero(lambda: self._publish(step))
 
     def _publish(self, step: int) -> None:
-        """A step that is saved again gets another name, so that `latest` is whole at all times."""
-        names = (f"step-{step}" + f"-{again}" * bool(again) for again in itertools.count())
-        name = next(each for each in names if not (self._folder / each).exists())
+        shutil.rmtree(self._folder / (name := f"step-{step}"), ignore_errors=True)  # left by a kill
         (new := self._folder / "latest.new").write_text(name)
         for path in [*(self._folder / _UNFINISHED).iterdir(), new]:  # to outlast a power cut too
             with path.open("rb") as file:
                 os.fsync(file.fileno())
         (self._folder / _UNFINISHED).rename(self._folder / name)
         new.replace(self._folder / "latest")
-        ours = (x for x in self._folder.iterdir() if re.fullmatch(r"step-\d+(-\d+)?", x.name))
+        ours = (x for x in self._folder.iterdir() if re.fullmatch(r"step-\d+", x.name))
         others = sorted((x for x in ours if x.name != name), key=os.path.getmtime, reverse=True)
         for older in others[self._plan.options.keep_checkpoints - 1 :]:
             shutil.rmtree(older)

@@ -5,7 +5,7 @@ repeat. So its rows are kept until they are consumed, and saved with its state.
 """
 
 import copy
-import itertools
+import pickle
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -29,17 +29,16 @@ class Curriculum:
         self._function = function
         self._progress = RunProgress(**saved["progress"]) if saved else RunProgress()
         self._kept: dict[int, Any] = saved["rows"] if saved else {}  # by their numbers
+        self._state = pickle.dumps(self._progress.state)  # as it was at the last row
         self._lock = threading.Lock()  # the stream reads on a thread of its own
 
     def rows(self) -> Iterator[Any]:
-        """The stream passes over the consumed rows, so None can stand in for those."""
+        """A resumed stream skips the consumed rows, so None can stand in for those."""
         yield from map(self._kept.get, range(self._progress.rows))
-        source = iter(self._function(self._progress))
-        while True:
+        for drawn in self._function(self._progress):  # unlocked, since it may take long
             with self._lock:
-                if not (drawn := list(itertools.islice(source, 1))):
-                    return
-                self._kept[self._progress.rows] = row = copy.deepcopy(drawn[0])
+                self._state = pickle.dumps(self._progress.state)
+                self._kept[self._progress.rows] = row = copy.deepcopy(drawn)
                 self._progress.rows += 1
             yield row
 
@@ -52,4 +51,5 @@ class Curriculum:
 
     def saved(self) -> dict[str, Any]:
         with self._lock:
-            return copy.deepcopy({"progress": vars(self._progress), "rows": self._kept})
+            progress = vars(self._progress) | {"state": pickle.loads(self._state)}
+            return {"progress": progress, "rows": copy.deepcopy(self._kept)}

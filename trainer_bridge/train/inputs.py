@@ -105,7 +105,8 @@ class Inputs:
         if not _is_function(source):
             return source
         function = load_function(source, "--input")
-        if not inspect.signature(function).parameters:
+        parameters = inspect.signature(function).parameters.values()
+        if not any(x.default is x.empty and x.kind <= x.POSITIONAL_OR_KEYWORD for x in parameters):
             return function()
         self._curricula[name] = Curriculum(function, saved)
         return self._curricula[name].rows()

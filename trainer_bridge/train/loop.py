@@ -22,7 +22,7 @@ from trainer_bridge.stream.teacher import is_url
 from trainer_bridge.train.checkpoints import Checkpoints, SavedRun
 from trainer_bridge.train.inputs import Inputs
 from trainer_bridge.train.learner import Learner
-from trainer_bridge.train.models import save_model
+from trainer_bridge.train.models import save_model, saved_model_step
 from trainer_bridge.train.plan import Plan
 from trainer_bridge.train.report import TerminalReport, say
 from trainer_bridge.weights.sync import WeightSync
@@ -81,10 +81,13 @@ class TrainingRun:
         stack.callback(self._sync.close)
         board = {"project": os.environ.get("WANDB_PROJECT", "rollout"), "config": asdict(options)}
         board |= options.json_object("wandb_options")
+        dropped = set(Path(options.output).glob("dropped/*"))
         self._log = enter(
             RunLog(options.output, resume_at=saved.step, wandb=board if options.wandb else None)
         )
-        self._report = TerminalReport(options.steps, learns_from_rewards=not options.teacher)
+        for path in set(Path(options.output).glob("dropped/*")) - dropped:
+            say(f"The log of steps that no checkpoint holds is now in {path}.")
+        self._report = TerminalReport(plan)
 
     @contextlib.contextmanager
     def _with_the_gpus(self) -> Iterator[None]:
@@ -122,11 +125,18 @@ class TrainingRun:
             if self._is_mid_step:
                 raise
             if not self._stop_signal():
-                self._save()
+                self._stop()
                 raise
-        self._save()
-        say(f"Stopped after {self._step} steps. The same command goes on from there.")
+        self._stop()
         return 128 + self._stop_signal()
+
+    def _stop(self) -> None:
+        self._save()
+        if step := self._step:
+            say(
+                f"Saved after {step} steps. The same command goes on, "
+                f"and with --steps {step} it writes the model."
+            )
 
     def _is_due(self, every: int) -> bool:
         return every > 0 and self._step % every == 0
@@ -137,9 +147,9 @@ class TrainingRun:
             self._saved_step = self._step
 
     def _finish(self) -> int:
-        engine, folder = self._learner.engine, Path(self._options.output)
-        save_model(engine, self._plan, folder / "model")
-        self._checkpoints.save(engine, self._step, self._inputs.saved(), has_model=True)
+        folder = Path(self._options.output)
+        self._save()
+        save_model(self._learner.engine, self._plan, folder / "model", self._step)
         say(f"The model is in {folder / 'model'}. To look at the run: rollout view {folder}")
         return 0
 
@@ -169,9 +179,12 @@ def train(plan: Plan, keys: Keys) -> int:
     with contextlib.ExitStack() as stack:
         ranks.on_rank_zero(lambda: _lock(folder, stack))
         saved = ranks.on_rank_zero(checkpoints.last)
+        model_step = ranks.on_rank_zero(
+            lambda: saved_model_step(plan, folder / "model", saved.step > 0)
+        )
         for change in checkpoints.changes_since(saved):
             say(f"Changed: {change}")
-        if saved.has_model and saved.step == plan.options.steps and (folder / "model").is_dir():
+        if model_step == saved.step == plan.options.steps:
             say(f"The run has ended after {saved.step} steps. Its model is in {folder / 'model'}.")
             return 0
         if saved.step:

@@ -1,5 +1,7 @@
 """Load the policy and its reference under DeepSpeed, and write the trained model."""
 
+import json
+import os
 import shutil
 import warnings
 from collections.abc import Callable
@@ -13,6 +15,7 @@ from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from rollout.checkpoint import Checkpoint
+from rollout.errors import InvalidInput
 from rollout.protocol.sampling import GREEDY_BELOW
 from trainer_bridge import ranks
 from trainer_bridge.policy.policy import Policy
@@ -24,6 +27,8 @@ from trainer_bridge.weights.source import WeightSource
 warnings.filterwarnings("ignore", "`torch.distributed.* is deprecated", FutureWarning)
 # On a CPU, it would also begin by compiling an all-reduce of its own. gloo's will do.
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+
+_RECORD = "training.json"  # in a model's folder: its step, and the files that we wrote
 
 Logprobs = Callable[[Batch], Tensor]  # shaped as `batch.logprobs`, and 0 outside the loss mask
 
@@ -111,8 +116,20 @@ def load_reference(engine: Any, plan: Plan) -> Logprobs:
     return logprobs_of(model.to(engine.device), plan)
 
 
+def saved_model_step(plan: Plan, folder: Path, has_checkpoint: bool) -> int | None:
+    """The step of the model in this folder. Raises if the run may not write its own there."""
+    for source in filter(None, (plan.options.model_path, plan.options.teacher)):
+        if Path(source).resolve().is_relative_to(folder.resolve()):
+            raise InvalidInput(f"the run would overwrite {source}: choose another --output")
+    if has_checkpoint and (folder / _RECORD).exists():
+        return json.loads((folder / _RECORD).read_text())["step"]
+    if folder.is_file() or any(folder.glob("*")):
+        raise InvalidInput(f"the run would overwrite {folder}: move it, or choose another --output")
+    return None
+
+
 @torch.no_grad()
-def save_model(engine: Any, plan: Plan, folder: Path) -> None:
+def save_model(engine: Any, plan: Plan, folder: Path, step: int) -> None:
     """Collective: write a Hugging Face folder, with LoRA merged and also in `adapter/`."""
     options, model = plan.options, engine.module
     source = WeightSource(engine)
@@ -138,7 +155,12 @@ def save_model(engine: Any, plan: Plan, folder: Path) -> None:
                     Path(options.chat_template).read_text("utf-8-sig").strip("\n")
                 )
             tokenizer.save_pretrained(new)
-        if folder.exists():
+        (new / _RECORD).write_text(json.dumps({"step": step, "files": sorted(os.listdir(new))}))
+        if (folder / _RECORD).exists():  # of an earlier step. What the user has added stays.
+            ours = [*json.loads((folder / _RECORD).read_text())["files"], _RECORD]
+            shutil.copytree(
+                folder, new, True, lambda at, _: ours * (Path(at) == folder), dirs_exist_ok=True
+            )
             folder.rename(old)
         new.rename(folder)
         shutil.rmtree(old, ignore_errors=True)

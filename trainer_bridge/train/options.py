@@ -17,6 +17,12 @@ Amount = Annotated[float, Meta(ge=0, le=1e9)]
 Positive = Annotated[float, Meta(gt=0, le=1e9)]
 
 JSON_OPTIONS = ("inputs", "zero_options", "wandb_options")
+# What other trainers call some of our flags.
+OTHER_NAMES = {
+    **{"--lr": "--learning-rate", "--beta": "--kl-coef", "--num-generations": "--n"},
+    **{"--batch-size": "--groups", "--max-completion-length": "--max-new-tokens"},
+    **{"--resume": "the same command again", "--set": "--KEY VALUE"},
+}
 # What each of several inputs may set for itself.
 INPUT_OPTIONS = (
     *("input", "eval_input", "share", "prompt_key", "encoding", "chat_template_kwargs"),
@@ -26,6 +32,7 @@ INPUT_OPTIONS = (
 
 
 class TrainOptions(TaskOptions, frozen=True, kw_only=True):
+    input: Annotated[str, described("a file of prompts, or module:function")] = ""
     model_path: Annotated[str, described("a model's folder or hub name")] = ""
     output: Annotated[str, described("the run's folder; an unfinished run is continued")] = ""
     steps: Annotated[Count, described("of sampling and training")] = 100
@@ -38,7 +45,7 @@ class TrainOptions(TaskOptions, frozen=True, kw_only=True):
     max_episode_tokens: Annotated[Count | None, described("over all turns")] = None
     episode_timeout: Annotated[Seconds | None, described("seconds of an episode's own work")] = None
 
-    eval_input: Annotated[str | None, described("held-out prompts")] = None
+    eval_input: Annotated[str | None, described("held-out prompts, likewise")] = None
     eval_every: Annotated[Natural, described("steps; 0 is only at the start and the end")] = 20
     eval_n: Annotated[Count, described("samples of each held-out prompt, for pass@k")] = 1
 
@@ -106,6 +113,10 @@ class TrainOptions(TaskOptions, frozen=True, kw_only=True):
         return convert(parse_json(getattr(self, name), flag), dict[str, Any], flag)
 
     @property
+    def has_reward(self) -> bool:
+        return bool(self.reward or self.agent or self.episode)
+
+    @property
     def length_limit(self) -> int | None:
         return self.max_episode_tokens if self.agent or self.episode else self.max_new_tokens
 
@@ -121,6 +132,9 @@ class TrainOptions(TaskOptions, frozen=True, kw_only=True):
                 raise InvalidInput(f"--inputs: {name!r} must be a word other than reward and eval")
             refuse_unknown(own := as_flag_values(own), INPUT_OPTIONS)
             each[name] = convert(asdict(self) | own, TrainOptions, f"inputs.{name}")
+        for key in set.intersection(*(set(as_flag_values(own)) for own in given.values())):
+            if getattr(self, key) != getattr(TrainOptions(), key):
+                raise InvalidInput(f"every input sets its own {key}, so the run's has no effect")
         counts = _apportioned(self.groups, [own.share for own in each.values()])
         if 0 in counts:
             raise InvalidInput(f"--groups {self.groups} leaves no group for some input's share")

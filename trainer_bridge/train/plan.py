@@ -7,6 +7,7 @@ import dataclasses
 import importlib.util
 import shlex
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -50,7 +51,7 @@ class Plan:
 
     @property
     def server_count(self) -> int:
-        """On each node. Flags that place a server themselves ask for a single one."""
+        """The servers on each node. There is one if `--server-flags` has `--base-gpu-id`."""
         is_placed = "--base-gpu-id" in self.options.server_flags
         if is_placed or not torch.cuda.is_available():
             return 1
@@ -110,7 +111,7 @@ def _algorithm(options: TrainOptions) -> Algorithm:
 
 def _check_input(name: str, options: TrainOptions, algorithm: Algorithm) -> None:
     where, params = f"inputs.{name}: " if name else "", options.sampling()
-    has_reward = bool(options.reward or options.agent or options.episode)
+    has_reward = options.has_reward
     problems = {
         "--input is required": not options.input,
         "give --reward, --teacher, or an --agent or --episode that returns a reward": (
@@ -136,6 +137,17 @@ def _check_input(name: str, options: TrainOptions, algorithm: Algorithm) -> None
     options.template_variables(), options.rewards(), options.weights()
 
 
+def _check_zero_options(values: dict[str, Any]) -> None:
+    from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
+
+    if "stage" in values:
+        raise InvalidInput("--zero-options: give the stage as --zero-stage")
+    try:
+        DeepSpeedZeroConfig(**values)
+    except ValueError as error:
+        raise InvalidInput(f"--zero-options: {' '.join(str(error).split())}"[:400]) from None
+
+
 def _check(options: TrainOptions, ranks: int) -> None:
     if not options.model_path or not options.output:
         raise InvalidInput("--model-path and --output are required")
@@ -147,6 +159,14 @@ def _check(options: TrainOptions, ranks: int) -> None:
     for name, needed in _NEEDS.items():
         if _given(options, name) and not getattr(options, needed):
             raise InvalidInput(f"{_flag(name)} needs {_flag(needed)}")
+    if _given(options, "share") and not _given(options, "inputs"):
+        raise InvalidInput("--share needs --inputs")
+    evaluates = any(own.eval_input for own in options.each_input().values())
+    for name in () if evaluates else ("eval_n", "eval_every"):
+        if _given(options, name) and getattr(options, name):
+            raise InvalidInput(f"{_flag(name)} needs --eval-input")
+    if zero_options := options.json_object("zero_options"):
+        _check_zero_options(zero_options)
     unused = [_flag(x) for x in (*_OF_OUR_SERVERS, "server_flags") if _given(options, x)]
     if options.servers and unused:
         raise InvalidInput(f"with --servers, their own settings apply: drop {name_some(unused)}")

@@ -1,11 +1,13 @@
 """What the terminal shows of a run."""
 
+import contextlib
 import datetime
 import statistics
 from collections import deque
 from typing import Any
 
 from trainer_bridge import ranks
+from trainer_bridge.train.plan import Plan
 
 STEPS_WITHOUT_SIGNAL = 5
 _SHOWN = {
@@ -19,13 +21,15 @@ _SHOWN = {
 
 def say(text: str) -> None:
     if ranks.rank() == 0:
-        print(text, flush=True)
+        with contextlib.suppress(OSError):  # a closed terminal or pipe must not end the run
+            print(text, flush=True)
 
 
 class TerminalReport:
-    def __init__(self, steps: int, learns_from_rewards: bool) -> None:
-        self._steps = steps
-        self._learns_from_rewards = learns_from_rewards
+    def __init__(self, plan: Plan) -> None:
+        self._steps, self._has_teacher = plan.options.steps, bool(plan.options.teacher)
+        has_reward = any(each.has_reward for each in plan.inputs.values())
+        self._hidden = () if has_reward else ("reward", "pass@")
         self._seconds = deque[float](maxlen=20)  # of the last steps
         self._without_signal = 0
 
@@ -44,16 +48,14 @@ class TerminalReport:
         figures = [
             f"{name} {line[key]:.3g}" for key, name in _SHOWN.items() if line.get(key) is not None
         ]
-        say(
-            "  ".join(
-                [f"step {done}/{self._steps}", *figures, f"{seconds:.1f} s", waits, f"{left} left"]
-            )
+        self._show(
+            f"step {done}/{self._steps}", *figures, f"{seconds:.1f} s", waits, f"{left} left"
         )
         if line["skipped_updates"]:
             say("An update was skipped, since its gradient was not finite.")
         self._without_signal = (self._without_signal + 1) * (line["equal_reward_groups"] == 1)
         if (
-            self._learns_from_rewards
+            not self._has_teacher
             and self._without_signal
             and not self._without_signal % STEPS_WITHOUT_SIGNAL
         ):
@@ -67,4 +69,7 @@ class TerminalReport:
             key for key in line if key.removeprefix(f"{name}/").startswith(("pass@", "teacher_kl"))
         )
         figures = (f"{key.partition('/')[2]} {line[key]:.3g}" for key in (f"{name}/reward", *shown))
-        say("  ".join([f"{name} after {line['step']} steps", *figures]))
+        self._show(f"{name} after {line['step']} steps", *figures)
+
+    def _show(self, *parts: str) -> None:
+        say("  ".join(part for part in parts if not part.startswith(self._hidden)))

@@ -61,7 +61,8 @@ def test_a_kill_in_a_save_leaves_the_checkpoint_before_and_a_curriculum_goes_on(
 
 
 def test_changed_settings_are_named_and_those_of_the_past_refused(train):
-    first = train("--steps", 2).weights()
+    first = (run := train("--steps", 2)).weights()
+    (card := run.output / "model/README.md").write_text("Mine")
     assert "has ended after 2 steps" in train("--steps", 2).text
     text = train("--steps", 3, "--seed", 1, "--lora-rank", 2, status=2).text
     assert "seed was 0 and is now 1" in text and "--lora-rank was None and is now 2" in text
@@ -69,6 +70,7 @@ def test_changed_settings_are_named_and_those_of_the_past_refused(train):
     run = train("--steps", 3, "--learning-rate", 0.001)
     assert "Changed: learning_rate was 0.003 and is now 0.001" in run.text
     assert run.curve("learning_rate") == [0.0015, 0.003, 0.001] and run.weights() != first
+    assert card.read_text() == "Mine"
 
 
 def test_a_bad_row_is_named_before_the_model_loads(train, tmp_path):
@@ -76,3 +78,23 @@ def test_a_bad_row_is_named_before_the_model_loads(train, tmp_path):
     run = train("--eval-input", path, status=2)
     assert "row 1: token ids must be from 0 to 7" in run.text
     assert not (run.output / "metrics.jsonl").exists()
+
+
+@pytest.mark.parametrize("name", ["model/notes.txt", "checkpoints/step-1/weights.pt"])
+def test_files_that_the_run_did_not_write_are_never_overwritten(train, tmp_path, name):
+    (path := tmp_path / "out" / name).parent.mkdir(parents=True)
+    path.write_text("Mine")
+    assert "another --output" in train("--steps", 1, status=2).text and path.read_text() == "Mine"
+
+
+def test_the_starting_model_is_never_overwritten(train):
+    model = train("--steps", 1).output / "model"
+    assert "would overwrite" in train("--steps", 2, "--model-path", model, status=2).text
+
+
+def test_a_slow_curriculum_does_not_hold_up_the_save(start, toy, toy_server):
+    flags = ["--servers", toy_server.url, "--input", f"{USER}:stalling_curriculum"]
+    run = start(*toy.flags, *flags, "--max-staleness", 1)
+    wait_until(lambda: (run.output / "samples/000000.jsonl").exists() or run.process.exitcode)
+    run.process.terminate()
+    assert "Saved after 1 steps" in run.ended(128 + signal.SIGTERM).text

@@ -88,6 +88,8 @@ class _Marks:
 
     def _message(self, message: dict[str, Any]) -> dict[str, Any]:
         marked = copy.deepcopy(message | {"content": ""})
+        if "tool_calls" in marked:  # one object may stand for two calls, and each needs its mark
+            marked["tool_calls"] = list(map(copy.deepcopy, marked["tool_calls"]))
         calls = [*marked.get("tool_calls", ()), *filter(None, [marked.get("function_call")])]
         for call in calls:
             function = call.get("function", call) if isinstance(call, dict) else None

@@ -90,7 +90,10 @@ class FleetTransaction:
         """`checksum` is that of the staged weights, or of the adapter if nothing is staged."""
         options = {"weight_version": version, "in_flight": in_flight, "default_lora": self._adapter}
         check = options | {"check_only": True, "checksum": checksum if self._has_buckets else None}
-        await gather_or_cancel(self._post(s, "/end_weight_update", check) for s in self._ids)
+        # Wait for all checks, since a server refuses an abort while it is checking.
+        _, refusals = await on_each(self._ids, lambda s: self._post(s, "/end_weight_update", check))
+        if refusals:
+            raise next(iter(refusals.values()))
 
         monitor, stalls = self._fleet.monitor, list[float]()
         base = monitor.expected.checksum if monitor.expected and not self._has_buckets else checksum

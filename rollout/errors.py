@@ -105,15 +105,19 @@ def checks_keywords(function: Callable[Arguments, Result]) -> Callable[Arguments
     return checked
 
 
+def flag_of(option: str) -> str:
+    return "--" + option.replace("_", "-")
+
+
 def as_keywords(message: str, options: Iterable[str]) -> str:
     """Respell the flags of these options for Python: `--tp-size` becomes `tp_size`."""
-    names = {f"--{name.replace('_', '-')}": name for name in options}
+    names = {flag_of(name): name for name in options}
     return re.sub(r"(?<![\w'\"/-])--[\w-]+", lambda flag: names.get(flag[0], flag[0]), message)
 
 
 def as_flags(message: str, options: Iterable[str]) -> str:
     """Respell these options for the command line. Quoted text and paths stay as they are."""
-    flags = {name: f"--{name.replace('_', '-')}" for name in options}
+    flags = {name: flag_of(name) for name in options}
     words = r"(?<![\w'\"`/.-])\w+(?![\w'\"`/-]|\.\w)"
     return re.sub(words, lambda word: flags.get(word[0], word[0]), message)
 

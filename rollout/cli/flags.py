@@ -8,6 +8,7 @@ import msgspec
 from msgspec import inspect
 
 from rollout.cli.config import read_config_file
+from rollout.errors import flag_of
 
 # SGLang's other spellings.
 _ALIASES = {
@@ -45,7 +46,7 @@ def add_flags(
             options |= {"action": "extend", "nargs": "+"}
         if field.default not in (None, "", msgspec.NODEFAULT) and field.default is not False:
             text = f"{text} (default: {field.default})"
-        flag = "--" + field.name.replace("_", "-")
+        flag = flag_of(field.name)
         group.add_argument(
             flag,
             *_ALIASES.get(field.name, ()),

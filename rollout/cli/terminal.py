@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 import msgspec
 
-from rollout.errors import InvalidInput, RolloutError, nearest_hint, printable
+from rollout.errors import InvalidInput, RolloutError, flag_of, nearest_hint, printable
 
 
 class Parser(argparse.ArgumentParser):
@@ -22,7 +22,7 @@ class Parser(argparse.ArgumentParser):
         """Name only flags, where there are any: the value of a misspelt one may be a key."""
         if unknown:
             flags = [each.partition("=")[0] for each in unknown if each.startswith("-")]
-            known = [f"--{x.replace('_', '-')}" for kind in kinds for x in kind.__struct_fields__]
+            known = [flag_of(x) for kind in kinds for x in kind.__struct_fields__]
             hint = nearest_hint(flags[0], set(known) - {flags[0]}) if flags else ""
             self.error(f"unrecognized arguments: {' '.join(flags or unknown)}{hint}")
 

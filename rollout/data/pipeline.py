@@ -53,6 +53,11 @@ class ModelLimits:
     has_vision: bool
     truncates: bool = False  # `--allow-auto-truncate`
 
+    @classmethod
+    def of_servers(cls, infos: list[dict[str, Any]], truncates: bool = False) -> "ModelLimits":
+        limit, first = min(info["token_limit"] for info in infos), infos[0]
+        return cls(limit, first["vocab_size"], first["has_image_understanding"], truncates)
+
 
 @dataclass(frozen=True)
 class ReadRow:

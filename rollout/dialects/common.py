@@ -9,7 +9,7 @@ from typing import Annotated, Any, TypeVar
 from msgspec import Meta, Struct, json
 from msgspec.structs import replace
 
-from rollout.errors import InvalidInput, name_some
+from rollout.errors import InvalidInput, flag_of, name_some
 from rollout.protocol.generation import PromptCall, SampleResult, SessionParams
 from rollout.protocol.messages import Logprobs, Processor
 from rollout.protocol.model_spec import ModelSpec
@@ -44,7 +44,7 @@ class Endpoint:
 
     def check_limit(self, field: str, amount: int, limit: str) -> None:
         if amount > (most := getattr(self.settings, limit)):
-            flag = "--" + limit.replace("_", "-")
+            flag = flag_of(limit)
             raise InvalidInput(f"{field}: {amount} is above the limit of {most} ({flag})")
 
     def check_batch(self, prompts: int, top_logprobs: int = 0, shared: Any = None) -> None:

@@ -4,6 +4,7 @@ import logging
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from rollout.errors import InvalidInput
 from rollout.models import families
@@ -142,14 +143,22 @@ def _fits_our_decoder(family: str, config: Any) -> bool:
     return key is None
 
 
-def _decoder(family: str, raw: dict[str, Any], config: Any) -> DecoderSpec:
-    module, text = FAMILIES[family], config.get_text_config()
+def decoder_spec(
+    family: str, text: Any, with_tower: dict[str, Any] | None, is_tied: bool = False
+) -> DecoderSpec:
+    """`text` is the decoder's config. `with_tower` is the whole model's, if it has vision."""
+    module = FAMILIES[family]
     layers = [module.layer(text, index) for index in range(text.num_hidden_layers)]
     options = module.whole_model(text) if hasattr(module, "whole_model") else {}
-    options["shaping_keys"] = shaping_keys(text)
-    if family in families.VISION_FAMILIES:
-        options["tower"] = tower(raw, text, layers)
-    return DecoderSpec(layers, text.rms_norm_eps, bool(config.tie_word_embeddings), **options)
+    if with_tower is not None:
+        options["tower"] = tower(with_tower, text, layers)
+    return DecoderSpec(layers, text.rms_norm_eps, is_tied, **options)
+
+
+def _decoder(family: str, raw: dict[str, Any], config: Any) -> DecoderSpec:
+    text, with_tower = config.get_text_config(), raw if family in families.VISION_FAMILIES else None
+    spec = decoder_spec(family, text, with_tower, bool(config.tie_word_embeddings))
+    return replace(spec, shaping_keys=shaping_keys(text))
 
 
 def _context_length(config: Any) -> int:

@@ -146,11 +146,7 @@ async def remote_sampler(
             config_digest=infos[0]["config_digest"],
             earlier_digests=earlier_digests(convert(infos[0]["spec"], ModelSpec), infos[0]),
             context_length=min(info["context_length"] for info in infos),
-            limits=ModelLimits(
-                min(info["token_limit"] for info in infos),
-                infos[0]["vocab_size"],
-                infos[0]["has_image_understanding"],
-            ),
+            limits=ModelLimits.of_servers(infos),
             capacity=SAMPLES_PER_SERVER * len(infos),
             tokenizer=tokenizer_named_in(infos[0]),
         )

@@ -8,6 +8,7 @@ from msgspec import Struct
 from rollout.protocol.sampling import SamplingParams
 
 InFlight = Literal["abort", "recompute", "keep", "wait"]
+TransportName = Literal["distributed", "tensor", "disk", "shared"]
 PauseMode = Literal["abort", "retract", "in_place"]
 MemoryTag = Literal["weights", "kv_cache", "cuda_graph"]
 

@@ -50,6 +50,10 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_f
     skip_special_tokens: bool = True
 
     @property
+    def has_grammar(self) -> bool:
+        return bool(self.json_schema or self.regex or self.ebnf)
+
+    @property
     def penalises(self) -> bool:
         return bool(self.frequency_penalty or self.presence_penalty or self.repetition_penalty != 1)
 
@@ -92,3 +96,8 @@ def uniform(seed: Any, position: Any) -> Any:
     It takes integers, or arrays of uint64.
     """
     return (_mix(_mix(seed) ^ _mix(~position)) >> 11) / 2**53
+
+
+def scoring_temperature(temperature: float) -> float:
+    """A greedy sample reports its log-probabilities at temperature 1."""
+    return 1.0 if temperature < GREEDY_BELOW else temperature

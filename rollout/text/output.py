@@ -70,7 +70,7 @@ def reasoning_length_of(vocabulary: Vocabulary | None, result: SampleResult) -> 
     prompt = list(request.prompt[: len(request.prompt) - len(request.earlier)])
     ids = request.earlier + [token.id for token in result.tokens]
     whole = final_text(vocabulary, ids, params, finish) if request.earlier else text
-    is_forced = finish.type == "stop" and bool(params.json_schema or params.regex or params.ebnf)
+    is_forced = finish.type == "stop" and params.has_grammar
     length = reasoning_length(vocabulary, prompt, ids, whole, is_forced)
     return max(length - (len(whole) - len(text)), 0)
 

@@ -89,7 +89,7 @@ class Address:
             "stop_regex": as_list(ours.stop_regex) + as_list(theirs.stop_regex),
             "stop_token_ids": (ours.stop_token_ids or []) + (theirs.stop_token_ids or []),
         }
-        if theirs.json_schema or theirs.regex or theirs.ebnf:  # a grammar decides the reply's end
+        if theirs.has_grammar:  # a grammar decides the reply's end
             changes |= {name: getattr(theirs, name) for name in ("json_schema", "regex", "ebnf")}
             changes |= {"min_new_tokens": 0, "ignore_eos": False}
         differing = {k for k in asked.keys() - changes if getattr(theirs, k) != getattr(ours, k)}
@@ -166,7 +166,7 @@ class Address:
         new = await self._new_ids(chat, match := self._history.match(chat))
         ids, added = (match.parent.ids() + new, len(new)) if match.parent else (new, 0)
         most = min(self._room(len(ids), added), params.max_new_tokens or self._rules.token_limit)
-        has_grammar = bool(params.json_schema or params.regex or params.ebnf)
+        has_grammar = params.has_grammar
         is_open = bool(has_grammar or style.reasoning_parser) and style.opens_reasoning(
             await self._clock.waiting_for(lambda: self._sampler.ending_of(ids))
         )

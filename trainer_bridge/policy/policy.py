@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from rollout.errors import InvalidInput, checks_keywords
 from rollout.kernels import choose_kernels
 from rollout.models.config import read_spec
-from rollout.protocol.sampling import GREEDY_BELOW
+from rollout.protocol.sampling import scoring_temperature
 from rollout.runtime.system import usable_cores
 from trainer_bridge.policy.attention import accept_trees
 from trainer_bridge.policy.exact import ExactPass, Targets
@@ -169,7 +169,7 @@ class Policy:
             x.to(device) for x in _checked_rows(input_ids, loss_mask, attention_mask)
         )
         tree, places = self._pack(ids, mask, is_token)
-        targets = Targets(ids[mask], places, 1.0 if temperature < GREEDY_BELOW else temperature)
+        targets = Targets(ids[mask], places, scoring_temperature(temperature))
 
         exact_pass = self._exact_pass(origin, device, self._dtype or weights[0].base.dtype)
         with torch.autocast(device.type, enabled=False):

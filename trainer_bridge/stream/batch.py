@@ -261,7 +261,7 @@ def describe_groups(groups: list[Group], version: int) -> dict[str, float]:
         {
             "reward": mean(rewards),
             "reward_std": statistics.pstdev(rewards),
-            "equal_reward_groups": mean(len(set(group.rewards)) == 1 for group in groups),
+            "equal_reward_groups": mean(not group.has_signal for group in groups),
             "tokens": sum(lengths),
             "length_mean": mean(lengths),
             "length_max": max(lengths),

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from rollout.client.sampling import FleetSampler
 from rollout.errors import RolloutError
-from rollout.protocol.sampling import GREEDY_BELOW
+from rollout.protocol.sampling import scoring_temperature
 from trainer_bridge.stream.group import Group
 
 log = logging.getLogger(__name__)
@@ -35,7 +35,7 @@ async def rescore_one(
     group = groups[version % len(groups)]
     number = max(range(len(group.samples)), key=lambda k: len(group.samples[k].output_ids))
     sample = group.samples[number]
-    temperature = 1.0 if temperature < GREEDY_BELOW else temperature
+    temperature = scoring_temperature(temperature)
     try:
         async with asyncio.timeout(WAIT_SECONDS):
             first = next((k for k, is_own in enumerate(sample.loss_mask or ()) if is_own), 0)

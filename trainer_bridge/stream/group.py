@@ -37,6 +37,11 @@ class Group:
             object.__setattr__(self, "episode_rewards", self.rewards)
 
     @property
+    def has_signal(self) -> bool:
+        """Equal rewards give every row an advantage of 0."""
+        return len(set(self.rewards)) > 1
+
+    @property
     def versions(self) -> set[int]:
         labels = {label for sample in self.samples for label in sample.versions}
         return {as_version(label) for label in labels if label is not None}
@@ -48,7 +53,7 @@ def centred_rewards(group: Group) -> tuple[list[float], float]:
     Both are taken over the rows' own rewards, so that their ratio is bounded even where all
     episodes have the same mean. An episode's rows share one vote.
     """
-    if len(set(group.rewards)) == 1:
+    if not group.has_signal:
         return [0.0] * len(group.rewards), 0.0
     rows = Counter(group.episodes)
     weighted = [

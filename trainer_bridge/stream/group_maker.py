@@ -70,12 +70,8 @@ class GroupMaker:
     ) -> None:
         """Create it on the client's event loop."""
         self._sampler = client.sampler
-        self._limits = ModelLimits(
-            token_limit=min(info["token_limit"] for info in infos),
-            vocab_size=infos[0]["vocab_size"],
-            has_vision=infos[0]["has_image_understanding"],
-            truncates=all(info["allow_auto_truncate"] for info in infos),
-        )
+        truncates = all(info["allow_auto_truncate"] for info in infos)
+        self._limits = ModelLimits.of_servers(infos, truncates)
         running = sum(info["max_running_requests"] * info["dp_size"] for info in infos)
         self._slots = asyncio.Semaphore(rules.episodes.most_at_once or max(2 * running, 256))
         self._tokenising = asyncio.Semaphore(ROWS_TOKENISED_AT_ONCE)

@@ -161,7 +161,7 @@ class Producer:
 
     def _count(self, group: Group) -> None:
         self._counts["groups"] += 1
-        self._counts["equal"] += len(set(group.rewards)) == 1
+        self._counts["equal"] += not group.has_signal
         self._counts["tokens"] += sum(
             len(s.versions) - s.versions.count(None) for s in group.samples
         )

@@ -291,8 +291,9 @@ class RolloutStream:
         return taken, rescored, origin
 
     def _origin(self, running: _Sampling, params: SamplingParams) -> Origin:
-        grammar = params.json_schema or params.regex or params.ebnf
-        adjusts = params.penalises or params.logit_bias or params.min_new_tokens or grammar
+        adjusts = (
+            params.penalises or params.logit_bias or params.min_new_tokens or params.has_grammar
+        )
         expected = self._fleet.monitor.expected
         return Origin(
             servers=list(map(deciding_bits, running.infos)),

@@ -9,7 +9,7 @@ from rollout.client.client import AsyncRolloutClient
 from rollout.client.monitor import ServerInfo
 from rollout.data.sample import Sample
 from rollout.errors import InvalidInput
-from rollout.protocol.sampling import GREEDY_BELOW
+from rollout.protocol.sampling import scoring_temperature
 from trainer_bridge.client import RolloutClient
 from trainer_bridge.fleets.local_fleet import LocalFleet
 
@@ -69,7 +69,7 @@ class Teacher:
 
     async def score(self, sample: Sample, temperature: float, images: list[str]) -> list[float]:
         """The log-probability of each output token, and 0 for those that were not sampled."""
-        temperature = 1.0 if temperature < GREEDY_BELOW else temperature
+        temperature = scoring_temperature(temperature)
         scoring = self._client.inner.sampler.score(
             sample.prompt_ids, sample.output_ids, temperature, images
         )

@@ -67,6 +67,7 @@ def _settings(plan: Plan) -> dict[str, Any]:
 class Checkpoints:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
+        self._settings = _settings(plan)  # now, while the reward's files are as they were imported
         self._folder = Path(plan.options.output) / "checkpoints"
 
     def last(self) -> SavedRun:
@@ -85,7 +86,7 @@ class Checkpoints:
 
     def changes_since(self, saved: SavedRun) -> list[str]:
         """Name each setting that has changed. Raises for those that would change the past."""
-        old, new = saved.settings, _settings(self._plan)
+        old, new = saved.settings, self._settings
         keys = [
             key for key in old | new if old.get(key) != new.get(key) and (key in old or "." in key)
         ]
@@ -110,7 +111,7 @@ class Checkpoints:
     def save(self, engine: Any, step: int, inputs: dict[str, Any]) -> None:
         """Collective."""
         ranks.on_rank_zero(lambda: shutil.rmtree(self._folder / _UNFINISHED, ignore_errors=True))
-        state = {"next_step": step, "settings": _settings(self._plan)}
+        state = {"next_step": step, "settings": self._settings}
         state["inputs"] = ranks.on_rank_zero(lambda: inputs)  # only rank 0 reads a curriculum
         engine.save_checkpoint(self._folder, _UNFINISHED, state, save_latest=False)
         ranks.all_gather(None)

@@ -4,6 +4,7 @@ import contextlib
 import inspect
 import os
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any
 
 from msgspec.structs import asdict
@@ -13,7 +14,6 @@ from rollout.runtime.plugins import load_function
 from trainer_bridge.client import RolloutClient
 from trainer_bridge.episodes.conversation import Conversation
 from trainer_bridge.stream.batch import Batch
-from trainer_bridge.stream.group import Group
 from trainer_bridge.stream.stream import RolloutStream
 from trainer_bridge.train.curriculum import Curriculum
 from trainer_bridge.train.mixture import next_mixed_batch
@@ -42,10 +42,6 @@ def _episode(options: TrainOptions) -> Callable[..., Any] | None:
     return episode
 
 
-def _has_signal(group: Group) -> bool:
-    return len(set(group.rewards)) > 1
-
-
 def check_sources(plan: Plan) -> None:
     """Import the user's functions and look for the files, before any server starts."""
     for options in plan.inputs.values():
@@ -72,7 +68,7 @@ class Inputs:
         self._streams: dict[str, RolloutStream] = {}
         self._curricula: dict[str, Curriculum] = {}
         self._held_out: dict[str, Any] = {}
-        keep = _has_signal if plan.objective.algorithm.dynamic_sampling else None
+        keep = attrgetter("has_signal") if plan.objective.algorithm.dynamic_sampling else None
         with contextlib.ExitStack() as stack:
             for name, options in plan.inputs.items():
                 state, sampling = saved.get(name, {}), asdict(options.sampling())

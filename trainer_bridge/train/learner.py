@@ -117,8 +117,8 @@ class Learner:
         options = self._plan.options
         if options.kl_coef or options.teacher or options.algorithm not in ALGORITHMS:
             return groups
-        by_signal = sorted(groups, key=lambda group: len(set(group.rewards)) == 1)
-        needed = max(sum(len(set(group.rewards)) > 1 for group in groups), 1)
+        by_signal = sorted(groups, key=lambda group: not group.has_signal)
+        needed = max(sum(group.has_signal for group in groups), 1)
         return by_signal[: needed + -needed % ranks.count()]
 
     def _prepare(self, batch: Batch, groups: list[Group]) -> _Update:

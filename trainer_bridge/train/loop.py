@@ -45,11 +45,16 @@ def _lock(folder: Path, stack: contextlib.ExitStack) -> None:
 
 class TrainingRun:
     def __init__(
-        self, plan: Plan, keys: Keys, saved: SavedRun, stack: contextlib.ExitStack
+        self,
+        plan: Plan,
+        keys: Keys,
+        checkpoints: Checkpoints,
+        saved: SavedRun,
+        stack: contextlib.ExitStack,
     ) -> None:
         """The servers start first, so that rows and teacher are checked before the model loads."""
         self._plan, self._options = plan, (options := plan.options)
-        self._checkpoints, self._step, self._saved_step = Checkpoints(plan), saved.step, saved.step
+        self._checkpoints, self._step, self._saved_step = checkpoints, saved.step, saved.step
         self._signal, self._is_mid_step = 0, False
         enter = stack.enter_context
         teacher: Any = options.teacher
@@ -68,7 +73,7 @@ class TrainingRun:
             self._learner = Learner(plan)
             if saved.step:
                 self._checkpoints.load(self._learner.engine)
-        transport = options.transport or ("distributed" if options.servers else "shared")
+        transport = options.chosen_transport
         self._sync = WeightSync(
             self._client,
             self._learner.engine,
@@ -189,4 +194,4 @@ def train(plan: Plan, keys: Keys) -> int:
             return 0
         if saved.step:
             say(f"Going on after step {saved.step}.")
-        return TrainingRun(plan, keys, saved, stack).run()
+        return TrainingRun(plan, keys, checkpoints, saved, stack).run()

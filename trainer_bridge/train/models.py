@@ -16,7 +16,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Genera
 
 from rollout.checkpoint import Checkpoint
 from rollout.errors import InvalidInput
-from rollout.protocol.sampling import GREEDY_BELOW
+from rollout.protocol.sampling import scoring_temperature
 from trainer_bridge import ranks
 from trainer_bridge.policy.policy import Policy
 from trainer_bridge.stream.batch import Batch
@@ -86,7 +86,7 @@ def logprobs_of(model: Any, plan: Plan) -> Logprobs:
     if not plan.spec.uses_transformers:
         policy = Policy(model)
         return lambda batch: policy(batch).logprobs
-    temperature = plan.options.temperature if plan.options.temperature >= GREEDY_BELOW else 1.0
+    temperature = scoring_temperature(plan.options.temperature)
 
     def plain(batch: Batch) -> Tensor:
         logits = model(input_ids=batch.input_ids, attention_mask=batch.attention_mask).logits
@@ -140,7 +140,7 @@ def save_model(engine: Any, plan: Plan, folder: Path, step: int) -> None:
         new, old = folder.with_name(f".{folder.name}.new"), folder.with_name(f".{folder.name}.old")
         for leftover in (new, old):
             shutil.rmtree(leftover, ignore_errors=True)
-        network = model.get_base_model() if options.lora_rank else model
+        network = source.network
         network.generation_config = GenerationConfig()  # some published ones refuse to be saved
         network.save_pretrained(new, state_dict=tensors)
         (new / "generation_config.json").unlink()

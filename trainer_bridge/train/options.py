@@ -6,15 +6,16 @@ from msgspec import Meta
 from msgspec.structs import asdict, replace
 
 from rollout.cli.config import as_flag_values
-from rollout.errors import InvalidInput, refuse_unknown
+from rollout.errors import InvalidInput, flag_of, refuse_unknown
 from rollout.offline.options import TaskOptions
-from rollout.protocol.messages import InFlight
+from rollout.protocol.messages import InFlight, TransportName
 from rollout.protocol.sampling import Natural
 from rollout.protocol.settings import Count, ReasoningParser, Seconds, ToolParser, described
 from rollout.protocol.validation import convert, parse_json
 
 Amount = Annotated[float, Meta(ge=0, le=1e9)]
 Positive = Annotated[float, Meta(gt=0, le=1e9)]
+
 
 JSON_OPTIONS = ("inputs", "zero_options", "wandb_options")
 # What other trainers call some of our flags.
@@ -101,7 +102,7 @@ class TrainOptions(TaskOptions, frozen=True, kw_only=True):
         bool | None, described("servers free their memory for training; default: ours on GPUs")
     ] = None
     transport: Annotated[
-        Literal["distributed", "tensor", "disk", "shared"] | None,
+        TransportName | None,
         described("of the weights; default: shared for our servers, else distributed"),
     ] = None
     delta: Annotated[bool, described("push only what has changed")] = False
@@ -109,8 +110,15 @@ class TrainOptions(TaskOptions, frozen=True, kw_only=True):
     push: Annotated[bool, described("--no-push is a control: the sampler never learns")] = True
 
     def json_object(self, name: str) -> dict[str, Any]:
-        flag = "--" + name.replace("_", "-")
+        flag = flag_of(name)
         return convert(parse_json(getattr(self, name), flag), dict[str, Any], flag)
+
+    def is_given(self, name: str) -> bool:
+        return getattr(self, name) != getattr(TrainOptions(), name)
+
+    @property
+    def chosen_transport(self) -> TransportName:
+        return self.transport or ("distributed" if self.servers else "shared")
 
     @property
     def has_reward(self) -> bool:
@@ -133,7 +141,7 @@ class TrainOptions(TaskOptions, frozen=True, kw_only=True):
             refuse_unknown(own := as_flag_values(own), INPUT_OPTIONS)
             each[name] = convert(asdict(self) | own, TrainOptions, f"inputs.{name}")
         for key in set.intersection(*(set(as_flag_values(own)) for own in given.values())):
-            if getattr(self, key) != getattr(TrainOptions(), key):
+            if self.is_given(key):
                 raise InvalidInput(f"every input sets its own {key}, so the run's has no effect")
         counts = _apportioned(self.groups, [own.share for own in each.values()])
         if 0 in counts:

@@ -13,7 +13,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from rollout.checkpoint import Checkpoint
-from rollout.errors import InvalidInput, missing_extra, name_some, nearest_hint
+from rollout.errors import InvalidInput, flag_of, missing_extra, name_some, nearest_hint
 from rollout.protocol.model_spec import ModelSpec
 from rollout.runtime.plugins import load_function
 from trainer_bridge.train.algorithms import ALGORITHMS, Algorithm, Objective
@@ -64,7 +64,9 @@ class Plan:
         flags += [] if self.spec.has_vision else ["--load-format=dummy"]  # no push has the tower
         flags += [] if self.spec.uses_transformers else ["--enable-deterministic-inference"]
         flags += ["--skip-tokenizer-init"] if options.skip_tokenizer_init else []
-        flags += [f"{_flag(name)}={x}" for name in _OF_OUR_SERVERS if (x := getattr(options, name))]
+        flags += [
+            f"{flag_of(name)}={x}" for name in _OF_OUR_SERVERS if (x := getattr(options, name))
+        ]
         if self.is_colocated and torch.cuda.is_available():
             flags.append(f"--mem-fraction-static={self._sampler_share():.2f}")
         return flags + shlex.split(options.server_flags)
@@ -84,16 +86,8 @@ class Plan:
         return share
 
 
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
 def _gpu_bytes() -> int:
     return torch.cuda.get_device_properties(0).total_memory
-
-
-def _given(options: TrainOptions, name: str) -> bool:
-    return getattr(options, name) != getattr(TrainOptions(), name)
 
 
 def _algorithm(options: TrainOptions) -> Algorithm:
@@ -157,24 +151,24 @@ def _check(options: TrainOptions, ranks: int) -> None:
     for name in JSON_OPTIONS:
         options.json_object(name)
     for name, needed in _NEEDS.items():
-        if _given(options, name) and not getattr(options, needed):
-            raise InvalidInput(f"{_flag(name)} needs {_flag(needed)}")
-    if _given(options, "share") and not _given(options, "inputs"):
+        if options.is_given(name) and not getattr(options, needed):
+            raise InvalidInput(f"{flag_of(name)} needs {flag_of(needed)}")
+    if options.is_given("share") and not options.is_given("inputs"):
         raise InvalidInput("--share needs --inputs")
     evaluates = any(own.eval_input for own in options.each_input().values())
     for name in () if evaluates else ("eval_n", "eval_every"):
-        if _given(options, name) and getattr(options, name):
-            raise InvalidInput(f"{_flag(name)} needs --eval-input")
+        if options.is_given(name) and getattr(options, name):
+            raise InvalidInput(f"{flag_of(name)} needs --eval-input")
     if zero_options := options.json_object("zero_options"):
         _check_zero_options(zero_options)
-    unused = [_flag(x) for x in (*_OF_OUR_SERVERS, "server_flags") if _given(options, x)]
+    unused = [flag_of(x) for x in (*_OF_OUR_SERVERS, "server_flags") if options.is_given(x)]
     if options.servers and unused:
         raise InvalidInput(f"with --servers, their own settings apply: drop {name_some(unused)}")
     if options.groups % (each := ranks * options.updates_per_batch):
         raise InvalidInput(
             f"--groups must be a multiple of {each}, the ranks times --updates-per-batch"
         )
-    if options.delta and (options.transport or (not options.servers and "shared")) == "shared":
+    if options.delta and options.chosen_transport == "shared":
         raise InvalidInput("--delta saves nothing with the shared transport: give --transport")
 
 

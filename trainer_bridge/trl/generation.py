@@ -10,6 +10,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from rollout.errors import InvalidInput
+from rollout.protocol.messages import TransportName
 from rollout.protocol.sampling import derive_seed
 from rollout.runtime.tasks import gather_or_cancel
 from trainer_bridge import ranks
@@ -18,7 +19,7 @@ from trainer_bridge.fleets.local_fleet import LocalFleet
 from trainer_bridge.stream.batch import Origin, deciding_bits
 from trainer_bridge.trl import settings
 from trainer_bridge.weights.source import WeightSource
-from trainer_bridge.weights.sync import TransportName, WeightSync
+from trainer_bridge.weights.sync import WeightSync
 
 _EVALUATION = -1  # stands for the step in the seeds, so that evaluations can be compared
 _PROMPTS_AT_ONCE = 256  # that are tokenised to find the longest

@@ -10,9 +10,9 @@ from typing import Any
 import msgspec
 
 from rollout.errors import InvalidInput
+from rollout.models.config import decoder_spec
 from rollout.models.families import ALIASES, FAMILIES, VISION_FAMILIES
 from rollout.models.families.common import shaping_keys, unsupported
-from rollout.models.families.towers import tower
 from rollout.models.names import HEAD
 from rollout.protocol.model_spec import DecoderSpec, flattened
 from trainer_bridge.weights.source import Weight
@@ -33,11 +33,8 @@ def _as_our_decoder(config: Any, family: str) -> DecoderSpec:
         raise unsupported(key, getattr(text, key))
     if not hasattr(module, "lacks") and text.hidden_act not in ("silu", "swish"):
         raise unsupported("hidden_act", text.hidden_act)
-    layers = [module.layer(text, index) for index in range(text.num_hidden_layers)]
-    options = module.whole_model(text) if hasattr(module, "whole_model") else {}
-    if family in VISION_FAMILIES and text is not config:
-        options["tower"] = tower(config.to_dict(), text, layers)
-    return DecoderSpec(layers, text.rms_norm_eps, False, **options)
+    has_tower = family in VISION_FAMILIES and text is not config
+    return decoder_spec(family, text, config.to_dict() if has_tower else None)
 
 
 def _computation(config: Any, server: dict[str, Any]) -> dict[str, Any]:

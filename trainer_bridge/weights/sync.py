@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any, Literal, get_args
+from typing import Any, get_args
 
 import torch
 
@@ -15,7 +15,7 @@ from rollout.client.connection import ServerLost
 from rollout.client.transaction import Push
 from rollout.errors import InvalidInput, checks_keywords
 from rollout.models.weights import held_dtype
-from rollout.protocol.messages import InFlight
+from rollout.protocol.messages import InFlight, TransportName
 from trainer_bridge import ranks
 from trainer_bridge.client import RolloutClient, shared_client
 from trainer_bridge.weights.adapters import base_digest, lora_matrices
@@ -34,8 +34,6 @@ from trainer_bridge.weights.transports import (
 log = logging.getLogger(__name__)
 
 ATTEMPTS = 4
-
-TransportName = Literal["distributed", "tensor", "disk", "shared"]
 
 
 class WeightSync:

@@ -20,6 +20,7 @@ from rollout.engine.scheduling.plan import ChunkResult
 from rollout.engine.scheduling.scheduler import Scheduler
 from rollout.protocol.commands import Started
 from rollout.protocol.messages import Request, Token
+from rollout.protocol.replay import Numerics
 from rollout.protocol.sampling import SamplingParams
 from rollout.runtime.system import freeze_startup_objects
 
@@ -109,7 +110,7 @@ def as_worker():
 
     startup.build_runner = lambda *_: (
         FakeRunner(),
-        Started("cpu", "fake", False, 8192, 2**15, 0, []),
+        Started("cpu", "fake", False, 8192, 2**15, 0, [], Numerics("fake", "", "", "", "")),
     )
     worker.main()
 

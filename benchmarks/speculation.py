@@ -3,7 +3,7 @@
 python benchmarks/speculation.py [--runs 5] [flags of rollout serve]
 
 Two servers take turns at the same seeded requests, and must return the same bits. On a GPU,
-that takes --enable-deterministic-inference, and a --max-total-tokens that leaves room for both.
+that takes a --max-total-tokens that leaves room for both.
 """
 
 import argparse

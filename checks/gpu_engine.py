@@ -71,17 +71,16 @@ def check_engine(config, device, lengths, new_tokens):
     prompts = random_prompts(lengths, config["vocab_size"])
     prompts.append(prompts[-1][:-1])  # so that two share pages
     small = {"max_total_tokens": 8 * (sum(lengths) + 32), "cuda_graph_max_bs": 8}
-    exact = small | {"enable_deterministic_inference": True}
     plain = dict.fromkeys(
         ["disable_cuda_graph", "disable_overlap_schedule", "disable_radix_cache"], True
     )
-    eager = start_engine(config, **exact, **plain)
+    eager = start_engine(config, **small, **plain)
     alone = [eager.generate([prompt], new_tokens)[0] for prompt in prompts]
     yield eager.generate(prompts, new_tokens) == alone, "exact: batched equals alone"
     resumed = [p + [t.id for t in own[:-1]] for p, own in zip(prompts, alone, strict=True)]
     last = [own[-1:] for own in alone]
     yield eager.generate(resumed, 1, seeds=map(len, prompts)) == last, "exact: resumed equals whole"
-    graphs = start_engine(config, **exact, chunked_prefill_size=max(lengths) // 3)
+    graphs = start_engine(config, **small, chunked_prefill_size=max(lengths) // 3)
     yield graphs.generate(prompts, new_tokens) == alone, "exact: graphs and overlap equal eager"
     yield graphs.generate(prompts, new_tokens) == alone, "exact: cached equals computed"
 
@@ -112,9 +111,10 @@ def check_engine(config, device, lengths, new_tokens):
     yield graphs.generate(prompts, new_tokens) == expected, "the same after release and resume"
 
     # The sampler is allowed the rounding of its 16-bit activations. Other weights are far beyond.
-    samples = start_engine(config, **small).generate(prompts, new_tokens)
+    inexact = start_engine(config, **small, disable_deterministic_inference=True)
+    samples = inexact.generate(prompts, new_tokens)
     near, far = (gap_to_transformers(config, each, prompts, samples, device) for each in (old, new))
     yield (
         near < far / 10,
-        f"default kernels: {near:.1e} from transformers ({far:.1e} on other weights)",
+        f"inexact kernels: {near:.1e} from transformers ({far:.1e} on other weights)",
     )

@@ -40,7 +40,7 @@ def _trainer(pipe, shapes, dtype, device):
 
 
 def check_pushes(config, device, **settings):
-    settings |= {"enable_deterministic_inference": True, "cuda_graph_max_bs": 4}
+    settings |= {"cuda_graph_max_bs": 4}
     driver = start_engine(config, max_total_tokens=1024, **settings)
     live, staging = driver.model.weights, driver.runner.staging
     prompts = random_prompts([5, 20], config["vocab_size"])

@@ -3,6 +3,7 @@
 import itertools
 
 from rollout import SamplingParams, Settings
+from rollout.engine.process.rendezvous import Rendezvous
 from rollout.engine.process.startup import build_core, build_runner
 from rollout.frontend.builder import RequestBuilder
 from rollout.frontend.model import resolve_model
@@ -11,11 +12,15 @@ from rollout.protocol.messages import Logprobs, Placement
 
 
 class LocalEngine:
-    def __init__(self, path, **settings):
+    def __init__(self, path, placement=None, **settings):
+        """With a `placement`, it is one rank of several, which must all make the same calls."""
         settings = {"skip_tokenizer_init": True, "max_total_tokens": 4096, "threads": 1} | settings
         model = resolve_model(Settings(model_path=str(path), **settings))
         start = model.start_command()
-        runner, started = build_runner(start, Placement(threads=settings.get("threads")))
+        rendezvous = placement and Rendezvous(placement)
+        placement = placement or Placement(threads=settings.get("threads"))
+        runner, started = build_runner(start, placement, rendezvous)
+        self.numerics = started.numerics
         self.core, self.staging = build_core(start, runner, started), runner.staging
         self.core.clock = itertools.count().__next__  # so that no count depends on the machine
         self.builder = RequestBuilder(model, settings["max_total_tokens"])

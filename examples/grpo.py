@@ -45,7 +45,7 @@ def main(model_path, prompts, output, steps=100):
     optimizer = torch.optim.AdamW(model.parameters(), LEARNING_RATE, weight_decay=0)
     engine = deepspeed.initialize(model=model, optimizer=optimizer, config=DEEPSPEED)[0]
     policy = Policy(engine)
-    flags = ["--enable-deterministic-inference", "--mem-fraction-static=0.5", "--log-level=warning"]
+    flags = ["--mem-fraction-static=0.5", "--log-level=warning"]
     options = {"max_staleness": 1, "max_new_tokens": MAX_NEW_TOKENS}
     with (
         LocalFleet(1, model_path, flags) as fleet,

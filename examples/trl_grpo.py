@@ -101,7 +101,7 @@ def main():
     sharding.add_argument("--zero-stage", type=int, choices=[1, 2, 3])
     sharding.add_argument("--fsdp", action="store_true", help="shard with FSDP2")
     parser.add_argument("--lora", action="store_true")
-    parser.add_argument("--exact", action="store_true", help="the sampler's very log-probabilities")
+    parser.add_argument("--inexact", action="store_true", help="keep TRL's own forward pass")
     parser.add_argument("--sleep", action="store_true", help="free the servers' memory to train")
     parser.add_argument("--servers", nargs="+", metavar="URL", help="instead of starting one")
     parser.add_argument("--plain-trl", action="store_true", help="sample with TRL's own generate")
@@ -136,7 +136,7 @@ def main():
     if args.plain_trl:
         trainer = trl.GRPOTrainer(model, reward, config, **options)
     else:
-        options |= {"servers": args.servers, "exact_logprobs": args.exact}
+        options |= {"servers": args.servers, "exact_logprobs": not args.inexact}
         trainer = GRPOTrainer(model, reward, config, **options)
     trainer.train()
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import rollout
-from tests.support.device import device_settings
+from tests.support.device import DEVICE_SETTINGS
 from tests.support.models import gap, logprobs_of, random_ids
 from tests.support.server import ENDLESS, pairs, wait_until
 
@@ -13,7 +13,7 @@ FIXED = rollout.SamplingParams(max_new_tokens=12, ignore_eos=True, sampling_seed
 @pytest.fixture(scope="module")
 def engine(a):
     with rollout.Engine(
-        model_path=a.path, threads=1, max_total_tokens=262144, **device_settings(a.path)
+        model_path=a.path, threads=1, max_total_tokens=262144, **DEVICE_SETTINGS
     ) as running:
         yield running
     with pytest.raises(rollout.RolloutError, match="closed"):

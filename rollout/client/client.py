@@ -122,7 +122,7 @@ class AsyncRolloutClient:
     ) -> list[float]:
         """The log-probability of each of these tokens after the prompt, as the servers have it."""
         output = convert(list(output_ids), list[int], "output_ids")
-        return (await self.sampler.score(await self.tokenize(prompt), output, temperature))[0]
+        return (await self.sampler.score(await self.tokenize(prompt), output, temperature)).logprobs
 
     async def interrupt(self, *, pause: bool = False) -> int:
         """End the requests in flight on all servers, and return how many there were."""

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from msgspec import convert
 from msgspec.structs import asdict
 
 from rollout.client.connection import encode_json
@@ -16,6 +17,7 @@ from rollout.client.routing import FleetRouter
 from rollout.data.sample import Sample
 from rollout.errors import InvalidInput
 from rollout.protocol.generation import Chat, LastReply, PromptTooLong
+from rollout.protocol.replay import Draw, Numerics, Support
 from rollout.protocol.sampling import SamplingParams
 
 _ENVELOPE_BYTES = 512  # of a body, around its prompts
@@ -48,6 +50,28 @@ def _kept_sets(meta: dict[str, Any]) -> list[list[int]]:
         for key in ("top_p_token_ids", "top_p_token_offsets")
     )
     return [ids[start:end] for start, end in itertools.pairwise(offsets)]
+
+
+def _supports(meta: dict[str, Any]) -> list[Support]:
+    masks = list(map(base64.b64decode, meta.get("output_token_masks", ())))
+    return [
+        Support(None if mask is None else masks[mask], kept, base64.b64decode(ids))
+        for mask, kept, ids in meta.get("output_token_supports", ())
+    ]
+
+
+def _numerics_by_token(meta: dict[str, Any]) -> list[Numerics | None]:
+    found: list[Numerics | None] = [convert(meta["numerics"], Numerics)] * meta["completion_tokens"]
+    for index in meta["old_kv_tokens"]:
+        found[index] = None
+    return found
+
+
+@dataclass(frozen=True)
+class ScoredOutput:
+    logprobs: list[float]
+    version: str  # of the weights that gave them
+    numerics: Numerics
 
 
 class FleetSampler:
@@ -111,8 +135,8 @@ class FleetSampler:
         temperature: float,
         images: Sequence[str] = (),
         skips_queue: bool = False,
-    ) -> tuple[list[float], str]:
-        """The output's log-probabilities, and the version of the weights that gave them."""
+    ) -> ScoredOutput:
+        """The output's log-probabilities under the model's own distribution."""
         ids, body = prompt + output, {"return_logprob": True, "image_data": list(images) or None}
         # A request must leave room for one more token, so a full context's last is asked for apart.
         is_full = len(ids) == (await self.fleet.model_info())["token_limit"]
@@ -122,6 +146,7 @@ class FleetSampler:
             "logprob_start_len": len(prompt) - 1,
             "input_logprob_temperature": temperature,
             "token_ids_logprob": ids[-1:] if is_full else None,
+            "return_replay": True,
             "skip_queue": skips_queue and not is_full,
         }
         with self.router.member_of(group := hash(tuple(prompt))):
@@ -131,7 +156,8 @@ class FleetSampler:
                     break
         entries = meta["input_token_logprobs"][1:]
         entries += meta["output_token_ids_logprobs"][0] if is_full else []
-        return [entry[0] for entry in entries], meta["weight_version"]
+        numerics = convert(meta["numerics"], Numerics)
+        return ScoredOutput([entry[0] for entry in entries], meta["weight_version"], numerics)
 
     async def sample(
         self,
@@ -144,15 +170,18 @@ class FleetSampler:
         kept: list[list[int]] | None = None,
         images: Sequence[str] = (),
         finish: dict[str, Any] | None = None,
+        replay: bool = False,
     ) -> Sample:
         """After an interrupt, ask for the rest with the same seed, until the sample has ended.
 
         `kept` receives the ids that each token was drawn from, and the log-probabilities are then
-        normalised over those. `finish` receives the server's `finish_reason`.
+        normalised over those. `finish` receives the server's `finish_reason`. With `replay` they
+        are those of the distribution that was sampled from, and the sample says which that was.
         """
         ids: list[int] = []
         logprobs: list[float] = []
         versions: list[str | None] = []
+        supports, numerics = list[Support](), list[Numerics | None]()
         key = "output_token_unmasked_logprobs" if unmasked else "output_token_logprobs"
         most = params.max_new_tokens
         cached = None
@@ -168,6 +197,7 @@ class FleetSampler:
                     "return_logprob": True,
                     "return_resumed_text": True,
                     "return_unmasked_logprob": unmasked,
+                    "return_replay": replay,
                     "max_decode_seconds": max(budget.seconds, 0.0) if budget else None,
                 }
                 reply = await self.router.post("/generate", body, group)
@@ -177,6 +207,9 @@ class FleetSampler:
                 logprobs += [entry[0] for entry in meta[key]]
                 if kept is not None:
                     kept += _kept_sets(meta)
+                if replay:
+                    supports += _supports(meta)
+                    numerics += _numerics_by_token(meta)
                 for span in meta["weight_versions"]:
                     versions += [span["version"]] * (span["end"] - span["start"])
                 cached = meta["cached_tokens"] if cached is None else cached
@@ -191,6 +224,7 @@ class FleetSampler:
                     break
         if finish is not None:
             finish.update(ending)
+        reported = SamplingParams(temperature=params.temperature) if unmasked else params
         return Sample(
             prompt_ids=prompt,
             output_ids=ids,
@@ -202,4 +236,6 @@ class FleetSampler:
             weight_version=versions[-1] or "" if versions else meta["weight_version"],
             cached_tokens=cached,
             reasoning_length=meta.get("reasoning_length", 0),
+            draws=[Draw(0, len(ids), reported, supports)] if replay else [],
+            numerics=numerics,
         )

@@ -10,6 +10,7 @@ from msgspec.structs import asdict, replace
 
 from rollout.data.replies import reply_of
 from rollout.errors import InvalidInput
+from rollout.protocol.replay import Draw, Numerics
 from rollout.protocol.sampling import Natural
 
 FORMAT_VERSION = 1
@@ -41,6 +42,10 @@ class Sample(Struct, frozen=True, kw_only=True):
     # The characters at the start of `text` that are reasoning. The text alone may not show it:
     # the prompt may have opened the reasoning, and its tags may be special tokens.
     reasoning_length: int = 0
+    # In a stream's samples, what `Policy` needs. `numerics` has an entry for each token: its
+    # server's, or None if it was not sampled, or sampled over KV from older weights.
+    draws: list[Draw] = []
+    numerics: list[Numerics | None] = []
 
     @property
     def reply(self) -> str | None:

@@ -13,6 +13,7 @@ from rollout.errors import InvalidInput, flag_of, name_some
 from rollout.protocol.generation import PromptCall, SampleResult, SessionParams
 from rollout.protocol.messages import Logprobs, Processor
 from rollout.protocol.model_spec import ModelSpec
+from rollout.protocol.replay import Numerics
 from rollout.protocol.sampling import Natural, SamplingParams
 from rollout.protocol.settings import LARGEST, Count, Settings
 from rollout.protocol.validation import convert, refuse_fields, without_nulls
@@ -31,6 +32,7 @@ class Endpoint:
     vocabulary: Vocabulary | None
     adapters: list[str]
     sampling_defaults: dict[str, Any]  # for chat
+    numerics: Numerics
 
     def adapter_named_by(self, model: str) -> str | None:
         """OpenAI's `model` may be `base:adapter`, or an adapter's name as `/v1/models` lists it."""

@@ -12,6 +12,7 @@ from rollout.dialects.common import Endpoint
 from rollout.dialects.lazy_json import Base64, GrowingArray
 from rollout.protocol.generation import SampleResult
 from rollout.protocol.messages import Logprobs, Token
+from rollout.protocol.replay import Support
 from rollout.text.output import reasoning_length_of
 
 
@@ -52,6 +53,15 @@ def _kept_sets(tokens: list[Token]) -> dict[str, Base64]:
     return {"top_p_token_ids": Base64(sets), "top_p_token_offsets": Base64([packed])}
 
 
+def _supports(tokens: list[Token]) -> dict[str, Any]:
+    """Each token's [index among the masks or null, count of kept tokens, their ids]."""
+    supports = [token.support or Support() for token in tokens]
+    masks = dict.fromkeys(each.mask for each in supports if each.mask)
+    places: dict[bytes | None, int] = {mask: place for place, mask in enumerate(masks)}
+    entries = ((places.get(each.mask), each.kept, each.kept_ids) for each in supports)
+    return {"output_token_masks": iter(masks), "output_token_supports": entries}
+
+
 def _hidden_states(result: SampleResult, width: int) -> Iterator[Any]:
     """The prompt's rows, and then one row for each later step."""
     rows = np.frombuffer(result.latest.hidden_states, "<f4").reshape(-1, width)
@@ -90,8 +100,16 @@ class MetaInfos:
             meta["reasoning_length"] = length
         if latest.decode_seconds is not None:
             meta["decode_seconds"] = latest.decode_seconds
-        if result.request.logprobs.kept:
-            meta |= _kept_sets(result.new_tokens if self.only_new else result.tokens)
+        wanted, shown = (
+            result.request.logprobs,
+            result.new_tokens if self.only_new else result.tokens,
+        )
+        if wanted.kept:
+            meta |= _kept_sets(shown)
+        if wanted.replay:
+            meta |= {"numerics": self._endpoint.numerics, "old_kv_tokens": latest.old_kv_tokens}
+        if wanted.supports and result.request.params.reshapes:
+            meta |= _supports(shown)
         if routes := routed_experts(result):
             meta["routed_experts"] = routes
         if latest.hidden_states:

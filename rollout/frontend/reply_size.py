@@ -2,8 +2,8 @@
 
 A call is refused before any work if what it names is too large: its prompts' scores, and the
 details that it wants at each of `max_new_tokens` positions. Plain tokens count only as far as they
-are certain, because RL limits are long and rarely reached. So do top-p sets, whose size depends on
-the model. Those are counted as they arrive, and the call fails when it passes the limit.
+are certain, because RL limits are long and rarely reached. So do top-p sets and masks, whose size
+depends on the model. Those are counted as they arrive, and the call fails when it passes the limit.
 """
 
 from collections import Counter
@@ -13,6 +13,7 @@ from rollout.errors import InvalidInput
 from rollout.protocol.generation import FLOAT_BYTES, ID_BYTES, TEXT_BYTES, GenerateCall
 from rollout.protocol.messages import Output, Request
 from rollout.protocol.model_spec import ModelSpec
+from rollout.protocol.replay import MOST_KEPT_IDS
 from rollout.protocol.sampling import GREEDY_BELOW
 
 SAMPLE_BYTES = 400  # a sample's counts, versions and keys
@@ -23,6 +24,8 @@ LARGEST_PORTION_BYTES = 2**23
 
 _TOKENS = "the tokens and their log-probabilities"
 _SETS = "return_top_p_token_ids"
+_SUPPORTS = "return_replay"
+_SUPPORT_BYTES = 20  # without its ids and its mask
 
 
 def _base64_bytes(size: int) -> int:
@@ -34,15 +37,19 @@ class SampleSize:
     """The bytes that one sample adds to a reply."""
 
     fixed: int
-    per_token: int  # without its top-p set
-    most_per_token: int  # with the largest set
+    per_token: int  # without its top-p set and its mask
+    most_per_token: int  # with the largest of those
     expected: Counter[str]  # all that counts before the work, by its cause
     growth_cause: str
 
     def of(self, output: Output) -> int:
         size = len(output.tokens) * self.per_token
         if self.most_per_token > self.per_token:
-            size += _base64_bytes(sum(len(token.kept or b"") for token in output.tokens))
+            supports = [token.support for token in output.tokens if token.support]
+            parts = [token.kept or b"" for token in output.tokens]
+            parts += [each.kept_ids for each in supports]
+            parts += {each.mask for each in supports if each.mask}
+            size += _base64_bytes(sum(map(len, parts)))
         return size
 
 
@@ -92,6 +99,10 @@ def sample_size(request: Request, call: GenerateCall, spec: ModelSpec) -> Sample
     expected[_TOKENS] = certain * token
     largest_set = wanted.kept * _base64_bytes(4 * spec.vocab_size)
     growth_cause = _SETS if wanted.kept else per_token.most_common(1)[0][0]
+    if wanted.supports and params.reshapes:
+        per_token[growth_cause := _SUPPORTS] = _SUPPORT_BYTES
+        mask = spec.vocab_size // 8 * bool(request.grammar or params.min_new_tokens)
+        largest_set += _base64_bytes(4 * MOST_KEPT_IDS * params.cuts + mask)
     each = per_token.total()
     return SampleSize(fixed.total(), each, each + largest_set, expected, growth_cause)
 

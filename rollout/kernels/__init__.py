@@ -16,14 +16,12 @@ def choose_kernels(
     threads: int | None = None,
     cache_dtype: torch.dtype | None = None,
 ) -> Kernels:
-    """With `is_exact`, a row's result has the same bits in any batch."""
+    """Without `is_exact`, the Triton kernels may let a row's bits depend on the batch."""
     if name == "auto":
         name = "cpu" if device.type == "cpu" else "triton"
     if name != "cpu" and cache_dtype not in (None, dtype if name == "triton" else torch.float32):
         raise InvalidInput(f"--kv-cache-dtype: the {name} kernels keep KV as they keep activations")
     if name == "reference":
-        if is_exact:
-            raise InvalidInput("--enable-deterministic-inference: reference kernels are not exact")
         from rollout.kernels.reference import ReferenceKernels
 
         return ReferenceKernels(device)

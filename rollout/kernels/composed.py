@@ -29,6 +29,10 @@ def gated_linear(self: Primitives, x: Tensor, matrix: Matrix, bias: Tensor | Non
     return self.activate(self.linear(x, matrix, bias))
 
 
+def add_terms(self: Primitives, terms: Tensor) -> Tensor:
+    return sum(terms[1:], terms[0])
+
+
 def linear_by_head(self: Primitives, x: Tensor, matrix: Matrix, rows: int) -> Tensor:
     tokens, heads, _ = x.shape
     starts = torch.arange(heads + 1, device=x.device) * tokens

@@ -221,6 +221,7 @@ FusedLayers = Callable[[Tensor, Tensor, list[LayerCache], ForwardBatch], None]
 class Kernels(Protocol):
     name: str
     is_asynchronous: bool  # calls only queue work, so graphs and planning ahead pay
+    is_exact: bool  # a row's result has the same bits in any batch
     device: torch.device
     activation_dtype: torch.dtype  # also that of biases and norm weights
     cache_dtype: torch.dtype
@@ -246,6 +247,9 @@ class Kernels(Protocol):
         self, x: Tensor, matrix: Matrix, bias: Tensor | None = None, as_terms: bool = False
     ) -> Tensor:
         """[tokens, columns] to [tokens, rows]."""
+
+    def add_terms(self, terms: Tensor) -> Tensor:
+        """[terms, tokens, width] to activations: added in their order, in float32."""
 
     def gated_linear(self, x: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
         """`activate` of `linear`, with SiLU."""

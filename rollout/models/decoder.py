@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -17,6 +17,10 @@ from rollout.models.shards import TensorParallel, whole
 from rollout.models.weights import LiveWeights
 from rollout.protocol.constants import PAGE_SIZE
 from rollout.protocol.model_spec import DecoderSpec, ModelSpec
+
+
+class RunsAsLayer(Protocol):
+    def forward(self, x: Tensor, residual: Tensor, cache: Any, step: ForwardPass) -> Tensor: ...
 
 
 class Backbone:
@@ -38,7 +42,7 @@ class Backbone:
     def forward(
         self,
         embeddings: Tensor,
-        layers: Iterable[Layer],
+        layers: Iterable[RunsAsLayer],
         caches: list[Any],
         step: ForwardPass,
         inputs: InputEmbeddings | None = None,
@@ -127,7 +131,7 @@ class Decoder:
         rows = tokens - self._vocabulary.start
         local = rows.clamp(0, self._vocabulary.size - 1)
         found = self.kernels.take_rows(self._embedding, local) * (local == rows)[:, None]
-        return self.parallel.all_reduce(found)
+        return self.parallel.all_reduce(found, self.kernels.add_terms)
 
     def forward(
         self,
@@ -136,7 +140,8 @@ class Decoder:
         inputs: InputEmbeddings | None = None,
         lora: LoraBatch | None = None,
     ) -> Tensor:
-        step, x = ForwardPass(self.kernels, self.parallel, batch, lora), self._embed(batch.tokens)
+        step = ForwardPass(self.kernels, self.parallel, batch, lora, self.parallel.size == 1)
+        x = self._embed(batch.tokens)
         hidden = self._backbone.forward(x, self._layers, caches, step, inputs, self._fused)
         self._store_routes(step)
         return hidden

@@ -3,11 +3,13 @@
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+import numpy as np
 from torch import Tensor
 
 from rollout.kernels.interface import ForwardBatch, Kernels, LoraBatch
 from rollout.models.shards import TensorParallel
 from rollout.models.weights import LiveWeights
+from rollout.protocol.messages import Image
 from rollout.protocol.model_spec import ModelSpec
 
 
@@ -29,6 +31,25 @@ class InputEmbeddings:
         for rows, values in self.replacements:
             if layer + 1 < values.shape[1]:
                 residual.index_add_(0, rows, values[:, layer + 1].to(residual.dtype))
+
+
+def grid_positions(images: list[Image], positions: np.ndarray) -> np.ndarray:
+    """[3, positions]: time, height and width.
+
+    An image's tokens lie on a grid, and the text after it goes on from the grid's longer side.
+    """
+    grid = np.tile(positions, (3, 1))
+    saved = 0  # positions that the images so far have not used
+    for image in (each for each in images if each.columns):
+        first = image.positions[0]
+        count = len(image.positions)
+        is_inside = (positions >= first) & (positions < first + count)
+        rows, columns = np.divmod(positions[is_inside] - first, image.columns)
+        grid[:, is_inside] = first - saved + np.stack([rows * 0, rows, columns])
+        saved += image.positions_saved
+        is_after = positions >= first + count
+        grid[:, is_after] = positions[is_after] - saved
+    return grid
 
 
 class Model(Protocol):

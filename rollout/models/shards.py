@@ -1,10 +1,15 @@
 """Tensor parallelism: which shard of each dimension is this rank's, and the collectives."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed import AllToAllOptions
+
+# Above this, an exact all-reduce saves traffic by taking two collectives, as a ring does.
+LARGEST_GATHERED_BYTES = 2**20
 
 
 @dataclass(frozen=True)
@@ -54,26 +59,33 @@ class TensorParallel:
         own = slice(start * unit, min(start + each, units) * unit)
         return Shard(units * unit, (own,), self.rank % copies == 0)
 
-    def _all_gather(self, x: Tensor) -> list[Tensor]:
-        parts = [torch.empty_like(x) for _ in range(self.size)]
-        self.backend.allgather([parts], [x]).wait()
+    def _all_gather(self, x: Tensor) -> Tensor:
+        """[ranks, *x.shape]"""
+        parts = x.new_empty((self.size, *x.shape))
+        self.backend._allgather_base(parts.flatten(), x.flatten()).wait()
         return parts
 
-    def all_reduce(self, x: Tensor) -> Tensor:
+    def all_reduce(self, x: Tensor, add_terms: Callable[[Tensor], Tensor]) -> Tensor:
         """The exact form adds in rank order. A library's changes its order with the size of `x`."""
         if self.size == 1:
             return x
-        if not self.is_exact:
+        if self.size == 2 or not self.is_exact:  # two terms have only one sum
             self.backend.allreduce([x]).wait()
             return x
-        first, *rest = self._all_gather(x)
-        return sum(rest, first.float()).to(x.dtype)
+        if x.nbytes <= LARGEST_GATHERED_BYTES:
+            return add_terms(self._all_gather(x))
+        # Each rank adds up a share of the tokens.
+        sent = torch.nn.functional.pad(x, (0, 0, 0, -len(x) % self.size))
+        terms = torch.empty_like(sent)
+        self.backend.alltoall_base(terms, sent, [], [], AllToAllOptions()).wait()
+        own = add_terms(terms.view(self.size, -1, x.shape[1]))
+        return self._all_gather(own).flatten(0, 1)[: len(x)]
 
     def all_gather_columns(self, x: Tensor, total: int) -> Tensor:
         if self.size == 1:
             return x
         padded = torch.nn.functional.pad(x, (0, -(-total // self.size) - x.shape[1]))
-        return torch.cat(self._all_gather(padded), 1)[:, :total].contiguous()
+        return torch.cat(self._all_gather(padded).unbind(), 1)[:, :total].contiguous()
 
     def minimum(self, value: int, device: torch.device) -> int:
         if self.size == 1:

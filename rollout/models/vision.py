@@ -16,11 +16,12 @@ from transformers import AutoModel, AutoProcessor
 from transformers.initialization import no_init_weights
 
 from rollout.errors import InvalidInput
+from rollout.kernels.interface import Kernels
 from rollout.models.families.common import parse_config
-from rollout.models.interface import Model
 from rollout.models.names import TOWER
+from rollout.models.weights import LiveWeights
 from rollout.protocol.messages import ExpandedPrompt, Image
-from rollout.protocol.model_spec import DecoderSpec
+from rollout.protocol.model_spec import DecoderSpec, ModelSpec
 from rollout.protocol.settings import Settings
 
 PREPARED_BYTES = 2 * 2**30
@@ -42,44 +43,42 @@ class _Prepared:
 Encoder = Callable[[dict[str, Tensor]], list[Tensor]]
 
 
-def _config_of(model: Model) -> Any:
-    network = model.spec.network
-    source: Any = network.tower if isinstance(network, DecoderSpec) else network
+def _config_of(spec: ModelSpec) -> Any:
+    source: Any = spec.network.tower if isinstance(spec.network, DecoderSpec) else spec.network
     return parse_config(json.loads(source.config))
 
 
-def add_tower(model: Model) -> Encoder:
+def tower_features(tower: Any, inputs: dict[str, Tensor]) -> list[Tensor]:
+    """The embeddings of images, and those for later layers: each [tokens, hidden]."""
+    made = tower(inputs["pixel_values"].to(tower.dtype), grid_thw=inputs["image_grid_thw"])
+    return [made.pooler_output, *(getattr(made, "deepstack_features", None) or ())]
+
+
+def add_tower(spec: ModelSpec, kernels: Kernels, weights: LiveWeights) -> Encoder:
     """Give our decoder transformers' vision tower, before any weights are loaded."""
-    config = _config_of(model).vision_config
-    if model.spec.model_type == "qwen2_5_vl":  # which no auto class knows
+    config = _config_of(spec).vision_config
+    if spec.model_type == "qwen2_5_vl":  # which no auto class knows
         from transformers.models.qwen2_5_vl import modeling_qwen2_5_vl
 
         build: Any = modeling_qwen2_5_vl.Qwen2_5_VisionTransformerPretrainedModel._from_config
     else:
         build = AutoModel.from_config
-    with no_init_weights(), model.kernels.device:
-        tower = build(config, dtype=model.kernels.activation_dtype).eval().requires_grad_(False)
-    model.weights.adopt_tower(tower, TOWER)
-    model.weights.renames.append((r"^visual\.", TOWER))
-
-    def encode(inputs: dict[str, Tensor]) -> list[Tensor]:
-        made = tower(inputs["pixel_values"].to(tower.dtype), grid_thw=inputs["image_grid_thw"])
-        return [made.pooler_output, *(getattr(made, "deepstack_features", None) or ())]
-
-    return encode
+    with no_init_weights(), kernels.device:
+        tower = build(config, dtype=kernels.activation_dtype).eval().requires_grad_(False)
+    weights.adopt_tower(tower, TOWER)
+    weights.renames.append((r"^visual\.", TOWER))
+    return functools.partial(tower_features, tower)
 
 
-class Vision:
-    def __init__(self, model: Model, encode: Encoder, settings: Settings) -> None:
-        self._encode = encode
+class ImageProcessor:
+    def __init__(self, spec: ModelSpec, device: torch.device, settings: Settings) -> None:
         self._settings = settings
         self._most_pixels = settings.max_image_pixels
-        self._device = model.kernels.device
-        self._placeholder = _config_of(model).image_token_id
-        self._has_grid = model.spec.model_type != "idefics3"
+        self._device = device
+        self._placeholder = _config_of(spec).image_token_id
+        self._has_grid = spec.model_type != "idefics3"
         self._cache: dict[bytes, _Prepared] = {}  # the least recently used first
         self._lock = threading.Lock()
-        self.features = functools.lru_cache(64)(self._features)  # to be cleared at a switch
 
     @functools.cached_property
     def _processor(self) -> Any:
@@ -129,12 +128,9 @@ class Vision:
         _, rows, columns = (inputs["image_grid_thw"][0] // processor.merge_size).tolist()
         return _Prepared([self._placeholder] * (rows * columns), inputs, columns)
 
-    def _features(self, data: bytes) -> Tensor:
-        """[tokens, depth, hidden], as `InputEmbeddings` takes them."""
-        inputs = {
-            name: value.to(self._device) for name, value in self._prepared(data).inputs.items()
-        }
-        return torch.stack([each.reshape(-1, each.shape[-1]) for each in self._encode(inputs)], 1)
+    def pixels(self, data: bytes) -> dict[str, Tensor]:
+        """The tower's inputs for one image, on the device."""
+        return {name: x.to(self._device) for name, x in self._prepared(data).inputs.items()}
 
     def expand(self, prompt: list[int], images: list[bytes]) -> ExpandedPrompt:
         """The prompt has one placeholder for each image, or all of their tokens already."""
@@ -156,3 +152,15 @@ class Vision:
             placed.append(Image(data, positions[:count], each.columns))
             positions = positions[count:]
         return ExpandedPrompt(prompt, placed)
+
+
+class Vision:
+    def __init__(self, processor: ImageProcessor, encode: Encoder) -> None:
+        self.processor = processor
+        self._encode = encode
+        self.features = functools.lru_cache(64)(self._features)  # to be cleared at a switch
+
+    def _features(self, data: bytes) -> Tensor:
+        """[tokens, depth, hidden], as `InputEmbeddings` takes them."""
+        features = self._encode(self.processor.pixels(data))
+        return torch.stack([each.reshape(-1, each.shape[-1]) for each in features], 1)

@@ -17,6 +17,7 @@ from rollout.protocol.messages import (
     Request,
 )
 from rollout.protocol.model_spec import ModelSpec
+from rollout.protocol.replay import Numerics
 from rollout.protocol.settings import Settings
 
 
@@ -39,6 +40,7 @@ class Started(Struct):
     pages: int
     update_bytes: int  # the most in one upload or broadcast
     gpus: list[str]  # this node's, as NCCL tells them apart
+    numerics: Numerics
     ties_head: bool = False  # not if the checkpoint has its own head, whatever its config says
     side_rows: int = 0  # recurrent states, or pages of the windowed layers
 

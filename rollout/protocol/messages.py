@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from rollout.protocol.replay import Support
 from rollout.protocol.sampling import SamplingParams
 
 InFlight = Literal["abort", "recompute", "keep", "wait"]
@@ -49,6 +50,12 @@ class Logprobs(Struct, frozen=True):
     kept: bool = False  # report the ids that passed the filters, and normalise over them
     unmasked: bool = False  # also its value before penalties, bias, processors and the grammar
     prompt_temperature: float = 1.0
+    replay: bool = False  # report what a trainer needs to compute the values again
+
+    @property
+    def supports(self) -> bool:
+        """Whether to report each token's `Support`, and to normalise over it."""
+        return self.replay and not self.unmasked
 
 
 class Grammar(Struct, frozen=True):
@@ -128,6 +135,7 @@ class Token(Struct, array_like=True, gc=False):
     chosen: bytes | None = None  # float32 log-probabilities of `Logprobs.ids`
     kept: bytes | None = None  # int32 ids
     unmasked: float | None = None
+    support: Support | None = None  # unless it is the whole vocabulary
 
     def top_logprobs(self) -> list[tuple[float, int]]:
         packed = self.top or b""
@@ -169,6 +177,7 @@ class Output(Struct):
     routes: bytes = b""  # int32
     verifications: int = 0  # steps that checked a draft
     decode_seconds: float | None = None  # if the request has a limit on them
+    old_kv_tokens: list[int] = []  # their indices, if the request asks for a replay
 
 
 class PageCounts(Struct):

@@ -57,6 +57,18 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_f
     def penalises(self) -> bool:
         return bool(self.frequency_penalty or self.presence_penalty or self.repetition_penalty != 1)
 
+    @property
+    def cuts(self) -> bool:
+        """Whether a filter applies. A greedy sample reports the distribution without any."""
+        has_filter = self.top_k > 0 or self.top_p < 1 or self.min_p > 0
+        return has_filter and self.temperature >= GREEDY_BELOW
+
+    @property
+    def reshapes(self) -> bool:
+        """Whether more than the temperature stands between the model's logits and the draw."""
+        changes = self.penalises or self.logit_bias or self.min_new_tokens or self.has_grammar
+        return self.cuts or bool(changes)
+
 
 def checked_params(params: SamplingParams | None, changes: dict[str, Any]) -> SamplingParams:
     """Apply `changes` and validate every field, which a struct's constructor does not do."""

@@ -88,7 +88,10 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
         Count | None, described("CPU threads of each rank; default: cores divided by ranks")
     ] = None
     enable_deterministic_inference: Annotated[
-        bool, described("exact results on a GPU; a CPU always gives them")
+        bool, described("refuse to start if results would not be exact, as they are by default")
+    ] = False
+    disable_deterministic_inference: Annotated[
+        bool, described("on a GPU, give up exact results for a little speed")
     ] = False
     random_seed: Annotated[
         Seed | None, described("decides the seeds of requests that bring none; default: fresh ones")
@@ -246,6 +249,12 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
             raise InvalidInput(
                 "several nodes need dist_init_addr, and hold one replica (dp_size 1)"
             )
+        if self.enable_deterministic_inference and self.disable_deterministic_inference:
+            raise InvalidInput(
+                "give enable_deterministic_inference or disable_deterministic_inference, not both"
+            )
+        if self.enable_deterministic_inference and self.kernels == "reference":
+            raise InvalidInput("--enable-deterministic-inference: reference kernels are not exact")
         if self.chat_template and self.skip_tokenizer_init:
             raise InvalidInput("chat_template needs a tokenizer: drop skip_tokenizer_init")
         self.model_overrides()

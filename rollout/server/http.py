@@ -43,6 +43,7 @@ def endpoint_of(frontend: Frontend) -> Endpoint:
         frontend.vocabulary,
         frontend.adapters.names,
         model.sampling_defaults,
+        frontend.started.numerics,
     )
 
 

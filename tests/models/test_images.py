@@ -1,7 +1,4 @@
-import base64
-import copy
 import functools
-import io
 import json
 import shutil
 
@@ -17,34 +14,25 @@ from transformers import (
     AutoModelForImageTextToText,
     AutoProcessor,
 )
-from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
 
 import rollout
 from rollout.cli import main
 from rollout.data.images import as_base64, opened, split_with_images
 from tests.support.device import cpu_only
 from tests.support.families import WITH_TOWERS, tiny_with_tower
-from tests.support.models import gap, logprobs_of, random_ids, save_model, tokenizer
+from tests.support.images import (
+    PICTURE,
+    SLOT,
+    encoded,
+    noise,
+    processor,
+    save_with_images,
+)
+from tests.support.models import gap, logprobs_of, random_ids, save_model
 from tests.support.server import Server, pairs
 from trainer_bridge import RolloutClient, RolloutStream, WeightSync
 
-PICTURE, START, END = 290, 291, 292
 FIXED = {"max_new_tokens": 6, "ignore_eos": True, "sampling_seed": 2}
-processor = Qwen2VLImageProcessorPil(size={"shortest_edge": 56 * 56, "longest_edge": 200 * 200})
-
-
-def noise(width, height, seed):
-    generator = torch.Generator().manual_seed(seed)
-    return Image.fromarray(
-        torch.randint(256, (height, width, 3), generator=generator).byte().numpy()
-    )
-
-
-def encoded(image, kind="PNG"):
-    image.save(file := io.BytesIO(), kind)
-    return base64.b64encode(file.getvalue()).decode()
-
-
 tiny_qwen = functools.partial(tiny_with_tower, "qwen2_5_vl")
 
 
@@ -59,22 +47,6 @@ def gap_to(model, reply, images):
         logprobs,
         logits[0, len(prompt) - 1 : -1].log_softmax(-1)[range(len(tokens)), tokens].tolist(),
     )
-
-
-TEMPLATE = (
-    "{% for m in messages %}{{ m.role }}: {% for part in m.content %}"
-    "{{ part.text if part.type == 'text' else '<start><pad><end>' }}{% endfor %}{% endfor %}"
-)
-
-
-def save_with_images(model, folder):
-    save_model(model, folder)
-    processor.save_pretrained(folder)
-    own = copy.deepcopy(tokenizer())
-    own.add_tokens([f"<{k}>" for k in range(len(own), PICTURE)] + ["<pad>", "<start>", "<end>"])
-    own.chat_template = TEMPLATE
-    own.save_pretrained(folder)
-    return str(folder)
 
 
 @pytest.fixture(scope="module")
@@ -93,7 +65,6 @@ def qwen(tmp_path_factory):
         yield running
 
 
-SLOT = [START, PICTURE, END]
 ONE, TWO = [*random_ids(5), *SLOT, *random_ids(30)], [7, *SLOT, 8, 9, *SLOT, 10]
 ASK = {"return_prompt_token_ids": True}
 

@@ -75,9 +75,9 @@ EXPERT_FAMILIES = {
 }
 
 
-def tiny(family, seed=1):
+def tiny(family, seed=1, **changes):
     """States fade slowly, and sinks and router biases are large, so that each of them matters."""
-    fields = {"max_position_embeddings": 1024, "pad_token_id": None} | CONFIGS[family]
+    fields = {"max_position_embeddings": 1024, "pad_token_id": None} | CONFIGS[family] | changes
     model = make_model(family, seed, **copy.deepcopy(fields))
     model.set_attn_implementation("eager")
     generator = torch.Generator().manual_seed(seed)
@@ -88,12 +88,12 @@ def tiny(family, seed=1):
     return model
 
 
-def tiny_with_tower(family, seed=1):
+def tiny_with_tower(family, seed=1, **changes):
     torch.manual_seed(seed)
     text = {"vocab_size": 300, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2}
     text |= {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.15}
     own, tower = WITH_TOWERS[family]
-    text |= {"bos_token_id": 0, "eos_token_id": 1, "max_position_embeddings": 1024} | own
+    text |= {"bos_token_id": 0, "eos_token_id": 1, "max_position_embeddings": 1024} | own | changes
     ids = {"image_token_id": IMAGE, "video_token_id": 293}
     ids |= {"vision_start_token_id": IMAGE_START, "vision_end_token_id": IMAGE_END}
     config = AutoConfig.for_model(

@@ -12,7 +12,7 @@ import httpx
 import psutil
 import safetensors.torch
 
-from tests.support.device import device_flags
+from tests.support.device import DEVICE_FLAGS
 
 DEADLINE = 120
 ENDLESS = {"max_new_tokens": 60000, "ignore_eos": True}
@@ -49,7 +49,7 @@ class Server:
     def __init__(self, model_path, *flags, port=0, env=None):
         command = [sys.executable, "-m", "rollout", "serve", "--model-path", str(model_path)]
         command += ["--port", str(port), "--threads", "1", "--max-total-tokens", "262144"]
-        command += [*device_flags(model_path), *flags]
+        command += [*DEVICE_FLAGS, *flags]
         self._log = tempfile.NamedTemporaryFile("a")  # noqa: SIM115
         self.process = subprocess.Popen(
             command, stdout=subprocess.PIPE, stderr=self._log, text=True, env=env

@@ -56,3 +56,10 @@ def adapted(base, folder=None, **options):
     if folder:
         model.save_pretrained(folder)
     return model.eval()
+
+
+def enable_checkpointing(model, **options):
+    """Under the name that the installed transformers has for it."""
+    enable = getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)
+    enable({"use_reentrant": False} | options)
+    return model.train()

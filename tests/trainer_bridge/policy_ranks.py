@@ -10,12 +10,12 @@ import torch
 import torch.distributed as dist
 
 from tests.support.policy import random_batch, tiny, total_logprob
-from tests.support.training import adapted
+from tests.support.training import adapted, enable_checkpointing
 from trainer_bridge import Policy
-from trainer_bridge.policy import exact
+from trainer_bridge.policy import targets
 
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-exact.LOGITS_AT_ONCE = 300 * 17  # so that the ranks differ in their number of chunks too
+targets.LOGITS_AT_ONCE = 300 * 17  # so that the ranks differ in their number of chunks too
 
 
 def error_of(model, stage):
@@ -48,16 +48,11 @@ def error_of(model, stage):
     return float((found - wanted).norm() / (wanted - before).norm())
 
 
-def checkpointed(model):
-    model.activation_checkpointing_enable()
-    return model.train()
-
-
 deepspeed.init_distributed("gloo")
 torch.manual_seed(0)
 errors = {f"stage {stage}": error_of(tiny("qwen3"), stage) for stage in range(4)}
-errors["checkpointed"] = error_of(checkpointed(tiny("qwen3")), 3)
-errors["LoRA"] = error_of(checkpointed(adapted(tiny("llama"))), 3)
+errors["checkpointed"] = error_of(enable_checkpointing(tiny("qwen3")), 3)
+errors["LoRA"] = error_of(enable_checkpointing(adapted(tiny("llama"))), 3)
 errors["Qwen3.5"] = error_of(tiny("qwen3_5_moe_text"), 3)
 if dist.get_rank() == 0:
     Path(sys.argv[1]).write_text(json.dumps(errors))

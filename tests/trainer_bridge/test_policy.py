@@ -2,7 +2,9 @@
 
 import copy
 import dataclasses
+import functools
 import json
+import re
 
 import pytest
 import torch
@@ -13,6 +15,9 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
     checkpoint_wrapper,
 )
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import create_selective_checkpoint_contexts
+from torch.utils.flop_counter import FlopCounterMode
 
 from rollout import RolloutError
 from tests.support.device import DEVICE, cpu_only
@@ -22,9 +27,9 @@ from tests.support.local import Local, ids, values
 from tests.support.models import make_model, random_ids, save_model
 from tests.support.policy import CONFIGS, PROMPTS, batch_of, flat, random_batch, tiny, total_logprob
 from tests.support.server import Server
-from tests.support.training import adapted, nudge, parity
+from tests.support.training import adapted, enable_checkpointing, nudge, parity
 from trainer_bridge import Policy, RolloutClient, RolloutStream, WeightSync
-from trainer_bridge.policy import exact
+from trainer_bridge.policy import attention, layers, targets
 from trainer_bridge.policy.tree import pack
 from trainer_bridge.stream.micro_batches import packed_tokens
 
@@ -92,7 +97,8 @@ def test_the_weights_each_kernel_the_logits_and_the_log_probabilities_are_equal(
     local = Local(save_model(model, tmp_path), chunked_prefill_size=29, **NO_GRAPHS)
     decoder, policy = local.core.runner.model, Policy(model)
     decoder._fused = None
-    own = policy._exact_pass(None, DEVICE, dtype)
+    policy(random_batch())
+    (own,) = policy._passes.values()
     theirs, ours = (recorded(each, monkeypatch) for each in (decoder.kernels, own._kernels))
     keys = [
         [local.submit(p, max_new_tokens=n, temperature=0.8, sampling_seed=n) for n in (1, 9, 30)]
@@ -102,7 +108,7 @@ def test_the_weights_each_kernel_the_logits_and_the_log_probabilities_are_equal(
     batch = batch_of([[(ids(local.tokens[k]), values(local.tokens[k])) for k in x] for x in keys])
     out = policy(dataclasses.replace(batch, logprobs=batch.logprobs * 0), 0.8)
 
-    last = own._layers[decoder.spec.layers[-1]][1]
+    last = own._layers[decoder.spec.layers[-1]].weights[0]
     for name in last.blocks:
         served = name.replace("layer", f"model.layers.{len(decoder.spec.layers) - 1}", 1)
         assert torch.equal(last.read(name, slice(None)), decoder.weights.read(served, slice(None)))
@@ -140,10 +146,12 @@ def assert_gradients_match(model, policy):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_gradients_are_those_of_transformers_also_with_checkpointing(family, monkeypatch):
-    monkeypatch.setattr(exact, "LOGITS_AT_ONCE", 300 * 17)
+    monkeypatch.setattr(targets, "LOGITS_AT_ONCE", 300 * 17)
+    monkeypatch.setattr(attention, "BLOCK", 12)
+    monkeypatch.setitem(layers.CHUNK_TOKENS, DEVICE.type, 37)
     policy = Policy(model := tiny(family).train())
     assert_gradients_match(model, policy)
-    model.activation_checkpointing_enable()
+    enable_checkpointing(model)
     assert_gradients_match(model, policy)
     assert not any("forward" in vars(module) for module in model.modules())
 
@@ -153,10 +161,10 @@ def test_gradients_are_those_of_transformers_also_with_checkpointing(family, mon
 @pytest.mark.parametrize("whole_layers", [True, False])
 def test_torch_s_checkpoint_wrapper_with_several_calls_before_one_backward(kind, whole_layers):
     plain = tiny("qwen3_5_moe_text")
-    layers = (model := copy.deepcopy(plain)).model.layers
-    for index, layer in enumerate(layers):
+    own = (model := copy.deepcopy(plain)).model.layers
+    for index, layer in enumerate(own):
         if whole_layers:
-            layers[index] = checkpoint_wrapper(layer, kind)
+            own[index] = checkpoint_wrapper(layer, kind)
         else:
             layer.mlp = checkpoint_wrapper(layer.mlp, kind)
     policy, batch = Policy(model), random_batch()
@@ -187,9 +195,9 @@ def test_ddp_with_device_ids_and_torch_compile():
         torch.distributed.destroy_process_group()
 
 
-@pytest.mark.parametrize("attention", ["sdpa", "eager"])
-def test_the_model_and_its_copies_stay_ordinary_ones(attention):
-    (model := tiny("qwen3_5_moe_text")).set_attn_implementation(attention)
+@pytest.mark.parametrize("kind", ["sdpa", "eager"])
+def test_the_model_and_its_copies_stay_ordinary_ones(kind):
+    (model := tiny("qwen3_5_moe_text")).set_attn_implementation(kind)
     batch = random_batch()
     before = model(batch.input_ids, batch.attention_mask).logits
     for _ in range(2):  # a second policy must not apply its hooks twice
@@ -263,13 +271,65 @@ def test_a_stream_s_gap_is_zero_after_every_change_of_the_weights(client, b, wit
     assert packed_tokens([PROMPTS[0]] * 2) == 52 and "bit for bit" not in caplog.text
 
 
-def test_it_warns_once_of_what_changes_the_sampler_s_bits(client, b, caplog):
-    WeightSync(client, model := copy.deepcopy(b.model).to(DEVICE), "tensor")
-    policy = Policy(model)
-    with RolloutStream(client, PROMPTS, parity, max_new_tokens=3, logit_bias={5: 1}) as stream:
-        for _ in range(2):
-            policy(stream.next_batch(1))
-    assert caplog.text.count("a logit bias") == 1
+def counted_flops(work):
+    with FlopCounterMode(display=False) as counter:
+        work()
+    return counter.get_total_flops()
+
+
+def test_under_checkpointing_the_model_computes_only_in_the_backward_pass():
+    policy, batch = Policy(model := tiny("llama", num_hidden_layers=8)), random_batch()
+    whole = counted_flops(lambda: policy(batch))
+    enable_checkpointing(model)
+    assert counted_flops(lambda: policy(batch)) < whole / 7  # one layer runs, for its shapes
+    enable_checkpointing(model, use_reentrant=True)
+    assert_gradients_match(model, policy)
+    keeps_gemms = functools.partial(
+        create_selective_checkpoint_contexts, [torch.ops.aten.mm.default]
+    )
+    enable_checkpointing(model, context_fn=keeps_gemms)
+    assert_gradients_match(model, policy)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt_oss", "deepseek_v3"])
+def test_what_the_backward_pass_keeps_is_linear_in_the_length(family):
+    policy = Policy(tiny(family, max_position_embeddings=8192))
+
+    def kept_bytes(length):
+        ids, storages = torch.tensor([random_ids(length, k) for k in range(4)]), {}
+        ids[:, : length // 2] = ids[0, : length // 2]
+
+        def note(tensor):
+            storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            mask = (torch.arange(length) >= length // 2).expand_as(ids)
+            policy(input_ids=ids, loss_mask=mask)
+        return sum(storages.values())
+
+    assert kept_bytes(8192) < 4.4 * kept_bytes(2048)
+
+
+def test_autocast_holds_for_every_gemm_of_both_directions():
+    model, batch, dtypes = enable_checkpointing(tiny("qwen3")), random_batch(), set()
+
+    class Gemms(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            if re.search(r"aten\.(addmm|mm|_scaled_dot)", str(op)):
+                dtypes.add(args[1].dtype)
+            return op(*args, **kwargs or {})
+
+    total_logprob(model, batch).backward()
+    expected = flat(x.grad for x in model.parameters())
+    model.zero_grad()
+    with Gemms():
+        with torch.autocast(DEVICE.type, torch.bfloat16):
+            out = Policy(model)(batch)
+        out.logprobs.sum().backward()
+    assert dtypes == {torch.bfloat16}
+    assert torch.equal(out.logprobs, Policy(model)(batch).logprobs)
+    assert (flat(x.grad for x in model.parameters()) - expected).norm() < 0.05 * expected.norm()
 
 
 @pytest.mark.slow
@@ -277,7 +337,7 @@ def test_it_warns_once_of_what_changes_the_sampler_s_bits(client, b, caplog):
 def test_the_gap_is_zero_on_the_triton_kernels_too(tmp_path, monkeypatch):
     """The interpreter leaves a GEMM's order of sums to BLAS, so only one shape can be compared."""
     model = make_model("qwen3", num_hidden_layers=1, head_dim=16)
-    flags = ["--kernels", "triton", "--enable-deterministic-inference", "--disable-cuda-graph"]
+    flags = ["--kernels", "triton", "--disable-cuda-graph"]
     with (
         Server(save_model(model, tmp_path), *flags, "--max-total-tokens", "64") as server,
         RolloutClient(server.url) as client,

@@ -180,7 +180,7 @@ class Address:
         with self._clock.stopped() as budget:
             options: Any = {"unmasked": self._rules.is_unmasked, "budget": budget, "finish": finish}
             reply = await once_a_server_is_current(
-                lambda: self._sampler.sample(ids, params, self._group, **options)
+                lambda: self._sampler.sample(ids, params, self._group, replay=True, **options)
             )
         delta = reader.read(reply.text or "", reply.finish_reason, is_open, has_grammar)
         message = {"role": "assistant"} | as_message(delta)

@@ -37,6 +37,8 @@ class _Appended:
 
 
 class Conversation:
+    _is_replayed = False  # its samples carry what `Policy` needs
+
     def __init__(
         self,
         client: AsyncRolloutClient,
@@ -134,6 +136,7 @@ class Conversation:
                 unmasked=self._is_unmasked,
                 budget=budget,
                 images=self._images,
+                replay=self._is_replayed,
             )
 
     async def append(self, addition: Prompt) -> None:

@@ -37,6 +37,8 @@ class EpisodeParts:
 class StreamConversation(Conversation):
     """Create it on the client's event loop. The episode may use it from any other."""
 
+    _is_replayed = True
+
     def __init__(
         self,
         client: AsyncRolloutClient,

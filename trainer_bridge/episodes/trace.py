@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from rollout.data.sample import Sample
 from rollout.errors import InvalidInput
 from rollout.protocol.generation import LastReply
+from rollout.protocol.replay import Draw, Numerics
 
 
 @dataclass(eq=False)
@@ -85,8 +86,12 @@ def as_row(turns: list[Turn]) -> Sample:
     first = turns[0]
     opening = len(first.given) if first.parent else first.opening
     ids, logprobs, versions = list[int](), list[float](), list[str | None]()
+    draws, numerics = list[Draw](), list[Numerics | None]()
     for turn in turns:
         between = turn.given[opening:] if turn is first else turn.given
+        start = len(ids) + len(between)
+        draws += (replace(x, start=start, end=start + x.end) for x in turn.reply.draws)
+        numerics += [None] * len(between) + turn.reply.numerics if turn.reply.draws else []
         ids += between + turn.reply.output_ids
         logprobs += [0.0] * len(between) + turn.reply.logprobs
         versions += [None] * len(between) + turn.reply.versions
@@ -99,4 +104,6 @@ def as_row(turns: list[Turn]) -> Sample:
         sampling_seed=first.reply.sampling_seed,
         cached_tokens=sum(turn.reply.cached_tokens for turn in turns),
         loss_mask=[int(each is not None) for each in versions] if None in versions else None,
+        draws=draws,
+        numerics=numerics,
     )

@@ -4,179 +4,186 @@ The trainer's weights are packed for the kernels one layer at a time, in every c
 be stale, and none is the size of the model.
 """
 
-import itertools
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
+from msgspec import structs
 from torch import Tensor
 
 from rollout.errors import InvalidInput, name_some
-from rollout.kernels.interface import DeltaRule, ForwardBatch, Kernels, StateCache, StateRuns
+from rollout.kernels import choose_kernels
 from rollout.models.blocks.forward import ForwardPass
-from rollout.models.blocks.layer import Layer
 from rollout.models.blocks.parts import ModelParts
 from rollout.models.decoder import Backbone
-from rollout.models.names import HEAD, served_name
+from rollout.models.interface import InputEmbeddings
+from rollout.models.names import HEAD, TOWER, served_name
 from rollout.models.shards import TensorParallel, whole
 from rollout.models.weights import LiveWeights
-from rollout.protocol.constants import PAGE_SIZE
-from rollout.protocol.model_spec import DecoderSpec, DeltaSpec, LayerSpec, ModelSpec, Naming
+from rollout.protocol.model_spec import DecoderSpec, DeltaSpec, ModelSpec, Naming
+from rollout.runtime.system import usable_cores
+from trainer_bridge.policy.images import TreeImages, exact_features
+from trainer_bridge.policy.layers import AllRanksLayer, ChunkedLayer, as_prefill
+from trainer_bridge.policy.targets import Targets
 from trainer_bridge.policy.tree import PrefixTree
+from trainer_bridge.weights.peft_layers import LowRank
 from trainer_bridge.weights.source import Weight, gathered
 
-LOGITS_AT_ONCE = 2**23  # elements
 _EMBEDDING, _NORM = "embed_tokens.weight", "norm.weight"
 
 
 @dataclass(frozen=True)
-class Targets:
-    """The tokens to score."""
+class Arithmetic:
+    """What `ExactPass` copies of a server."""
 
-    ids: Tensor  # [targets]
-    places: Tensor  # [targets]: the packed token that predicts each
-    temperature: float
+    kernels: str
+    device: torch.device
+    dtype: str
+    context_length: int
+    kv_cache_dtype: str | None = None  # default: the kernels' own
+    tp_size: int = 1
+    tower_threads: int = 0
+    has_adapter: bool = False  # LoRA is applied beside the base, and not merged into it
 
 
 @dataclass(frozen=True)
 class ExactValues:
-    routes: dict[int, Tensor]  # by layer: [packed, experts per token]
     values: Tensor  # [1 or 2, targets]: the log-probabilities, and the entropies if wanted
-
-
-def rows_at_once(vocabulary: int, device: torch.device) -> int:
-    return max(LOGITS_AT_ONCE * (1 if device.type == "cpu" else 8) // vocabulary, 1)
-
-
-def _as_batch(tree: PrefixTree) -> tuple[ForwardBatch, int]:
-    """Make each segment a sequence that shares its parent's pages. Also returns the page count."""
-    tables, pages = list[list[int]](), 0
-    for segment in tree.segments:
-        inherited = tables[segment.path[-2]] if segment.path[1:] else []
-        own = range(pages, pages := pages + -(-segment.length // PAGE_SIZE))
-        tables.append([*inherited, *own])
-    device, width = tree.tokens.device, max(map(len, tables))
-    table = torch.tensor([own + [0] * (width - len(own)) for own in tables], device=device)
-    starts = torch.tensor([x.start for x in tree.segments] + [len(tree.tokens)], device=device)
-    slots = torch.arange(len(tables), device=device).repeat_interleave(starts.diff())
-    kv_indices = table[slots, tree.positions // PAGE_SIZE] * PAGE_SIZE + tree.positions % PAGE_SIZE
-    # A segment's recurrent state is the cache row with the segment's index.
-    parents = [x.path[-2] if x.path[1:] else -1 for x in tree.segments]
-    writes = torch.full_like(slots, -1).index_copy_(0, starts[1:] - 1, slots[starts[:-1]])
-    runs = StateRuns(starts, torch.tensor(parents, device=device), writes)
-    return ForwardBatch(
-        table, 0, tree.tokens, tree.positions, slots, kv_indices, starts, runs=runs
-    ), pages
-
-
-class _DepthByDepth:
-    """The kernels, with recurrences run depth by depth, so each segment has its parent's state."""
-
-    def __init__(self, kernels: Kernels, tree: PrefixTree) -> None:
-        self._kernels = kernels
-        levels = itertools.groupby(tree.segments, lambda segment: len(segment.path))
-        self._levels = [list(own) for _, own in levels]
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._kernels, name)
-
-    def gated_delta(self, x: Tensor, rule: DeltaRule, cache: StateCache, runs: StateRuns) -> Tensor:
-        results = []
-        for level in self._levels:
-            first, last = level[0].path[-1], level[-1].path[-1] + 1
-            tokens = slice(level[0].start, level[-1].start + level[-1].length)
-            starts = runs.starts[first : last + 1] - tokens.start
-            own = StateRuns(starts, runs.reads[first:last], runs.writes[tokens])
-            results.append(self._kernels.gated_delta(x[tokens].clone(), rule, cache, own))
-        return torch.cat(results)
+    routes: dict[int, Tensor]  # by layer: [packed, experts per token]
+    outputs: dict[int, Tensor]  # of the layers that were asked for: [packed, hidden]
 
 
 def _by_module(weights: list[Weight]) -> dict[str, list[Weight]]:
-    """Group by `layers.N`, with names that leave out N. Any other weight is a group of its own."""
+    """Group by `layers.N`, with names that leave out N. Other weights are groups of their own."""
     groups = defaultdict(list)
     for weight in weights:
         name = served_name(weight.name, Naming(text_prefix="")) or weight.name
-        layer = re.match(r"layers\.\d+", name)
-        own = f"layer{name[layer.end() :]}" if layer else name
-        groups[layer[0] if layer else name].append(replace(weight, name=own))
+        if layer := re.match(r"layers\.\d+", name):
+            groups[layer[0]].append(replace(weight, name=f"layer{name[layer.end() :]}"))
+        else:
+            groups[TOWER if name.startswith(TOWER) else name].append(replace(weight, name=name))
     return groups
 
 
 class ExactPass:
-    def __init__(self, spec: ModelSpec, kernels: Kernels) -> None:
-        self._spec = spec
-        self._kernels = kernels
-        self._dtype = getattr(torch, spec.dtype)
-        self._layers: dict[LayerSpec, tuple[Layer, LiveWeights]] = {}  # one for each kind
-        for kind in dict.fromkeys(spec.layers):
-            parts = self._new_parts()
-            self._layers[kind] = Layer(kind, parts, "layer"), parts.weights
+    def __init__(self, spec: ModelSpec, arithmetic: Arithmetic) -> None:
+        """It computes in the servers' dtype, so a trainer may keep its weights in a wider one."""
+        self._arithmetic = arithmetic
+        self._spec = structs.replace(
+            spec, dtype=arithmetic.dtype, context_length=arithmetic.context_length
+        )
+        self._dtype = getattr(torch, arithmetic.dtype)
+        self._kernels = choose_kernels(
+            arithmetic.kernels,
+            arithmetic.device,
+            self._dtype,
+            is_exact=True,
+            threads=min(torch.get_num_threads(), usable_cores()),
+            cache_dtype=getattr(torch, arithmetic.kv_cache_dtype or "", None),
+        )
+        ranks = [TensorParallel(rank, arithmetic.tp_size) for rank in range(arithmetic.tp_size)]
+        self._layers = {  # one for each kind
+            kind: AllRanksLayer(kind, list(map(self._new_parts, ranks)))
+            for kind in dict.fromkeys(spec.layers)
+        }
 
-    def _new_parts(self) -> ModelParts:
+    def _new_parts(self, rank: TensorParallel | None = None) -> ModelParts:
         network = self._spec.network
         assert isinstance(network, DecoderSpec)
         weights = LiveWeights(self._kernels, self._dtype)
         weights.keeps_experts_fused = self._spec.naming.keeps_experts_fused
-        return ModelParts(self._spec, network, self._kernels, weights, TensorParallel())
+        return ModelParts(self._spec, network, self._kernels, weights, rank or TensorParallel())
 
-    def _load(self, live: LiveWeights, weights: list[Weight]) -> None:
-        """Collective for a sharded model. The values are rounded as a push rounds them."""
-        written = set()
+    def _load(
+        self, ranks: list[LiveWeights], weights: list[Weight], keeps_lora_apart: bool = False
+    ) -> list[tuple[str, Tensor, Tensor]]:
+        """Collective for a sharded model. The values are rounded as a push rounds them.
+
+        Returns the LoRA that was kept apart, as `AllRanksLayer.set_adapter` takes it.
+        """
+        blocks, written, adapter = ranks[0].blocks, set(), []
         with gathered(weights, self._dtype) as whole_weights:
             for weight in whole_weights:
-                for name, piece in live.translate(weight.name, weight.merged()):
-                    if name not in live.blocks or piece.shape != live.blocks[name].full_shape:
+                match weight.changes:
+                    case [LowRank([down, up], scale)] if keeps_lora_apart:
+                        module = weight.name.removesuffix(".weight")
+                        adapter.append((module, down.clone(), up.float() * scale))
+                        tensor = weight.base
+                    case _:
+                        tensor = weight.merged()
+                for name, piece in ranks[0].translate(weight.name, tensor):
+                    if name not in blocks or piece.shape != blocks[name].full_shape:
                         raise InvalidInput(f"the model's {name} does not follow from its config")
-                    live.write(name, piece.to(live.dtype_of(name)))
+                    for live in ranks:
+                        shard = live.blocks[name].cut_from(piece) if ranks[1:] else piece
+                        live.write(name, shard.to(live.dtype_of(name)))
                     written.add(name)
-        if missing := [name for name in live.blocks if name not in written]:
+        if missing := [name for name in blocks if name not in written]:
             raise InvalidInput(f"the model lacks {name_some(missing)}")
+        return adapter
+
+    def _image_inputs(self, weights: list[Weight], images: TreeImages) -> InputEmbeddings:
+        from rollout.models.vision import add_tower  # importing it takes seconds
+
+        live = self._new_parts().weights
+        encode = add_tower(self._spec, self._kernels, live)
+        self._load([live], weights)
+        features = exact_features(encode, images, self._arithmetic.tower_threads)
+        return InputEmbeddings([(images.places, features[images.sources])], images.positions)
 
     def _hidden_states(
-        self, modules: dict[str, list[Weight]], tree: PrefixTree
-    ) -> tuple[Tensor, dict[int, Tensor]]:
-        """[packed, hidden], and each layer's routes."""
+        self,
+        modules: dict[str, list[Weight]],
+        tree: PrefixTree,
+        images: TreeImages | None,
+        kept_layers: Collection[int],
+    ) -> tuple[Tensor, dict[int, Tensor], dict[int, Tensor]]:
+        """[packed, hidden], each layer's routes, and the kept layers' outputs."""
+        prefill, outputs = as_prefill(tree, self._spec.has_recurrent_state), dict[int, Tensor]()
 
-        def loaded_layers() -> Iterator[Layer]:
+        def loaded_layers() -> Iterator[ChunkedLayer]:
             for index, kind in enumerate(self._spec.layers):
-                layer, live = self._layers[kind]
-                self._load(live, modules[f"layers.{index}"])
-                yield layer
+                layer, own = self._layers[kind], modules[f"layers.{index}"]
+                layer.set_adapter(self._load(layer.weights, own, self._arithmetic.has_adapter))
+                yield ChunkedLayer(layer, prefill, outputs if index in kept_layers else None)
 
-        parts, (batch, pages) = self._new_parts(), _as_batch(tree)
-        backbone = Backbone(parts, "")
-        self._load(parts.weights, modules[_NORM])
+        inputs = self._image_inputs(modules[TOWER], images) if images else None
+        backbone = Backbone(parts := self._new_parts(), "")
+        self._load([parts.weights], modules[_NORM])
         with gathered(modules[_EMBEDDING], self._dtype) as embedding:
             x = embedding[0].merged()[tree.tokens].to(self._dtype)
         # Layers of one kind share a cache, since no later step reads it.
-        states = len(tree.segments)
         by_kind = {
-            kind: layer.mixer.new_cache(pages, states if isinstance(kind.mixer, DeltaSpec) else 0)
-            for kind, (layer, _) in self._layers.items()
+            kind: layer.new_caches(
+                prefill.pages, len(tree.segments) if isinstance(kind.mixer, DeltaSpec) else 0
+            )
+            for kind, layer in self._layers.items()
         }
         caches = [by_kind[kind] for kind in self._spec.layers]
-        kernels: Any = _DepthByDepth(self._kernels, tree)
-        step = ForwardPass(kernels, parts.parallel, batch, None)
-        x = x.to(kernels.activation_dtype)
-        return backbone.forward(x, loaded_layers(), caches, step), step.routes
+        step = ForwardPass(self._kernels, parts.parallel, prefill.chunks[0][1], None, False)
+        x = x.to(self._kernels.activation_dtype)
+        return backbone.forward(x, loaded_layers(), caches, step, inputs), step.routes, outputs
 
     @torch.no_grad()
     def run(
-        self, weights: list[Weight], tree: PrefixTree, targets: Targets, wants_entropy: bool
+        self,
+        weights: list[Weight],
+        tree: PrefixTree,
+        images: TreeImages | None,
+        targets: Targets,
+        kept_layers: Collection[int] = (),
     ) -> ExactValues:
         modules, parts, kernels = _by_module(weights), self._new_parts(), self._kernels
-        hidden, routes = self._hidden_states(modules, tree)
+        hidden, routes, outputs = self._hidden_states(modules, tree, images, kept_layers)
+        # A logit is one sum, so it has the same bits in any rank's shard of the vocabulary.
         head = parts.weights.matrix({HEAD: whole(self._spec.vocab_size)}, parts.hidden)
-        self._load(parts.weights, [replace((modules[HEAD] or modules[_EMBEDDING])[0], name=HEAD)])
-        chunks, size = [], rows_at_once(head.rows, hidden.device)
-        for places, ids in zip(targets.places.split(size), targets.ids.split(size), strict=True):
-            logits = kernels.logits(hidden[places], head)
-            table = kernels.log_softmax(logits, logits.new_full([len(ids)], targets.temperature))
-            values = [table.gather(1, ids[:, None])[:, 0]]
-            if wants_entropy:
-                values.append(torch.special.entr(table.exp_()).sum(1))
-            chunks.append(torch.stack(values))
-        return ExactValues(routes, torch.cat(chunks, 1))
+        self._load([parts.weights], [replace((modules[HEAD] or modules[_EMBEDDING])[0], name=HEAD)])
+        values = [
+            targets.values(
+                kernels.logits(hidden[targets.predictors[chunk]], head), chunk, kernels.log_softmax
+            )
+            for chunk in targets.chunks(head.rows)
+        ]
+        return ExactValues(torch.cat(values, 1), routes, outputs)

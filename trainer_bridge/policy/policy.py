@@ -1,28 +1,37 @@
 """Log-probabilities that equal the sampler's bit for bit, and have gradients."""
 
+import contextlib
 import json
 import logging
 import os
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-from msgspec.structs import replace
 from torch import Tensor, nn
 
 from rollout.errors import InvalidInput, checks_keywords
-from rollout.kernels import choose_kernels
 from rollout.models.config import read_spec
-from rollout.protocol.sampling import scoring_temperature
-from rollout.runtime.system import usable_cores
+from rollout.protocol.replay import Numerics
+from rollout.protocol.settings import LARGEST, Settings
+from rollout.protocol.validation import convert
+from trainer_bridge.origin import Origin
 from trainer_bridge.policy.attention import accept_trees
-from trainer_bridge.policy.exact import ExactPass, Targets
-from trainer_bridge.policy.gradients import with_gradients
+from trainer_bridge.policy.checkpointing import checkpointed_layers, with_exact_outputs
+from trainer_bridge.policy.exact import Arithmetic, ExactPass, ExactValues
+from trainer_bridge.policy.gradients import gradient_carrier
 from trainer_bridge.policy.hooks import prepare_call
-from trainer_bridge.policy.tree import PrefixTree, pack
-from trainer_bridge.stream.batch import Batch, Origin
+from trainer_bridge.policy.images import TreeImages, feeding_images, place_images
+from trainer_bridge.policy.rows import ScoredRows
+from trainer_bridge.policy.targets import Targets
+from trainer_bridge.policy.tree import PrefixTree
+from trainer_bridge.policy.verdict import require_reproduced
+from trainer_bridge.stream.batch import Batch
 from trainer_bridge.weights.peft_layers import module_in_use
-from trainer_bridge.weights.source import WeightSource
+from trainer_bridge.weights.source import Weight, WeightSource
+
+if TYPE_CHECKING:  # importing it takes seconds
+    from rollout.models.vision import ImageProcessor
 
 log = logging.getLogger(__name__)
 
@@ -35,46 +44,14 @@ class PolicyOutput:
     entropy: Tensor | None = None
 
 
-def _differences(origin: Origin, device: torch.device, kernels: str) -> list[str]:
-    """The reasons why these servers' log-probabilities may differ from ours in their bits."""
-    found = {
-        "the stream has penalties, a logit bias, a grammar or min_new_tokens": origin.is_adjusted,
-        "the servers apply an adapter that is not merged": origin.has_adapter,
-    }
-    for info in origin.servers:
-        kv_dtypes = ("auto", "float32" if kernels == "cpu" else info["dtype"])
-        is_exact = info["kernels"] == "cpu" or info["enable_deterministic_inference"]
-        own = {
-            f"a server runs the {info['kernels']} kernels on {info['device']}": (
-                (info["kernels"], info["device"]) != (kernels, device.type)
-            ),
-            "a server lacks --enable-deterministic-inference": not is_exact,
-            "a server has tensor parallelism": info["tp_size"] > 1,
-            "a server has another --kv-cache-dtype": info["kv_cache_dtype"] not in kv_dtypes,
-            "a server has --json-model-override-args": info["json_model_override_args"] != "{}",
-        }
-        found |= {reason: True for reason, applies in own.items() if applies}
-    return [reason for reason, applies in found.items() if applies]
-
-
-def _kernels_for(origin: Origin | None, device: torch.device) -> str:
+def _kernels_for(served: Numerics | None, device: torch.device) -> str:
     """On a CPU, Triton's kernels run only in its interpreter."""
-    follows_triton = origin and all(info["kernels"] == "triton" for info in origin.servers)
-    is_interpreted = follows_triton and os.environ.get("TRITON_INTERPRET")
+    is_interpreted = served and served.kernels == "triton" and os.environ.get("TRITON_INTERPRET")
     return "triton" if device.type != "cpu" or is_interpreted else "cpu"
 
 
-def _checked_rows(input_ids: Any, loss_mask: Any, attention_mask: Any) -> tuple[Tensor, ...]:
-    """The ids, whether each is scored, and whether each is a token and no padding."""
-    if not isinstance(input_ids, Tensor) or input_ids.ndim != 2 or not input_ids.numel():
-        raise InvalidInput("give a batch, or input_ids of [rows, width] and a loss_mask")
-    if input_ids.is_floating_point():
-        raise InvalidInput(f"input_ids must be integers, not {input_ids.dtype}")
-    attention_mask = torch.ones_like(input_ids) if attention_mask is None else attention_mask
-    for name, mask in (("loss_mask", loss_mask), ("attention_mask", attention_mask)):
-        if not isinstance(mask, Tensor) or mask.shape != input_ids.shape:
-            raise InvalidInput(f"{name} must be a tensor of the shape of input_ids")
-    return input_ids.long(), loss_mask.bool(), attention_mask.bool()
+def _name_of(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 class Policy:
@@ -84,14 +61,30 @@ class Policy:
     If the model is sharded, every rank must call it equally often. See docs/policy.md.
     """
 
-    def __init__(self, model: Any, *, dtype: torch.dtype | None = None) -> None:
+    @checks_keywords
+    def __init__(
+        self,
+        model: Any,
+        *,
+        dtype: torch.dtype | None = None,
+        numerics: dict[str, Any] | None = None,
+        adapter_only: bool = False,
+        image_processor: str | os.PathLike[str] | None = None,
+        check_exact: bool = True,
+    ) -> None:
         """`model` is a transformers or PEFT model, in all the wrappers that it trains in.
 
-        `dtype` is the servers'. A stream's batch names it, and otherwise it is the weights' own.
+        A stream's batch says how its servers compute. For plain tensors, give their `dtype` or the
+        `numerics` of their `/server_info`, and `adapter_only` if they get LoRA unmerged.
+        `image_processor` is a folder or a hub name, in place of the one that the servers loaded.
         """
         if dtype not in (None, torch.float32, torch.bfloat16, torch.float16):
             raise InvalidInput(f"dtype must be torch.float32, bfloat16 or float16, not {dtype!r}")
         self._model, self._dtype = model, dtype
+        self._numerics = None if numerics is None else convert(numerics, Numerics, "numerics")
+        self._is_adapter_only = adapter_only
+        self._processor_location = image_processor and os.fspath(image_processor)
+        self._checks_exact = check_exact
         self._source = WeightSource(model)
         self._network = self._source.network
         if not all(hasattr(self._network, name) for name in ("config", "lm_head")):
@@ -104,7 +97,8 @@ class Policy:
                 f"Policy does not support {self._spec.model_type}: our decoder does not run it"
             )
         self._head()
-        self._passes: dict[tuple[torch.dtype, torch.device], ExactPass] = {}
+        self._passes: dict[Arithmetic, ExactPass] = {}
+        self._image_processor: ImageProcessor | None = None
         self._warned: set[str] = set()
 
     def _head(self) -> nn.Linear:
@@ -114,24 +108,68 @@ class Policy:
             raise InvalidInput("Policy does not support an adapter on lm_head: use modules_to_save")
         return head
 
-    def _exact_pass(
-        self, origin: Origin | None, device: torch.device, dtype: torch.dtype
-    ) -> ExactPass:
-        """It computes in the servers' dtype, so a trainer may keep its weights in a wider one."""
-        name = _kernels_for(origin, device)
-        if origin:
-            dtype = getattr(torch, origin.servers[0]["dtype"])
-            if self._dtype not in (None, dtype):
-                raise InvalidInput(f"Policy's dtype is {self._dtype}, but the servers' is {dtype}")
-            if new := sorted(set(_differences(origin, device, name)) - self._warned):
-                log.warning("Policy cannot equal the sampler bit for bit: %s", "; ".join(new))
-                self._warned.update(new)
-        if (dtype, device) not in self._passes:
-            threads = min(torch.get_num_threads(), usable_cores())
-            kernels = choose_kernels(name, device, dtype, True, threads)
-            spec = replace(self._spec, dtype=str(dtype).removeprefix("torch."))
-            self._passes[dtype, device] = ExactPass(spec, kernels)
-        return self._passes[dtype, device]
+    def _arithmetic(
+        self, served: Numerics | None, origin: Origin | None, like: Weight
+    ) -> Arithmetic:
+        kernels, context = _kernels_for(served, like.device), self._spec.context_length
+        has_adapter = origin.has_adapter if origin else self._is_adapter_only
+        if served is None:
+            dtype = _name_of(self._dtype or like.base.dtype)
+            return Arithmetic(kernels, like.device, dtype, context, has_adapter=has_adapter)
+        if self._dtype and _name_of(self._dtype) != served.dtype:
+            raise InvalidInput(
+                f"Policy's dtype is {self._dtype}, but the servers' is {served.dtype}"
+            )
+        return Arithmetic(
+            kernels,
+            like.device,
+            served.dtype,
+            max(context, origin.context_length if origin else 0),
+            served.kv_cache_dtype if served.kernels == kernels else None,
+            served.tp_size,
+            served.tower_threads,
+            has_adapter,
+        )
+
+    def _exact_pass(self, arithmetic: Arithmetic) -> ExactPass:
+        if arithmetic not in self._passes:
+            self._passes[arithmetic] = ExactPass(self._spec, arithmetic)
+        return self._passes[arithmetic]
+
+    def _warn_of_obstacles(self, origin: Origin) -> None:
+        if new := sorted(
+            set(filter(None, map(origin.obstacle_to, origin.numerics))) - self._warned
+        ):
+            log.warning("Policy cannot equal the sampler bit for bit: %s", "; ".join(new))
+            self._warned.update(new)
+
+    def _images(self, rows: ScoredRows) -> TreeImages | None:
+        if not (spare := rows.any_image) or rows.origin is None:
+            return None
+        if not self._spec.has_vision:
+            raise InvalidInput(
+                "the batch has images, but the model has no vision tower: load it with "
+                "AutoModelForImageTextToText"
+            )
+        if self._image_processor is None:
+            from rollout.models.vision import ImageProcessor
+
+            location = self._processor_location or rows.origin.processors
+            settings = Settings(model_path=location, max_image_pixels=LARGEST)
+            self._image_processor = ImageProcessor(self._spec, rows.tree.tokens.device, settings)
+        return place_images(self._image_processor, rows.tree, rows.prompts_and_images, spare)
+
+    def _gradient_carrier(
+        self, tree: PrefixTree, images: TreeImages | None, targets: Targets, exact: ExactValues
+    ) -> Tensor:
+        body = self._network.get_decoder()
+        accept_trees(body.config)
+        call = prepare_call(self._spec, body.layers, tree, exact.routes)
+        with (
+            with_exact_outputs(body.layers, exact.outputs),
+            feeding_images(self._network, images) if images else contextlib.nullcontext(),
+        ):
+            return gradient_carrier(self._model, self._head(), call, targets)
 
     @checks_keywords
     def __call__(
@@ -143,64 +181,44 @@ class Policy:
         input_ids: Tensor | None = None,
         loss_mask: Tensor | None = None,
         attention_mask: Tensor | None = None,
-        origin: Origin | None = None,
     ) -> PolicyOutput:
         """Score a batch, or the tokens of `input_ids` at which `loss_mask` is true.
 
-        `attention_mask` is needed for padding that is not on the right. `origin` describes the
-        sampler, as a stream's batch does. It gives the default `temperature`, which is otherwise 1.
-        `torch.no_grad()` skips the gradient pass.
+        `attention_mask` is needed for padding that is not on the right. The default `temperature`
+        is the one that sampled, or 1 for plain tensors. `torch.no_grad()` skips the gradient pass.
         """
-        if batch is not None:
-            if not isinstance(batch, Batch) or any(
-                each is not None for each in (input_ids, loss_mask, attention_mask, origin)
-            ):
-                raise InvalidInput("give either a batch, or input_ids= and loss_mask= by name")
-            if any(group.images for group in batch.groups):
-                raise InvalidInput("Policy does not support images")
-            input_ids, loss_mask, origin = batch.input_ids, batch.loss_mask, batch._origin
-        if temperature is None:
-            temperature = origin.temperature if origin else 1.0
-        if not 0 <= temperature <= 1e9:
-            raise InvalidInput(f"temperature must be from 0 to 1e9, not {temperature}")
+        plain = input_ids, loss_mask, attention_mask
+        if batch is not None and (
+            not isinstance(batch, Batch) or any(x is not None for x in plain)
+        ):
+            raise InvalidInput("give either a batch, or input_ids= and loss_mask= by name")
         weights = self._source.weights()
         device = weights[0].device
-        ids, mask, is_token = (
-            x.to(device) for x in _checked_rows(input_ids, loss_mask, attention_mask)
-        )
-        tree, places = self._pack(ids, mask, is_token)
-        targets = Targets(ids[mask], places, scoring_temperature(temperature))
-
-        exact_pass = self._exact_pass(origin, device, self._dtype or weights[0].base.dtype)
-        with torch.autocast(device.type, enabled=False):
-            exact = exact_pass.run(weights, tree, targets, entropy)
-        values = exact.values
-        trains = any(
+        rows = ScoredRows(batch, plain, temperature, self._spec, device)
+        origin, targets, images = rows.origin, rows.targets(entropy), self._images(rows)
+        trains = torch.is_grad_enabled() and any(
             x.requires_grad for each in weights for x in (each.base, *each.adapter_tensors)
         )
-        if trains and torch.is_grad_enabled():
-            body = self._network.get_decoder()
-            accept_trees(body.config)
-            call = prepare_call(self._spec, body.layers, tree, exact.routes)
-            values = with_gradients(values, self._model, self._head(), call, targets)
-        zeros = torch.zeros(mask.shape, device=device)
-        return PolicyOutput(*(zeros.masked_scatter(mask, each) for each in values))
+        kept_layers = checkpointed_layers(self._network.get_decoder().layers) if trains else ()
 
-    def _pack(self, ids: Tensor, mask: Tensor, is_token: Tensor) -> tuple[PrefixTree, Tensor]:
-        """The rows' tree, and for each scored token the packed token that predicts it."""
-        if (mask & ~is_token).any():
-            raise InvalidInput("loss_mask is true where attention_mask marks padding")
-        order = (~is_token).argsort(dim=1, stable=True)  # moves the padding to the right
-        ids, mask = ids.gather(1, order), mask.gather(1, order)
-        if mask[:, 0].any():
-            raise InvalidInput("a row's first token cannot be trained: nothing predicts it")
-        # A row is needed up to the token before its last scored one.
-        columns = torch.arange(mask.shape[1], device=ids.device)
-        lengths = (mask * columns).amax(1).clamp(min=1).tolist()
-        if max(lengths) > (context := self._spec.context_length):
-            raise InvalidInput(f"a row is longer than the model's {context} tokens")
-        tree = pack(ids, lengths)
-        used = torch.cat([tree.tokens, ids[mask]])
-        if used.min() < 0 or used.max() >= self._spec.vocab_size:
-            raise InvalidInput(f"input_ids must be from 0 to {self._spec.vocab_size - 1}")
-        return tree, tree.places[:, :-1][mask[:, 1:]]
+        # One pass, unless the servers differ, say in their tensor-parallel size.
+        by_server = {
+            served: self._arithmetic(served, origin, weights[0])
+            for served in rows.servers or [self._numerics]
+        }
+        first, *others = dict.fromkeys(by_server.values())
+        with torch.autocast(device.type, enabled=False):
+            exact = self._exact_pass(first).run(weights, rows.tree, images, targets, kept_layers)
+            values = exact.values
+            for other in others:
+                own = self._exact_pass(other).run(weights, rows.tree, images, targets).values
+                is_own = [by_server.get(served) == other for served in rows.numerics]
+                values = own.where(torch.tensor(is_own, dtype=torch.bool, device=device), values)
+        if trains:
+            values = values + self._gradient_carrier(rows.tree, images, targets, exact)
+        if batch is not None and origin:
+            self._warn_of_obstacles(origin)
+            if self._checks_exact:
+                found = values[0].detach()
+                require_reproduced(found, rows.owed(), origin, batch.version, weights, trains)
+        return PolicyOutput(*rows.laid_out(values))

@@ -7,6 +7,7 @@ the same rows share. Segments are laid end to end by depth, so a parent comes be
 import functools
 import itertools
 from collections import defaultdict, deque
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -29,6 +30,7 @@ class PrefixTree:
     tokens: Tensor  # [packed]
     positions: Tensor  # [packed]
     places: Tensor  # [rows, width]: where each column lies among the packed tokens, or else 0
+    lengths: list[int]  # of the rows, as far as they are in the tree
 
     def indices_of(self, segment: Segment) -> Tensor:
         """The packed indices of all tokens from the root to the end of `segment`."""
@@ -47,14 +49,18 @@ class PrefixTree:
         return rows.to(self.tokens.device), places.to(self.tokens.device)
 
 
-def pack(input_ids: Tensor, lengths: list[int]) -> PrefixTree:
-    """Build the tree of the first `lengths[row]` tokens of each row."""
+def pack(input_ids: Tensor, lengths: list[int], salts: Sequence[Hashable] = ()) -> PrefixTree:
+    """Build the tree of the first `lengths[row]` tokens of each row.
+
+    Rows with different `salts`, such as their images, share nothing.
+    """
     rows = [own[:length] for own, length in zip(input_ids.tolist(), lengths, strict=True)]
 
     def by_next_page(members: list[int], position: int) -> list[list[int]]:
         branches = defaultdict(list)
         for row in members:
-            branches[tuple(rows[row][position : position + PAGE_SIZE])].append(row)
+            page = tuple(rows[row][position : position + PAGE_SIZE])
+            branches[page, salts[row] if salts else None].append(row)
         return list(branches.values())
 
     places = torch.zeros(input_ids.shape, dtype=torch.int64)
@@ -77,4 +83,4 @@ def pack(input_ids: Tensor, lengths: list[int]) -> PrefixTree:
         queue += ((own, end, path) for own in branches)
     device = input_ids.device
     packed = (torch.tensor(each, device=device) for each in (tokens, positions))
-    return PrefixTree(segments, next(packed), next(packed), places.to(device))
+    return PrefixTree(segments, next(packed), next(packed), places.to(device), lengths)

@@ -1,6 +1,7 @@
 """Groups of samples as tensors for one rank, and the figures that describe all ranks' groups."""
 
 import statistics
+import warnings
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
@@ -10,32 +11,21 @@ import torch
 from torch import Tensor
 
 from rollout.data.images import opened
+from rollout.data.sample import Sample
 from rollout.data.scoring import RunningMeans
 from rollout.errors import InvalidInput
 from trainer_bridge import ranks
+from trainer_bridge.origin import Origin
 from trainer_bridge.stream.gap import Rescored
 from trainer_bridge.stream.group import Group, group_advantages
 from trainer_bridge.stream.micro_batches import split_further, within_budget
 
 RowKey = tuple[int, int]  # a group's id, and a sample's number in it
 
-
-def deciding_bits(info: dict[str, Any]) -> dict[str, Any]:
-    """The settings in a `/server_info` that affect its log-probabilities, bit for bit."""
-    keys = ["device", "kernels", "dtype", "kv_cache_dtype", "tp_size"]
-    keys += ["enable_deterministic_inference", "json_model_override_args"]
-    return {key: info[key] for key in keys}
-
-
-@dataclass(frozen=True)
-class Origin:
-    """What the trainer must match to get a batch's log-probabilities bit for bit."""
-
-    servers: list[dict[str, Any]]  # the `deciding_bits` of each
-    temperature: float
-    is_adjusted: bool  # the log-probabilities come after penalties, a logit bias or a grammar
-    has_adapter: bool  # the servers apply a LoRA adapter that is not merged
-    tokenizer: str | None = None  # the servers' name for it
+_GAP_IS_UNADJUSTED = (
+    "batch.logprobs are taken after a filter, grammar, bias or penalty, but the logprob_gap of a "
+    "stale batch is taken without those. Use Policy, or give the stream unmasked_logprobs=True."
+)
 
 
 @dataclass(frozen=True)
@@ -67,6 +57,8 @@ class Batch:
     episode_ids: Tensor = field(default_factory=torch.Tensor)  # [rows], alike for an episode's rows
     advantages: Tensor = field(default_factory=torch.Tensor)  # [rows]; see `group_advantages`
     teacher_logprobs: Tensor = field(default_factory=torch.Tensor)  # as `logprobs`, or else empty
+    # As `loss_mask`: the tokens whose `logprobs` a `Policy` on this rank must reproduce.
+    exact: Tensor = field(default_factory=torch.Tensor)
     _numbers: Tensor = field(default_factory=torch.Tensor, repr=False)  # [rows], each in its group
     # What `compare` was last given for each row, and the row's gap. Micro-batches write to it too.
     _compared: dict[RowKey, tuple[Tensor, float | None]] = field(default_factory=dict, repr=False)
@@ -82,6 +74,36 @@ class Batch:
             group.id: list(map(opened, group.images)) for group in self.groups if group.id in ids
         }
         return [own[number] for number in ids]
+
+    def _keys(self) -> list[RowKey]:
+        return list(zip(self.group_ids.tolist(), self._numbers.tolist(), strict=True))
+
+    def _samples(self) -> list[tuple[Sample, Group]]:
+        by_id = {group.id: group for group in self.groups}
+        return [(by_id[group].samples[number], by_id[group]) for group, number in self._keys()]
+
+    def _rescored_row(self) -> tuple[int, Tensor] | None:
+        """The row that a server has scored again, with those values: [width], NaN elsewhere."""
+        if (
+            not (rescored := self._rescored)
+            or (rescored.group, rescored.sample) not in self._keys()
+        ):
+            return None
+        row = self._keys().index((rescored.group, rescored.sample))
+        values = torch.full_like(self.logprobs[row], torch.nan)
+        own = values[rescored.start :][: len(rescored.logprobs)]
+        own.copy_(own.new_tensor(rescored.logprobs[: len(own)]))
+        return row, values.masked_fill_(~self.loss_mask[row], torch.nan)
+
+    def _unadjusted(self, row: int, values: Tensor) -> Tensor:
+        """A trainer's values for the rescored row, under the distribution that the server used."""
+        assert self._rescored is not None
+        for returned, plain in self._rescored.of_policy:
+            if torch.equal(returned, values.cpu()):
+                return plain.to(values.device)
+        if any(draw.params.reshapes for draw in self._samples()[row][0].draws):
+            warnings.warn(_GAP_IS_UNADJUSTED, stacklevel=3)
+        return values
 
     def _tensors(self) -> dict[str, Any]:
         values = {each.name: getattr(self, each.name) for each in fields(self)}
@@ -123,8 +145,8 @@ class Batch:
             name: tensor[chosen, :width] if tensor.ndim == 2 else tensor[chosen]
             for name, tensor in self._tensors().items()
         }
-        for name, value in () if rows else (("loss_mask", 0), ("logprobs", 0), ("versions", -1)):
-            tensors[name].fill_(value)
+        for name in () if rows else tensors.keys() & {"loss_mask", "exact", "logprobs", "versions"}:
+            tensors[name].fill_(-1 if name == "versions" else 0)
         reasons = [self.finish_reasons[row] for row in chosen]
         return replace(self, finish_reasons=reasons, _shares=[], **tensors)
 
@@ -156,15 +178,13 @@ class Batch:
         It covers the tokens that the current weights sampled. If all are stale, it uses one row
         that a server has scored again. Returns None if this micro-batch has nothing to compare.
         """
-        keys = list(zip(self.group_ids.tolist(), self._numbers.tolist(), strict=True))
-        ours, current = self.logprobs, self.versions == self.version
-        if (rescored := self._rescored) and (key := (rescored.group, rescored.sample)) in keys:
-            ours, row = torch.full_like(ours, torch.nan), keys.index(key)
-            own = ours[row, rescored.start :][: len(rescored.logprobs)]
-            own.copy_(own.new_tensor(rescored.logprobs[: len(own)]))
-            current = self.loss_mask & ~ours.isnan()
-        theirs = logprobs.detach().float()
-        gaps = torch.where(current, (theirs - ours).abs(), -1).amax(1)
+        keys, theirs = self._keys(), logprobs.detach().float()
+        current, distances = self.versions == self.version, (theirs - self.logprobs).abs()
+        if rescored := self._rescored_row():
+            row, values = rescored
+            current[row] = ~values.isnan()
+            distances[row] = (self._unadjusted(row, theirs[row]) - values).abs()
+        gaps = torch.where(current, distances, -1).amax(1)
         kept = theirs.masked_fill(~self.loss_mask, torch.nan).cpu()
         for key, values, gap in zip(keys, kept, gaps.tolist(), strict=True):
             if not values.isnan().all():  # as a filler's are
@@ -184,6 +204,22 @@ def groups_for_rank(groups: list[Group], rank: int, ranks: int) -> list[Group]:
     turns = (rank, 2 * ranks - 1 - rank)
     own = [g for place, g in enumerate(sorted(groups, key=tokens)) if place % (2 * ranks) in turns]
     return sorted(own, key=lambda group: group.id)
+
+
+def with_numerics_of(origin: Origin, samples: list[Sample]) -> Origin:
+    """Name the servers that sampled, which may have joined after the origin was made."""
+    found = dict.fromkeys(each for sample in samples for each in dict.fromkeys(sample.numerics))
+    return replace(origin, numerics=list(filter(None, found)) or origin.numerics)
+
+
+def _reproducible(samples: list[Sample], origin: Origin | None, like: Tensor) -> Tensor:
+    """[rows, width]: the tokens whose server's bits this rank can compute."""
+    found = torch.zeros_like(like, dtype=torch.bool)
+    usable = {each for each in origin.numerics if not origin.obstacle_to(each)} if origin else ()
+    for row, sample in enumerate(samples):
+        own = found[row, len(sample.prompt_ids) :][: len(sample.numerics)]
+        own.copy_(torch.tensor([each in usable for each in sample.numerics]))
+    return found
 
 
 def build_batch(
@@ -226,6 +262,7 @@ def build_batch(
         _rescored=rescored,
         _numbers=torch.tensor([k for group in own for k in range(len(group.samples))]),
         teacher_logprobs=teacher if of_teacher else torch.Tensor(),
+        exact=(versions == version) & _reproducible(samples, origin, versions),
         _origin=origin,
         _shares=shares,
         advantages=torch.tensor([each for group in own for each in group_advantages(group)]),

@@ -5,10 +5,13 @@ Without them, an asynchronous run could not tell that trainer and sampler disagr
 
 import asyncio
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+from torch import Tensor
 
 from rollout.client.sampling import FleetSampler
 from rollout.errors import RolloutError
+from rollout.protocol.replay import Numerics
 from rollout.protocol.sampling import scoring_temperature
 from trainer_bridge.stream.group import Group
 
@@ -23,7 +26,11 @@ class Rescored:
     group: int  # its id
     sample: int
     start: int  # the column of the output's first token
-    logprobs: list[float]  # of the output's first tokens
+    logprobs: list[float]  # of the output's first tokens, under the model's own distribution
+    numerics: Numerics
+    # For each call of `Policy`: what it returned for this row, and the row's values under the
+    # model's own distribution. Both are [columns], on the host.
+    of_policy: list[tuple[Tensor, Tensor]] = field(default_factory=list)
 
 
 async def rescore_one(
@@ -44,14 +51,12 @@ async def rescore_one(
             info = await server.connection.call("GET", "/server_info")
             if info["state"] in ("paused", "released"):
                 return None
-            scored, label = await sampler.score(
+            scored = await sampler.score(
                 sample.prompt_ids, output, temperature, group.images, skips_queue=True
             )
     except (RolloutError, TimeoutError) as error:
         log.warning("this step has no logprob_gap, as no server scored a row: %r", error)
         return None
-    return (
-        Rescored(group.id, number, len(sample.prompt_ids), scored)
-        if label == str(version)
-        else None
-    )
+    if scored.version != str(version):
+        return None
+    return Rescored(group.id, number, len(sample.prompt_ids), scored.logprobs, scored.numerics)

@@ -5,13 +5,11 @@ import inspect
 import logging
 import os
 import time
-import warnings
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping, Sized
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Self, TypeVar
 
-from rollout.client.fleet import tokenizer_named_in
 from rollout.client.monitor import LONG_WAIT_SECONDS, ServerInfo
 from rollout.data.failures import Failures, OnError
 from rollout.data.pipeline import RowReader, RowRules
@@ -24,7 +22,8 @@ from trainer_bridge import ranks
 from trainer_bridge.client import RolloutClient, shared_client
 from trainer_bridge.episodes.player import Episode, EpisodeRules
 from trainer_bridge.episodes.user_loop import UserLoop
-from trainer_bridge.stream.batch import Batch, Origin, build_batch, deciding_bits, groups_for_rank
+from trainer_bridge.origin import Origin
+from trainer_bridge.stream.batch import Batch, build_batch, groups_for_rank, with_numerics_of
 from trainer_bridge.stream.evaluation import Evaluation
 from trainer_bridge.stream.gap import Rescored, rescore_one
 from trainer_bridge.stream.group import Group
@@ -37,11 +36,6 @@ from trainer_bridge.stream.teacher import Teacher, TeacherSource
 from trainer_bridge.weights.sync import open_sync
 
 log = logging.getLogger(__name__)
-
-_GAP_IS_UNADJUSTED = (
-    "batch.logprobs are taken after a grammar, bias or penalty, but the logprob_gap of a stale "
-    "batch is taken without those. With unmasked_logprobs=True, both are without."
-)
 
 ROUND_SECONDS = 1.0  # the other ranks hear from rank 0 this often, so no collective times out
 
@@ -266,9 +260,9 @@ class RolloutStream:
 
     def take_groups(self, count: int) -> tuple[TakenGroups, Rescored | None, Origin]:
         """Collective: the next groups of all ranks, from which a batch is built."""
-        found = self._wait(lambda: self._take(count), self._oldest_row)
-        self._position = found[0].position
-        return found
+        taken, rescored, origin = self._wait(lambda: self._take(count), self._oldest_row)
+        self._position = taken.position
+        return taken, rescored, self._on_this_rank(origin)
 
     async def _take(self, groups: int) -> tuple[TakenGroups, Rescored | None, Origin] | None:
         running = await self._start_sampling()
@@ -281,27 +275,23 @@ class RolloutStream:
             raise
         if taken is None:
             return None
-        origin = self._origin(running, self._params)
+        origin = self._origin(running, self._params, taken.groups)
         if not self._checks_gap:
             return taken, None, origin
         sampler, temperature = self._client.inner.sampler, self._params.temperature
         rescored = await rescore_one(sampler, taken.groups, taken.version, temperature)
-        if rescored and origin.is_adjusted:
-            warnings.warn(_GAP_IS_UNADJUSTED, stacklevel=1)
         return taken, rescored, origin
 
-    def _origin(self, running: _Sampling, params: SamplingParams) -> Origin:
-        adjusts = (
-            params.penalises or params.logit_bias or params.min_new_tokens or params.has_grammar
-        )
+    def _origin(self, running: _Sampling, params: SamplingParams, groups: list[Group]) -> Origin:
         expected = self._fleet.monitor.expected
-        return Origin(
-            servers=list(map(deciding_bits, running.infos)),
-            temperature=params.temperature,
-            is_adjusted=bool(adjusts) and not self._rules.episodes.unmasked_logprobs,
-            has_adapter=bool(expected and expected.adapter),
-            tokenizer=tokenizer_named_in(running.infos[0]),
+        origin = Origin.of(
+            running.infos[0], params.temperature, bool(expected and expected.adapter)
         )
+        return with_numerics_of(origin, [sample for group in groups for sample in group.samples])
+
+    def _on_this_rank(self, origin: Origin) -> Origin:
+        sync = open_sync(self._client)
+        return replace(origin, trainer=sync.trainer_weights()) if sync else origin
 
     def _oldest_row(self) -> int | None:
         number = self._running.producer.pending.oldest_unfinished() if self._running else None
@@ -337,7 +327,8 @@ class RolloutStream:
             running = await self._start_sampling()
             if not await evaluation.has_ended(running.maker, self._fleet.monitor, ROUND_SECONDS):
                 return None
-            return *evaluation.result(), self._origin(running, params)
+            result = evaluation.result()
+            return *result, self._origin(running, params, result[0])
 
         try:
             groups, version, figures, origin = self._wait(poll, evaluation.oldest_row)
@@ -345,7 +336,7 @@ class RolloutStream:
             evaluation.cancel()
             if own_scorer:
                 own_scorer.close()
-        return build_batch(groups, groups, version, figures, None, origin)
+        return build_batch(groups, groups, version, figures, None, self._on_this_rank(origin))
 
     def _wait(
         self,

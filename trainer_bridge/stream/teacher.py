@@ -73,7 +73,7 @@ class Teacher:
         scoring = self._client.inner.sampler.score(
             sample.prompt_ids, sample.output_ids, temperature, images
         )
-        values, _ = await asyncio.wrap_future(self._client.loop.start(scoring))
+        values = (await asyncio.wrap_future(self._client.loop.start(scoring))).logprobs
         return [
             0.0 if version is None else x
             for x, version in zip(values, sample.versions, strict=True)

@@ -84,7 +84,7 @@ class Inputs:
                     keep=keep,
                     teacher=teacher,
                     position=state.get("position"),
-                    unmasked_logprobs=True,  # the trainer applies no grammar, bias or penalty
+                    unmasked_logprobs=plan.spec.uses_transformers,  # which `Policy` does not run
                     **{key: getattr(options, key) for key in _AS_THE_STREAM_TAKES_THEM} | sampling,
                 )
                 self._streams[name] = stack.enter_context(stream)

@@ -4,7 +4,13 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from trainer_bridge import ranks
-from trainer_bridge.stream.batch import Batch, build_batch, describe_groups, groups_for_rank
+from trainer_bridge.stream.batch import (
+    Batch,
+    build_batch,
+    describe_groups,
+    groups_for_rank,
+    with_numerics_of,
+)
 from trainer_bridge.stream.group import Group
 from trainer_bridge.stream.stream import RolloutStream
 
@@ -25,5 +31,6 @@ def next_mixed_batch(streams: Mapping[str, tuple[RolloutStream, int]]) -> Batch:
         figures |= {f"{name}/{key}": value for key, value in own.items()}
         for key in taken.counts.keys() - {"equal_reward_groups"}:
             figures[key] = figures.get(key, 0) + taken.counts[key]
+    origin = with_numerics_of(origin, [sample for group in groups for sample in group.samples])
     own_groups = groups_for_rank(groups, ranks.rank(), ranks.count())
     return build_batch(own_groups, groups, taken.version, figures, rescored, origin)

@@ -62,7 +62,6 @@ class Plan:
         options = self.options
         flags = [f"--dtype={self.dtype}", "--log-level=warning"]
         flags += [] if self.spec.has_vision else ["--load-format=dummy"]  # no push has the tower
-        flags += [] if self.spec.uses_transformers else ["--enable-deterministic-inference"]
         flags += ["--skip-tokenizer-init"] if options.skip_tokenizer_init else []
         flags += [
             f"{flag_of(name)}={x}" for name in _OF_OUR_SERVERS if (x := getattr(options, name))

@@ -7,16 +7,17 @@ with `use_vllm` off, and afterwards we turn it on and put in an object of our ow
 
 import contextlib
 import functools
+import logging
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from rollout.errors import missing_extra
+from rollout.errors import InvalidInput, missing_extra
 from trainer_bridge.policy.policy import Policy
 from trainer_bridge.trl.generation import TrlGeneration
-from trainer_bridge.trl.settings import check_config, check_exact
+from trainer_bridge.trl.settings import check_config, check_exact, check_inexact
 
 try:
     import trl
@@ -24,6 +25,8 @@ except ImportError:
     raise missing_extra("trainer_bridge.trl", "trl", "trl") from None
 
 __all__ = ["GRPOTrainer", "RLOOTrainer"]
+
+log = logging.getLogger(__name__)
 
 
 @contextlib.contextmanager
@@ -40,11 +43,18 @@ def _without_vllm(config: Any) -> Iterator[None]:
         config.use_vllm, config.generation_kwargs = before
 
 
+def _completions(values: Tensor, is_token: Tensor, width: int) -> Tensor:
+    """From a batch's [rows, columns] to TRL's [rows, width], which has only the completions."""
+    columns = is_token[:, :-width].sum(1, keepdim=True) + torch.arange(width, device=values.device)
+    return torch.nn.functional.pad(values, (0, width)).gather(1, columns)
+
+
 def _sampling_from_rollout(base: type) -> Any:
     class Trainer(base):
         """Takes the arguments of TRL's trainer of this name, and `servers`: their URLs. Without
         those it starts a server for each `train` or `evaluate`, and ends it afterwards.
-        With `exact_logprobs`, its log-probabilities come from `Policy`.
+        Its log-probabilities come from `Policy` wherever that applies. `exact_logprobs=True`
+        insists on it, and `False` keeps TRL's forward pass.
         """
 
         def __init__(
@@ -54,7 +64,7 @@ def _sampling_from_rollout(base: type) -> Any:
             args: Any = None,
             *others: Any,
             servers: str | Sequence[str] | None = None,
-            exact_logprobs: bool = False,
+            exact_logprobs: bool | None = None,
             **options: Any,
         ) -> None:
             if args is not None:
@@ -63,14 +73,27 @@ def _sampling_from_rollout(base: type) -> Any:
                 super().__init__(model, reward_funcs, args, *others, **options)
             self.use_vllm = True
             self.vllm_mode = "server"  # in which every rank takes part in every `generate`
-            self.vllm_generation = TrlGeneration(self, servers, exact_logprobs)
-            self._last_loaded_step = -1
-            if exact_logprobs:
-                check_exact(self.args, self.aux_loss_enabled)
-                # One for each model that TRL passes: the bare one, a wrapper, the reference.
-                self._policy_of = functools.cache(Policy)
-                self._policy_of(self.model)  # it refuses what it cannot run
+            # One for each model that TRL passes: the bare one, a wrapper, the reference.
+            self._policy_of = functools.cache(Policy)
+            if obstacle := self._obstacle_to_policy(exact_logprobs):
+                check_inexact(self.args, obstacle)
+            else:
                 self._get_per_token_logps_and_entropies = self._exact_values
+            self.vllm_generation = TrlGeneration(self, servers, is_exact=not obstacle)
+            self._last_loaded_step = -1
+
+        def _obstacle_to_policy(self, is_wanted: bool | None) -> str | None:
+            if is_wanted is False:
+                return "exact_logprobs is False"
+            try:
+                check_exact(self)
+                self._policy_of(self.model)  # it refuses what it cannot run
+            except InvalidInput as error:
+                if is_wanted:
+                    raise
+                log.warning("TRL's own forward pass is used, so the gap is not 0: %s", error)
+                return str(error)
+            return None
 
         def _exact_values(
             self,
@@ -80,28 +103,21 @@ def _sampling_from_rollout(base: type) -> Any:
             logits_to_keep: int,
             batch_size: int | None = None,
             compute_entropy: bool = False,
-            **_: Any,  # for images, kept sets and the routers' loss, which have been refused
+            sampling_mask: Tensor | None = None,
+            **_: Any,  # for images and the routers' loss, which have been refused
         ) -> tuple[Tensor, Tensor | None, None]:
-            policy, origin = self._policy_of(model), self.vllm_generation.origin
-            scored = attention_mask.clone()
-            scored[:, :-logits_to_keep] = 0
-            splits = (x.split(batch_size or len(x)) for x in (input_ids, attention_mask, scored))
-            outputs = [
-                policy(
-                    input_ids=ids, attention_mask=tokens, loss_mask=mask, origin=origin,
-                    entropy=compute_entropy,
-                )
-                for ids, tokens, mask in zip(*splits, strict=True)
-            ]  # fmt: skip
-
-            def completions(name: str) -> Tensor:
-                return torch.cat([getattr(out, name)[:, -logits_to_keep:] for out in outputs])
-
-            return (
-                completions("logprobs"),
-                completions("entropy") if compute_entropy else None,
-                None,
-            )
+            policy, replies = self._policy_of(model), self.vllm_generation.replies
+            size, logprobs, entropies = batch_size or len(input_ids), [], []
+            for rows in (slice(start, start + size) for start in range(0, len(input_ids), size)):
+                is_token = attention_mask[rows]
+                tickets = None if sampling_mask is None else sampling_mask[rows]
+                batch = replies.batch_of(input_ids[rows], is_token, logits_to_keep, tickets)
+                with self.accelerator.autocast():
+                    out = policy(batch, entropy=compute_entropy)
+                logprobs.append(_completions(out.logprobs, is_token, logits_to_keep))
+                if out.entropy is not None:
+                    entropies.append(_completions(out.entropy, is_token, logits_to_keep))
+            return torch.cat(logprobs), torch.cat(entropies) if entropies else None, None
 
         def _tool_call_loop(self, *args: Any, **options: Any) -> Any:
             with self.vllm_generation.tool_turns():

@@ -1,6 +1,7 @@
 """What TRL's trainers call in place of their `VLLMGeneration`."""
 
 import contextlib
+import dataclasses
 import itertools
 import os
 import tempfile
@@ -9,6 +10,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from rollout.data.sample import Sample
 from rollout.errors import InvalidInput
 from rollout.protocol.messages import TransportName
 from rollout.protocol.sampling import derive_seed
@@ -16,15 +18,17 @@ from rollout.runtime.tasks import gather_or_cancel
 from trainer_bridge import ranks
 from trainer_bridge.client import RolloutClient
 from trainer_bridge.fleets.local_fleet import LocalFleet
-from trainer_bridge.stream.batch import Origin, deciding_bits
+from trainer_bridge.origin import Origin
+from trainer_bridge.stream.batch import with_numerics_of
 from trainer_bridge.trl import settings
+from trainer_bridge.trl.replies import GeneratedReplies
 from trainer_bridge.weights.source import WeightSource
 from trainer_bridge.weights.sync import WeightSync
 
 _EVALUATION = -1  # stands for the step in the seeds, so that evaluations can be compared
 _PROMPTS_AT_ONCE = 256  # that are tokenised to find the longest
 
-Completion = tuple[list[int], list[float], list[list[int]] | None]  # ids, log-probabilities, kept
+Completion = tuple[Sample, list[list[int]] | None]  # with each token's kept ids, if TRL needs them
 
 
 class TrlGeneration:
@@ -40,7 +44,9 @@ class TrlGeneration:
         params = settings.sampling_params(trainer.args)
         stops = {*(params.stop_token_ids or ()), *trainer.eos_token_ids} - {None}
         self._params = replace(params, stop_token_ids=sorted(stops))
-        self._reports_kept = settings.corrects(trainer.args) and settings.needs_kept_sets(params)
+        self._corrects = settings.corrects(trainer.args)
+        self._reports_kept = self._corrects and not is_exact and settings.needs_kept_sets(params)
+        self._replies: dict[bool, GeneratedReplies] = {}  # the latest of training and of evaluation
         self._open = contextlib.ExitStack()
         self._asleep = contextlib.ExitStack()  # holds the servers released, between two `generate`s
         self._is_in_session = False
@@ -121,9 +127,7 @@ class TrlGeneration:
             part.save_pretrained(folder)
         gpus = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if config.device.type == "cuda" else 1
         count = max(gpus // config.vllm_tensor_parallel_size, 1)
-        fleet = LocalFleet(
-            count, folder, settings.server_flags(config, self._dtype, self._is_exact)
-        )
+        fleet = LocalFleet(count, folder, settings.server_flags(config, self._dtype))
         return self._open.enter_context(fleet).urls
 
     def sync_weights(self) -> None:
@@ -142,10 +146,27 @@ class TrlGeneration:
         transport: TransportName = "shared" if self._servers is None else "distributed"
         self._sync = WeightSync(client, trainer.model, transport, version=trainer.state.global_step)
         self._open.callback(self._sync.close)
-        is_adjusted = bool(self._params.penalises or self._params.logit_bias)
-        self.origin = Origin(
-            list(map(deciding_bits, infos)), trainer.temperature, is_adjusted, False
+        self._origin = Origin.of(infos[0], trainer.temperature, has_adapter=False)
+
+    @property
+    def replies(self) -> GeneratedReplies:
+        """Those that TRL is now training on, or evaluating. A `rollout_func` leaves none."""
+        return self._replies.get(self._trainer.model.training) or GeneratedReplies(self._origin, 0)
+
+    def _tickets_for(self, made: list[Completion], own: list[Completion]) -> list[list[list[int]]]:
+        assert self._sync is not None
+        if not self._is_in_tool_turns:
+            origin = dataclasses.replace(self._origin, trainer=self._sync.trainer_weights())
+            self._replies[self._trainer.model.training] = GeneratedReplies(
+                origin, self._sync.version
+            )
+        replies = self.replies
+        known = replies.origin.numerics if self._is_in_tool_turns else []
+        origin = with_numerics_of(replies.origin, [sample for sample, _ in made])
+        replies.origin = dataclasses.replace(
+            origin, numerics=[*dict.fromkeys(known + origin.numerics)]
         )
+        return [replies.add(sample) for sample, _ in own]
 
     def generate(
         self,
@@ -175,13 +196,13 @@ class TrlGeneration:
             self._asleep.enter_context(self._client.released())
         start = sum(len(own) for own, _ in gathered[: ranks.rank()])
         own = made[start : start + len(prompts)]
-        ids = [each for each, _, _ in own]
+        kept = [each for _, each in own] if self._reports_kept else None
         return (
             prompts,
-            ids,
-            [[[value] for value in logprobs] for _, logprobs, _ in own],
-            [[[token] for token in each] for each in ids],
-            [kept for _, _, kept in own] if self._reports_kept else None,
+            [list(sample.output_ids) for sample, _ in own],
+            [[[value] for value in sample.logprobs] for sample, _ in own],
+            [[[token] for token in sample.output_ids] for sample, _ in own],
+            self._tickets_for(made, own) if self._is_exact else kept,
         )
 
     def _next_seed(self) -> int:
@@ -201,6 +222,8 @@ class TrlGeneration:
     async def _complete(self, prompts: list[list[int]], seed: int) -> list[Completion]:
         sampler = self._client.inner.sampler
         limit = self._token_limit
+        # Without its correction, TRL trains on the model's own distribution.
+        unmasked = self._is_exact and not self._corrects and self._params.reshapes
 
         async def complete(index: int, prompt: list[int]) -> Completion:
             most = self._params.max_new_tokens
@@ -211,9 +234,11 @@ class TrlGeneration:
             )
             kept: list[list[int]] | None = [] if self._reports_kept else None
             with sampler.router.member_of(group := hash(tuple(prompt))):
-                sample = await sampler.sample(prompt, params, group, kept=kept)
+                sample = await sampler.sample(
+                    prompt, params, group, unmasked=unmasked, kept=kept, replay=self._is_exact
+                )
             if len(sample.prompt_ids) < len(prompt):
                 raise InvalidInput("a server has cut a prompt short (--allow-auto-truncate)")
-            return sample.output_ids, sample.logprobs, kept
+            return sample, kept
 
         return await gather_or_cancel(complete(*each) for each in enumerate(prompts))

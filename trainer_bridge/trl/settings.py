@@ -76,30 +76,37 @@ def check_config(config: Any, has_servers: bool) -> None:
             raise InvalidInput(f"{name} is not supported: {reason}")
     if config.vllm_mode == "server" and not has_servers:
         raise InvalidInput('vllm_mode="server" needs `servers=[URL]`')
-    params, plain = sampling_params(config), SamplingParams()
-    if not corrects(config):
-        return
-    for name in _NOT_IN_THE_TRAINER:
-        if getattr(params, name) != getattr(plain, name):
-            raise InvalidInput(
-                f"{name} needs vllm_importance_sampling_correction=False: it changes the "
-                "sampler's log-probabilities, and not the trainer's"
-            )
-    if config.loss_type == "vespo" and "token" not in config.vllm_importance_sampling_mode:
+    sampling_params(config)
+    is_vespo = corrects(config) and config.loss_type == "vespo"
+    if is_vespo and "token" not in config.vllm_importance_sampling_mode:
         raise InvalidInput("vespo needs vllm_importance_sampling_mode token_truncate or token_mask")
 
 
-def check_exact(config: Any, has_router_loss: bool) -> None:
+def check_inexact(config: Any, why: str) -> None:
+    """Refuse what TRL's own forward pass does not compute. `why` is the reason for using it."""
+    params, plain = sampling_params(config), SamplingParams()
+    for name in _NOT_IN_THE_TRAINER if corrects(config) else ():
+        if getattr(params, name) != getattr(plain, name):
+            raise InvalidInput(
+                f"{name} changes the sampler's log-probabilities, and not those of TRL's forward "
+                f"pass, which is used because {why}. Set vllm_importance_sampling_correction=False"
+            )
+
+
+def check_exact(trainer: Any) -> None:
     """Refuse what `Policy` does not compute."""
-    if corrects(config) and needs_kept_sets(sampling_params(config)):
-        raise InvalidInput("exact_logprobs does not support top_p, top_k, min_p or a grammar")
-    if has_router_loss:
+    if trainer.aux_loss_enabled:
         raise InvalidInput("exact_logprobs needs router_aux_loss_coef=0")
-    if getattr(config, "cast_lm_head_to_fp32", False):
+    if getattr(trainer.args, "cast_lm_head_to_fp32", False):
         raise InvalidInput("exact_logprobs has float32 logits already: unset cast_lm_head_to_fp32")
+    layout = trainer.accelerator.parallelism_config
+    if layout and layout.non_data_parallel_size > 1:
+        raise InvalidInput("exact_logprobs needs a trainer without tensor or context parallelism")
+    if trainer.args.device.type not in ("cpu", "cuda"):
+        raise InvalidInput(f"exact_logprobs has no kernels for {trainer.args.device.type}")
 
 
-def server_flags(config: Any, weights: torch.dtype, is_exact: bool) -> list[str]:
+def server_flags(config: Any, weights: torch.dtype) -> list[str]:
     """Our own server starts on dummy weights, which the first push replaces."""
     dtype = "bfloat16" if config.bf16 else "float16" if config.fp16 else str(weights)
     flags = [
@@ -115,5 +122,4 @@ def server_flags(config: Any, weights: torch.dtype, is_exact: bool) -> list[str]
     # TRL's fraction is the sampler's own. Ours counts all that is on the GPU.
     free, total = torch.cuda.mem_get_info(config.device)
     fraction = min(1 - free / total + config.vllm_gpu_memory_utilization, 0.95)
-    flags += ["--enable-deterministic-inference"] if is_exact else []
     return [*flags, f"--mem-fraction-static={fraction:.3f}"]

@@ -2,16 +2,11 @@
 
 import re
 
-import torch
-
 from rollout.errors import InvalidInput
 from trainer_bridge.weights.peft_layers import LowRank
-from trainer_bridge.weights.sharding import local_shard
 from trainer_bridge.weights.source import Weight
 
-_CHUNK = 2**24  # elements that are summed at once, which bounds the temporary memory
 _PROJECTION = re.compile(r"(_proj\w*|shared_expert_gate)\.weight$")
-_BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def _obstacle(weight: Weight) -> str | None:
@@ -39,16 +34,3 @@ def lora_matrices(weights: list[Weight]) -> list[tuple[Weight, float]]:
     if not matrices:
         raise InvalidInput("adapter_only needs a PEFT model with an active, unmerged LoRA adapter")
     return matrices
-
-
-def base_digest(weights: list[Weight]) -> int:
-    """A digest of this rank's shards of the frozen base, which a merged adapter would change.
-
-    It sums the bits, because PEFT writes through `.data`, which torch's version counters miss.
-    """
-    sums = []
-    for weight in weights:
-        shard = local_shard(weight.base).flatten()
-        chunks = shard.view(_BITS[shard.itemsize]).split(_CHUNK)
-        sums += torch.stack([chunk.sum() for chunk in chunks]).tolist()
-    return hash(tuple(sums))

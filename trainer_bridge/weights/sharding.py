@@ -24,6 +24,10 @@ def is_dtensor(tensor: Tensor) -> bool:
     return isinstance(tensor, DTensor)
 
 
+def is_sharded(tensor: Tensor) -> bool:
+    return _is_zero3(tensor) or is_dtensor(tensor)
+
+
 def full_shape(tensor: Any) -> tuple[int, ...]:
     return tuple(tensor.ds_shape if _is_zero3(tensor) else tensor.shape)
 

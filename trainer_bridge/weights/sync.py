@@ -18,10 +18,12 @@ from rollout.models.weights import held_dtype
 from rollout.protocol.messages import InFlight, TransportName
 from trainer_bridge import ranks
 from trainer_bridge.client import RolloutClient, shared_client
-from trainer_bridge.weights.adapters import base_digest, lora_matrices
+from trainer_bridge.origin import TrainerWeights
+from trainer_bridge.weights.adapters import lora_matrices
 from trainer_bridge.weights.catch_up import CatchUp
 from trainer_bridge.weights.configs import check_ties
 from trainer_bridge.weights.deltas import DeltaBase
+from trainer_bridge.weights.digests import base_digest, weight_digests
 from trainer_bridge.weights.sender import Sender
 from trainer_bridge.weights.source import Weight, WeightSource, gathered, into_buckets
 from trainer_bridge.weights.transports import (
@@ -90,6 +92,7 @@ class WeightSync:
         self._is_adapter_only = adapter_only
         self._bucket_bytes = bucket_bytes
         self._base_sent: list[int] | None = None  # each rank's digest of it, with `adapter_only`
+        self._pushed = frozenset[int]()  # the digests of this rank's weights at the last push
 
         holds, earlier = client.inner.holds, open_sync(client)
         self._catch_up: CatchUp = (  # a client has one, whichever of its syncs pushes
@@ -114,6 +117,11 @@ class WeightSync:
     def push_again(self) -> Push:
         """Push when no server is current. Weights that have not changed keep their version."""
         return self._push(self.version + 1, only_if_changed=True)
+
+    def trainer_weights(self) -> TrainerWeights:
+        """The state of this rank's weights, by which `Policy` knows what it must reproduce."""
+        digests = weight_digests(weights := self._source.weights())
+        return TrainerWeights(weights[0].device, digests, digests == self._pushed)
 
     def _push(self, version: int, only_if_changed: bool = False, attempts: int = ATTEMPTS) -> Push:
         self._catch_up.stop()
@@ -149,7 +157,7 @@ class WeightSync:
             self._base_sent = None  # a failure may leave the servers with either base
             self._send_buckets([replace(weight, changes=[]) for weight in weights])
         push = ranks.on_rank_zero(partial(self._commit, str(version), only_if_changed))
-        self._base_sent = base
+        self._base_sent, self._pushed = base, weight_digests(weights)
         return push
 
     def _open(self, weights: list[Weight]) -> None:

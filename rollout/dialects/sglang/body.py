@@ -49,6 +49,7 @@ class GenerateBody(RequestOptions, frozen=True, kw_only=True):
     return_text_in_logprobs: bool = False
     return_resumed_text: bool = False
     return_unmasked_logprob: bool = False
+    return_replay: bool = False
     input_logprob_temperature: Annotated[float, Meta(ge=GREEDY_BELOW, le=1e9)] = 1.0
     skip_queue: bool = False
     custom_logit_processor: str | list[str | None] | None = None
@@ -134,6 +135,8 @@ def _form(body: GenerateBody) -> ReplyForm:
 def to_call(body: GenerateBody, endpoint: Endpoint) -> GenerateCall:
     if body.return_text_in_logprobs and endpoint.vocabulary is None:
         raise InvalidInput("return_text_in_logprobs: the server has no tokenizer")
+    if body.return_replay and any(one_or_many(body.custom_logit_processor)):
+        raise InvalidInput("return_replay: no trainer can replay a custom_logit_processor")
     if body.input_embeds is None:
         prompts, is_batch = read_prompts(body.text, body.input_ids)
     else:
@@ -162,7 +165,7 @@ def to_call(body: GenerateBody, endpoint: Endpoint) -> GenerateCall:
         PromptCall(
             prompts[index],
             params,
-            replace(logprobs[index], kept=extras.wants_kept_ids),
+            replace(logprobs[index], kept=extras.wants_kept_ids, replay=body.return_replay),
             rid=rids[index],
             images=images[index],
             adapter=adapters[index],

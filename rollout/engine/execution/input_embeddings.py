@@ -7,31 +7,11 @@ import torch
 from torch import Tensor
 
 from rollout.engine.scheduling.plan import Chunk
-from rollout.models.interface import InputEmbeddings
-from rollout.protocol.messages import Image
+from rollout.models.interface import InputEmbeddings, grid_positions
 from rollout.runtime.cuda import upload
 
 if TYPE_CHECKING:
     from rollout.models.vision import Vision  # importing it takes seconds
-
-
-def _grid_positions(images: list[Image], positions: np.ndarray) -> np.ndarray:
-    """[3, positions]: time, height and width.
-
-    An image's tokens lie on a grid, and the text after it goes on from the grid's longer side.
-    """
-    grid = np.tile(positions, (3, 1))
-    saved = 0  # positions that the images so far have not used
-    for image in (each for each in images if each.columns):
-        first = image.positions[0]
-        count = len(image.positions)
-        is_inside = (positions >= first) & (positions < first + count)
-        rows, columns = np.divmod(positions[is_inside] - first, image.columns)
-        grid[:, is_inside] = first - saved + np.stack([rows * 0, rows, columns])
-        saved += image.positions_saved
-        is_after = positions >= first + count
-        grid[:, is_after] = positions[is_after] - saved
-    return grid
 
 
 def _replacements(
@@ -63,7 +43,7 @@ def gather_inputs(
         first_row += len(chunk.tokens)
     if any(image.columns for chunk in plan for image in chunk.images or ()):
         grids = [
-            _grid_positions(
+            grid_positions(
                 chunk.images or [], chunk.start - chunk.rope_shift + np.arange(len(chunk.tokens))
             )
             for chunk in plan

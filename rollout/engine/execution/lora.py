@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -12,22 +12,14 @@ from rollout.checkpoint.checksum import format_checksum, tensor_digest
 from rollout.checkpoint.tensors import NamedTensors
 from rollout.engine.scheduling.plan import Chunk
 from rollout.errors import InvalidInput
-from rollout.kernels.interface import LORA_RANK_UNIT, Kernels, Lora, LoraBatch, Matrix
-from rollout.models.weights import Block, LiveWeights
+from rollout.kernels.interface import Kernels, Lora, LoraBatch
+from rollout.models.adapters import by_projection, on_device
+from rollout.models.weights import LiveWeights
 from rollout.protocol.commands import AdapterChanges
 from rollout.protocol.weight_commands import LoadAdapter
 from rollout.runtime import cuda
 
 _NAME = re.compile(r"(?:base_model\.model\.)?(model\.[\w.]+)\.lora_([AB])\.weight")
-
-
-@dataclass(frozen=True)
-class _Pair:
-    """One module's LoRA matrices: A (down) and B (up)."""
-
-    block: Block
-    down: Tensor  # [rank, this rank's columns]
-    up: Tensor  # [this rank's rows, rank], scaled
 
 
 def _scale(module: str, rank: int, command: LoadAdapter) -> float:
@@ -54,51 +46,16 @@ def _read(command: LoadAdapter, tensors: NamedTensors) -> dict[str, dict[str, Te
     return modules
 
 
-def _checked_pairs(
-    command: LoadAdapter, tensors: NamedTensors, weights: LiveWeights, dtype: torch.dtype
-) -> list[_Pair]:
-    pairs = []
-    projections = {id(each.matrix) for each in weights.projections}
+def _scaled(
+    command: LoadAdapter, tensors: NamedTensors, dtype: torch.dtype
+) -> Iterator[tuple[str, Tensor, Tensor]]:
     for module, halves in _read(command, tensors).items():
-        block = weights.blocks.get(weights.resolve(f"{module}.weight"))
-        is_experts = ".experts." in f"{module}."  # PEFT's names for fused ones are no weight's
-        if not is_experts and (block is None or len(halves) < 2):
-            raise InvalidInput(f"{module!r} is not in the model, or lacks one of its two matrices")
-        if block is None or is_experts or id(block.storage) not in projections:
-            raise InvalidInput(
-                f"{module!r} takes no adapter, as only the attention and MLP projections do, "
-                "without kv_b_proj and routed experts: merge it into the weights"
-            )
-        down, up = halves["A"], halves["B"]
-        if (len(up), down.shape[1]) != block.full_shape or len(down) != up.shape[1]:
-            raise InvalidInput(
-                f"{module!r}: the adapter's shapes do not fit {list(block.full_shape)}"
-            )
-        up = up * _scale(module, len(down), command)
-        up = block.as_stored(torch.cat([up[rows] for rows in block.shards[0].ranges]))
-        pair = _Pair(block, down[:, block.shards[1].ranges[0]].to(dtype), up.to(dtype))
-        if not (pair.down.isfinite().all() and pair.up.isfinite().all()):
+        if len(halves) < 2:
+            raise InvalidInput(f"{module!r} lacks one of its two matrices")
+        down, up = halves["A"], halves["B"] * _scale(module, len(halves["A"]), command)
+        if not all(x.to(dtype).isfinite().all() for x in (down, up)):
             raise InvalidInput(f"{module!r} has values that are not finite")
-        pairs.append(pair)
-    return pairs
-
-
-def _stack(pairs: list[_Pair], base: Matrix) -> tuple[Tensor, Tensor]:
-    """Combine the pairs of q, k and v (or gate and up) into one for their fused projection.
-
-    The down matrices are stacked, and the up matrices form a block diagonal.
-    """
-    rank = sum(len(pair.down) for pair in pairs)
-    rank += -rank % LORA_RANK_UNIT
-    down = pairs[0].down.new_zeros(rank, base.columns)
-    up = down.new_zeros(base.rows, rank)
-    first = 0
-    for pair in pairs:
-        ranks = slice(first, first + len(pair.down))
-        down[ranks] = pair.down
-        up[pair.block.start : pair.block.start + len(pair.up), ranks] = pair.up
-        first = ranks.stop
-    return down, up
+        yield module, down, up
 
 
 class LoraPool:
@@ -114,15 +71,9 @@ class LoraPool:
 
     def load(self, command: LoadAdapter, tensors: NamedTensors) -> None:
         """Read and check an adapter. This may run off the step loop."""
-        by_matrix = defaultdict(list)
-        for pair in _checked_pairs(command, tensors, self._weights, self._kernels.activation_dtype):
-            by_matrix[id(pair.block.storage)].append(pair)
-        self._unpacked[command.key] = [
-            _stack(pairs, projection.matrix)
-            if (pairs := by_matrix[id(projection.matrix)])
-            else None
-            for projection in self._weights.projections
-        ]
+        dtype = self._kernels.activation_dtype
+        modules = _scaled(command, tensors, dtype)
+        self._unpacked[command.key] = by_projection(modules, self._weights, dtype)
 
     def apply(self, changes: AdapterChanges) -> None:
         self._default = changes.default
@@ -135,19 +86,10 @@ class LoraPool:
         if lora := self._packed.pop(key, None):
             del self._by_handle[lora.handle]
 
-    def _matrix(self, weight: Tensor) -> Matrix:
-        matrix = self._kernels.new_matrix(len(weight), weight.shape[1], weight.dtype)
-        self._kernels.write_rows(matrix, 0, weight)
-        return matrix
-
     def _on_device(self, key: int) -> Lora:
         """An adapter is packed at its first use, since that needs the step loop's threads."""
         if key not in self._packed:
-            pairs = [
-                (self._matrix(pair[0]), self._matrix(pair[1])) if pair else None
-                for pair in self._unpacked.pop(key)
-            ]
-            lora = self._packed[key] = Lora(pairs, self._kernels.device)
+            lora = self._packed[key] = on_device(self._unpacked.pop(key), self._kernels)
             self._by_handle[lora.handle] = lora
         return self._packed[key]
 

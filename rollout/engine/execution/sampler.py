@@ -2,23 +2,29 @@
 
 The order is penalties, logit bias, a processor, banned stops, a grammar's mask, temperature,
 log-softmax, and then the filters. So a reported log-probability is the one before top-k, top-p
-and min-p.
+and min-p, unless the request asks for the tokens that they kept.
 """
 
+import functools
 from collections.abc import Collection
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from rollout.engine.execution.logit_biases import LogitBiases
-from rollout.engine.execution.pending_tokens import PendingTokens, has_details
+from rollout.engine.execution.pending_tokens import Cuts, PendingTokens, has_details
 from rollout.engine.execution.processors import Processors
 from rollout.engine.scheduling.plan import SamplingTask
-from rollout.kernels.interface import Filters, Kernels
+from rollout.kernels.interface import Filters, Kernels, Sampled
+from rollout.kernels.logits import banned_by, penalised
 from rollout.protocol.messages import Logprobs
+from rollout.protocol.replay import MOST_KEPT_IDS, packed_mask
 from rollout.protocol.sampling import GREEDY_BELOW, SamplingParams, uniform
-from rollout.runtime.cuda import upload, upload_all
+from rollout.runtime.cuda import download, upload, upload_all
+
+_LOWEST = torch.finfo(torch.float32).min
 
 
 def _ids(ids: Collection[int], beside: Tensor) -> Tensor:
@@ -38,15 +44,9 @@ def _adjust(
     logits: Tensor, task: SamplingTask, position: int, processors: Processors, biases: LogitBiases
 ) -> None:
     """Change one row in place. Each operation rounds once, so the result is the same anywhere."""
-    params = task.params
     if task.counts:
-        seen = _ids(task.counts, logits)
-        counts = _floats(task.counts.values(), logits)
-        values = (
-            logits.gather(0, seen) - counts * params.frequency_penalty - params.presence_penalty
-        )
-        factor = params.repetition_penalty
-        logits.scatter_(0, seen, torch.where(values < 0, values * factor, values / factor))
+        seen, counts = _ids(task.counts, logits), _floats(task.counts.values(), logits)
+        logits.scatter_(0, seen, penalised(logits.gather(0, seen), counts, task.params))
     if task.bias:
         biases.apply(logits, task.bias)
     if task.processor:
@@ -54,10 +54,22 @@ def _adjust(
     if position < task.first_stop_position and task.stop_ids:
         logits.scatter_(0, _ids(task.stop_ids, logits), -torch.inf)
     if task.mask:
-        allowed = np.unpackbits(
-            np.frombuffer(task.mask, np.uint8), count=len(logits), bitorder="little"
-        )
-        logits.masked_fill_(upload(allowed == 0, np.bool_, logits.device), -torch.inf)
+        banned = upload(banned_by(task.mask, len(logits)), np.bool_, logits.device)
+        logits.masked_fill_(banned, -torch.inf)
+
+
+@functools.lru_cache(maxsize=64)
+def _mask_without(ids: frozenset[int], vocabulary: int) -> bytes:
+    allowed = np.ones(vocabulary, np.bool_)
+    allowed[list(ids)] = False
+    return np.packbits(allowed, bitorder="little").tobytes()
+
+
+def _mask_of(task: SamplingTask, position: int, vocabulary: int) -> bytes | None:
+    """The tokens that `_adjust` allows. No request has both a grammar and `min_new_tokens`."""
+    if position < task.first_stop_position and task.stop_ids:
+        return _mask_without(task.stop_ids, vocabulary)
+    return task.mask
 
 
 def _is_greedy(params: SamplingParams) -> bool:
@@ -86,6 +98,32 @@ def _upload_parameters(
     return temperatures, Filters(*filters)
 
 
+@dataclass(slots=True)
+class _Table:
+    """The log-probabilities of some of a step's rows."""
+
+    rows: list[int]
+    indices: Tensor  # the same, on the device
+    logprobs: Tensor  # [rows, vocabulary]
+
+    def tokens_in(self, drawn: Sampled) -> Tensor:
+        return drawn.tokens.index_select(0, self.indices)[:, None]
+
+
+def _cuts(kernels: Kernels, table: _Table, drawn: Sampled, filters: Filters) -> Cuts:
+    """Normalise each row again over the tokens that its filters kept. This overwrites `table`."""
+    logprobs, tokens = table.logprobs, table.tokens_in(drawn)
+    is_single = filters.top_k.index_select(0, table.indices) == 1
+    # A top-k of 1 keeps no ties. No threshold keeps a token that a mask has banned.
+    lowest = drawn.thresholds.index_select(0, table.indices).clamp(min=_LOWEST)
+    is_cut = logprobs < lowest.masked_fill(is_single, torch.inf)[:, None]
+    logprobs.masked_fill_(is_cut.scatter_(1, tokens, False), -torch.inf)
+    counts = logprobs.shape[1] - is_cut.count_nonzero(1)
+    best = logprobs.topk(min(MOST_KEPT_IDS, logprobs.shape[1])).indices
+    values = kernels.log_softmax(logprobs, torch.ones_like(lowest)).gather(1, tokens)[:, 0]
+    return Cuts(table.rows, *map(download, (values, counts, best)))
+
+
 def sample(
     kernels: Kernels,
     logits: Tensor,
@@ -97,25 +135,35 @@ def sample(
 ) -> PendingTokens:
     """Each row has a task, the position of the token to sample, and what to report of it."""
     temperatures, filters = _upload_parameters(tasks, positions, logits)
+    vocabulary = logits.shape[1]
 
-    def logprobs_of(rows: list[int]) -> dict[int, Tensor]:
+    def table_of(rows: list[int]) -> _Table | None:
         if not rows:
-            return {}
+            return None
         chosen = _ids(rows, logits)
         copies = logits.index_select(0, chosen), temperatures.index_select(0, chosen)
-        return dict(zip(rows, kernels.log_softmax(*copies), strict=True))
+        return _Table(rows, chosen, kernels.log_softmax(*copies))
 
-    unmasked = logprobs_of([index for index, each in enumerate(wanted) if each.unmasked])
+    unmasked = table_of([index for index, each in enumerate(wanted) if each.unmasked])
+    masks = {}
     for index, task in enumerate(tasks):
         if _is_adjusted(task):
             _adjust(logits[index], task, positions[index], processors, biases)
-    detailed = logprobs_of([index for index, each in enumerate(wanted) if has_details(each)])
+            if wanted[index].supports and (mask := _mask_of(task, positions[index], vocabulary)):
+                masks[index] = packed_mask(mask)
+    detailed = table_of([index for index, each in enumerate(wanted) if has_details(each)])
+    uncut = table_of([k for k, each in enumerate(wanted) if each.supports and tasks[k].params.cuts])
     drawn = kernels.sample(logits, temperatures, filters)
     pending = PendingTokens(drawn.tokens, drawn.logprobs)
-    for index, row in detailed.items():
-        pending.add_details(index, row, wanted[index], drawn.thresholds[index])
-    for index, row in unmasked.items():
-        pending.add_unmasked(index, row)
+    pending.masks = masks
+    if detailed:
+        for index, row in zip(detailed.rows, detailed.logprobs, strict=True):
+            pending.add_details(index, row, wanted[index], drawn.thresholds[index])
+    if unmasked:
+        values = unmasked.logprobs.gather(1, unmasked.tokens_in(drawn))[:, 0]
+        pending.add_unmasked(unmasked.rows, values)
+    if uncut:
+        pending.cuts = _cuts(kernels, uncut, drawn, filters)
     return pending
 
 

@@ -229,7 +229,7 @@ def lead(placement: Placement) -> None:
                 case commands.CompileGrammar():
                     on_helper(call, partial(compile_grammar, call.command))
                 case commands.ExpandImages(prompt, images) if runner.vision:
-                    on_helper(call, partial(runner.vision.expand, prompt, images))
+                    on_helper(call, partial(runner.vision.processor.expand, prompt, images))
                 case WeightCommand():
                     handle(call, call.command)
                 case _:

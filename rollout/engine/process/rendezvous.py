@@ -47,6 +47,4 @@ class Rendezvous:
             self.address,
             is_polled=False,
         )
-        return TensorParallel(
-            placement.rank, placement.ranks, backend, is_exact or device.type == "cpu"
-        )
+        return TensorParallel(placement.rank, placement.ranks, backend, is_exact)

@@ -27,6 +27,7 @@ from rollout.kernels import choose_kernels
 from rollout.kernels.interface import Kernels
 from rollout.models.decoder import Decoder
 from rollout.models.interface import Model
+from rollout.models.numerics import numerics_of
 from rollout.models.shards import TensorParallel
 from rollout.protocol.commands import Start, Started
 from rollout.protocol.constants import PAGE_SIZE
@@ -166,13 +167,13 @@ def _build_model(
         if spec.has_vision:
             from rollout.models.vision import add_tower
 
-            encode = add_tower(model)
+            encode = add_tower(spec, kernels, model.weights)
         staging = _load(start, model)
     if not spec.has_vision:
         return model, staging, None
-    from rollout.models.vision import Vision
+    from rollout.models.vision import ImageProcessor, Vision
 
-    return model, staging, Vision(model, encode, start.settings)
+    return model, staging, Vision(ImageProcessor(spec, kernels.device, start.settings), encode)
 
 
 def build_runner(
@@ -181,12 +182,12 @@ def build_runner(
     """Every rank of a replica does this at once."""
     settings = start.settings
     device = _device(start.settings, placement)
-    is_exact = settings.enable_deterministic_inference
+    is_exact = not (settings.disable_deterministic_inference or start.spec.uses_transformers)
     dtype = getattr(torch, start.spec.dtype)
     kernels = choose_kernels(
         settings.kernels, device, dtype, is_exact, placement.threads, _cache_dtype(settings)
     )
-    parallel = rendezvous.tensor_parallel(device, is_exact) if rendezvous else None
+    parallel = rendezvous.tensor_parallel(device, kernels.is_exact) if rendezvous else None
     model, staging, vision = _build_model(start, kernels, parallel, placement.threads)
     budget = _token_budget(settings, model)
     for tokens in (1, 2):  # a decode and a prefill
@@ -213,6 +214,7 @@ def build_runner(
         pages,
         update_bytes,
         gpus,
+        numerics_of(start.spec, kernels, settings.tp_size),
         ties_head,
         side_rows,
     )

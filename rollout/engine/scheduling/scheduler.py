@@ -144,7 +144,7 @@ class Scheduler:
         sequence.pages = hits
         sequence.published = len(hits)
         sequence.is_publishing = self._caches_prefixes and sequence.can_cache
-        sequence.waits_a_step = False
+        sequence.waits_a_step = sequence.has_old_kv = False
         sequence.shared = len(hits) * PAGE_SIZE
         sequence.computed = head_start
         if sequence.cached_tokens is None:
@@ -240,5 +240,6 @@ class Scheduler:
         self._partial_pages.clear()
         for sequence in self.running:
             sequence.is_publishing = False
+            sequence.has_old_kv = True
         for sequence in self.waiting:
             sequence.restart()

@@ -65,6 +65,7 @@ class Sequence:
         self.to_copy: int | None = None  # a sibling's partial page, held until it is copied
         self.is_gathered = False  # its group has been brought together in the queue
         self.is_publishing = False  # false once its KV is from older weights
+        self.has_old_kv = False  # the weights have changed since its admission
         self.waits_a_step = False  # it needs KV that the admitting step has yet to write
         self.cached_tokens: int | None = None  # the first admission's head start
         self.preemptions = 0
@@ -81,6 +82,7 @@ class Sequence:
         self._version = ""  # of the weights that sampled the tokens being absorbed
         self._unreported: list[Token] = []
         self._spans: list[Span] = []
+        self._old_kv_tokens: list[int] = []
 
     @property
     def new_tokens(self) -> int:
@@ -152,6 +154,8 @@ class Sequence:
         if not self._spans or self._spans[-1].version != self._version:
             self._spans.append(Span(self._version, self.new_tokens, self.new_tokens))
         self._spans[-1].end += 1
+        if self.has_old_kv and self.request.logprobs.replay:
+            self._old_kv_tokens.append(self.new_tokens)
         self.tokens.append(token.id)
         self._unreported.append(token)
 
@@ -177,6 +181,7 @@ class Sequence:
             cached_tokens=self.cached_tokens or 0,
             preemptions=self.preemptions,
             finish=self.finish,
+            old_kv_tokens=self._old_kv_tokens[:],
         )
         for feature in self.features:
             feature.report(output, is_first=len(tokens) == self.new_tokens)

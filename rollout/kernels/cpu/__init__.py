@@ -79,10 +79,12 @@ def _layer_weights(source: DenseLayer) -> tuple[Any, ...]:
 class CpuKernels:
     name = "cpu"
     is_asynchronous = False
+    is_exact = True
     device = torch.device("cpu")
     activation_dtype = torch.float32
 
     gated_linear = composed.gated_linear
+    add_terms = composed.add_terms
     add_lora = composed.add_lora
     linear_by_head = composed.linear_by_head
     sample = composed.sample

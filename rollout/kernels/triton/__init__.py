@@ -106,6 +106,9 @@ class TritonKernels:
         out = self._multiply("linear", x, matrix, bias, x.dtype)
         return out if as_terms else add_terms(out, x.dtype)
 
+    def add_terms(self, terms: Tensor) -> Tensor:
+        return add_terms(terms, self.activation_dtype)
+
     def gated_linear(self, x: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
         return self._multiply("gated", x, matrix, bias, x.dtype)
 

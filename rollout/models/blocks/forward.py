@@ -18,15 +18,14 @@ class ForwardPass:
     parallel: TensorParallel
     batch: ForwardBatch
     lora: LoraBatch | None
+    may_leave_terms: bool  # a block may return a split-K GEMM's terms: not before a sum over ranks
     # With images, each RoPE feature of a token has a position of its own: [tokens, rotated]
     rope_positions: Tensor | None = None
     layer: int = 0  # the index of the one that is running
     routes: dict[int, Tensor] = field(default_factory=dict)  # by layer: each token's experts
 
-    @property
-    def may_leave_terms(self) -> bool:
-        """Whether a block may return a split-K GEMM's terms unsummed: not before an all-reduce."""
-        return self.parallel.size == 1
+    def all_reduce(self, x: Tensor) -> Tensor:
+        return self.parallel.all_reduce(x, self.kernels.add_terms)
 
     def norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         """The RMSNorm of [rows, width], or of its terms."""

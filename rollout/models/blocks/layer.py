@@ -38,22 +38,28 @@ class Layer:
         self._mixer_norm = norm("input")
         self.mixer = _BLOCKS[type(spec.mixer)](spec.mixer, parts, prefix)
         self._block_norm = norm("pre_feedforward" if spec.has_post_norms else "post_attention")
-        self._block = _BLOCKS[type(spec.feed_forward)](spec.feed_forward, parts, f"{prefix}.mlp")
+        self.block = _BLOCKS[type(spec.feed_forward)](spec.feed_forward, parts, f"{prefix}.mlp")
         names = ("post_attention", "post_feedforward")
         self._post_norms = tuple(map(norm, names)) if spec.has_post_norms else ()
+
+    def mix(self, x: Tensor, cache: Any, step: ForwardPass) -> Tensor:
+        return step.all_reduce(self.mixer.forward(x, cache, step))
+
+    def feed_forward(self, x: Tensor, step: ForwardPass) -> Tensor:
+        return step.all_reduce(self.block.forward(x, step))
 
     def forward(self, x: Tensor, residual: Tensor, cache: Any, step: ForwardPass) -> Tensor:
         """`x` is the previous layer's result, which has yet to be added to `residual`."""
         x = step.kernels.add_norm(x, residual, self._mixer_norm, self._eps)
-        x = step.parallel.all_reduce(self.mixer.forward(x, cache, step))
+        x = self.mix(x, cache, step)
         x = step.norm(x, self._post_norms[0], self._eps) if self._post_norms else x
         x = step.kernels.add_norm(x, residual, self._block_norm, self._eps)
-        x = step.parallel.all_reduce(self._block.forward(x, step))
+        x = self.feed_forward(x, step)
         return step.norm(x, self._post_norms[1], self._eps) if self._post_norms else x
 
     def as_dense(self) -> DenseLayer | None:
         """For kernels that run such a layer in one call. They must give the bits of `forward`."""
-        mixer, block = self.mixer, self._block
+        mixer, block = self.mixer, self.block
         is_plain = isinstance(mixer, Attention) and mixer.is_plain and block.is_plain
         if not is_plain or self._post_norms:
             return None

@@ -72,6 +72,7 @@ async def server_info(frontend: Ready) -> Response:
         "device": frontend.started.device,
         "gpus": frontend.started.gpus,
         "kernels": frontend.started.kernels,
+        "numerics": frontend.started.numerics,
         "chunked_prefill_size": frontend.started.token_budget,
         "max_update_bytes": frontend.started.update_bytes,
     }

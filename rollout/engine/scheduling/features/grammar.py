@@ -1,5 +1,7 @@
 """Constrained decoding: only the tokens that a grammar allows may be sampled."""
 
+import struct
+
 from msgspec.structs import replace
 
 from rollout.engine.scheduling.grammars import forced_token
@@ -7,6 +9,7 @@ from rollout.engine.scheduling.plan import Chunk, ChunkResult
 from rollout.engine.scheduling.reasoning import Constraint
 from rollout.engine.scheduling.sequence import Feature, Sequence
 from rollout.protocol.messages import Finish, Logprobs, Request, Token
+from rollout.protocol.replay import Support, packed_mask
 
 
 class GrammarMask(Feature):
@@ -15,8 +18,9 @@ class GrammarMask(Feature):
 
     def __init__(self, constraint: Constraint, request: Request) -> None:
         self._constraint = constraint
+        self._request = request
         self._needs_every_step = bool(
-            request.logprobs != Logprobs(request.logprobs.prompt_start)
+            replace(request.logprobs, prompt_start=None, replay=False) != Logprobs()
             or request.hidden_states
             or request.routes_from is not None
             or request.processor
@@ -38,4 +42,13 @@ class GrammarMask(Feature):
             elif self._needs_every_step or (forced := forced_token(self._constraint.mask)) is None:
                 return
             else:
-                sequence.append(Token(forced, 0.0))
+                sequence.append(Token(forced, 0.0, support=self._support_of(forced)))
+
+    def _support_of(self, forced: int) -> Support | None:
+        """What the sampler would have reported."""
+        if not self._request.logprobs.supports:
+            return None
+        mask = packed_mask(self._constraint.mask)
+        if self._request.params.cuts:
+            return Support(mask, 1, struct.pack("<i", forced))
+        return Support(mask)

@@ -115,13 +115,13 @@ def main():
     settings["per_device_train_batch_size"] //= int(os.environ.get("WORLD_SIZE", 1))
     settings |= zero_settings(args.zero_stage) if args.zero_stage else {}
     settings |= fsdp_settings() if args.fsdp else {}
+    if args.inexact or args.task == "arithmetic":  # whose figures compare float32 with float32
+        settings |= {"bf16": False, "gradient_checkpointing": False}
     config = trl.GRPOConfig(
         output_dir=str(args.output),
         max_steps=args.steps,
         temperature=0.9,
         lr_scheduler_type="constant",
-        bf16=False,
-        gradient_checkpointing=False,
         vllm_enable_sleep_mode=args.sleep,
         logging_steps=1,
         save_strategy="no",

@@ -63,6 +63,7 @@ WITH_TOWERS = {
         LATER_TOWER,
     ),
 }
+WITH_TOWERS["qwen3_5_moe"] = (WITH_TOWERS["qwen3_5"][0] | SHARED, LATER_TOWER)
 EXPERT_FAMILIES = {
     "qwen3_moe": {
         "num_experts": 6,

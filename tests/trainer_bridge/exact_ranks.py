@@ -44,7 +44,8 @@ def check(client, model, wrap, lora, rows):
     model = adapted(model, target_modules=["q_proj", "o_proj"]) if lora else copy.deepcopy(model)
     model, step = wrap(enable_checkpointing(model))
     sync, policy = WeightSync(client, model, "tensor", adapter_only=lora == "apart"), Policy(model)
-    sampling = draw_sampling(generator) | {"top_k": 40, "temperature": 0.9}
+    # The filters leave a choice, or there would be no gradient.
+    sampling = draw_sampling(generator) | {"top_k": 40, "top_p": 0.99, "min_p": 0, "temperature": 2}
     sampling["logit_bias"] = sampling.get("logit_bias", {}) | {PICTURE: -100}
     with RolloutStream(client, rows, parity, n=2, **sampling) as stream:
         for pushes in (True, False):

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from safetensors.torch import save_file
+from transformers.initialization import no_init_weights
 
 from checks.local import LocalEngine
 from rollout import Sample, SamplingParams
@@ -47,7 +48,8 @@ def sampled_on_threads(folder, requests, adapter_file, tp_size, **settings):
         engine.run()
         return engine.numerics, [engine.tokens[key] for key in keys]
 
-    with ThreadPoolExecutor(tp_size) as threads:
+    # A tower is built under transformers' global patch, which threads would restore out of order.
+    with no_init_weights(), ThreadPoolExecutor(tp_size) as threads:
         numerics, outputs = next(threads.map(run, range(tp_size)))
     return numerics, [
         Sample(
@@ -89,7 +91,7 @@ def test_no_bit_differs(family, tp_size, tmp_path, monkeypatch):
         names = [n for n, x in model.named_modules() if isinstance(x, torch.nn.Linear)]
         model = adapted(model, target_modules=[n for n in names if re.fullmatch(PROJECTIONS, n)])
         matrices = lora_matrices(WeightSource(model).weights())
-        adapter_file = str(tmp_path / "adapter")
+        adapter_file = str(tmp_path / "adapter.safetensors")
         save_file({x.name: x.base.detach() * scale for x, scale in matrices}, adapter_file)
     requests = [
         (prompt, draw_sampling(generator) | {"sampling_seed": seed})

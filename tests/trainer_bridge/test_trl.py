@@ -6,14 +6,16 @@ import re
 
 import psutil
 import pytest
+import torch
 import trl
 from datasets import Dataset
 from peft import LoraConfig
 from transformers import set_seed
 from trl.chat_template_utils import qwen3_chat_template
 
+from rollout import RolloutError
 from tests.support.launch import finished, reward, torchrun
-from tests.support.models import encode, scripted, tokenizer
+from tests.support.models import encode, make_model, scripted, tokenizer
 from tests.support.server import Server
 from trainer_bridge.trl import GRPOTrainer, RLOOTrainer
 
@@ -23,7 +25,7 @@ ROWS = [{"prompt": f"{number} + 1 ="} for number in range(8)]
 
 def config(folder, kind=trl.GRPOConfig, **changes):
     fields = {"max_steps": 3, "per_device_train_batch_size": 8, "num_generations": 4}
-    fields |= {"max_completion_length": 6, "learning_rate": 0.01, "bf16": False, "use_cpu": True}
+    fields |= {"max_completion_length": 6, "learning_rate": 0.01, "use_cpu": True}
     fields |= {"logging_steps": 1, "save_strategy": "no", "report_to": "none", "disable_tqdm": True}
     return kind(str(folder), **fields | changes)
 
@@ -57,8 +59,9 @@ def figures(trainer, name):
         ({"beta": 0.1}, {"peft_config": LoraConfig(target_modules="all-linear")}),
     ],
 )
-def test_trl_agrees_with_the_sampler_at_every_step(server, b, tmp_path, changes, options):
-    trainer = make(b.model, config(tmp_path, **changes), server.url, **options)
+def test_trl_s_own_forward_pass_agrees_in_float32(server, b, tmp_path, changes, options):
+    settings = config(tmp_path, bf16=False, **changes)
+    trainer = make(b.model, settings, server.url, exact_logprobs=False, **options)
     before = server.checksum()
     trainer.train()
     assert len(figures(trainer, GAP)) == 3 and max(figures(trainer, GAP)) < 1e-3
@@ -66,23 +69,60 @@ def test_trl_agrees_with_the_sampler_at_every_step(server, b, tmp_path, changes,
     assert all(len(set(map(tuple, step[:4]))) > 1 for step in trainer.seen)
 
 
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"top_k": 20, "top_p": 0.8, "min_p": 0.01},
+        {"vllm_structured_outputs_regex": "[a-f]{4}", "mask_truncated_completions": True},
+        {"repetition_penalty": 1.3, "generation_kwargs": {"min_tokens": 4, "logit_bias": {1: 6}}},
+        {"num_iterations": 2, "steps_per_generation": 2, "max_steps": 5, "top_p": 0.9},
+    ],
+    ids=str,
+)
+def test_by_default_the_gap_is_zero_however_it_samples(server, b, tmp_path, changes):
+    trainer = make(b.model, config(tmp_path, **changes), server.url)
+    assert trainer.args.bf16 and trainer.args.gradient_checkpointing
+    trainer.train()
+    assert set(figures(trainer, GAP)) == {0} and min(figures(trainer, "grad_norm")[:1]) > 0
+
+
+@pytest.mark.parametrize(("bf16", "tolerance"), [(False, 1e-3), (True, 0.03)])
 @pytest.mark.parametrize("options", [{}, {"peft_config": LoraConfig(target_modules="all-linear")}])
-def test_exact_logprobs_have_no_gap_and_trls_own_gradients(server, b, tmp_path, options):
+def test_exact_logprobs_have_no_gap_and_trls_own_gradients(
+    server, b, tmp_path, options, bf16, tolerance
+):
     rows = [{"prompt": "1 + " * number + "1 ="} for number in range(8)]  # so that TRL pads them
-    trainers = []
+    trainers, dtypes = [], set()
     for is_exact in (False, True):
         set_seed(0)
-        settings = config(tmp_path, temperature=0.7, beta=0.1, max_steps=2)
+        changes = {"temperature": 0.7, "top_k": 50, "beta": 0.1, "max_steps": 2, "bf16": bf16}
+        # Its correction would scale the gradient by the rounding of bfloat16.
+        changes["vllm_importance_sampling_mode"] = "token_truncate"
         own = options | {"exact_logprobs": is_exact}
-        trainers.append(trainer := make(b.path, settings, server.url, rows, **own))
+        trainers.append(
+            trainer := make(b.path, config(tmp_path, **changes), server.url, rows, **own)
+        )
+        if is_exact:
+            layer = trainer.model.get_decoder().layers[0].mlp.up_proj
+            layer.register_forward_hook(lambda module, args, output: dtypes.add(output.dtype))
         trainer.train()
     plain, exact = trainers
     assert figures(exact, GAP) == [0, 0] and max(figures(plain, GAP)) > 0
+    assert dtypes == {torch.bfloat16 if bf16 else torch.float32}
     for name in ("grad_norm", "entropy"):
-        assert figures(exact, name)[0] == pytest.approx(figures(plain, name)[0], rel=1e-3)
-    assert figures(exact, "kl") == pytest.approx(figures(plain, "kl"), rel=0.05, abs=1e-6)
-    with pytest.raises(ValueError, match="top_p"):
-        make(b.model, config(tmp_path, top_p=0.9), server.url, exact_logprobs=True)
+        assert figures(exact, name)[0] == pytest.approx(figures(plain, name)[0], rel=tolerance)
+    if not bf16:
+        assert figures(exact, "kl") == pytest.approx(figures(plain, "kl"), rel=0.05, abs=1e-6)
+
+
+def test_where_policy_does_not_apply_trl_s_pass_does_unless_it_was_asked_for(tmp_path, caplog):
+    model, url = make_model("olmo2", pad_token_id=None), "http://127.0.0.1:1"
+    make(model, config(tmp_path), url)
+    assert re.search("TRL's own forward pass .* olmo2", caplog.text)
+    with pytest.raises(ValueError, match="olmo2"):
+        make(model, config(tmp_path), url, exact_logprobs=True)
+    with pytest.raises(ValueError, match=r"repetition_penalty .* olmo2"):
+        make(model, config(tmp_path, repetition_penalty=1.1), url)
 
 
 def test_sleep_mode_releases_the_servers_while_trl_trains(server, b, tmp_path):
@@ -91,15 +131,16 @@ def test_sleep_mode_releases_the_servers_while_trl_trains(server, b, tmp_path):
     trainer.model.register_forward_hook(lambda *_: states.append(server.info()["state"]))
     trainer.train()
     assert set(states) == {"released"} and server.info()["state"] == "serving"
-    assert max(figures(trainer, GAP)) < 1e-3
+    assert max(figures(trainer, GAP)) == 0
 
 
-def test_the_figure_notices_a_push_that_is_left_out(server, b, tmp_path):
+def test_a_push_that_is_left_out_stops_the_run(server, b, tmp_path):
     trainer = make(b.model, config(tmp_path), server.url)
     trainer.vllm_generation.sync_weights()
     trainer.vllm_generation.sync_weights = lambda: None
-    trainer.train()
-    assert figures(trainer, GAP)[0] < 1e-3 < figures(trainer, GAP)[2]
+    with pytest.raises(RolloutError, match="changed since version 0 was pushed"):
+        trainer.train()
+    assert figures(trainer, GAP) == [0]
 
 
 def test_seeds_evaluation_and_resuming(server, b, tmp_path):
@@ -112,7 +153,7 @@ def test_seeds_evaluation_and_resuming(server, b, tmp_path):
     assert train("b", str(tmp_path / "a" / "checkpoint-2")).seen == unbroken.seen[2:]
     assert train("c", seed=1, max_steps=1, data_seed=42).seen[0] != unbroken.seen[0]
     evaluated = train("d", eval_strategy="steps", eval_steps=1)
-    assert evaluated.seen[::2] == unbroken.seen and max(figures(evaluated, f"eval_{GAP}")) < 1e-3
+    assert evaluated.seen[::2] == unbroken.seen and max(figures(evaluated, f"eval_{GAP}")) == 0
     evaluated.evaluate()
     assert evaluated.seen[-1] == evaluated.seen[-2]
 
@@ -145,7 +186,7 @@ def train_with_a_tool(b, folder, url, result, **changes):
     options = {"processing_class": own, "tools": [double]}
     trainer = make(model, config(folder, **changes), url, rows, **options)
     trainer.train()
-    assert calls == [4] * 8 and figures(trainer, GAP)[0] < 1e-3
+    assert calls == [4] * 8 and figures(trainer, GAP)[0] == 0
     return own.decode(trainer.seen[0][0]), trainer
 
 
@@ -182,7 +223,6 @@ def test_rloo_with_a_server_of_its_own_which_it_ends(b, tmp_path):
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
-        ({"repetition_penalty": 1.1}, "repetition_penalty"),
         ({"generation_kwargs": {"num_beams": 2}}, "num_beams"),
         ({"generation_kwargs": {"seed": 2}}, "seed"),
         ({"generation_kwargs": {"temperature": 0.5}}, "temperature"),
@@ -200,7 +240,7 @@ def example(folder, *flags):
     output = finished(torchrun("examples/trl_grpo.py", "--output", folder, *flags))
     assert ("--fsdp" in flags) == bool(re.search(r"FSDP\w+: reward", output))
     lines = json.loads((folder / "log.json").read_text())
-    assert max(line[GAP] for line in lines) < 1e-3
+    assert max(line[GAP] for line in lines) <= (1e-3 if "--inexact" in flags else 0)
     return lines
 
 
@@ -212,17 +252,15 @@ def test_the_example_learns_under_zero_3(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "flags", [[2], [2, "--lora"], [3, "--lora"], [3, "--exact", "--sleep"]], ids=str
+    "flags", [[2], [2, "--lora", "--inexact"], [3, "--lora"], [3, "--inexact", "--sleep"]], ids=str
 )
 def test_other_stages_and_lora_on_two_ranks(tmp_path, flags):
     lines = example(tmp_path, "--steps", 4, "--zero-stage", *flags)
     assert len(lines) == 4 and all(line["grad_norm"] > 0 for line in lines)
-    assert "--exact" not in flags or not any(line[GAP] for line in lines)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("flags", [["--lora"], ["--exact", "--sleep"]], ids=str)
+@pytest.mark.parametrize("flags", [["--lora", "--inexact"], ["--sleep"]], ids=str)
 def test_fsdp2_on_two_ranks(tmp_path, flags):
     lines = example(tmp_path, "--steps", 4, "--fsdp", *flags)
     assert len(lines) == 4 and all(line["grad_norm"] > 0 for line in lines)
-    assert "--exact" not in flags or not any(line[GAP] for line in lines)

@@ -28,7 +28,7 @@ class _Head(torch.autograd.Function):
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Targets) -> Tensor:
         ctx.save_for_backward(hidden, weight)
         ctx.targets, ctx.dtype = targets, compute_dtype(weight)
-        return hidden.new_zeros((1 + targets.wants_entropy, len(hidden)), dtype=torch.float32)
+        return hidden.new_zeros((1 + bool(targets.entropy), len(hidden)), dtype=torch.float32)
 
     @staticmethod
     def backward(ctx: Any, gradients: Tensor) -> tuple[Any, ...]:

@@ -23,7 +23,7 @@ from trainer_bridge.policy.gradients import gradient_carrier
 from trainer_bridge.policy.hooks import prepare_call
 from trainer_bridge.policy.images import TreeImages, feeding_images, place_images
 from trainer_bridge.policy.rows import ScoredRows
-from trainer_bridge.policy.targets import Targets
+from trainer_bridge.policy.targets import Entropy, Targets
 from trainer_bridge.policy.tree import PrefixTree
 from trainer_bridge.policy.verdict import require_reproduced
 from trainer_bridge.stream.batch import Batch
@@ -177,7 +177,7 @@ class Policy:
         batch: Batch | None = None,
         temperature: float | None = None,
         *,
-        entropy: bool = False,
+        entropy: Entropy = False,
         input_ids: Tensor | None = None,
         loss_mask: Tensor | None = None,
         attention_mask: Tensor | None = None,

@@ -9,7 +9,7 @@ from torch import Tensor
 from rollout.errors import InvalidInput
 from rollout.protocol.model_spec import ModelSpec
 from rollout.protocol.replay import Numerics
-from trainer_bridge.policy.targets import Place, Reply, Targets, places_in_replies
+from trainer_bridge.policy.targets import Entropy, Place, Reply, Targets, places_in_replies
 from trainer_bridge.policy.tree import pack
 from trainer_bridge.stream.batch import Batch
 
@@ -129,9 +129,11 @@ class ScoredRows:
         rows, columns = torch.tensor(self._cells, dtype=torch.int64).view(-1, 2).T
         return table[rows, columns].to(self._mask.device)
 
-    def targets(self, wants_entropy: bool) -> Targets:
+    def targets(self, entropy: Entropy) -> Targets:
+        if entropy not in (False, True, "unmasked"):
+            raise InvalidInput(f'entropy must be True, False or "unmasked", not {entropy!r}')
         ids, predictors = self._at_targets(self._ids), self._at_targets(self._predictors)
-        return Targets(ids, predictors, self._places(), wants_entropy)
+        return Targets(ids, predictors, self._places(), entropy)
 
     def owed(self) -> Tensor:
         """[targets]: the values that must be reproduced, and NaN for the other targets."""

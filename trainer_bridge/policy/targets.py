@@ -12,6 +12,7 @@ import itertools
 import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 import torch
@@ -26,6 +27,7 @@ from rollout.runtime.cuda import upload
 LOGITS_AT_ONCE = 2**23  # elements
 _WHOLE_VOCABULARY = Support()
 
+Entropy = bool | Literal["unmasked"]  # of the sampled distribution, or of the model's own
 # From [rows, vocabulary] logits, which it may overwrite, and [rows] temperatures.
 LogSoftmax = Callable[[Tensor, Tensor], Tensor]
 
@@ -107,7 +109,7 @@ class Targets:
     ids: Tensor  # [targets]
     predictors: Tensor  # [targets]: the packed token whose logits predict each
     places: list[Place]
-    wants_entropy: bool
+    entropy: Entropy
 
     def chunks(self, vocabulary: int) -> Iterator[slice]:
         """Slices of the targets whose logits may exist at once. There is at least one."""
@@ -117,6 +119,14 @@ class Targets:
     def values(self, logits: Tensor, chunk: slice, log_softmax: LogSoftmax) -> Tensor:
         """[1 or 2, rows]: a chunk's log-probabilities, and its entropies if they are wanted."""
         places, ids, device = self.places[chunk], self.ids[chunk], logits.device
+        temperatures = upload(
+            [scoring_temperature(reply.params.temperature) for reply, _ in places],
+            np.float32,
+            device,
+        )
+        unmasked = None
+        if self.entropy == "unmasked" and any(reply.params.reshapes for reply, _ in places):
+            unmasked = log_softmax(logits.clone(), temperatures)
         by_reply = [
             (reply, [index for _, index in own])
             for reply, own in itertools.groupby(places, lambda place: place[0])
@@ -131,14 +141,14 @@ class Targets:
         ]
         if any(each.mask for each in supports):
             logits = logits.masked_fill(_banned(supports, logits), -torch.inf)
-        temperatures = [scoring_temperature(reply.params.temperature) for reply, _ in places]
-        table = log_softmax(logits, upload(temperatures, np.float32, device))
+        table = log_softmax(logits, temperatures)
         if cut := [row for row, each in enumerate(supports) if each.kept]:
             rows = upload(cut, np.int64, device)
             own = table[rows]
             own = own.where(_kept(own.detach(), [supports[k] for k in cut], ids[rows]), -torch.inf)
             table = table.index_copy(0, rows, log_softmax(own, own.new_ones(len(cut))))
         values = [table.gather(1, ids[:, None])[:, 0]]
-        if self.wants_entropy:  # the clamp keeps a banned token's term at 0
+        if self.entropy:  # the clamp keeps a banned token's term at 0
+            table = table if unmasked is None else unmasked
             values.append(-(table.exp() * table.clamp(min=-1e30)).sum(1))
         return torch.stack(values)

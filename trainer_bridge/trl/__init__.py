@@ -113,7 +113,7 @@ def _sampling_from_rollout(base: type) -> Any:
                 tickets = None if sampling_mask is None else sampling_mask[rows]
                 batch = replies.batch_of(input_ids[rows], is_token, logits_to_keep, tickets)
                 with self.accelerator.autocast():
-                    out = policy(batch, entropy=compute_entropy)
+                    out = policy(batch, entropy="unmasked" if compute_entropy else False)
                 logprobs.append(_completions(out.logprobs, is_token, logits_to_keep))
                 if out.entropy is not None:
                     entropies.append(_completions(out.entropy, is_token, logits_to_keep))

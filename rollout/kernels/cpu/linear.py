@@ -18,6 +18,7 @@ from rollout.kernels.cpu.vector import (
     Tile,
     add_outer,
     claim,
+    keep_order,
     lane,
     load_panel,
     per_cache_line,
@@ -90,6 +91,7 @@ def _multiply_tile(tile: Tile, args: Any) -> None:
             if offset * PANEL % per_cache_line(packed) == 0:
                 prefetch(packed, ahead + (start + offset) * pace)
             tile = _add_column(tile, start + offset, args)
+            keep_order()
     for column in range(whole, columns):
         tile = _add_column(tile, column, args)
     first = panel * PANEL

@@ -168,6 +168,16 @@ def store(_: Any, array: Any, offset: Any, vector: Any) -> Any:
 
 
 @intrinsic
+def keep_order(_: Any) -> Any:
+    """No load moves across this. The compiler would hoist so many that a tile's sums spill."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        builder.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
+
+    return types.none(), emit
+
+
+@intrinsic
 def prefetch(_: Any, array: Any, offset: Any) -> Any:
     """Start to fetch a cache line. An offset past the array's end is harmless.
 

@@ -122,6 +122,7 @@ def main():
         max_steps=args.steps,
         temperature=0.9,
         lr_scheduler_type="constant",
+        use_cpu=not torch.cuda.is_available(),
         vllm_enable_sleep_mode=args.sleep,
         logging_steps=1,
         save_strategy="no",

@@ -58,7 +58,8 @@ def _attend_to(query: Tensor, *pieces: Tensor, scale: float, window: int, has_si
         allowed = query.new_ones((queries, length), dtype=torch.bool).tril(length - queries)
         allowed = allowed.triu(length - queries + 1 - window) if is_windowed else allowed
         allowed[:, :has_sink] = True
-    if query.is_cuda and (allowed is not None or not has_flash):  # that kernel shares no KV heads
+    # Only a GPU's flash kernel gains from shared KV heads. A CPU's threads divide those, unevenly.
+    if allowed is not None or not has_flash:
         key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
     return F.scaled_dot_product_attention(
         query, key, value, allowed, is_causal=allowed is None, scale=scale, enable_gqa=True

@@ -55,8 +55,8 @@ def _attend_to(query: Tensor, *pieces: Tensor, scale: float, window: int, has_si
         return flash(query, key, value, is_causal=True, scale=scale)[0]
     allowed = None
     if queries < length or is_windowed:
-        allowed = query.new_ones((queries, length), dtype=torch.bool).tril(length - queries)
-        allowed = allowed.triu(length - queries + 1 - window) if is_windowed else allowed
+        allowed = torch.ones((queries, length), dtype=torch.bool, device=key.device)
+        allowed.tril_(length - queries).triu_(length - queries + 1 - min(window, length))
         allowed[:, :has_sink] = True
     # Only a GPU's flash kernel gains from shared KV heads. A CPU's threads divide those, unevenly.
     if allowed is not None or not has_flash:

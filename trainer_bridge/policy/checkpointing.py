@@ -55,7 +55,7 @@ class _ShapesOnly(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self._blanks: dict[Any, Callable[[], Any]] = {}
+        self.blanks: dict[Any, Callable[[], Any]] = {}
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -64,10 +64,10 @@ class _ShapesOnly(TorchDispatchMode):
         is_pure = op.namespace == "aten" and not (op.is_view or op._schema.is_mutable)
         if types or not is_pure or _NEEDS_VALUES.intersection(op.tags):
             result = op(*args, **kwargs)
-        elif blank := self._blanks.get(key := (op, _signature((args, tuple(kwargs.items()))))):
+        elif blank := self.blanks.get(key := (op, _signature((args, tuple(kwargs.items()))))):
             result = blank()
         else:
-            self._blanks[key] = _blank_maker(result := op(*args, **kwargs))
+            self.blanks[key] = _blank_maker(result := op(*args, **kwargs))
         for each in (result,) if isinstance(result, Tensor) else tree_leaves(result):
             if isinstance(each, Tensor):
                 setattr(each, _MARK, True)
@@ -126,6 +126,7 @@ def with_exact_outputs(layers: nn.ModuleList, outputs: dict[int, Tensor]) -> Ite
     """For one call of the model, the layers with these indices return these outputs."""
     mode = _ShapesOnly()
     with contextlib.ExitStack() as restore:
+        restore.callback(mode.blanks.clear)  # the graph holds the mode until its backward pass
         for index, output in outputs.items():
             layer, name = layers[index], _checkpoint_attribute(layers[index])
             assert name is not None

@@ -34,7 +34,7 @@ def start_engine(config, **settings):
     options = {"model_path": "random", "load_format": "dummy", "kernels": "triton"} | settings
     start = Start(Settings(**options), read_spec(config, {}, {}), [], None)
     runner, started = build_runner(start, Placement())
-    return Driver(build_core(start, runner, started))
+    return Driver(build_core(start, runner, started, runner.rules))
 
 
 class Driver:
@@ -68,8 +68,9 @@ class Driver:
 
     def stage(self, weights, takes_deltas=False, with_digest=True):
         self.runner.staging.open(1, takes_deltas)
-        for name, tensor in weights:
-            self.runner.staging.put(1, name, tensor)
+        with self.runner.staging.bucket(1) as put:
+            for name, tensor in weights:
+                put(name, tensor)
         return self.runner.staging.check(is_partial=False, with_digest=with_digest)
 
     def switch(self):

@@ -170,8 +170,9 @@ def _compare(local: LocalEngine, oracle: Any) -> Verdict:
         if not (largest := _largest_gap(local, oracle)) < TOLERANCE:
             return Verdict("wrong", f"a gap of {largest:.1e} {source}")
         local.staging.open(1)
-        for weight in WeightSource(_randomise(oracle, seed=2)).weights():
-            local.staging.put(1, weight.name, weight.merged())
+        with local.staging.bucket(1) as put:
+            for weight in WeightSource(_randomise(oracle, seed=2)).weights():
+                put(weight.name, weight.merged())
         local.staging.check(is_partial=False)
         local.core.switch(Switch(None, "abort"))
     return Verdict("matches", f"{largest:.0e}")

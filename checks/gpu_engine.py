@@ -3,6 +3,7 @@
 Each function yields (whether it passed, what was checked).
 """
 
+import time
 from typing import get_args
 
 import torch
@@ -11,25 +12,43 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from checks.driver import free_memory, random_prompts, start_engine
 from rollout.models.names import HEAD, canonical
 from rollout.protocol.messages import MemoryTag
+from rollout.runtime import cuda
 from trainer_bridge import Batch, Policy
 
 ALL_MEMORY = list(get_args(MemoryTag))
 
 
-def check_release(config, tokens=4096):
+def check_release(config, device, tokens=4096):
     """With nothing else on the GPU: torch keeps a block of memory while any tensor is in it."""
-    driver = start_engine(config, max_total_tokens=tokens, cuda_graph_max_bs=4)
-    driver.generate([[1, 2, 3]], 4)
-    free_memory()
-    held, model = torch.cuda.memory_reserved(), driver.model
-    driver.core.release(ALL_MEMORY)
-    freed = held - torch.cuda.memory_reserved()
-    due = 2 * model.weights.own_bytes + tokens * model.cache_bytes_per_token
-    yield freed > 0.95 * due, f"a release frees {freed / 1e6:.0f} MB ({due / 1e6:.0f} are due)"
+    settings = {"max_total_tokens": tokens, "cuda_graph_max_bs": 4, "weight_staging": "device"}
+    driver, prompts = start_engine(config, **settings), [[1, 2, 3]]
+    model, old = driver.model, {name: weight.cpu() for name, weight in driver.weights()}
+    new = {name: weight.flip(-1) for name, weight in old.items()}
+    driver.update(new.items())
+    expected, graphs = driver.generate(prompts, 4), []
+    driver.update(old.items())
+    before = driver.generate(prompts, 4)
+    # A release alone, then with a push, and then alone again, which must come back with that push.
+    for weights, samples in [(None, before), (new, expected), (None, expected)]:
+        free_memory()
+        free, began = cuda.free_bytes(device), time.perf_counter()
+        driver.core.release(["weights", "kv_cache"])
+        if free is not None:
+            freed = cuda.free_bytes(device) - free
+            due = 2 * model.weights.own_bytes + tokens * model.cache_bytes_per_token
+            yield freed > 0.95 * due, f"a release frees {freed / 1e6:.0f} of {due / 1e6:.0f} MB"
+        if weights:
+            driver.update(weights.items())
+        driver.core.restore(["weights", "kv_cache"])
+        seconds = time.perf_counter() - began
+        graphs.append(driver.runner._graphs)
+        is_equal = driver.generate(prompts, 4) == samples and before != expected
+        yield is_equal, f"a release{', a push' * bool(weights)} and a resume take {seconds:.2f} s"
+    yield graphs[0] is graphs[1] is graphs[2] is not None, "the graphs outlast a release"
 
 
 @torch.no_grad()
-def _in_transformers(config, weights, device):
+def in_transformers(config, weights, device):
     with device:
         oracle = AutoModelForCausalLM.from_config(
             AutoConfig.for_model(**config), dtype=torch.float32, attn_implementation="eager"
@@ -43,7 +62,7 @@ def _in_transformers(config, weights, device):
 
 def _policy_is_equal(config, weights, prompts, samples, device):
     """With gradients, so that the backward pass runs too."""
-    model = _in_transformers(config, weights, device)
+    model = in_transformers(config, weights, device)
     for parameter in model.parameters():
         parameter.data = parameter.data.to(getattr(torch, config["dtype"]))
     rows = [torch.tensor(p + [t.id for t in own]) for p, own in zip(prompts, samples, strict=True)]
@@ -58,7 +77,7 @@ def _policy_is_equal(config, weights, prompts, samples, device):
 
 @torch.no_grad()
 def gap_to_transformers(config, weights, prompts, samples, device):
-    oracle, gaps = _in_transformers(config, weights, device), []
+    oracle, gaps = in_transformers(config, weights, device), []
     for prompt, tokens in zip(prompts, samples, strict=True):
         ids = [token.id for token in tokens]
         logits = oracle(torch.tensor([prompt + ids], device=device)).logits[0, len(prompt) - 1 : -1]

@@ -5,6 +5,7 @@ Exits with 1 on a spill, on too much shared memory, or on a GEMM without matrix 
 """
 
 import argparse
+import itertools
 import os
 import re
 
@@ -12,6 +13,7 @@ os.environ.pop("TRITON_INTERPRET", None)
 
 import torch
 
+from checks.collectives import NoPeers
 from checks.compiling import arguments_of, compile_all, compile_for, registers_and_spills
 from checks.shapes import LATER_FAMILIES, LLAMA_8B, MEASURED
 from rollout.engine.execution.runner import Runner
@@ -21,10 +23,11 @@ from rollout.kernels.interface import LoraBatch
 from rollout.kernels.triton.launch import Chip, recording
 from rollout.models.config import read_spec
 from rollout.models.decoder import Decoder
+from rollout.models.shards import TensorParallel
 
 META = torch.device("meta")
-# The most for one block. A chip without a table may be one of the small ones, such as sm_89.
-SHARED_BYTES = {80: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024}
+# The most for one block. sm_80 is held to the limit of sm_86, which shares its tilings.
+SHARED_BYTES = {80: 99 * 1024, 89: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024, 120: 99 * 1024}
 OTHER_MODELS = [
     LLAMA_8B
     | {"model_type": "qwen2", "head_dim": 64, "num_attention_heads": 14, "num_key_value_heads": 2},
@@ -44,12 +47,12 @@ def describe(launch):
     return " ".join(words)
 
 
-def launches_of(config, chip, is_exact, steps, layers=1):
+def launches_of(config, chip, is_exact, steps, layers=1, ranks=1):
     """Those of steps of so many (tokens, sequences). Steps with a prefill also score its prompt."""
     spec = read_spec(config, {}, {"num_hidden_layers": layers})
     with recording(chip) as launches:
         kernels = choose_kernels("triton", META, torch.bfloat16, is_exact)
-        runner = Runner(Decoder(spec, kernels), None, pages=1)
+        runner = Runner(Decoder(spec, kernels, TensorParallel(0, ranks, NoPeers())), None, pages=1)
         for tokens, sequences in steps:
             runner.launch(largest_step(tokens, sequences, spec.context_length))
     return launches
@@ -63,6 +66,8 @@ def shipped(chip):
             launches += launches_of(config, chip, is_exact, steps, layers=2)
         for config in LATER_FAMILIES:
             launches += launches_of(config, chip, is_exact, [(3, 3), (3000, 3)], layers=2)
+    for config, ranks in itertools.product(MEASURED.values(), (2, 8)):
+        launches += launches_of(config, chip, True, [(3, 3), (256, 256), (3000, 3)], ranks=ranks)
     with recording(chip) as adapted:
         x, out = torch.empty(2, 8, 1024, dtype=torch.bfloat16, device=META)
         lora = LoraBatch(torch.empty(8, dtype=torch.int64, device=META), (32,), {})

@@ -7,6 +7,7 @@ from rollout.engine.process.rendezvous import Rendezvous
 from rollout.engine.process.startup import build_core, build_runner
 from rollout.frontend.builder import RequestBuilder
 from rollout.frontend.model import resolve_model
+from rollout.protocol.constants import PAGE_SIZE
 from rollout.protocol.generation import PromptCall
 from rollout.protocol.messages import Logprobs, Placement
 
@@ -21,9 +22,9 @@ class LocalEngine:
         placement = placement or Placement(threads=settings.get("threads"))
         runner, started = build_runner(start, placement, rendezvous)
         self.numerics = started.numerics
-        self.core, self.staging = build_core(start, runner, started), runner.staging
+        self.core, self.staging = build_core(start, runner, started, runner.rules), runner.staging
         self.core.clock = itertools.count().__next__  # so that no count depends on the machine
-        self.builder = RequestBuilder(model, settings["max_total_tokens"])
+        self.builder = RequestBuilder(model, started.pages * PAGE_SIZE)
         self.tokens, self.scores, self.last = {}, {}, {}
 
     def submit(self, prompt, logprobs=None, resumed=0, stream_interval=0, **params):

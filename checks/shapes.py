@@ -66,6 +66,21 @@ LATER_FAMILIES = [
     _SMALL | {"model_type": "gemma3_text", "sliding_window": 128, "sliding_window_pattern": 2},
 ]
 MEASURED = {"Qwen3-0.6B": QWEN3_06B, "Llama-3.1-8B": LLAMA_8B, "Qwen3-30B-A3B": QWEN3_30B_A3B}
+_WIDE = QWEN3_06B | {"tie_word_embeddings": False}
+PUBLISHED = MEASURED | {
+    "Qwen3-14B": _WIDE
+    | {"hidden_size": 5120, "intermediate_size": 17408}
+    | {"num_hidden_layers": 40, "num_attention_heads": 40},
+    "Qwen3-32B": _WIDE
+    | {"hidden_size": 5120, "intermediate_size": 25600}
+    | {"num_hidden_layers": 64, "num_attention_heads": 64},
+    "Qwen3.5-9B": QWEN3_5_4B
+    | {"hidden_size": 4096, "intermediate_size": 12288}
+    | {"max_position_embeddings": 262144, "tie_word_embeddings": False},
+    "Qwen3-235B-A22B": QWEN3_30B_A3B
+    | {"hidden_size": 4096, "intermediate_size": 12288, "moe_intermediate_size": 1536}
+    | {"num_hidden_layers": 94, "num_attention_heads": 64},
+}
 TOY = QWEN3_06B | {
     "vocab_size": 64,
     "hidden_size": 32,

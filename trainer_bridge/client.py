@@ -66,11 +66,14 @@ class RolloutClient:
 
         Once the client has a stream or a weight sync, every rank enters the block.
         """
+        import torch
+
         from trainer_bridge import ranks
 
         holds = self.inner.holds
 
         def together(action: Callable[[], Coroutine[Any, Any, None]]) -> None:
+            torch.cuda.empty_cache()  # or the servers could not take their memory back
             if not self.is_shared:
                 return self.loop.run(action())
             ranks.all_gather(None)  # no rank may still be using the memory
@@ -80,6 +83,7 @@ class RolloutClient:
             together(holds.release)
             yield
         except BaseException:  # the other ranks may never come
+            torch.cuda.empty_cache()
             if not self.is_shared or ranks.rank() == 0:
                 self.loop.run(holds.restore())
             raise

@@ -1,7 +1,13 @@
-"""The trainer's ranks. Rank 0 talks to the servers, and shares each result or error."""
+"""The trainer's ranks. Rank 0 talks to the servers, and shares each result or error.
+
+They meet on a gloo group of their own. On NCCL, a rank that waits for a batch would spin on a GPU
+that is sampling, and the trainer's timeout would end it.
+"""
 
 import pickle
+import weakref
 from collections.abc import Callable
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch.distributed as dist
@@ -10,6 +16,10 @@ from rollout.errors import RolloutError, error_for
 
 Result = TypeVar("Result")
 
+PATIENCE = timedelta(days=7)  # a rank that dies closes its sockets, which the others notice at once
+
+_groups = weakref.WeakKeyDictionary[Any, Any]()  # by the trainer's default group
+
 
 def rank() -> int:
     return dist.get_rank() if dist.is_initialized() else 0
@@ -17,6 +27,13 @@ def rank() -> int:
 
 def count() -> int:
     return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def _group() -> Any:
+    """Collective at its first call."""
+    if dist.group.WORLD not in _groups:
+        _groups[dist.group.WORLD] = dist.new_group(backend="gloo", timeout=PATIENCE)
+    return _groups[dist.group.WORLD]
 
 
 def _described(error: BaseException) -> tuple[int, str]:
@@ -28,6 +45,7 @@ def on_rank_zero(action: Callable[[], Result]) -> Result:
     """Collective: rank 0 runs `action`, and every rank gets its result or raises its error."""
     if count() == 1:
         return action()
+    group = _group()  # before the action, which may take longer than joining does
     outcome: list[Any] = [None, None]
     try:
         if rank() == 0:
@@ -36,7 +54,7 @@ def on_rank_zero(action: Callable[[], Result]) -> Result:
         outcome[1] = _described(error)
         raise
     finally:
-        dist.broadcast_object_list(outcome, src=0)
+        dist.broadcast_object_list(outcome, src=0, group=group)
     if outcome[1]:
         raise error_for(*outcome[1])
     return pickle.loads(outcome[0])
@@ -61,5 +79,5 @@ def all_gather(value: Result) -> list[Result]:
     if count() == 1:
         return [value]
     values: list[Any] = [None] * count()
-    dist.all_gather_object(values, value)
+    dist.all_gather_object(values, value, group=_group())
     return values

@@ -13,6 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rollout.runtime.cuda import upload
+
 _BLOCK_ELEMENTS = 2**23  # widened to 64 bits at a time
 _INTEGERS = {2: torch.int16, 4: torch.int32}
 
@@ -22,7 +24,7 @@ def _multipliers(label: str, start: int, count: int, device: torch.device) -> Te
     mixed = key + np.arange(start, start + count, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
         mixed = (mixed ^ mixed >> np.uint64(shift)) * np.uint64(factor)
-    return torch.from_numpy((mixed | np.uint64(1)).view(np.int64)).to(device)
+    return upload((mixed | np.uint64(1)).view(np.int64), np.int64, device)
 
 
 def _row_sums(bits: Tensor, by_column: Tensor) -> Tensor:
@@ -34,13 +36,26 @@ def _row_sums(bits: Tensor, by_column: Tensor) -> Tensor:
     return torch.cat([block.long().mul_(by_column).sum(1) for block in blocks])
 
 
-def tensor_digest(name: str, tensor: Tensor, first_row: int = 0, first_column: int = 0) -> int:
-    """What a tensor adds to the checksum. For a shard, give its first row and column."""
+def digest_term(name: str, tensor: Tensor, first_row: int = 0, first_column: int = 0) -> Tensor:
+    """What a tensor adds to the checksum, on its device and without waiting for that.
+
+    For a shard, give its first row and column.
+    """
     bits = tensor.detach().reshape(len(tensor), -1).view(_INTEGERS[tensor.dtype.itemsize])
     rows, columns = bits.shape
     by_row = _multipliers(f"{name}/row", first_row, rows, bits.device)
     by_column = _multipliers(f"{name}/column", first_column, columns, bits.device)
-    return int(((_row_sums(bits, by_column) + by_column.sum()) * by_row).sum())
+    return ((_row_sums(bits, by_column) + by_column.sum()) * by_row).sum()
+
+
+def read_digests(terms: list[Tensor]) -> list[int]:
+    """Bring terms to the host, with one wait for each device. They lose their order."""
+    by_device = ([x for x in terms if x.device == own] for own in {x.device for x in terms})
+    return [digest for own in by_device for digest in torch.stack(own).tolist()]
+
+
+def tensor_digest(name: str, tensor: Tensor) -> int:
+    return int(digest_term(name, tensor))
 
 
 def format_checksum(digests: Iterable[int]) -> str:

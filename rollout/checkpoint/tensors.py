@@ -14,6 +14,7 @@ from torch import Tensor
 
 from rollout.errors import InvalidInput
 
+READ_BYTES = 2**22  # of whole rows, from which a shard of the columns is cut
 _DERIVED = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached")
 _FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
 
@@ -22,7 +23,7 @@ _FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "
 class StoredTensor:
     """A tensor in an open safetensors file, of which a rank reads only its shard.
 
-    The library's own reader would read all of it. Only a matrix may be sliced by columns.
+    The library's own reader would read all of its rows.
     """
 
     path: str
@@ -33,14 +34,21 @@ class StoredTensor:
 
     def __getitem__(self, index: tuple[slice, ...]) -> Tensor:
         block = torch.empty([each.stop - each.start for each in index], dtype=self.dtype)
-        stride = math.prod(self.shape[1:])
-        size = self.dtype.itemsize
-        first = index[0].start * stride + sum(each.start for each in index[1:])
-        is_contiguous = block.shape[1:] == self.shape[1:]
-        runs = block.view(1 if is_contiguous else len(block), -1).view(torch.uint8).numpy()
-        for row, run in enumerate(runs):
-            self._fill(run.data, self.offset + (first + row * stride) * size)
+        row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
+        if block.shape[1:] == self.shape[1:]:
+            self._read_rows(block, index[0].start, row_bytes)
+            return block
+        # A system call for each row would cost more than the other ranks' columns do.
+        count = min(max(READ_BYTES // row_bytes, 1), len(block))
+        rows = torch.empty((count, *self.shape[1:]), dtype=self.dtype)
+        for first in range(0, len(block), count):
+            own = block[first : first + count]
+            self._read_rows(rows[: len(own)], index[0].start + first, row_bytes)
+            own.copy_(rows[(slice(len(own)), *index[1:])])
         return block
+
+    def _read_rows(self, rows: Tensor, first: int, row_bytes: int) -> None:
+        self._fill(rows.view(-1).view(torch.uint8).numpy().data, self.offset + first * row_bytes)
 
     def _fill(self, memory: memoryview, offset: int) -> None:
         while len(memory):

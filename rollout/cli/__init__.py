@@ -8,8 +8,10 @@ import os
 import sys
 from typing import Any
 
+from msgspec.structs import replace
+
 from rollout.cli.config import refuse_leftovers, take, take_keys
-from rollout.cli.flags import add_flags, given_values
+from rollout.cli.flags import DryRun, add_flags, given_values
 from rollout.cli.sglang_flags import screen_sglang_flags
 from rollout.cli.terminal import Parser, exit_status
 from rollout.errors import InvalidInput, missing_extra, name_some
@@ -30,6 +32,7 @@ def build_parser() -> Parser:
     serve = command("serve", "Serve a model over HTTP.")
     add_flags(serve, "settings", Settings)
     add_flags(serve, "access", Keys)
+    add_flags(serve, "planning", DryRun)
     run = command("run", "Sample from every prompt in a file.")
     add_flags(run, "the run", RunOptions)
     add_flags(run, "access, with --server", Keys)
@@ -63,8 +66,12 @@ def _take_settings(values: dict[str, Any]) -> Settings:
 
 def _serve(values: dict[str, Any]) -> None:
     settings = _take_settings(values)
-    keys = take_keys(values).or_from_environment()
+    keys, planning = take_keys(values).or_from_environment(), take(values, DryRun)
     refuse_leftovers(values, Settings, RunOptions, Keys)
+    if planning.dry_run:
+        from rollout.frontend.dry_run import dry_run
+
+        return dry_run(settings, planning.gpu_memory)
     logging.getLogger("rollout").setLevel(settings.log_level.upper())
     # transformers imports torch if it can, which would cost this process seconds and memory.
     sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
@@ -95,6 +102,8 @@ def _run(values: dict[str, Any]) -> None:
     if values.get("sampling_defaults") == "model":
         raise InvalidInput("sampling_defaults is for a server's chats: give a run its temperature")
     settings = None if options.server or options.rescore else _take_settings(values)
+    if settings and settings.weight_staging == "auto":  # a run never updates its weights
+        settings = replace(settings, weight_staging="none")
     refuse_leftovers(values, Settings, RunOptions, Keys)
     from rollout.offline.run import run
 

@@ -2,13 +2,14 @@
 
 import argparse
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 from msgspec import inspect
 
 from rollout.cli.config import read_config_file
-from rollout.errors import flag_of
+from rollout.errors import InvalidInput, flag_of
+from rollout.protocol.settings import described
 
 # SGLang's other spellings.
 _ALIASES = {
@@ -16,6 +17,17 @@ _ALIASES = {
     "tp_size": ["--tp", "--tensor-parallel-size"],
     "dp_size": ["--dp", "--data-parallel-size"],
 }
+
+
+class DryRun(msgspec.Struct, frozen=True, kw_only=True):
+    dry_run: Annotated[
+        bool, described("print the plan of each GPU's memory, and start nothing")
+    ] = False
+    gpu_memory: Annotated[str | None, described("such as 80GB; default: this machine's GPU")] = None
+
+    def __post_init__(self) -> None:
+        if self.gpu_memory is not None and not self.dry_run:
+            raise InvalidInput("--gpu-memory needs --dry-run")
 
 
 def add_flags(

@@ -7,6 +7,8 @@ from rollout.client.monitor import SLOW_SECONDS, WATCH_SECONDS
 from rollout.client.records import ServerRecord
 from rollout.protocol.messages import PauseMode
 
+_RELEASED = ["weights", "kv_cache"]  # the graphs stay, since capturing them again takes seconds
+
 
 class Holds:
     def __init__(self, fleet: Fleet) -> None:
@@ -42,8 +44,11 @@ class Holds:
         if self._releases == 1:
             async with self._moving_memory:
                 await self._fleet.call_all("/pause_generation", mode="retract")
-                await self._fleet.call_all("/release_memory_occupation")
+                await self.free_memory()
                 self._keeper = asyncio.create_task(self._keep_released())
+
+    async def free_memory(self) -> None:
+        await self._fleet.call_all("/release_memory_occupation", tags=_RELEASED)
 
     async def restore(self) -> None:
         self._releases = max(self._releases - 1, 0)
@@ -61,7 +66,9 @@ class Holds:
             info = await self._fleet.monitor.look(server, SLOW_SECONDS)
             if info and info["state"] == "serving":
                 await server.connection.call("POST", "/pause_generation", {"mode": "retract"})
-                await server.connection.call("POST", "/release_memory_occupation")
+                await server.connection.call(
+                    "POST", "/release_memory_occupation", {"tags": _RELEASED}
+                )
 
         while True:
             await asyncio.sleep(WATCH_SECONDS)

@@ -81,8 +81,7 @@ class Frontend:
         self.vocabulary = self.model.tokenizer.vocabulary if self.model.tokenizer else None
         if self.vocabulary:
             self.activity.decode = self.vocabulary.decode_output
-        self.pool_tokens = self.started.pages * PAGE_SIZE  # of one replica
-        self.builder = RequestBuilder(self.model, self.pool_tokens)
+        self.builder = RequestBuilder(self.model, self.started.pages * PAGE_SIZE)
         self.is_ready = True
 
     async def drain(self) -> None:
@@ -116,6 +115,11 @@ class Frontend:
     def load(self) -> dict[str, int | float]:
         """How busy the engine is, under SGLang's names."""
         return self.load_of(self.engine.status, len(self.requests))
+
+    @property
+    def pool_tokens(self) -> int:
+        """Of one replica. A resume or a new division with the recurrent states may change it."""
+        return min(replica.status.pages.total for replica in self.engine.each) * PAGE_SIZE
 
     def load_of(self, status: Status, accepted: int) -> dict[str, int | float]:
         running = min(status.running, accepted)  # the status may be a step old

@@ -1,7 +1,6 @@
 """Resolve the settings into the model's spec, its weight files and its tokenizer."""
 
 import hashlib
-import logging
 import os
 from dataclasses import dataclass
 from typing import Any
@@ -10,8 +9,8 @@ from msgspec import json
 from msgspec.structs import replace
 
 from rollout.checkpoint import Checkpoint, served_checkpoint
+from rollout.checkpoint.served import served_spec
 from rollout.errors import InvalidInput
-from rollout.frontend.replicas.placement import check_tp_size
 from rollout.protocol.commands import Start
 from rollout.protocol.model_spec import ModelSpec
 from rollout.protocol.sampling import SamplingParams
@@ -19,10 +18,6 @@ from rollout.protocol.settings import LARGEST, Settings
 from rollout.protocol.validation import convert, without_nulls
 from rollout.protocol.weight_commands import Files
 from rollout.text.tokenizer import Tokenizer
-
-log = logging.getLogger(__name__)
-
-_DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 
 
 def _computation(spec: ModelSpec) -> dict[str, Any]:
@@ -70,26 +65,6 @@ class ServedModel:
         return Files(files)
 
 
-def _check_features(settings: Settings, spec: ModelSpec) -> None:
-    needs_our_decoder = {
-        "--tp-size": settings.tp_size > 1,
-        "--enable-deterministic-inference": settings.enable_deterministic_inference,
-        "--enable-lora": settings.enable_lora,
-        "--is-embedding": settings.is_embedding,
-        f"a --context-length above {spec.context_length}": (settings.context_length or 0)
-        > spec.context_length,
-    }
-    refused = needs_our_decoder if spec.uses_transformers else {}
-    refused["--enable-return-routed-experts"] = (
-        settings.enable_return_routed_experts and not spec.experts
-    )
-    refused["--max-mamba-cache-size"] = bool(
-        settings.max_mamba_cache_size and not spec.has_recurrent_state
-    )
-    for flag in (flag for flag, applies in refused.items() if applies):
-        raise InvalidInput(f"{flag} is not supported for {spec.model_type}")
-
-
 def _sampling_defaults(checkpoint: Checkpoint) -> dict[str, Any]:
     config = without_nulls(checkpoint.read_json("generation_config.json") or {})
     names = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
@@ -102,19 +77,7 @@ def _sampling_defaults(checkpoint: Checkpoint) -> dict[str, Any]:
 
 def resolve_model(settings: Settings) -> ServedModel:
     checkpoint = served_checkpoint(settings)
-    spec = checkpoint.spec(settings.model_overrides())
-    if settings.dtype != "auto":
-        spec = replace(spec, dtype=_DTYPE_ALIASES.get(settings.dtype, settings.dtype))
-    if settings.is_embedding and spec.task == "generate":
-        spec = replace(spec, task="embed")
-    _check_features(settings, spec)
-    if length := settings.context_length:
-        if length > spec.context_length:
-            log.warning("--context-length %d is past the model's %d", length, spec.context_length)
-        spec = replace(spec, context_length=length)
-
-    check_tp_size(settings.tp_size, spec)
-
+    spec = served_spec(settings, checkpoint)
     tokenizer = None
     eos_ids = set(spec.eos_token_id)
     if not settings.skip_tokenizer_init:

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import mmap
+import weakref
 
 import torch
 
@@ -17,3 +18,22 @@ def mapped_zeros(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
     with contextlib.suppress(AttributeError, OSError):  # not every system has them
         memory.madvise(mmap.MADV_HUGEPAGE)
     return torch.frombuffer(memory, dtype=dtype).view(shape)
+
+
+def _unpin(address: int, memory: torch.Tensor) -> None:
+    """`memory` keeps the mapping until the driver has let go of it."""
+    torch.cuda.cudart().cudaHostUnregister(address)
+
+
+def pinned_zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """Host memory that `device` copies to and from at full speed, for as long as this tensor lives.
+
+    torch's own pinned memory would round the size up to a power of two.
+    """
+    memory = mapped_zeros(shape, dtype)
+    if device.type == "cuda":
+        torch.cuda.check_error(
+            torch.cuda.cudart().cudaHostRegister(memory.data_ptr(), memory.nbytes, 0)
+        )
+        weakref.finalize(memory, _unpin, memory.data_ptr(), memory.detach()).atexit = False
+    return memory

@@ -87,8 +87,8 @@ class LiveWeights:
         self._conversions: Conversions | None = None
         self._kernels = kernels
         self._rank = rank
-        self._can_move = True  # false if blocks are views into larger parameters
-        self._tensors: list[Tensor] = []
+        self.can_move = True  # false if blocks are views into larger parameters
+        self.tensors: list[Tensor] = []
 
     @property
     def full_shapes(self) -> dict[str, tuple[int, ...]]:
@@ -145,11 +145,11 @@ class LiveWeights:
             if (first := firsts.setdefault(id(parameter), name)) != name:
                 self.tied[name] = first
                 continue
-            self._tensors.append(parameter)
+            self.tensors.append(parameter)
             pieces = list(canonical(name, parameter))
             for piece_name, piece in pieces:
                 self.blocks[piece_name] = Block(tuple(map(whole, piece.shape)), True, piece, 0)
-            self._can_move &= pieces[0][1] is parameter
+            self.can_move &= pieces[0][1] is parameter
         buffers = {name for name, _ in network.named_buffers()}
         saved = network.state_dict().keys()
         if learned := sorted(buffers & saved):
@@ -164,7 +164,7 @@ class LiveWeights:
         self, storage: Matrix | Tensor, stack: dict[str, Shard], *columns: Shard, start: int = 0
     ) -> None:
         if not start:
-            self._tensors.append(storage.data if isinstance(storage, Matrix) else storage)
+            self.tensors.append(storage.data if isinstance(storage, Matrix) else storage)
         for name, rows in stack.items():
             shards = (rows, *columns)
             is_owned = self._rank == 0 or any(shard.is_first_copy for shard in shards)
@@ -198,12 +198,12 @@ class LiveWeights:
 
     def derived(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         """Allocate a tensor that is computed from a weight, and moves with the weights."""
-        self._tensors.append(torch.zeros(shape, dtype=dtype, device=self.device))
-        return self._tensors[-1]
+        self.tensors.append(torch.zeros(shape, dtype=dtype, device=self.device))
+        return self.tensors[-1]
 
     def derived_matrix(self, rows: int, columns: int) -> Matrix:
         matrix = self._kernels.new_matrix(rows, columns, self.dtype)
-        self._tensors.append(matrix.data)
+        self.tensors.append(matrix.data)
         return matrix
 
     def source(self, name: str, *shards: Shard, derive: Callable[[Tensor], object]) -> None:
@@ -266,7 +266,3 @@ class LiveWeights:
         else:
             stored = block.storage[places]
         return (stored.T[rows] if block.is_transposed else stored).to(self.dtype_of(name))
-
-    def move(self, device: torch.device) -> None:
-        for tensor in self._tensors if self._can_move else ():
-            tensor.data = tensor.data.to(device)

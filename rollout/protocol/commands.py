@@ -43,6 +43,7 @@ class Started(Struct):
     numerics: Numerics
     ties_head: bool = False  # not if the checkpoint has its own head, whatever its config says
     side_rows: int = 0  # recurrent states, or pages of the windowed layers
+    weight_staging: str = "host"
 
 
 class Submit(Command):

@@ -19,3 +19,8 @@ class SwitchWeights(Command):
 
 class SetReleased(Command):
     tags: set[MemoryTag]
+
+
+class Resize(Command):
+    pages: int
+    side_rows: int

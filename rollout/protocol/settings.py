@@ -150,8 +150,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     ] = 300.0
 
     weight_staging: Annotated[
-        Literal["device", "host"], described("where new weights wait until the switch")
-    ] = "device"
+        Literal["auto", "device", "host", "none"],
+        described("where new weights wait; auto follows the memory plan, none keeps no copy ready"),
+    ] = "auto"
     weight_update_timeout: Annotated[
         Seconds, described("seconds of silence after which a weight update fails")
     ] = 600.0
@@ -258,6 +259,12 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
         if self.chat_template and self.skip_tokenizer_init:
             raise InvalidInput("chat_template needs a tokenizer: drop skip_tokenizer_init")
         self.model_overrides()
+
+    def token_budget(self, context_length: int, is_gpu: bool) -> int:
+        """The most tokens in one step."""
+        if self.chunked_prefill_size == -1:
+            return context_length
+        return self.chunked_prefill_size or (8192 if is_gpu else 512)
 
     def processors(self) -> dict[str, str]:
         return dict(each.split("=", 1) for each in self.logit_processors or ())

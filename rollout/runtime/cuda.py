@@ -50,6 +50,23 @@ def fence(device: torch.device) -> Callable[[], None]:
     return event.synchronize
 
 
+@functools.cache
+def _copy_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+def copy_in_background(target: Tensor, source: Tensor) -> Callable[[], None]:
+    """Copy beside later steps, once those queued so far have run. Returns a function that waits."""
+    if not source.is_cuda:
+        target.copy_(source)
+        return lambda: None
+    stream = _copy_stream(source.device)
+    stream.wait_stream(torch.cuda.current_stream(source.device))
+    with torch.cuda.stream(stream):
+        target.copy_(source, non_blocking=True)
+        return fence(source.device)
+
+
 def use_side_stream(device: torch.device) -> None:
     """Let this thread's copies and collectives run beside the steps."""
     if device.type == "cuda":
@@ -62,19 +79,24 @@ def return_unused_memory(device: torch.device) -> None:
         torch.cuda.empty_cache()
 
 
-def free_bytes_at_peak(
-    work: Callable[[], object], device: torch.device, fraction: float
-) -> float | None:
-    """How much of `fraction` of a GPU's memory stays free while `work` runs. None on a CPU."""
-    if device.type != "cuda":
-        return None
+def free_bytes(device: torch.device) -> int | None:
+    """None on a CPU."""
+    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else None
+
+
+def capacity(device: torch.device, fraction: float) -> int:
+    """What may yet be allocated before `fraction` of a GPU's memory is full."""
+    free, total = torch.cuda.mem_get_info(device)
+    return int(free - total * (1 - fraction))
+
+
+def peak_bytes(work: Callable[[], object], device: torch.device) -> int:
+    """The most that `work` takes on a GPU, above what stays."""
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats(device)
     work()
     torch.cuda.empty_cache()
-    peak = torch.cuda.max_memory_reserved(device) - torch.cuda.memory_reserved(device)
-    free, total = torch.cuda.mem_get_info(device)
-    return free - peak - total * (1 - fraction)
+    return torch.cuda.max_memory_reserved(device) - torch.cuda.memory_reserved(device)
 
 
 @functools.cache

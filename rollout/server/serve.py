@@ -16,6 +16,7 @@ from rollout.frontend.frontend import Frontend
 from rollout.protocol.keys import Keys
 from rollout.protocol.messages import DRAINING
 from rollout.protocol.settings import Settings
+from rollout.runtime.memory_plan import STATES_PER_SEQUENCE
 from rollout.server.access import require_key_beyond_loopback
 from rollout.server.app import build_app
 from rollout.server.http import error_body
@@ -45,7 +46,14 @@ async def _run(frontend: Frontend, url: str, terminated: asyncio.Future[None]) -
     await frontend.start()
     gc.freeze()
     gc.enable()
-    log.info("%s kernels, a KV pool of %d tokens", frontend.started.kernels, frontend.pool_tokens)
+    started = frontend.started
+    log.info("%s kernels, a KV pool of %d tokens", started.kernels, frontend.pool_tokens)
+    if frontend.model.spec.has_recurrent_state:
+        log.info(
+            "recurrent states for %d samples at once", started.side_rows // STATES_PER_SEQUENCE
+        )
+    if started.device == "cuda":
+        log.info("updates are staged on: %s", started.weight_staging)
     print(f"Serving {settings.model_path} at {url}", flush=True)
     reporting = asyncio.create_task(
         log_throughput(lambda: frontend.engine.status, settings.log_interval)

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from checks.gpu_check import CHECKS
 from tests.support.launch import ENVIRONMENT, ROOT
 
 pytestmark = pytest.mark.slow
@@ -20,7 +21,7 @@ def run_check(*arguments):
 
 def test_every_specialisation_compiles_without_faults():
     report = run_check("-m", "checks.kernel_report")
-    for chip in ("sm_80", "sm_90", "sm_100"):
+    for chip in ("sm_80", "sm_89", "sm_90", "sm_100", "sm_120"):
         lines = [line for line in report.splitlines() if line.startswith(chip)]
         assert len({line.split()[1] for line in lines}) == 20
         assert all(
@@ -30,11 +31,14 @@ def test_every_specialisation_compiles_without_faults():
         )
 
 
-def test_the_gpu_check_at_toy_size_without_http_packages():
-    hide = "import sys; sys.modules |= dict.fromkeys(['fastapi', 'uvicorn', 'zmq'])"
-    output = run_check("-c", f"{hide}; from checks.gpu_check import main; main()", "--toy")
-    assert output.count("ok      ") == 25 and "of the limit" in output and "transformers" in output
+def test_the_gpu_check_at_toy_size_goes_on_where_it_stopped(tmp_path):
+    command = "-m", "checks.gpu_check", "--toy", "--results", tmp_path / "results.json"
+    first = run_check(*command, "--only", "release")
+    assert first.count("| passed at ") == 1 and "| `readme` | not run |" in first
+    rest = run_check(*command)
+    assert "== release" not in rest and rest.count("| passed at ") == len(CHECKS)
+    assert rest.count("ok      ") == 55 and "of the limit" in rest and "transformers" in rest
 
 
-def test_the_nccl_check_over_gloo():
-    assert run_check("-m", "checks.nccl_check", "--gloo").count("ok      ") == 8
+def test_the_docs_have_a_line_for_each_check():
+    assert all(f"| `{name}` |" in (ROOT / "docs/gpu.md").read_text() for name in CHECKS)

@@ -207,6 +207,7 @@ def test_the_types_that_users_are_handed(server, b):
                 "tool_calls",
                 "input",
             ],
+            "has_signal": "attribute",
             "versions": "attribute",
             "input": "attribute",
         },

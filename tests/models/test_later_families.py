@@ -127,7 +127,7 @@ def test_snapshots_stay_within_their_budget_and_scoring_uses_them(saved):
     path = saved("qwen3_5_text")
     local = Local(path, max_mamba_cache_size=2)
     assert together(local) == together(Local(path))
-    assert len(local.core.runner._caches[0].matrices) == 2
+    assert len(local.core.runner.memory.caches[0].matrices) == 2
     scores = []
     for _ in range(2):
         key = local.submit(random_ids(105, 5), Logprobs(prompt_start=97), max_new_tokens=0)

@@ -27,8 +27,9 @@ def batched_gap(local, oracle):
 
 def update(local, weights):
     local.staging.open(1)
-    for name, tensor in weights.items():
-        local.staging.put(1, name, tensor)
+    with local.staging.bucket(1) as put:
+        for name, tensor in weights.items():
+            put(name, tensor)
     local.staging.check(is_partial=False)
     local.core.switch(Switch(None, "abort"))
 

@@ -9,6 +9,8 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from rollout import RolloutError
 from tests.support.images import PICTURE, SLOT, encoded, noise, save_with_images
@@ -18,6 +20,26 @@ from trainer_bridge import LocalFleet, Policy, RolloutClient, RolloutStream, Wei
 
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 generator = random.Random(0)
+
+
+class Collectives(TorchDispatchMode):
+    """Records each one's name, and whether it is on the trainer's own group."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if DTensor in types:
+            return NotImplemented  # it comes back as operations on plain tensors
+        if op.namespace == "c10d":
+            group = dist.ProcessGroup.unbox(
+                next(x for x in args if isinstance(x, torch.ScriptObject))
+            )
+            self.seen.append((str(op), group.group_name == dist.group.WORLD.group_name))
+        elif op.namespace == "_c10d_functional":
+            self.seen.append((str(op), True))
+        return op(*args, **kwargs or {})
 
 
 def optimizer_of(model):
@@ -49,7 +71,9 @@ def check(client, model, wrap, lora, rows):
     sampling["logit_bias"] = sampling.get("logit_bias", {}) | {PICTURE: -100}
     with RolloutStream(client, rows, parity, n=2, **sampling) as stream:
         for pushes in (True, False):
-            batch = stream.next_batch(2)
+            with Collectives() as waiting:
+                batch = stream.next_batch(2)
+            assert waiting.seen and not any(is_own for _, is_own in waiting.seen)
             out = policy(batch)
             assert torch.equal(batch.exact, batch.loss_mask)
             assert torch.equal(out.logprobs, batch.logprobs), sampling
@@ -81,4 +105,9 @@ for family, tp_size, dtype, rows in [
             for wrap in (under_zero_3, under_fsdp2):
                 for lora in (None, "merged", "apart"):
                     check(client, plain, wrap, lora, rows)
+                if rows is with_and_without:  # so the ranks' work differs most
+                    with Collectives() as recorded:
+                        check(client, plain, wrap, None, rows)
+                    first, second = ranks.all_gather(recorded.seen)
+                    assert first == second and sum(is_own for _, is_own in first) > 50
 dist.destroy_process_group()

@@ -39,7 +39,7 @@ def test_a_delta_is_lossless(dtype, share):
     new = torch.where(torch.rand(old.shape) < share, -old * 1.5, old)
     old[0, 0], new[0, 0] = 0.0, -0.0 if share else 0.0
     delta, changed = encode_delta(old, new)
-    flips = decode_delta("x", delta, old.numel(), dtype).view(old.shape)
+    flips = decode_delta("x", delta, old.numel(), dtype, old.device).view(old.shape)
     assert torch.equal(bits_of(old) ^ flips, bits_of(new)) and changed == flips.count_nonzero()
 
 
@@ -149,7 +149,7 @@ def test_a_shared_push_stays_on_the_gpu(server, client, policy):
         push = pusher.push()
     assert server.checksum() == push.checksum
     assert [bool(handle.gpu) for handle in pusher._transport.handles] == [True]
-    assert not len(pusher._transport._buffer)
+    assert not any(pusher._transport._buffers)
 
 
 def test_ctrl_c_in_a_push_leaves_nothing_behind(server, client, policy, tmp_path, monkeypatch):

@@ -147,6 +147,7 @@ def assert_gradients_match(model, policy):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_gradients_are_those_of_transformers_also_with_checkpointing(family, monkeypatch):
     monkeypatch.setattr(targets, "LOGITS_AT_ONCE", 300 * 17)
+    monkeypatch.setattr(targets, "GPU_LOGITS_AT_ONCE", 300 * 17)
     monkeypatch.setattr(attention, "BLOCK", 12)
     monkeypatch.setitem(layers.CHUNK_TOKENS, DEVICE.type, 37)
     policy = Policy(model := tiny(family).train())

@@ -136,10 +136,10 @@ def test_the_gap_is_taken_past_what_an_episode_appends(client, sync, policy):
             stream.next_batch(2)
             finished.wait_for(4)
         sync.push()
-        with pytest.warns(UserWarning, match="unmasked_logprobs"):
-            batch = stream.next_batch(2)
+        batch = stream.next_batch(2)
         assert batch.versions.max() < batch.version
-        assert batch.compare(trainer_logprobs(policy, batch, 1.0)) < 1e-3
+        with pytest.warns(UserWarning, match="unmasked_logprobs"):
+            assert batch.compare(trainer_logprobs(policy, batch, 1.0)) < 1e-3
 
 
 class Judge:

@@ -24,7 +24,7 @@ from rollout.protocol.replay import Support
 from rollout.protocol.sampling import SamplingParams, scoring_temperature
 from rollout.runtime.cuda import upload
 
-LOGITS_AT_ONCE = 2**23  # elements
+LOGITS_AT_ONCE, GPU_LOGITS_AT_ONCE = 2**23, 2**26  # elements
 _WHOLE_VOCABULARY = Support()
 
 Entropy = bool | Literal["unmasked"]  # of the sampled distribution, or of the model's own
@@ -113,7 +113,7 @@ class Targets:
 
     def chunks(self, vocabulary: int) -> Iterator[slice]:
         """Slices of the targets whose logits may exist at once. There is at least one."""
-        size = max(LOGITS_AT_ONCE * (1 if self.ids.is_cpu else 8) // vocabulary, 1)
+        size = max((LOGITS_AT_ONCE if self.ids.is_cpu else GPU_LOGITS_AT_ONCE) // vocabulary, 1)
         return (slice(start, start + size) for start in range(0, len(self.ids) or 1, size))
 
     def values(self, logits: Tensor, chunk: slice, log_softmax: LogSoftmax) -> Tensor:

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from rollout.cli.config import refuse_leftovers, take, take_keys
-from rollout.cli.flags import add_flags, given_values
+from rollout.cli.flags import DryRun, add_flags, given_values
 from rollout.cli.terminal import Parser, exit_status
 from rollout.errors import InvalidInput, RolloutError, as_flags
 from rollout.protocol.keys import Keys
@@ -16,13 +16,14 @@ from trainer_bridge.train.earlier_configs import migrated
 from trainer_bridge.train.options import JSON_OPTIONS, OTHER_NAMES, TrainOptions
 
 
-def _read(arguments: list[str]) -> tuple[TrainOptions, Keys]:
+def _read(arguments: list[str]) -> tuple[TrainOptions, Keys, DryRun]:
     parser = Parser(
         "rollout train", description="Train a model by reinforcement learning.", allow_abbrev=False
     )
     parser.add_argument("--config", metavar="F.yaml", help="a file of settings; flags win")
     add_flags(parser, "the run", TrainOptions)
     add_flags(parser, "access, with --servers", Keys)
+    add_flags(parser, "planning", DryRun)
     namespace, unknown = parser.parse_known_args(arguments)
     for flag in OTHER_NAMES.keys() & {each.partition("=")[0] for each in unknown}:
         parser.error(f"in place of {flag}, use {OTHER_NAMES[flag]}")
@@ -34,24 +35,31 @@ def _read(arguments: list[str]) -> tuple[TrainOptions, Keys]:
     for name in JSON_OPTIONS:
         if isinstance(values.get(name), dict):
             values[name] = msgspec.json.encode(values[name]).decode()
-    options, keys = take(values, TrainOptions), take_keys(values)
+    options, keys, planning = take(values, TrainOptions), take_keys(values), take(values, DryRun)
     refuse_leftovers(values, TrainOptions, Keys)
-    return options, keys
+    return options, keys, planning
 
 
 def _train(arguments: list[str]) -> int:
-    options, keys = _read(arguments)
+    options, keys, planning = _read(arguments)
     import torch
 
     from trainer_bridge.train import launch
     from trainer_bridge.train.inputs import check_sources
+    from trainer_bridge.train.memory import fitting_run
     from trainer_bridge.train.plan import make_plan
 
     is_a_rank, gpus = "RANK" in os.environ, torch.cuda.device_count()
     local = int(os.environ["LOCAL_WORLD_SIZE"]) if is_a_rank else options.nproc or max(gpus, 1)
-    if options.nproc not in (None, local) or 0 < gpus < local:
+    if options.nproc not in (None, local) or (0 < gpus < local and not planning.dry_run):
         raise InvalidInput(f"--nproc {options.nproc}: there are {local} ranks, and {gpus} GPUs")
-    plan = make_plan(options, int(os.environ["WORLD_SIZE"]) if is_a_rank else local, local)
+    plan = make_plan(
+        options, int(os.environ["WORLD_SIZE"]) if is_a_rank else local, local, planning
+    )
+    memory = plan.gpu and fitting_run(plan, plan.gpu)
+    if memory and planning.dry_run:
+        print(memory.describe(plan))
+        return 0
     check_sources(plan)
     if not is_a_rank and local > 1:
         return launch.run_ranks(arguments, local)
@@ -60,7 +68,7 @@ def _train(arguments: list[str]) -> int:
         launch.join_ranks()
         from trainer_bridge.train.loop import train
 
-        status = train(plan, keys)
+        status = train(plan, keys, memory.server_flags if memory else plan.server_flags())
         torch.distributed.destroy_process_group()
         return status
 

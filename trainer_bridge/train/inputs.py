@@ -1,9 +1,10 @@
 """The run's inputs. Each has a stream of its own, and a share of every batch."""
 
 import contextlib
+import dataclasses
 import inspect
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from operator import attrgetter
 from typing import Any
 
@@ -11,12 +12,19 @@ from msgspec.structs import asdict
 
 from rollout.errors import InvalidInput
 from rollout.runtime.plugins import load_function
+from trainer_bridge import ranks
 from trainer_bridge.client import RolloutClient
 from trainer_bridge.episodes.conversation import Conversation
-from trainer_bridge.stream.batch import Batch
+from trainer_bridge.stream.batch import (
+    Batch,
+    build_batch,
+    describe_groups,
+    groups_for_rank,
+    with_numerics_of,
+)
+from trainer_bridge.stream.group import Group
 from trainer_bridge.stream.stream import RolloutStream
 from trainer_bridge.train.curriculum import Curriculum
-from trainer_bridge.train.mixture import next_mixed_batch
 from trainer_bridge.train.options import TrainOptions
 from trainer_bridge.train.plan import Plan
 
@@ -51,6 +59,31 @@ def check_sources(plan: Plan) -> None:
                 load_function(source, flag)
             elif source and not os.path.isfile(source):
                 raise InvalidInput(f"{flag} {source!r} is neither a file nor module:function")
+
+
+def next_mixed_batch(streams: Mapping[str, tuple[RolloutStream, int]]) -> Batch:
+    """Collective. Each named stream gives so many groups, and gets figures under its name."""
+    if len(streams) == 1:
+        ((stream, count),) = streams.values()
+        return stream.next_batch(count)
+    groups, figures, rescored = list[Group](), dict[str, float](), None
+    for place, (name, (stream, count)) in enumerate(streams.items()):
+        taken, own_rescored, origin = stream.take_groups(count)
+        # Each stream counts its groups from 0, so the streams take turns at the batch's ids.
+        groups += [
+            dataclasses.replace(x, id=x.id * len(streams) + place, input=name) for x in taken.groups
+        ]
+        if own_rescored:
+            rescored = dataclasses.replace(
+                own_rescored, group=own_rescored.group * len(streams) + place
+            )
+        own = describe_groups(taken.groups, taken.version) | taken.counts
+        figures |= {f"{name}/{key}": value for key, value in own.items()}
+        for key in taken.counts.keys() - {"equal_reward_groups"}:
+            figures[key] = figures.get(key, 0) + taken.counts[key]
+    origin = with_numerics_of(origin, [sample for group in groups for sample in group.samples])
+    own_groups = groups_for_rank(groups, ranks.rank(), ranks.count())
+    return build_batch(own_groups, groups, taken.version, figures, rescored, origin)
 
 
 class Inputs:

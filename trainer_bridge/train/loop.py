@@ -5,11 +5,9 @@ import fcntl
 import os
 import signal
 import time
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import torch
 from msgspec.structs import asdict
 
 from rollout.errors import InvalidInput, RolloutError
@@ -28,7 +26,7 @@ from trainer_bridge.train.report import TerminalReport, say
 from trainer_bridge.weights.sync import WeightSync
 
 SIGNALS = (signal.SIGINT, signal.SIGTERM)
-TEACHER_SHARE = 0.4  # of the first GPU, for a teacher that we start
+TEACHER_SHARE = 0.4  # of its GPU, for a teacher that we start
 
 
 def _lock(folder: Path, stack: contextlib.ExitStack) -> None:
@@ -48,6 +46,7 @@ class TrainingRun:
         self,
         plan: Plan,
         keys: Keys,
+        server_flags: list[str],
         checkpoints: Checkpoints,
         saved: SavedRun,
         stack: contextlib.ExitStack,
@@ -63,10 +62,11 @@ class TrainingRun:
             flags += ["--skip-tokenizer-init"] if options.skip_tokenizer_init else []
             teacher = enter(LocalFleet(1, teacher, flags)).urls
         teacher = teacher and enter(RolloutClient(teacher, **asdict(keys)))
-        urls = (
-            options.servers
-            or enter(LocalFleet(plan.server_count, options.model_path, plan.server_flags())).urls
-        )
+        if not (urls := options.servers):
+            fleet = LocalFleet(
+                plan.server_count, options.model_path, server_flags, share_gpus=plan.is_colocated
+            )
+            urls = enter(fleet).urls
         self._client = enter(RolloutClient(urls, **asdict(keys)))
         self._inputs = enter(contextlib.closing(Inputs(plan, self._client, teacher, saved.inputs)))
         with self._with_the_gpus():
@@ -94,12 +94,9 @@ class TrainingRun:
             say(f"The log of steps that no checkpoint holds is now in {path}.")
         self._report = TerminalReport(plan)
 
-    @contextlib.contextmanager
-    def _with_the_gpus(self) -> Iterator[None]:
+    def _with_the_gpus(self) -> contextlib.AbstractContextManager[None]:
         """Where the servers share the trainer's GPUs, they take turns at the memory."""
-        with self._client.released() if self._plan.is_colocated else contextlib.nullcontext():
-            yield
-            torch.cuda.empty_cache()  # or the servers could not take their memory back
+        return self._client.released() if self._plan.is_colocated else contextlib.nullcontext()
 
     def _on_signal(self, number: int, _: object) -> None:
         if self._signal and number == signal.SIGINT:
@@ -178,7 +175,7 @@ class TrainingRun:
             raise failure
 
 
-def train(plan: Plan, keys: Keys) -> int:
+def train(plan: Plan, keys: Keys, server_flags: list[str]) -> int:
     """Run on every rank, once the process group is there. Returns the exit status."""
     folder, checkpoints = Path(plan.options.output), Checkpoints(plan)
     with contextlib.ExitStack() as stack:
@@ -194,4 +191,4 @@ def train(plan: Plan, keys: Keys) -> int:
             return 0
         if saved.step:
             say(f"Going on after step {saved.step}.")
-        return TrainingRun(plan, keys, checkpoints, saved, stack).run()
+        return TrainingRun(plan, keys, server_flags, checkpoints, saved, stack).run()

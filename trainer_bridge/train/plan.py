@@ -13,8 +13,10 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from rollout.checkpoint import Checkpoint
+from rollout.cli.flags import DryRun
 from rollout.errors import InvalidInput, flag_of, missing_extra, name_some, nearest_hint
 from rollout.protocol.model_spec import ModelSpec
+from rollout.runtime.dry_run import Gpu
 from rollout.runtime.plugins import load_function
 from trainer_bridge.train.algorithms import ALGORITHMS, Algorithm, Objective
 from trainer_bridge.train.options import JSON_OPTIONS, TrainOptions
@@ -27,7 +29,6 @@ _NEEDS = {  # an option, and the one without which it would have no effect
     "teacher_coef": "teacher",
     "wandb_options": "wandb",
 }
-SAMPLER_SHARE = 0.85  # of a GPU, less what the trainer keeps there between steps
 WEIGHTS_SHARE = 0.1  # of a GPU; larger weights are sharded with ZeRO-3
 
 
@@ -43,19 +44,23 @@ class Plan:
     zero_stage: int
     learning_rate: float
     parameters: int
+    gpu: Gpu | None  # the kind that each rank has
 
     @property
     def is_colocated(self) -> bool:
         given = self.options.colocated
-        return torch.cuda.is_available() and not self.options.servers if given is None else given
+        return bool(self.gpu) and not self.options.servers if given is None else given
 
     @property
     def server_count(self) -> int:
         """The servers on each node. There is one if `--server-flags` has `--base-gpu-id`."""
         is_placed = "--base-gpu-id" in self.options.server_flags
-        if is_placed or not torch.cuda.is_available():
+        if is_placed or not self.gpu:
             return 1
-        return max(self.local_ranks // self.options.tp_size, 1)
+        gpus = (
+            self.local_ranks if self.is_colocated else torch.cuda.device_count() - self.local_ranks
+        )
+        return max(gpus // self.options.tp_size, 1)
 
     def server_flags(self) -> list[str]:
         """Our servers start on dummy weights, which the first push replaces."""
@@ -66,27 +71,17 @@ class Plan:
         flags += [
             f"{flag_of(name)}={x}" for name in _OF_OUR_SERVERS if (x := getattr(options, name))
         ]
-        if self.is_colocated and torch.cuda.is_available():
-            flags.append(f"--mem-fraction-static={self._sampler_share():.2f}")
         return flags + shlex.split(options.server_flags)
 
-    def _sampler_share(self) -> float:
-        """A full update keeps float32 weights, gradients and two moments, sharded from stage 1."""
-        options, size = self.options, getattr(torch, self.dtype).itemsize
-        copies = 2 if options.kl_coef and not options.lora_rank else 1
-        kept = copies * size / (self.ranks if self.zero_stage == 3 else 1)
-        kept += 0 if options.lora_rank else 16 / (self.ranks if self.zero_stage else 1)
-        share = SAMPLER_SHARE - (kept * self.parameters) / _gpu_bytes()
-        if share * _gpu_bytes() < size * self.parameters / options.tp_size:
-            raise InvalidInput(
-                f"the trainer keeps {kept * self.parameters / 2**30:.0f} GiB on each GPU, which "
-                "leaves no room for a server: use more GPUs, --tp-size, --lora-rank or --servers"
-            )
-        return share
 
-
-def _gpu_bytes() -> int:
-    return torch.cuda.get_device_properties(0).total_memory
+def zero_stage_for(
+    options: TrainOptions, dtype: str, parameters: int, ranks: int, gpu: Gpu | None
+) -> int:
+    if options.zero_stage is not None:
+        return options.zero_stage
+    if gpu:
+        return 3 if 2 * parameters > WEIGHTS_SHARE * gpu.total and ranks > 1 else 2
+    return 0 if dtype == "float32" else 1  # which keeps float32 weights for the optimiser
 
 
 def _algorithm(options: TrainOptions) -> Algorithm:
@@ -142,8 +137,6 @@ def _check_zero_options(values: dict[str, Any]) -> None:
 
 
 def _check(options: TrainOptions, ranks: int) -> None:
-    if not options.model_path or not options.output:
-        raise InvalidInput("--model-path and --output are required")
     for package in ("deepspeed", *["peft"] * bool(options.lora_rank), *["wandb"] * options.wandb):
         if not importlib.util.find_spec(package):
             raise missing_extra("rollout train", package, "train")
@@ -180,27 +173,26 @@ def _count_parameters(model_path: str) -> int:
         raise InvalidInput(f"transformers cannot train {model_path!r}: {error}"[:400]) from None
 
 
-def make_plan(options: TrainOptions, ranks: int, local_ranks: int) -> Plan:
+def make_plan(options: TrainOptions, ranks: int, local_ranks: int, planning: DryRun) -> Plan:
+    """A dry run needs only the model's config, so it checks neither inputs nor weights."""
+    if not options.model_path or not (options.output or planning.dry_run):
+        raise InvalidInput("--model-path and --output are required")
     _check(options, ranks)
     algorithm, inputs = _algorithm(options), options.each_input()
-    for name, own in inputs.items():
+    for name, own in () if planning.dry_run else inputs.items():
         _check_input(name, own, algorithm)
     checkpoint = Checkpoint(options.model_path)
     spec, parameters = checkpoint.spec({}), _count_parameters(options.model_path)
-    if not options.random_weights:
+    if not (options.random_weights or planning.dry_run):
         checkpoint.weight_files(allow_pickle=False)
-    has_gpu = torch.cuda.is_available()
-    dtype = ("bfloat16" if has_gpu else "float32") if options.dtype == "auto" else options.dtype
-    stage = options.zero_stage
-    if stage is None and has_gpu:
-        stage = 3 if 2 * parameters > WEIGHTS_SHARE * _gpu_bytes() and ranks > 1 else 2
-    elif stage is None:
-        stage = 0 if dtype == "float32" else 1  # which keeps float32 weights for the optimiser
+    gpu = Gpu.named(planning.gpu_memory) if planning.dry_run or torch.cuda.is_available() else None
+    dtype = ("bfloat16" if gpu else "float32") if options.dtype == "auto" else options.dtype
+    stage = zero_stage_for(options, dtype, parameters, ranks, gpu)
     limit = max(own.length_limit or spec.context_length for own in inputs.values())
     objective = Objective(
         algorithm, options.max_weight, options.kl_coef, options.teacher_coef, limit
     )
     rate = options.learning_rate or (1e-5 if options.lora_rank else 1e-6)
     return Plan(
-        options, inputs, objective, spec, ranks, local_ranks, dtype, stage, rate, parameters
+        options, inputs, objective, spec, ranks, local_ranks, dtype, stage, rate, parameters, gpu
     )

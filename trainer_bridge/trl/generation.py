@@ -127,7 +127,9 @@ class TrlGeneration:
             part.save_pretrained(folder)
         gpus = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if config.device.type == "cuda" else 1
         count = max(gpus // config.vllm_tensor_parallel_size, 1)
-        fleet = LocalFleet(count, folder, settings.server_flags(config, self._dtype))
+        fleet = LocalFleet(
+            count, folder, settings.server_flags(config, self._dtype), share_gpus=True
+        )
         return self._open.enter_context(fleet).urls
 
     def sync_weights(self) -> None:

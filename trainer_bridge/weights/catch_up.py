@@ -10,18 +10,20 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import Any
 
 import msgspec
+import safetensors.torch
 import torch
 
 from rollout.client.fleet import Fleet
 from rollout.client.holds import Holds
 from rollout.client.monitor import SLOW_SECONDS, WATCH_SECONDS
 from rollout.client.records import ServerRecord
+from rollout.client.transaction import FleetTransaction
 from rollout.errors import RolloutError
 from rollout.protocol.weight_commands import WeightPiece
 from rollout.runtime.loop_thread import LoopThread
 from rollout.runtime.threads import on_daemon_thread
 from trainer_bridge.weights.sender import Sender
-from trainer_bridge.weights.transports import HOST, Bucket, Run, UploadTransport
+from trainer_bridge.weights.transports import HOST, Bucket, Run, Transport
 
 log = logging.getLogger(__name__)
 
@@ -47,6 +49,17 @@ def _peer_buckets(fleet: Fleet, run: Run) -> Iterator[Bucket]:
             matrix[piece.first_row :, piece.first_column :][: piece.rows, : shard.shape[1]] = shard
         first += sum(map(len, by_dtype.values()))
         yield from (Bucket.of(tensors, HOST) for tensors in by_dtype.values())
+
+
+class _StoppableUpload(Transport):
+    """It waits for each bucket through `run`, so that a push can end the wait."""
+
+    def __init__(self, loop: LoopThread, run: Run) -> None:
+        super().__init__(loop)
+        self._run = run
+
+    def send(self, transaction: FleetTransaction, bucket: Bucket) -> None:
+        self._run(transaction.stage(safetensors.torch.save(bucket.tensors)))
 
 
 class CatchUp:
@@ -99,7 +112,7 @@ class CatchUp:
                     sender.send(bucket)
                 sender.commit(pushed.version, "abort", pushed.checksum)
 
-        sender = Sender(self._fleet, run, UploadTransport(run))
+        sender = Sender(self._fleet, run, _StoppableUpload(self._loop, run))
         sender.open({server: info})
         copying = asyncio.wrap_future(on_daemon_thread(copy))
         try:

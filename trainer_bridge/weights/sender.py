@@ -11,7 +11,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from rollout.checkpoint.checksum import format_checksum, tensor_digest
+from rollout.checkpoint.checksum import digest_term, format_checksum, read_digests
 from rollout.client.fleet import Fleet, Survey
 from rollout.client.transaction import FleetTransaction, Push
 from rollout.errors import InvalidInput
@@ -37,7 +37,7 @@ class Sender:
 
     def open(self, servers: Survey) -> None:
         self.transaction = FleetTransaction(self._fleet, servers)
-        self._digests: dict[str, int] = {}  # of the buckets' tensors, or else of the adapter's
+        self._digests: dict[str, Tensor] = {}  # of the buckets' tensors, or else of the adapter's
         self._naming: Naming | None = None  # until `begin`
         self._is_delta = False
         self._bytes_sent = 0
@@ -54,7 +54,7 @@ class Sender:
 
     def send_adapter(self, tensors: dict[str, Tensor], version: int) -> bool:
         """Each version is a new adapter. Returns whether some server also needs the base."""
-        self._digests = {name: tensor_digest(name, tensor) for name, tensor in tensors.items()}
+        self._digests = {name: digest_term(name, tensor) for name, tensor in tensors.items()}
         name, content = f"v{version}-{uuid.uuid4().hex[:8]}", safetensors.torch.save(tensors)
         self._bytes_sent += len(content)
         self._run(self.transaction.load_adapter(name, content, str(version), self.checksum()))
@@ -80,12 +80,14 @@ class Sender:
             for name, tensor in canonical(*item, self._naming.keeps_experts_fused)
             if (own := served_name(name, self._naming))
         }
-        self._digests |= {name: tensor_digest(name, tensor) for name, tensor in served.items()}
+        self._digests |= {name: digest_term(name, tensor) for name, tensor in served.items()}
         buckets = [bucket]
         if self._base and self._is_delta:
-            buckets = self._base.buckets_for(served, self.transport.device)
+            buckets = self._base.buckets_for(
+                served, self.transport.model_device, self.transport.device
+            )
         elif self._base:
-            self._base.keep(served)
+            self._base.keep(served, self.transport.model_device)
         for each in buckets:
             self.transport.send(self.transaction, each)
             self._bytes_sent += each.memory.nbytes
@@ -96,6 +98,7 @@ class Sender:
         digests = dict(self._digests)
         if info.get("tie_word_embeddings"):  # a state dict may hold the embedding twice
             digests.pop(HEAD, None)
+        terms = read_digests(list(digests.values()))
         has_tower = self._naming is not None and self._naming.has_tower
         if has_tower and not any(name.startswith(TOWER) for name in digests):
             # A trainer on text leaves the servers their vision tower, which the checksum covers.
@@ -104,8 +107,8 @@ class Sender:
                 each = self._run(call)["ranks"][0]["checksums"].items()
                 digest = sum(int(value, 16) for name, value in each if name.startswith(TOWER))
                 self._tower_digests = {info["server_id"]: digest}
-            digests[TOWER] = self._tower_digests[info["server_id"]]
-        return format_checksum(digests.values())
+            terms.append(self._tower_digests[info["server_id"]])
+        return format_checksum(terms)
 
     def commit(self, version: str, in_flight: str, checksum: str) -> Push:
         if self._naming is None:  # only an adapter was sent

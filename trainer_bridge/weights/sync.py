@@ -81,9 +81,9 @@ class WeightSync:
         self._config = copy.deepcopy(self._source.config())
         self._transport = {
             "distributed": BroadcastTransport(client.loop, address),
-            "tensor": UploadTransport(self._run),
-            "disk": DiskTransport(self._run, os.fspath(folder) if folder else None),
-            "shared": SharedTransport(self._run),
+            "tensor": UploadTransport(client.loop),
+            "disk": DiskTransport(client.loop, os.fspath(folder) if folder else None),
+            "shared": SharedTransport(client.loop),
         }[transport]
         self._sender = Sender(
             self._fleet, self._run, self._transport, DeltaBase() if delta else None
@@ -94,7 +94,8 @@ class WeightSync:
         self._base_sent: list[int] | None = None  # each rank's digest of it, with `adapter_only`
         self._pushed = frozenset[int]()  # the digests of this rank's weights at the last push
 
-        holds, earlier = client.inner.holds, open_sync(client)
+        self._holds = holds = client.inner.holds
+        earlier = open_sync(client)
         self._catch_up: CatchUp = (  # a client has one, whichever of its syncs pushes
             earlier._catch_up if earlier else CatchUp(self._fleet, client.loop, holds)
         )
@@ -106,6 +107,8 @@ class WeightSync:
         unless_held("/abort_weight_update")
         unless_held("/resume_memory_occupation")
         self._push(int(version))
+        # A push leaves the weights on a released GPU, but this one comes before the training.
+        ranks.on_rank_zero(lambda: holds.is_released and self._run(holds.free_memory()))
         unless_held("/continue_generation")
         _OPEN[client] = self
         ranks.on_rank_zero(self._catch_up.start)
@@ -149,7 +152,8 @@ class WeightSync:
     @torch.no_grad()
     def _attempt(self, version: int, only_if_changed: bool) -> Push:
         weights = self._source.weights()
-        ranks.on_rank_zero(partial(self._open, weights))
+        if ranks.on_rank_zero(partial(self._open, weights)):
+            torch.cuda.empty_cache()  # so that the servers can stage on the GPUs
         base = ranks.on_each(partial(base_digest, weights)) if self._is_adapter_only else None
         if not self._is_adapter_only:
             self._send_buckets(weights)
@@ -160,8 +164,11 @@ class WeightSync:
         self._base_sent, self._pushed = base, weight_digests(weights)
         return push
 
-    def _open(self, weights: list[Weight]) -> None:
-        """Find the servers that are alive, and refuse any with another model config."""
+    def _open(self, weights: list[Weight]) -> bool:
+        """Find the servers that are alive, and refuse any with another model config.
+
+        Returns whether they are released.
+        """
         self._sender.open({})  # forget the last transaction, which a failure must not recover
         self._run(self._fleet.monitor.refresh())
         self._sender.open(alive := self._run(self._fleet.survey()))
@@ -171,6 +178,7 @@ class WeightSync:
         if self._config is not None:
             self._sender.compare_configs(self._config)
         check_ties(weights, alive.values())
+        return self._holds.is_released
 
     def _send_buckets(self, weights: list[Weight]) -> None:
         device = weights[0].device
@@ -179,11 +187,15 @@ class WeightSync:
         try:
             for bucket in into_buckets(weights, dtype, self._bucket_bytes):
                 self._send_bucket(bucket, held_dtype(bucket[0].name, dtype), device)
+            ranks.on_rank_zero(self._transport.drain)
         finally:
             self._transport.leave()
 
     def _send_bucket(self, weights: list[Weight], dtype: torch.dtype, device: torch.device) -> None:
-        """The gather ends before the send: two NCCL communicators at work at once can deadlock."""
+        """The gather ends before the send: two NCCL communicators at work at once can deadlock.
+
+        The servers check the bucket before this one meanwhile.
+        """
         shapes = {weight.name: weight.shape for weight in weights}
         with gathered(weights, dtype) as whole:
             bucket = self._transport.fill(shapes, dtype, map(Weight.merged, whole))

@@ -1,7 +1,9 @@
 """The ways in which buckets reach the servers. A transport knows nothing of what they hold."""
 
+import logging
 import math
 from collections.abc import Callable, Collection, Coroutine, Iterable, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -19,6 +21,8 @@ from rollout.runtime.process_groups import gpu_identity
 from trainer_bridge import ranks
 from trainer_bridge.weights.folders import PushFolder
 from trainer_bridge.weights.update_group import GROUP_NAME, UpdateGroup
+
+log = logging.getLogger(__name__)
 
 HOST = torch.device("cpu")
 
@@ -43,68 +47,90 @@ class Bucket:
         return cls.over(memory, {name: tensor.shape for name, tensor in tensors.items()})
 
 
-class Transport:
-    """Rank 0 calls `open`, `send` for each bucket, `finish` before its commit, and `tidy`.
+def _announce(text: str, is_fallback: bool) -> None:
+    log.log(logging.WARNING if is_fallback else logging.INFO, text)
 
-    Every rank calls `join` after `open`, `fill` before each `send`, and `leave` after the last.
+
+class Transport:
+    """Rank 0 calls `open`, `send` for each bucket, `drain`, `finish` before its commit, and `tidy`.
+
+    Every rank calls `join` after `open`, `fill` before each `send`, and `leave` after `drain`.
+    `send` returns while the servers still work on its bucket, so the next is gathered meanwhile.
     """
 
     is_reused = False  # it kept a connection from an earlier push, which may have gone stale
 
-    def __init__(self, run: Run) -> None:
-        self._run = run
-        self.device = HOST  # of the buckets
+    def __init__(self, loop: LoopThread) -> None:
+        self._loop = loop
+        self.device = self.model_device = HOST  # the first is that of the buckets
         self.handles: list[BufferHandle] = []  # of all ranks' buffers, if those are shared
         self._is_filler = ranks.rank() == 0  # whether this rank has a buffer
-        self._buffer = torch.empty(0)  # bytes
-        self._shared: SharedBuffer | None = None  # the buffer's owner, in the shared transport
+        self._buffer: Tensor | None = None  # bytes
+        self._staged: Future[None] | None = None  # the servers' calls for the last bucket
 
     def open(self, transaction: FleetTransaction, model_device: torch.device) -> None:
         pass
 
     def join(self, model_device: torch.device) -> None:
-        pass
+        self.model_device = model_device
 
     def fill(self, shapes: Shapes, dtype: torch.dtype, values: Iterable[Tensor]) -> Bucket | None:
-        """Collective: copy `values` into the buffer, on the ranks that have one."""
+        """Collective: copy `values` into a buffer, on the ranks that have one."""
         filled: list[Bucket] = []
 
         def fill_own() -> BufferHandle | None:
-            if self._is_filler:
-                filled.append(self._packed(shapes, dtype, values))
-                cuda.fence(self.device)()  # another stream or process reads it next
-            return self._shared.handle if self._shared else None
+            if not self._is_filler:
+                return None
+            memory, handle = self._memory(
+                size := sum(map(math.prod, shapes.values())) * dtype.itemsize
+            )
+            filled.append(Bucket.over(memory[:size].view(dtype), shapes))
+            for target, value in zip(filled[0].tensors.values(), values, strict=True):
+                target.copy_(value, non_blocking=True)
+            cuda.fence(self.model_device)()  # another stream or process reads it next
+            return handle
 
         self.handles = list(filter(None, ranks.on_each(fill_own)))
         return filled[0] if filled else None
 
-    def _packed(self, shapes: Shapes, dtype: torch.dtype, values: Iterable[Tensor]) -> Bucket:
-        size = sum(map(math.prod, shapes.values())) * dtype.itemsize
-        if len(self._buffer) < size:
-            self._free()  # before the larger buffer takes its memory
-            self._buffer = self._allocate(size)
-        bucket = Bucket.over(self._buffer[:size].view(dtype), shapes)
-        for target, value in zip(bucket.tensors.values(), values, strict=True):
-            target.copy_(value)
-        return bucket
-
-    def _allocate(self, size: int) -> Tensor:
-        return torch.empty(size, dtype=torch.uint8, device=self.device)
+    def _memory(self, size: int) -> tuple[Tensor, BufferHandle | None]:
+        """At least so many bytes for the next bucket, and their handle if they are shared."""
+        if self._buffer is None or len(self._buffer) < size:
+            self._buffer = None  # before the larger buffer takes its memory
+            is_pinned = self.device == HOST and self.model_device.type == "cuda"
+            self._buffer = torch.empty(
+                size, dtype=torch.uint8, device=self.device, pin_memory=is_pinned
+            )
+        return self._buffer, None
 
     def _free(self) -> None:
-        self._buffer, self._shared = torch.empty(0), None
+        self._buffer = None
 
     def leave(self) -> None:
         self._free()
 
+    def _stage(self, transaction: FleetTransaction, body: dict[str, Any] | bytes) -> Future[None]:
+        self.drain()
+        self._staged = self._loop.start(transaction.stage(body))
+        return self._staged
+
     def send(self, transaction: FleetTransaction, bucket: Bucket) -> None:
         raise NotImplementedError
+
+    def drain(self) -> None:
+        """Wait until the servers have the last bucket, and raise if one has refused it."""
+        if self._staged:
+            self._staged.result()
+            self._staged = None
 
     def finish(self, transaction: FleetTransaction) -> None:
         pass
 
     def tidy(self) -> None:
         """Clean up after a push, whether it worked or not."""
+        if self._staged:
+            self._staged.cancel()
+        self._staged, self.is_reused = None, False
 
     def close(self) -> None:
         """Drop what is kept from push to push."""
@@ -113,15 +139,21 @@ class Transport:
 
 class UploadTransport(Transport):
     def send(self, transaction: FleetTransaction, bucket: Bucket) -> None:
-        self._run(transaction.stage(safetensors.torch.save(bucket.tensors)))
+        self._stage(transaction, safetensors.torch.save(bucket.tensors))
 
 
 class SharedTransport(Transport):
-    """If each GPU of the servers has a rank of the trainer, that rank fills a buffer on it.
-    Otherwise each host's first rank fills one in host memory.
+    """If each GPU of the servers has a rank of the trainer, that rank fills buffers on it.
+    Otherwise each host's first rank fills them in host memory.
+
+    Two buffers take turns: the servers read one while the other is filled.
     """
 
-    _servers_gpus: Sequence[str] = ()  # none if some server is on a CPU
+    def __init__(self, loop: LoopThread) -> None:
+        super().__init__(loop)
+        self._servers_gpus: Sequence[str] = ()  # none if some server is on a CPU
+        self._buffers: list[SharedBuffer | None] = [None, None]  # the last one filled comes first
+        self._has_logged = False
 
     def open(self, transaction: FleetTransaction, model_device: torch.device) -> None:
         infos = transaction.servers.values()
@@ -129,16 +161,29 @@ class SharedTransport(Transport):
         self._servers_gpus = [gpu for info in infos for gpu in info["gpus"]] if are_on_gpus else []
 
     def join(self, model_device: torch.device) -> None:
+        super().join(model_device)
         wanted = ranks.on_rank_zero(lambda: self._servers_gpus)
         places = ranks.all_gather((this_host(), gpu_uuid(model_device)))
         uses_gpus, fillers = choose_fillers(places, wanted)
-        self.device, self._is_filler = model_device if uses_gpus else HOST, ranks.rank() in fillers
-        if not self._is_filler or self._buffer.device != self.device:
+        device, self._is_filler = model_device if uses_gpus else HOST, ranks.rank() in fillers
+        if not self._is_filler or self.device != device:
             self._free()
+        if ranks.rank() == 0 and not self._has_logged:
+            _announce(
+                f"weights go through shared {'GPU' if uses_gpus else 'host'} memory",
+                model_device != device,
+            )
+        self.device, self._has_logged = device, True
 
-    def _allocate(self, size: int) -> Tensor:
-        self._shared = SharedBuffer(size, self.device)
-        return self._shared.memory
+    def _memory(self, size: int) -> tuple[Tensor, BufferHandle | None]:
+        self._buffers.reverse()
+        if self._buffers[0] and len(self._buffers[0].memory) < size:
+            self._buffers[0] = None  # before the larger buffer takes its memory
+        buffer = self._buffers[0] = self._buffers[0] or SharedBuffer(size, self.device)
+        return buffer.memory, buffer.handle
+
+    def _free(self) -> None:
+        self._buffers = [None, None]
 
     def leave(self) -> None:
         """Host memory stays for the next push, since new pages cost more than the copy."""
@@ -148,7 +193,7 @@ class SharedTransport(Transport):
     def send(self, transaction: FleetTransaction, bucket: Bucket) -> None:
         shapes = {name: list(tensor.shape) for name, tensor in bucket.tensors.items()}
         body = {"buffers": self.handles, "dtype": str(bucket.memory.dtype), "shapes": shapes}
-        self._run(transaction.stage(body))
+        self._stage(transaction, body)
 
 
 def choose_fillers(
@@ -169,8 +214,8 @@ def choose_fillers(
 
 
 class DiskTransport(Transport):
-    def __init__(self, run: Run, root: str | None) -> None:
-        super().__init__(run)
+    def __init__(self, loop: LoopThread, root: str | None) -> None:
+        super().__init__(loop)
         self._root = root
         self._folder: PushFolder | None = None
         self._files = 0
@@ -186,7 +231,7 @@ class DiskTransport(Transport):
 
     def finish(self, transaction: FleetTransaction) -> None:
         assert self._folder is not None
-        self._run(transaction.stage({"model_path": str(self._folder.path)}))
+        self._loop.run(transaction.stage({"model_path": str(self._folder.path)}))
 
     def tidy(self) -> None:
         if self._folder:
@@ -194,18 +239,19 @@ class DiskTransport(Transport):
         self._folder, self._files = None, 0
 
 
-def _suits_nccl(device: torch.device, infos: Collection[dict[str, Any]]) -> bool:
+def obstacle_to_nccl(device: torch.device, infos: Collection[dict[str, Any]]) -> str | None:
     """NCCL needs a GPU for each rank. Otherwise gloo carries the weights, through host memory."""
     if device.type != "cuda" or any(info["device"] != "cuda" for info in infos):
-        return False
+        return "the trainer or a server is on a CPU"
     gpus = [gpu_identity(device.index), *(gpu for info in infos for gpu in set(info["gpus"]))]
-    return len(set(gpus)) == len(gpus)
+    if len(set(gpus)) < len(gpus):
+        return 'two ranks share a GPU. On shared GPUs, the transport "shared" is faster'
+    return None
 
 
 class BroadcastTransport(Transport):
     def __init__(self, loop: LoopThread, address: str | None) -> None:
-        super().__init__(loop.run)
-        self._loop = loop
+        super().__init__(loop)
         self.group: UpdateGroup | None = None
         self._address = address
         self._members: list[str] = []  # the ids of the servers in the group
@@ -215,11 +261,15 @@ class BroadcastTransport(Transport):
             self.close()
         self._members = transaction.server_ids
         self.is_reused = self.group is not None
-        uses_nccl = _suits_nccl(model_device, transaction.servers.values())
-        sizes = {server: info["num_gpus"] for server, info in transaction.servers.items()}
-        backend = "nccl" if uses_nccl else "gloo"
-        self.group = self.group or UpdateGroup(self._loop, sizes, backend, self._address)
-        self.device = model_device if uses_nccl else HOST
+        obstacle = obstacle_to_nccl(model_device, transaction.servers.values())
+        if self.group is None:
+            how = f"gloo, through host memory, since {obstacle}" if obstacle else "NCCL"
+            _announce(f"weights are broadcast over {how}", bool(obstacle) and model_device != HOST)
+            sizes = {server: info["num_gpus"] for server, info in transaction.servers.items()}
+            self.group = UpdateGroup(
+                self._loop, sizes, "gloo" if obstacle else "nccl", self._address
+            )
+        self.device = HOST if obstacle else model_device
 
     def send(self, transaction: FleetTransaction, bucket: Bucket) -> None:
         assert self.group is not None
@@ -230,18 +280,11 @@ class BroadcastTransport(Transport):
             "group_name": GROUP_NAME,
             "load_format": "flattened_bucket",
         }
-        staged = self._loop.start(transaction.stage(body))
         try:
-            self.group.broadcast(bucket.memory.view(torch.uint8), staged)
-            staged.result()
+            self.group.broadcast(bucket.memory.view(torch.uint8), self._stage(transaction, body))
         except Exception:
             self.close()  # a stuck broadcast must end before the trainer's own group is used
             raise
-        finally:
-            staged.cancel()
-
-    def tidy(self) -> None:
-        self.is_reused = False
 
     def close(self) -> None:
         if self.group:

@@ -1,4 +1,4 @@
-"""Run plans on a device. Owns the model, the KV pool and the staging copy."""
+"""Run plans on a device, with graphs where it has them."""
 
 import itertools
 from collections.abc import Callable
@@ -18,20 +18,20 @@ from rollout.engine.execution.logit_biases import LogitBiases
 from rollout.engine.execution.lora import LoraPool
 from rollout.engine.execution.pending_tokens import PendingTokens
 from rollout.engine.execution.processors import Processors
+from rollout.engine.execution.rank_memory import NO_ROOM, RankMemory
 from rollout.engine.scheduling.plan import Chunk, ChunkResult, SamplingTask
 from rollout.engine.weights.staging import Staging
 from rollout.errors import Conflict
 from rollout.models.interface import Model
 from rollout.protocol.commands import AdapterChanges
-from rollout.protocol.constants import PAGE_SIZE
+from rollout.protocol.constants import PAGE_SIZE, SCORING_ROWS
 from rollout.protocol.messages import Logprobs, MemoryTag
 from rollout.protocol.weight_commands import LoadAdapter
 from rollout.runtime import cuda
+from rollout.runtime.memory_plan import PoolRules, Pools
 
 if TYPE_CHECKING:
     from rollout.models.vision import Vision
-
-SCORING_ROWS = 48  # prompt positions whose logits exist at once
 
 
 @dataclass(slots=True)
@@ -57,11 +57,13 @@ class Runner:
         graph_rows: int = 0,
         processors: Processors | None = None,
         side_rows: int = 0,
+        rules: PoolRules | None = None,
     ) -> None:
         """Steps of up to `graph_rows` tokens run as graphs."""
         self.model = model
         self.staging = staging
-        self.pages = pages
+        self.rules = rules
+        self.memory = RankMemory(model, staging, Pools(pages, side_rows), rules)
         self._device = model.kernels.device
         self._processors = processors or Processors()
         self._biases = LogitBiases()
@@ -69,19 +71,19 @@ class Runner:
         self._adapters = LoraPool(model.weights, model.kernels)
         self._graph_rows = graph_rows
         self._graphs: Graphs | None = None
-        self._side_rows = side_rows
-        self._caches = model.new_caches(pages + 1, side_rows)  # the last page is for scratch
-        self._batches = BatchBuilder(self._device, pages, model.spec, side_rows)
-        self._released: set[MemoryTag] = set()
         self._last_sampled: Tensor | None = None
-        self._capture()
+        self._prepare()
 
-    def _capture(self) -> None:
-        if not self._graph_rows or self._graphs is not None:
+    def _prepare(self) -> None:
+        """Build what depends on the pools' sizes and on the addresses of the weights."""
+        self._prepared_at, (pages, side_rows) = self.memory.moves, self.memory.pools
+        self._graphs = None
+        self._batches = BatchBuilder(self._device, pages, self.model.spec, side_rows)
+        if not self._graph_rows:
             return
-        longest = min(-(-self.model.spec.context_length // PAGE_SIZE), self.pages)
+        longest = min(-(-self.model.spec.context_length // PAGE_SIZE), pages)
         self._batches.reserve(self._graph_rows, longest)
-        graphs = Graphs(self.model, self._caches, self._graph_rows)
+        graphs = Graphs(self.model, self.memory.caches, self._graph_rows)
         idle = Chunk([0], 0, slot=0, pages=[], shared=1)  # it writes only to the scratch page
         for size in reversed(graphs.sizes):  # the smaller ones reuse the largest one's memory
             graphs.forward(self._batches.build([idle], size=size))
@@ -96,7 +98,7 @@ class Runner:
         lora = self._adapters.for_step(plan, size or tokens)
         if self._graphs and size:
             return self._graphs.forward(batch, lora)[:tokens]
-        return self.model.forward(batch, self._caches, inputs, lora)
+        return self.model.forward(batch, self.memory.caches, inputs, lora)
 
     def _copy_pages(self, plan: list[Chunk]) -> None:
         copying = [chunk for chunk in plan if chunk.copy_of is not None]
@@ -104,9 +106,9 @@ class Runner:
             return
         pairs = [(x.copy_of, x.pages[x.start // PAGE_SIZE - x.first_page]) for x in copying]
         sources, targets = cuda.upload(np.array(pairs).T.copy(), np.int64, self._device)
-        stores = [each for cache in self._caches for each in (cache.keys, cache.values)]
+        stores = [each for cache in self.memory.caches for each in (cache.keys, cache.values)]
         for store in stores if self.model.routes is None else (*stores, self.model.routes):
-            pages = store.view(self.pages + 1, -1)
+            pages = store.view(self.memory.pools.pages + 1, -1)
             pages.index_copy_(0, targets, pages.index_select(0, sources))
 
     def launch(self, plan: list[Chunk]) -> LaunchedStep:
@@ -187,7 +189,7 @@ class Runner:
         return results
 
     def switch_weights(self, adapters: AdapterChanges) -> None:
-        self.staging.apply()
+        self.memory.switch_weights()
         self._adapters.apply(adapters)
         if self.vision:
             self.vision.features.cache_clear()
@@ -199,30 +201,28 @@ class Runner:
     def drop_adapter(self, key: int) -> None:
         self._adapters.drop(key)
 
-    def set_released(self, tags: set[MemoryTag]) -> None:
-        """Give back the memory of `tags`, and take all other memory again."""
-        try:
-            self._place_memory(tags)
-        except torch.OutOfMemoryError:
-            if self.model.parallel.size > 1:
-                raise  # the other ranks have gone on, so there is no way back
-        else:
-            self._released = tags
-            return
-        self._place_memory(self._released)
-        raise Conflict("there is not enough free memory to resume: free some, and call again")
+    def set_released(self, tags: set[MemoryTag]) -> Pools | None:
+        """Give back the memory of `tags`, and take all other memory again.
 
-    def _place_memory(self, tags: set[MemoryTag]) -> None:
-        if tags:
-            self._graphs = None  # they hold the addresses of the weights and of the pool
-        if "kv_cache" in tags:
-            self._caches = []
-            self.model.routes = None
-        self.model.weights.move(torch.device("cpu") if "weights" in tags else self._device)
-        self.staging.reserve("weights" not in tags)
-        if "kv_cache" not in tags and not self._caches:
-            self._caches = self.model.new_caches(self.pages + 1, self._side_rows)
-        if not tags:
-            self._capture()
-        cuda.fence(self._device)()  # other threads read the weights on streams of their own
-        cuda.return_unused_memory(self._device)
+        Returns the pools' sizes if they have come back, which may be smaller.
+        """
+        if "cuda_graph" in tags:
+            self._graphs = None
+        released = self.memory.released
+        self.memory.set_released(tags)
+        has_moved = self._prepared_at != self.memory.moves
+        if not tags and (has_moved or (self._graph_rows and not self._graphs)):
+            try:
+                self._prepare()
+            except torch.OutOfMemoryError:
+                if self.model.parallel.size > 1:
+                    raise  # the other ranks have gone on, so there is no way back
+                self.memory.set_released(released)
+                raise Conflict(NO_ROOM) from None
+        return None if "kv_cache" in tags or "kv_cache" not in released else self.memory.pools
+
+    def resize(self, pools: Pools) -> Pools:
+        self._graphs = None
+        self.memory.resize(pools)
+        self._prepare()
+        return self.memory.pools

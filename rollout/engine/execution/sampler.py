@@ -99,7 +99,7 @@ def _upload_parameters(
 
 
 @dataclass(slots=True)
-class _Table:
+class _RowLogprobs:
     """The log-probabilities of some of a step's rows."""
 
     rows: list[int]
@@ -110,7 +110,7 @@ class _Table:
         return drawn.tokens.index_select(0, self.indices)[:, None]
 
 
-def _cuts(kernels: Kernels, table: _Table, drawn: Sampled, filters: Filters) -> Cuts:
+def _cuts(kernels: Kernels, table: _RowLogprobs, drawn: Sampled, filters: Filters) -> Cuts:
     """Normalise each row again over the tokens that its filters kept. This overwrites `table`."""
     logprobs, tokens = table.logprobs, table.tokens_in(drawn)
     is_single = filters.top_k.index_select(0, table.indices) == 1
@@ -137,12 +137,12 @@ def sample(
     temperatures, filters = _upload_parameters(tasks, positions, logits)
     vocabulary = logits.shape[1]
 
-    def table_of(rows: list[int]) -> _Table | None:
+    def table_of(rows: list[int]) -> _RowLogprobs | None:
         if not rows:
             return None
         chosen = _ids(rows, logits)
         copies = logits.index_select(0, chosen), temperatures.index_select(0, chosen)
-        return _Table(rows, chosen, kernels.log_softmax(*copies))
+        return _RowLogprobs(rows, chosen, kernels.log_softmax(*copies))
 
     unmasked = table_of([index for index, each in enumerate(wanted) if each.unmasked])
     masks = {}

@@ -1,5 +1,6 @@
 """A rank other than 0: it runs the plans that rank 0 sends, on its own shard of the weights."""
 
+import contextlib
 import os
 import queue
 import threading
@@ -12,10 +13,12 @@ from rollout.engine.process.rendezvous import Rendezvous
 from rollout.engine.process.startup import START_FAILURES, build_runner
 from rollout.engine.scheduling.plan import Chunk
 from rollout.engine.weights.receiver import Receiver
+from rollout.errors import Conflict
 from rollout.protocol import commands, rank_commands, weight_commands
 from rollout.protocol.calls import Call
 from rollout.protocol.messages import Placement
 from rollout.protocol.weight_commands import WeightCommand
+from rollout.runtime.memory_plan import Pools
 
 
 def follow(placement: Placement) -> None:
@@ -75,5 +78,8 @@ def follow(placement: Placement) -> None:
             case rank_commands.SwitchWeights(adapters):
                 runner.switch_weights(adapters)
             case rank_commands.SetReleased(tags):
-                runner.set_released(tags)
+                with contextlib.suppress(Conflict):  # all ranks have it, and rank 0 reports it
+                    runner.set_released(tags)
+            case rank_commands.Resize(pages, side_rows):
+                runner.resize(Pools(pages, side_rows))
         channel.acknowledge(call)

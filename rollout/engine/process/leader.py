@@ -180,7 +180,10 @@ def lead(placement: Placement) -> None:
         refuse(error)
         threading.Event().wait()  # until the front end has read that and closes our input
     core = startup.build_core(
-        start, TensorParallelRunner(runner, followers) if followers else runner, started
+        start,
+        TensorParallelRunner(runner, followers) if followers else runner,
+        started,
+        runner.rules,
     )
     channel.send(Report([], [Answer(first.id or 0, started)], core.status()))
 

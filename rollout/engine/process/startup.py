@@ -10,11 +10,11 @@ from tokenizers import Tokenizer
 from rollout.checkpoint.tensors import dummy_tensors, read_files
 from rollout.checkpoint.ties import stored_apart
 from rollout.engine.execution.processors import Processors
-from rollout.engine.execution.runner import SCORING_ROWS, Runner
-from rollout.engine.process.pools import Pools, bytes_of, size_pools
+from rollout.engine.execution.runner import Runner
 from rollout.engine.process.rendezvous import Rendezvous
 from rollout.engine.scheduling.core import EngineCore, StepRunner
 from rollout.engine.scheduling.grammars import Grammars
+from rollout.engine.scheduling.kv.balance import PoolBalance
 from rollout.engine.scheduling.kv.side_cache import SideCache
 from rollout.engine.scheduling.kv.snapshots import Snapshots
 from rollout.engine.scheduling.kv.window_pages import WindowPages
@@ -26,15 +26,17 @@ from rollout.errors import InvalidInput, RolloutError
 from rollout.kernels import choose_kernels
 from rollout.kernels.interface import Kernels
 from rollout.models.decoder import Decoder
+from rollout.models.footprint import fitting_plan, footprint_of
 from rollout.models.interface import Model
 from rollout.models.numerics import numerics_of
 from rollout.models.shards import TensorParallel
 from rollout.protocol.commands import Start, Started
-from rollout.protocol.constants import PAGE_SIZE
+from rollout.protocol.constants import PAGE_SIZE, SCORING_ROWS
 from rollout.protocol.messages import Placement
 from rollout.protocol.sampling import SamplingParams
 from rollout.protocol.settings import Settings
 from rollout.runtime import cuda
+from rollout.runtime.memory_plan import MemoryPlan, PoolRules, Pools, StagingPlace
 from rollout.runtime.process_groups import allow_gpu_sharing, gpu_identity
 from rollout.runtime.system import free_memory
 from rollout.text.detokenizer import Vocabulary
@@ -99,55 +101,67 @@ def _warm_up(model: Model, staging: Staging, plan: list[Chunk]) -> None:
     runner.collect(runner.launch(plan))
 
 
-def _pools(settings: Settings, model: Model, staging: Staging, budget: int) -> Pools:
+def _plan(start: Start, device: torch.device, parallel: TensorParallel | None) -> MemoryPlan | None:
+    """A GPU's plan, which all ranks make alike. It raises before any weight is read."""
+    if device.type != "cuda":
+        return None
+    fraction, total = start.settings.mem_fraction_static, torch.cuda.mem_get_info(device)[1]
+    capacity = (parallel or TensorParallel()).minimum(cuda.capacity(device, fraction), device)
+    return fitting_plan(
+        start.settings, start.spec, lambda other: capacity + int((other - fraction) * total)
+    )
+
+
+def _pools(
+    settings: Settings, model: Model, staging: Staging, plan: MemoryPlan | None
+) -> tuple[PoolRules, Pools]:
+    """Every rank comes to the same sizes. A GPU gets the plan's, or less if its steps need more."""
     context, device = model.spec.context_length, model.kernels.device
-
-    def at_worst() -> None:
-        _warm_up(model, staging, largest_step(budget, settings.max_running_requests, context))
-
-    def measure() -> float:
-        room = cuda.free_bytes_at_peak(at_worst, device, settings.mem_fraction_static)
-        ranks = settings.tp_size * settings.dp_size
-        return free_memory() * CPU_POOL_FRACTION / ranks if room is None else room
-
-    pools = size_pools(settings, model, budget, measure)
+    budget = settings.token_budget(context, device.type == "cuda")
+    step = plan.rules.footprint.step if plan else 0
+    rules, room = PoolRules(settings, model.spec, footprint_of(model, step), budget), 0
+    if not rules.is_given:
+        room = int(free_memory() * CPU_POOL_FRACTION / (settings.tp_size * settings.dp_size))
+        if plan:
+            at_worst = largest_step(budget, settings.max_running_requests, context)
+            peak = cuda.peak_bytes(lambda: _warm_up(model, staging, at_worst), device)
+            room = min(plan.room, cuda.capacity(device, settings.mem_fraction_static) - peak)
+        room = model.parallel.minimum(room, device)
+    if (pools := rules.divide(room)).pages < 1:
+        raise InvalidInput(
+            "no memory is left for the KV pool after the weights, their staging copy and a step: "
+            "see --weight-staging, --mem-fraction-static and --chunked-prefill-size"
+        )
     if device.type == "cpu":
         advice = (
             "--max-total-tokens" + " and --max-mamba-cache-size" * model.spec.has_recurrent_state
         )
-        _require_host_memory(bytes_of(pools, model), "the KV pool", advice)
-    return pools
+        _require_host_memory(rules.footprint.of_pools(pools), "the KV pool", advice)
+    return rules, pools
 
 
-def _token_budget(settings: Settings, model: Model) -> int:
-    if settings.chunked_prefill_size == -1:
-        return model.spec.context_length
-    return settings.chunked_prefill_size or (512 if model.kernels.device.type == "cpu" else 8192)
-
-
-def _load(start: Start, model: Model) -> Staging:
-    device = model.kernels.device
-    is_dummy = start.settings.load_format == "dummy"
+def _load(start: Start, model: Model, plan: MemoryPlan | None) -> Staging:
+    device, settings = model.kernels.device, start.settings
     for name in stored_apart(start.files, model.weights):
         model.untie(name)  # as transformers does
-    on_host = start.settings.weight_staging == "host"
-    copies = 2 if device.type == "cpu" else int(on_host)
+    on_cpu: StagingPlace = "none" if settings.weight_staging == "none" else "host"
+    place = plan.staging if plan else on_cpu
+    copies = (device.type == "cpu") + (place == "host")
     purpose = "the weights and their staging copy"
     _require_host_memory(copies * model.weights.own_bytes, purpose, "--dtype and --weight-staging")
-    staging = Staging(model.weights, torch.device("cpu") if on_host else device)
-    staging.open(0)
-    source = (
+    staging, is_dummy = Staging(model.weights, place), settings.load_format == "dummy"
+    staging.load(
         dummy_tensors(model.weights.full_shapes, device) if is_dummy else read_files(start.files)
     )
-    for name, tensor in source:
-        staging.put(0, name, tensor)
-    staging.check(is_partial=False)
-    staging.apply()
     return staging
 
 
 def _build_model(
-    start: Start, kernels: Kernels, parallel: TensorParallel | None, threads: int | None
+    start: Start,
+    kernels: Kernels,
+    parallel: TensorParallel | None,
+    threads: int | None,
+    plan: MemoryPlan | None,
 ) -> tuple[Model, Staging, "Vision | None"]:
     """transformers' modules are imported only where they are needed, since that takes seconds."""
     spec = start.spec
@@ -159,7 +173,7 @@ def _build_model(
     if spec.uses_transformers:
         from rollout.models.transformers_backend import TransformersModel
 
-        staging = _load(start, model := TransformersModel(spec, kernels))
+        staging = _load(start, model := TransformersModel(spec, kernels), plan)
         model.verify()
         encode: Encoder = model.image_features
     else:
@@ -168,7 +182,7 @@ def _build_model(
             from rollout.models.vision import add_tower
 
             encode = add_tower(spec, kernels, model.weights)
-        staging = _load(start, model)
+        staging = _load(start, model, plan)
     if not spec.has_vision:
         return model, staging, None
     from rollout.models.vision import ImageProcessor, Vision
@@ -188,12 +202,12 @@ def build_runner(
         settings.kernels, device, dtype, is_exact, placement.threads, _cache_dtype(settings)
     )
     parallel = rendezvous.tensor_parallel(device, kernels.is_exact) if rendezvous else None
-    model, staging, vision = _build_model(start, kernels, parallel, placement.threads)
-    budget = _token_budget(settings, model)
+    plan = _plan(start, device, parallel)
+    model, staging, vision = _build_model(start, kernels, parallel, placement.threads, plan)
     for tokens in (1, 2):  # a decode and a prefill
         _warm_up(model, staging, largest_step(tokens, 1, start.spec.context_length))
 
-    pages, side_rows = _pools(settings, model, staging, budget)
+    rules, (pages, side_rows) = _pools(settings, model, staging, plan)
     graph_rows = 0
     if (
         kernels.is_asynchronous
@@ -210,15 +224,16 @@ def build_runner(
         device.type,
         kernels.name,
         kernels.is_asynchronous,
-        budget,
+        rules.token_budget,
         pages,
         update_bytes,
         gpus,
         numerics_of(start.spec, kernels, settings.tp_size),
         ties_head,
         side_rows,
+        staging.place,
     )
-    runner = Runner(model, staging, pages, graph_rows, Processors(settings), side_rows)
+    runner = Runner(model, staging, pages, graph_rows, Processors(settings), side_rows, rules)
     runner.vision = vision
     return runner, started
 
@@ -233,7 +248,9 @@ def _speculates(start: Start, started: Started) -> bool:
     return start.settings.speculative_algorithm == "NGRAM"
 
 
-def build_core(start: Start, runner: StepRunner, started: Started) -> EngineCore:
+def build_core(
+    start: Start, runner: StepRunner, started: Started, rules: PoolRules | None = None
+) -> EngineCore:
     settings = start.settings
     vocabulary = None
     grammars = None
@@ -241,16 +258,14 @@ def build_core(start: Start, runner: StepRunner, started: Started) -> EngineCore
         vocabulary = Vocabulary(Tokenizer.from_str(start.tokenizer_json))
         grammars = Grammars(start.tokenizer_json, start.spec.vocab_size, start.spec.eos_token_id)
     side: SideCache | None = None
-    most_running = settings.max_running_requests
     if start.spec.has_recurrent_state:
         side = Snapshots(started.side_rows)
-        most_running = min(most_running, started.side_rows // 2)  # each needs a snapshot too
     elif start.spec.window:
         side = WindowPages(started.side_rows, start.spec.window)
     scheduler = Scheduler(
         started.pages,
         started.token_budget,
-        most_running,
+        settings.max_running_requests,
         caches_prefixes=not settings.disable_radix_cache,
         copies_pages=not started.is_asynchronous,  # a few more tokens hardly slow a GPU's step
         side=side,
@@ -260,4 +275,6 @@ def build_core(start: Start, runner: StepRunner, started: Started) -> EngineCore
     if _speculates(start, started):
         most = settings.speculative_num_draft_tokens
         speculation = Speculation(scheduler, most, COSTS[started.device])
-    return EngineCore(runner, scheduler, vocabulary, overlaps, grammars, speculation)
+    pools = Pools(started.pages, started.side_rows)
+    balance = PoolBalance(rules, pools) if rules and rules.shares_budget else None
+    return EngineCore(runner, scheduler, vocabulary, overlaps, grammars, speculation, balance)

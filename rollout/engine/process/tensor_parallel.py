@@ -19,6 +19,7 @@ from rollout.protocol.calls import Report, UnansweredCalls
 from rollout.protocol.commands import AdapterChanges, Command
 from rollout.protocol.messages import MemoryTag, Placement
 from rollout.protocol.weight_commands import Digest, WeightCommand
+from rollout.runtime.memory_plan import Pools
 
 PIECE_BYTES = 2**20
 
@@ -145,8 +146,13 @@ class TensorParallelRunner:
         self._followers.send(commands.DropAdapter(key))
         self._own.drop_adapter(key)
 
-    def set_released(self, tags: set[MemoryTag]) -> None:
+    def set_released(self, tags: set[MemoryTag]) -> Pools | None:
         others = self._followers.call(rank_commands.SetReleased(tags))
-        self._own.set_released(tags)
+        pools = self._own.set_released(tags)
         for other in others:
             other.result()
+        return pools
+
+    def resize(self, pools: Pools) -> Pools:
+        self._followers.send(rank_commands.Resize(*pools))
+        return self._own.resize(pools)

@@ -14,6 +14,7 @@ from typing import Any, Literal, Protocol
 from rollout.engine.scheduling.features import features_of
 from rollout.engine.scheduling.features.time_limit import Pace
 from rollout.engine.scheduling.grammars import Grammars
+from rollout.engine.scheduling.kv.balance import PoolBalance
 from rollout.engine.scheduling.plan import Chunk, ChunkResult
 from rollout.engine.scheduling.scheduler import Scheduler
 from rollout.engine.scheduling.sequence import Sequence
@@ -30,6 +31,7 @@ from rollout.protocol.messages import (
     Request,
     Status,
 )
+from rollout.runtime.memory_plan import Pools
 from rollout.text.detokenizer import Vocabulary
 
 
@@ -40,7 +42,11 @@ class StepRunner(Protocol):
     def collect(self, launched: Any) -> list[ChunkResult]: ...
     def switch_weights(self, adapters: AdapterChanges) -> None: ...
     def drop_adapter(self, key: int) -> None: ...
-    def set_released(self, tags: set[MemoryTag]) -> None: ...
+    def set_released(self, tags: set[MemoryTag]) -> Pools | None:
+        """Returns the pools' sizes if they have come back, which may be smaller."""
+
+    def resize(self, pools: Pools) -> Pools:
+        """Returns the sizes that there was room for."""
 
 
 @dataclass(slots=True)
@@ -58,6 +64,7 @@ class EngineCore:
         overlaps: bool = False,
         grammars: Grammars | None = None,
         speculation: Speculation | None = None,
+        balance: PoolBalance | None = None,
     ) -> None:
         self.runner = runner
         self.scheduler = scheduler
@@ -66,6 +73,8 @@ class EngineCore:
         self._vocabulary = vocabulary
         self.grammars = grammars
         self._speculation = speculation
+        self._balance = balance
+        self._ended = 0  # samples, since the start
         self._overlaps = overlaps
         self._pace = Pace()
         self._last_group: tuple[list[int], int, int] = ([], 0, 0)  # a prompt, a length and its hash
@@ -119,7 +128,17 @@ class EngineCore:
         if self._speculation:
             tokens = self.scheduler.totals.output_tokens - tokens_before
             self._speculation.record_step(len(plan), tokens, self.clock() - began)
+        if self._balance:
+            self._keep_balance(self._balance)
         self._resume_waiting_work()
+
+    def _keep_balance(self, balance: PoolBalance) -> None:
+        scheduler, events = self.scheduler, self._ended + self.scheduler.totals.preemptions
+        in_use, running = scheduler.cache.counts().in_use, len(scheduler.running)
+        if pools := balance.after_step(in_use, running, bool(scheduler.waiting), events):
+            self._collect()
+            scheduler.preempt_all()
+            scheduler.resize(self.runner.resize(pools))
 
     def _collect(self) -> None:
         """Absorb the launched step's results. The version has not changed since its launch."""
@@ -145,6 +164,7 @@ class EngineCore:
             if has_news:
                 self._outputs.append(sequence.report(self.version))
                 ended += [sequence] if sequence.finish else []
+        self._ended += len(ended)
         self.scheduler.remove(ended)
 
     def finish_launched_step(self) -> None:
@@ -268,7 +288,8 @@ class EngineCore:
         return Switched(self.version, interrupted, time.perf_counter() - began)
 
     def _set_released(self, tags: set[MemoryTag]) -> None:
-        self.runner.set_released(tags)
+        if pools := self.runner.set_released(tags):
+            self.scheduler.resize(pools)
         self._released = tags
         self._resume_waiting_work()
 

@@ -16,6 +16,7 @@ from rollout.engine.scheduling.sequence import Sequence
 from rollout.engine.scheduling.waiting import WaitingQueue
 from rollout.protocol.constants import PAGE_SIZE
 from rollout.protocol.messages import Totals
+from rollout.runtime.memory_plan import Pools
 
 PROTECTED = 8  # preempted sequences whose cached pages are kept from eviction
 
@@ -233,6 +234,13 @@ class Scheduler:
             if sequence.preemptions and sequence.can_cache:
                 self.cache.hold(pages := self.cache.match(sequence.tokens, sequence.salt))
                 self.cache.release(pages)
+
+    def resize(self, pools: Pools) -> None:
+        """Start on empty pools of these sizes. No sequence may be running."""
+        self.side = self.side and self.side.resized(pools.side_rows)
+        self.cache = PrefixCache(pools.pages, self.side.rows if self.side else None)
+        self._partial_pages.clear()
+        self._blocked = None
 
     def invalidate(self) -> None:
         """The weights have changed: nothing computed so far may serve another sequence."""

@@ -4,6 +4,7 @@ import math
 import select
 import socket
 import time
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from rollout.protocol.weight_commands import Broadcast, JoinGroup
 from rollout.runtime.process_groups import PendingBroadcast, join_as_client
 
 LAST_BYTES_SECONDS = 2.0  # what a trainer sent just before it left may still be on its way
+ABORTED_SECONDS = 5.0  # for a sender to finish a broadcast whose update has ended
 
 
 class GroupLost(InvalidInput):
@@ -96,8 +98,13 @@ class GroupMember:
             where = f"{join.address!r} port {join.port}"
             raise InvalidInput(f"cannot join the group at {where}: {error}") from None
 
-    def receive(self, bucket: Broadcast, most_bytes: int) -> NamedTensors:
-        """Yield each tensor as it arrives. It is valid only until the next one is asked for."""
+    def receive(
+        self, bucket: Broadcast, most_bytes: int, has_ended: Callable[[], bool]
+    ) -> NamedTensors:
+        """Yield each tensor as it arrives. It is valid only until the next one is asked for.
+
+        `has_ended` says that the bucket's update was aborted, so that its sender may never come.
+        """
         dtypes = [_dtype(name) for name in bucket.dtypes]
         sizes = [math.prod(s) * d.itemsize for s, d in zip(bucket.shapes, dtypes, strict=True)]
         spans = (math.prod(filter(None, shape)) for shape in bucket.shapes)  # without the zeros
@@ -108,7 +115,7 @@ class GroupMember:
             )
         memory = self._allocate(sum(sizes) if bucket.flattened else max(sizes))
         if bucket.flattened:
-            self._fill(flat := memory[: sum(sizes)])
+            self._fill(flat := memory[: sum(sizes)], has_ended)
             # Its last tensor may be one that we skip, whose values no later check would see.
             if dtypes[-1].is_floating_point and len(flat) and bool((flat[-8:] == 0xFF).all()):
                 raise InvalidInput("the bucket is shorter than declared, or its end is not finite")
@@ -121,7 +128,7 @@ class GroupMember:
             if bucket.flattened:
                 start += size
             else:
-                self._fill(tensor)
+                self._fill(tensor, has_ended)
             yield name, tensor
         self._link.release()
 
@@ -131,16 +138,16 @@ class GroupMember:
         except (OSError, OverflowError, TypeError, RuntimeError):
             raise GroupLost(f"shapes: there is no memory to receive {size} bytes") from None
 
-    def _fill(self, tensor: Tensor) -> None:
+    def _fill(self, tensor: Tensor, has_ended: Callable[[], bool]) -> None:
         # gloo takes a message that is shorter than declared. It then leaves this NaN for the check.
         tensor.flatten().view(torch.uint8)[-8:].fill_(0xFF)
         try:
             self._link.start(tensor)
-            self._await_arrival()
+            self._await_arrival(has_ended)
         except (RuntimeError, OSError) as error:
             raise GroupLost(f"the broadcast failed, and its group is closed: {error}") from None
 
-    def _await_arrival(self) -> None:
+    def _await_arrival(self, has_ended: Callable[[], bool]) -> None:
         began = time.monotonic()
         timeout = self._timeout
         reason = f"nothing arrived for {self._timeout:g} seconds"
@@ -151,6 +158,9 @@ class GroupMember:
             if waited + LAST_BYTES_SECONDS < timeout and self._trainer_has_left():
                 timeout = waited + LAST_BYTES_SECONDS
                 reason = "the trainer has gone"
+            if waited + ABORTED_SECONDS < timeout and has_ended():
+                timeout = waited + ABORTED_SECONDS
+                reason = "its update has ended, and nothing arrived"
 
     def _trainer_has_left(self) -> bool:
         poller = select.poll()

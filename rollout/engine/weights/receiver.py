@@ -61,6 +61,7 @@ class Receiver:
         self._timeout = timeout
         self._most_bytes = most_bytes
         self._in_order, self._any_order = self._threads(1), self._threads(8)
+        self._transaction: int | None = None  # the one that is open
         self._memberships: dict[str, _Membership] = {}
 
     def _threads(self, count: int) -> ThreadPoolExecutor:
@@ -74,6 +75,7 @@ class Receiver:
         """Start a command."""
         match command:
             case weight_commands.OpenStaging(transaction, takes_deltas):
+                self._transaction = transaction
                 return self._in_order.submit(self._staging.open, transaction, takes_deltas)
             case weight_commands.Stage(transaction, Broadcast() as bucket):
                 if member := self._memberships.get(bucket.group):
@@ -92,15 +94,17 @@ class Receiver:
     def _execute(self, command: WeightCommand) -> Any:
         match command:
             case weight_commands.Stage(transaction, Files() | SharedBucket() as source):
-                for name, tensor in _tensors_of(source, self._staging.live.device):
-                    began = time.thread_time()
-                    self._staging.put(transaction, name, tensor)
-                    if self._staging.live.device.type == "cpu" and self._is_generating():
-                        time.sleep(REST_PER_WORK * (time.thread_time() - began))
+                with self._staging.bucket(transaction) as put:
+                    for name, tensor in _tensors_of(source, self._staging.live.device):
+                        began = time.thread_time()
+                        put(name, tensor)
+                        if self._staging.live.device.type == "cpu" and self._is_generating():
+                            time.sleep(REST_PER_WORK * (time.thread_time() - began))
             case weight_commands.Stage(transaction, Scramble(skipped)):
-                for name, shape in self._staging.live.full_shapes.items():
-                    if not any(part in name for part in skipped):
-                        self._staging.put(transaction, name, torch.tensor(SCRAMBLED).expand(shape))
+                with self._staging.bucket(transaction) as put:
+                    for name, shape in self._staging.live.full_shapes.items():
+                        if not any(part in name for part in skipped):
+                            put(name, torch.tensor(SCRAMBLED).expand(shape))
             case LoadAdapter(source=Files(paths)):
                 self._load_adapter(command, read_files(paths))
             case LoadAdapter(source=Broadcast(name)):
@@ -132,11 +136,10 @@ class Receiver:
         return member is not None
 
     def _stage(self, member: _Membership, transaction: int | None, bucket: Broadcast) -> None:
-        def put(name: str, tensor: Tensor) -> None:
-            if transaction is not None:
-                self._staging.put(transaction, name, tensor)
-
-        self._receive(member, bucket, put)
+        if transaction is None:  # the bucket was refused, and only its sender waits for it
+            return self._receive(member, bucket, lambda name, tensor: None)
+        with self._staging.bucket(transaction) as put:
+            self._receive(member, bucket, put, lambda: self._transaction != transaction)
 
     def _receive_adapter(
         self, member: _Membership, command: LoadAdapter, bucket: Broadcast
@@ -148,14 +151,18 @@ class Receiver:
         self._load_adapter(command, iter(tensors))
 
     def _receive(
-        self, member: _Membership, bucket: Broadcast, take: Callable[[str, Any], None]
+        self,
+        member: _Membership,
+        bucket: Broadcast,
+        take: Callable[[str, Any], None],
+        has_ended: Callable[[], bool] = lambda: False,
     ) -> None:
         """Take the whole bucket even after a bad tensor: the sender would hang otherwise."""
         if member.group is None:
             raise _no_group(bucket.group)
         refusal = None
         try:
-            for name, tensor in member.group.receive(bucket, self._most_bytes):
+            for name, tensor in member.group.receive(bucket, self._most_bytes, has_ended):
                 try:
                     if refusal is None:
                         take(name, tensor)

@@ -1,14 +1,8 @@
-"""Where each rank of each replica runs, and which tensor-parallel sizes suit a model."""
+"""Where each rank of each replica runs."""
 
-from collections import defaultdict
-
-from rollout.errors import InvalidInput
 from rollout.protocol.messages import Placement
-from rollout.protocol.model_spec import AttentionSpec, DeltaSpec, ExpertsSpec, ModelSpec
 from rollout.protocol.settings import Settings
 from rollout.runtime.system import usable_cores
-
-_KV_HEADS = "KV heads"  # which are copied if there are more ranks
 
 
 def placements(settings: Settings, replica: int, folder: str) -> list[Placement]:
@@ -33,36 +27,3 @@ def placements(settings: Settings, replica: int, folder: str) -> list[Placement]
         )
         for local in range(per_node)
     ]
-
-
-def _split_sizes(spec: ModelSpec) -> dict[str, set[int]]:
-    """What the ranks divide among them, by its name."""
-    sizes = defaultdict[str, set[int]](set)
-    for layer in spec.layers:
-        mixer, block = layer.mixer, layer.feed_forward
-        if isinstance(mixer, DeltaSpec):
-            sizes["recurrent key heads"].add(mixer.linear_num_key_heads)
-        else:
-            sizes["heads"].add(mixer.num_attention_heads)
-        if isinstance(mixer, AttentionSpec):
-            sizes[_KV_HEADS].add(mixer.num_key_value_heads)
-        sizes["features of an MLP"].add(block.intermediate_size)
-        if isinstance(block, ExpertsSpec) and block.shared:
-            sizes["features of an MLP"].add(block.shared.intermediate_size)
-    return sizes
-
-
-def _divides(size: int, spec: ModelSpec) -> bool:
-    for name, counts in _split_sizes(spec).items():
-        if any(count % size and (name != _KV_HEADS or size % count) for count in counts):
-            return False
-    return -(-spec.vocab_size // size) * (size - 1) < spec.vocab_size  # the last rank has some
-
-
-def check_tp_size(size: int, spec: ModelSpec) -> None:
-    if not _divides(size, spec):
-        parts = _split_sizes(spec)
-        named = ", ".join(f"{count} {name}" for name in parts for count in sorted(parts[name]))
-        most = max(parts.get("heads") or parts["recurrent key heads"])
-        sizes = ", ".join(str(each) for each in range(1, most + 1) if _divides(each, spec))
-        raise InvalidInput(f"--tp-size {size} does not divide {named}: use {sizes}")

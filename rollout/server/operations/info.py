@@ -72,6 +72,7 @@ async def server_info(frontend: Ready) -> Response:
         "device": frontend.started.device,
         "gpus": frontend.started.gpus,
         "kernels": frontend.started.kernels,
+        "weight_staging": frontend.started.weight_staging,
         "numerics": frontend.started.numerics,
         "chunked_prefill_size": frontend.started.token_budget,
         "max_update_bytes": frontend.started.update_bytes,

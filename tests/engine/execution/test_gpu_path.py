@@ -4,21 +4,24 @@ import random
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from checks.driver import start_engine
 from checks.shapes import TOY
+from rollout.checkpoint.checksum import digest_term
 from rollout.engine.execution.runner import Runner
 from rollout.engine.process.startup import largest_step
 from rollout.engine.scheduling.plan import Chunk, SamplingTask, ScoringTask, SlotBias
+from rollout.engine.weights.staging import Staging
 from rollout.kernels import choose_kernels
 from rollout.kernels.cpu import CpuKernels
 from rollout.kernels.triton.launch import Chip, recording
 from rollout.models.config import read_spec
 from rollout.models.decoder import Decoder
-from rollout.protocol.commands import Switch
 from rollout.protocol.messages import Logprobs
 from rollout.protocol.sampling import SamplingParams
-from tests.support.local import Local, ids, values
+from rollout.runtime import cuda
+from tests.support.local import Local, update
 from tests.support.models import (
     gap,
     logprobs_of,
@@ -29,18 +32,6 @@ from tests.support.models import (
     weights_of,
 )
 from tests.support.server import Server, pairs
-
-
-@pytest.fixture
-def like_a_gpu(monkeypatch):
-    """Builds engines with graphs and overlap, on the exact CPU kernels."""
-
-    def build(*args, **settings):
-        with monkeypatch.context() as patch:
-            patch.setattr(CpuKernels, "is_asynchronous", True)
-            return Local(*args, cuda_graph_max_bs=10, **settings)
-
-    return build
 
 
 def traffic(local):
@@ -134,13 +125,6 @@ def test_one_graph_serves_adapters_that_come_and_go(monkeypatch):
     assert sum(bool(ranks) for _, ranks in driver.runner._graphs._graphs) == 1
 
 
-def update(local, weights, in_flight):
-    local.staging.open(1)
-    for name, tensor in weights.items():
-        local.staging.put(1, name, tensor)
-    return local.core.switch(Switch("b", in_flight))
-
-
 @pytest.mark.parametrize("in_flight", ["abort", "recompute", "keep", "wait"])
 def test_aborts_and_updates_that_land_in_flight(a, b, like_a_gpu, in_flight):
     def story(local):
@@ -154,25 +138,6 @@ def test_aborts_and_updates_that_land_in_flight(a, b, like_a_gpu, in_flight):
         return [(local.tokens[key], local.last[key].spans, local.last[key].finish) for key in keys]
 
     assert story(like_a_gpu(a.path)) == story(Local(a.path))
-
-
-def test_an_update_keeps_addresses_and_a_release_makes_new_graphs(a, b, like_a_gpu):
-    def addresses():
-        return [tensor.data_ptr() for tensor in runner.model.weights._tensors]
-
-    local, prompt = like_a_gpu(a.path), random_ids(20)
-    runner = local.core.runner
-    before, graphs = addresses(), runner._graphs
-    update(local, b.weights, "keep")
-    assert addresses() == before and runner._graphs is graphs
-    for tag in ("kv_cache", "weights", "cuda_graph"):
-        local.core.release([tag])
-        assert runner._graphs is None
-        local.core.restore([tag])
-        tokens = local.generate(prompt)
-        assert (
-            runner._graphs and gap(values(tokens), logprobs_of(b.model, prompt, ids(tokens))) < 1e-3
-        )
 
 
 @pytest.mark.parametrize("graph_rows", [0, 4])
@@ -191,6 +156,43 @@ def test_a_step_reads_no_value_back(graph_rows):
     assert "fold_kernel" in {launch.kernel.__name__ for launch in launches}
     with pytest.raises(NotImplementedError, match="meta"):
         runner.collect(launched)
+
+
+class Allocations(TorchDispatchMode):
+    count = 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.count += not (op.is_view or op._schema.is_mutable)
+        return op(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("params", [{}, {"top_p": 0.9, "top_k": 50}], ids=str)
+@pytest.mark.parametrize("unmasked", [False, True])
+def test_a_step_waits_once_and_allocates_no_more_for_more_rows(params, unmasked, monkeypatch):
+    kernels, counts, fences = choose_kernels("triton", torch.device("meta"), torch.float16), [], []
+    monkeypatch.setattr(cuda, "fence", fences.append)
+    task, wanted = SamplingTask(SamplingParams(**params)), Logprobs(replay=True, unmasked=unmasked)
+    with recording(Chip()):
+        runner = Runner(Decoder(read_spec(TOY, {}, {}), kernels), None, 64)
+        for rows in (64, 4, 64):  # the first one grows the page table
+            with Allocations() as allocations:
+                runner.launch([Chunk([5], 2, k, [k], 0, 0, wanted, task) for k in range(rows)])
+            counts.append(allocations.count)
+    assert counts[1] == counts[2] < 80 and len(fences) == 3
+
+
+def test_a_bucket_reads_nothing_back_before_its_end():
+    kernels = choose_kernels("triton", torch.device("meta"), torch.float16)
+    live = Decoder(read_spec(TOY, {}, {}), kernels).weights
+    staging, terms = Staging(live, "device"), []
+    staging.apply()
+    staging.reserve()
+    staging.open(1)
+    with pytest.raises(NotImplementedError, match="meta"), staging.bucket(1) as put:
+        for name, shape in live.full_shapes.items():
+            put(name, tensor := torch.empty(shape, device="meta"))
+            terms.append(digest_term(name, tensor))  # as the trainer makes them
+    assert len(terms) == len(staging._staged_digests) == len(live.blocks)
 
 
 @pytest.mark.parametrize(

@@ -18,6 +18,7 @@ from rollout.protocol.commands import Switch
 from rollout.protocol.constants import PAGE_SIZE
 from rollout.protocol.messages import Request
 from rollout.protocol.sampling import SamplingParams, uniform
+from rollout.runtime import memory_plan
 from tests.support.fake_runner import STOP, FakeRunner, next_token
 
 WINDOW = 10
@@ -74,7 +75,8 @@ class Traffic(RuleBasedStateMachine):
         side_rows=st.sampled_from([3, 5, 30]),
     )
     def start(self, pages, budget, running, overlaps, speculates, share, side, side_rows):
-        self.block, window_pages.KEY_BLOCK = window_pages.KEY_BLOCK, PAGE_SIZE
+        self.block = window_pages.KEY_BLOCK
+        window_pages.KEY_BLOCK = memory_plan.KEY_BLOCK = PAGE_SIZE
         runner, side = {
             None: (FakeRunner, None),
             "states": (RecurrentRunner, Snapshots(side_rows)),
@@ -162,7 +164,7 @@ class Traffic(RuleBasedStateMachine):
         if hasattr(self, "core"):
             self.open_gates()
             self.step(100_000)
-            window_pages.KEY_BLOCK = self.block
+            window_pages.KEY_BLOCK = memory_plan.KEY_BLOCK = self.block
             if side := self.core.scheduler.side:
                 side.begin_plan()
                 assert side.rows.available() == side.rows.pool.total

@@ -100,8 +100,9 @@ def test_drafted_tokens_carry_the_version_that_drew_them(local, b):
     local.run(steps=14)
     made = local.core.scheduler.totals.output_tokens
     local.staging.open(1)
-    for name, tensor in b.weights.items():
-        local.staging.put(1, name, tensor)
+    with local.staging.bucket(1) as put:
+        for name, tensor in b.weights.items():
+            put(name, tensor)
     local.core.switch(Switch("b", "keep"))
     local.run()
     assert 14 < made < 120

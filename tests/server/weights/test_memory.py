@@ -6,7 +6,7 @@ import torch
 from rollout.errors import Conflict
 from tests.support.device import cpu_only
 from tests.support.local import Local
-from tests.support.models import make_model, random_ids
+from tests.support.models import make_model, random_ids, save_model
 from tests.support.server import Server, pairs
 from tests.support.updates import PROBE, PROMPT
 
@@ -35,6 +35,9 @@ def test_released_memory_returns_to_the_system(tmp_path):
     model = make_model("llama", **wide)
     model.config.save_pretrained(tmp_path)
     with Server(tmp_path, "--load-format", "dummy", "--skip-tokenizer-init") as server:
+        server.ok(
+            "/update_weights", model_path=save_model(model, tmp_path / "new")
+        )  # fills staging
         server.generate([random_ids(64, seed) for seed in range(32)], max_new_tokens=1)
         kv_bytes = 64 * 32 * 2 * 2 * 4 * 512 * 4
         for tag, size in [("kv_cache", kv_bytes), ("weights", 4 * model.num_parameters())]:
@@ -46,7 +49,8 @@ def test_released_memory_returns_to_the_system(tmp_path):
 def test_a_release_inside_a_transaction_keeps_only_what_is_staged(a, b):
     local, name = Local(a.path), "model.norm.weight"
     local.staging.open(1)
-    local.staging.put(1, name, b.weights[name])
+    with local.staging.bucket(1) as put:
+        put(name, b.weights[name])
     local.core.release(["weights"])
     assert local.staging._staged[name].untyped_storage().nbytes() == b.weights[name].nbytes
     local.core.restore(["weights"])

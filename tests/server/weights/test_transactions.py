@@ -6,7 +6,7 @@ import threading
 import safetensors.torch
 import torch
 
-from rollout.checkpoint.checksum import format_checksum, tensor_digest
+from rollout.checkpoint.checksum import digest_term, format_checksum, tensor_digest
 from tests.support.group import Trainer
 from tests.support.server import Server, background, wait_until
 from tests.support.updates import DISTRIBUTED, HEAD, PROBE, PROMPT, TENSOR, assert_refused
@@ -80,7 +80,7 @@ def test_the_checksum_sees_names_positions_and_bits_and_adds_up():
     others = [flipped, tensor.flip(0), tensor.flip(1), -tensor]
     assert whole not in [tensor_digest("v", tensor), *(tensor_digest("w", t) for t in others)]
     blocks = [(tensor[:11], 0, 0), (tensor[11:, :4], 11, 0), (tensor[11:, 4:], 11, 4)]
-    assert format_checksum(tensor_digest("w", *block) for block in blocks) == format_checksum(
+    assert format_checksum(int(digest_term("w", *block)) for block in blocks) == format_checksum(
         [whole]
     )
 

@@ -67,6 +67,9 @@ class SideCache(Protocol):
 
     rows: SideRows
 
+    def resized(self, rows: int) -> "SideCache":
+        """An empty one of the same kind."""
+
     def begin_plan(self) -> None: ...
 
     def head_start(self, sequence: Sequence, hits: list[int]) -> int | None:

@@ -16,6 +16,7 @@ from rollout.engine.scheduling.kv.side_cache import SideRows
 from rollout.engine.scheduling.plan import Chunk
 from rollout.engine.scheduling.sequence import Sequence
 from rollout.protocol.constants import PAGE_SIZE
+from rollout.runtime.memory_plan import STATES_PER_SEQUENCE
 
 INTERVAL = 3 * PAGE_SIZE  # with the prompt's last page, a next turn recomputes at most 64 tokens
 TAIL = 8  # a template ends a prompt with tokens, such as `<think>`, that the next turn leaves out
@@ -44,6 +45,9 @@ class Snapshots:
         self._written: set[int] = set()
         self._pauses_early = False  # some prefill has yet to reach the pages that its group shares
 
+    def resized(self, rows: int) -> "Snapshots":
+        return Snapshots(rows)
+
     def _release(self, rows: list[int]) -> None:
         for row in rows:
             if row != ZEROS:
@@ -56,6 +60,8 @@ class Snapshots:
         self._pauses_early = False
 
     def head_start(self, sequence: Sequence, hits: list[int]) -> int | None:
+        if STATES_PER_SEQUENCE * (len(self._states) + 1) > self.rows.pool.total:
+            return None
         count = min(len(hits), sequence.first_needed // PAGE_SIZE)
         while count and hits[count - 1] not in self.rows.by_page:
             count -= 1

@@ -10,15 +10,8 @@ from dataclasses import dataclass
 from rollout.engine.scheduling.kv.side_cache import SideRows
 from rollout.engine.scheduling.plan import Chunk
 from rollout.engine.scheduling.sequence import Sequence
-from rollout.protocol.constants import PAGE_SIZE
-
-# A GPU reads keys in aligned blocks of at most so many, and a weight of zero would not hide a NaN.
-KEY_BLOCK = 128
-
-
-def pages_in_window(window: int) -> int:
-    """The most that a decode holds."""
-    return (window + KEY_BLOCK) // PAGE_SIZE + 2
+from rollout.protocol.constants import KEY_BLOCK, PAGE_SIZE
+from rollout.runtime.memory_plan import pages_in_window
 
 
 @dataclass(slots=True)
@@ -38,6 +31,9 @@ class WindowPages:
         self.most_pages = pages_in_window(window)
         self._window = window
         self._windows: dict[Sequence, _Window] = {}
+
+    def resized(self, rows: int) -> "WindowPages":
+        return WindowPages(rows, self._window)
 
     def _first_seen(self, position: int) -> int:
         return max(position + 1 - self._window, 0) // KEY_BLOCK * KEY_BLOCK // PAGE_SIZE

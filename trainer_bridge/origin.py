@@ -25,6 +25,8 @@ class TrainerWeights:
     device: torch.device | None = None
     digests: frozenset[int] | None = None
     are_pushed: bool | None = None  # they had not changed since the last push
+    modules: frozenset[int] = frozenset()  # the ids of the modules in the sync's model
+    is_trained_on: bool = False  # `Policy` has had a call with gradients for the batch
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,6 @@ class Origin:
         hardware = hardware_of(self.trainer.device or _default_device())
         if numerics.hardware != hardware:
             return f"a server runs on {numerics.hardware}, and the trainer on {hardware}"
-        if numerics.software != (software := software_of(numerics.kernels)):
+        if numerics.software != (software := software_of(numerics.kernels, numerics.has_tower)):
             return f"a server has {numerics.software}, and the trainer {software}"
         return None

@@ -27,14 +27,15 @@ def hardware_of(device: torch.device) -> str:
 
 
 @functools.cache
-def software_of(kernels: str) -> str:
+def software_of(kernels: str, has_tower: bool) -> str:
     digest = hashlib.sha256()
     for pattern in ("kernels/**/*.py", "kernels/**/*.json", "models/**/*.py"):
         for path in sorted(_PACKAGE.glob(pattern)):
             digest.update(path.read_bytes())
-    compiler = "triton" if kernels == "triton" else "numba"
-    versions = f"torch {torch.__version__}, {compiler} {importlib.metadata.version(compiler)}"
-    return f"rollout {digest.hexdigest()[:12]}, {versions}"
+    libraries = ["triton" if kernels == "triton" else "numba"]
+    libraries += ["transformers", "pillow"] * has_tower
+    versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in libraries)
+    return f"rollout {digest.hexdigest()[:12]}, torch {torch.__version__}, {versions}"
 
 
 def _inexact_because(spec: ModelSpec, kernels: Kernels) -> str | None:
@@ -54,7 +55,8 @@ def numerics_of(spec: ModelSpec, kernels: Kernels, tp_size: int) -> Numerics:
     return Numerics(
         kernels=kernels.name,
         hardware=hardware_of(kernels.device),
-        software=software_of(kernels.name),
+        software=software_of(kernels.name, spec.has_vision),
+        has_tower=spec.has_vision,
         dtype=spec.dtype,
         kv_cache_dtype=str(kernels.cache_dtype).removeprefix("torch."),
         tp_size=tp_size,

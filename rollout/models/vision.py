@@ -48,9 +48,11 @@ def _config_of(spec: ModelSpec) -> Any:
     return parse_config(json.loads(source.config))
 
 
-def tower_features(tower: Any, inputs: dict[str, Tensor]) -> list[Tensor]:
+def tower_features(tower: Any, inputs: dict[str, Tensor], **options: Any) -> list[Tensor]:
     """The embeddings of images, and those for later layers: each [tokens, hidden]."""
-    made = tower(inputs["pixel_values"].to(tower.dtype), grid_thw=inputs["image_grid_thw"])
+    made = tower(
+        inputs["pixel_values"].to(tower.dtype), grid_thw=inputs["image_grid_thw"], **options
+    )
     return [made.pooler_output, *(getattr(made, "deepstack_features", None) or ())]
 
 

@@ -19,6 +19,7 @@ class Numerics(Struct, frozen=True, cache_hash=True):
     dtype: str
     kv_cache_dtype: str
     tp_size: int = 1
+    has_tower: bool = False  # then `software` also has the libraries that run it
     tower_threads: int = 0  # of a vision tower on a CPU, where torch's sums depend on them
     inexact_because: str | None = None  # why its bits depend on the batch, if they do
 

@@ -18,6 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import create_selective_checkpoint_contexts
 from torch.utils.flop_counter import FlopCounterMode
+from transformers.integrations.neftune import activate_neftune
 
 from rollout import RolloutError
 from tests.support.device import DEVICE, cpu_only
@@ -238,6 +239,24 @@ def test_dropout_is_off():
         gradients(model.train(trains), policy(batch).logprobs, 0, batch) for trains in (True, False)
     ]
     torch.testing.assert_close(*found)
+
+
+@pytest.mark.parametrize("prepare", [lambda x: x, enable_checkpointing])
+def test_router_jitter_and_neftune_are_off(prepare):
+    model, batch = prepare(tiny("mixtral").to(DEVICE).train()), random_batch()
+    expected = gradients(model, Policy(model)(batch).logprobs, 0, batch)
+    for layer in model.model.layers:
+        layer.mlp.jitter_noise = 0.2
+    activate_neftune(model, 5.0)
+    torch.testing.assert_close(gradients(model, Policy(model)(batch).logprobs, 0, batch), expected)
+    assert all(each.training for each in model.modules())
+
+
+def test_a_first_call_in_inference_mode_does_not_spoil_the_next():
+    policy, batch = Policy(tiny("llama").to(DEVICE)), random_batch()
+    with torch.inference_mode():
+        first = policy(batch).logprobs
+    assert torch.equal(first, policy(batch).logprobs)
 
 
 def test_lora_has_its_gradients_and_a_reference_has_none():

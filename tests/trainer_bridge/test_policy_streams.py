@@ -165,7 +165,7 @@ def test_a_stale_batch_has_no_gap_under_a_filter(client, model):
 
 
 def test_a_forgotten_push_stops_the_run_and_nothing_else_does(client, model):
-    reference = Policy(tiny("llama"))
+    reference = torch.no_grad(Policy(tiny("llama")).__call__)
     sync, policy = WeightSync(client, model, "tensor"), Policy(model)
     with RolloutStream(client, PROMPTS, parity, n=2, max_new_tokens=5, max_staleness=1) as stream:
         first, second = (stream.next_batch(1).to(DEVICE) for _ in range(2))
@@ -180,6 +180,9 @@ def test_a_forgotten_push_stops_the_run_and_nothing_else_does(client, model):
         for micro in third.micro_batches(1):
             with pytest.raises(RolloutError, match=r"5 of 5 exact tokens.* version 0 .* push\(\)"):
                 policy(micro)
+        nudge(model)  # as in a loop that takes its batches a step ahead
+        with pytest.raises(RolloutError, match=r"push\(\)"):
+            policy(third)
         assert third.compare(Policy(model, check_exact=False)(third).logprobs) > 0
         sync.push()
         fourth = stream.evaluate(PROMPTS).to(DEVICE)
@@ -187,6 +190,17 @@ def test_a_forgotten_push_stops_the_run_and_nothing_else_does(client, model):
     edited = dataclasses.replace(fourth, logprobs=fourth.logprobs.nextafter(fourth.logprobs - 1))
     with pytest.raises(RolloutError, match="weights are the pushed ones"):
         policy(edited)
+
+
+def test_a_sync_that_holds_another_copy_of_the_model_is_named(client, model):
+    sync, policy = WeightSync(client, copy.deepcopy(model), "tensor"), Policy(model)
+    batch = first_batch(client)
+    assert batch.compare(policy(batch).logprobs) == 0
+    nudge(model)
+    assert batch.compare(policy(batch).logprobs) > 0  # a second step on one batch
+    sync.push()
+    with pytest.raises(RolloutError, match="holds another model"):
+        policy(first_batch(client))
 
 
 def test_a_model_that_was_never_pushed_is_named(server, client, model):
@@ -201,7 +215,7 @@ def test_a_model_that_was_never_pushed_is_named(server, client, model):
 @pytest.mark.parametrize("part", ["hardware_of", "software_of"])
 def test_other_numerics_mark_nothing_and_are_named_once(client, model, part, monkeypatch, caplog):
     WeightSync(client, model, "tensor")
-    monkeypatch.setattr(origin, part, lambda _: "something else")
+    monkeypatch.setattr(origin, part, lambda *_: "something else")
     batch, policy = first_batch(client), Policy(model)
     assert not batch.exact.any()
     for _ in range(2):
@@ -248,5 +262,11 @@ def test_images_are_exact_and_train_the_tower(family, tmp_path):
         out = Policy(each)(batch).logprobs
         assert torch.equal(out, batch.logprobs) and torch.equal(batch.exact, batch.loss_mask)
         assert (gradient_of(each, out.sum()) - expected).norm() < 1e-3 * expected.norm()
+    lora = adapted(model, lora_dropout=0.3)
+    scored = Policy(lora, check_exact=False)
+    quiet = gradient_of(lora.eval(), scored(batch).logprobs.sum())
+    for prepare in (lambda x: x, enable_checkpointing):
+        found = gradient_of(prepare(lora.train()), scored(batch).logprobs.sum())
+        assert (found - quiet).norm() < 1e-4 * quiet.norm()
     with pytest.raises(RolloutError, match="no vision tower"):
         Policy(tiny("llama"))(batch)

@@ -129,7 +129,8 @@ class _TreeOrDefault:
         self._default = default
 
     def __call__(self, module: Any, *args: Any, **options: Any) -> Any:
-        if (call := options.get(KEYWORD)) is None:
+        call = options.pop(KEYWORD, None)
+        if call is None or options.get("is_causal") is False:  # a vision tower's is not causal
             return self._default(module, *args, **options)
         return _attend(call.tree.segments, *args[:3], **options)
 

@@ -1,12 +1,13 @@
 """Hooks that make a layer compute what the exact pass did, in a call that carries a tree.
 
-Routers take the exact pass's experts, recurrent mixers follow the tree's paths, and dropout is off.
+Routers take the exact pass's experts, recurrent mixers follow the tree's paths, and noise is off.
 The hooks stay on the modules, because activation checkpointing calls those again in the backward
 pass. In any other call they do nothing.
 """
 
+import contextlib
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import Tensor, nn
@@ -44,8 +45,33 @@ def _leave_layer(layer: nn.Module, args: Any, options: dict[str, Any], output: T
         output.register_hook(lambda _: setattr(_context, "call", call))
 
 
-def _skip_dropout(dropout: nn.Module, args: Any, options: Any, output: Tensor) -> Tensor | None:
-    return args[0] if _context.call else None
+def _is_noisy(module: nn.Module) -> bool:
+    """Dropout, Mixtral's jitter of the router's input, and NEFTune on the embeddings."""
+    rate = module.p if isinstance(module, nn.Dropout) else getattr(module, "jitter_noise", 0)
+    return bool(rate) or hasattr(module, "neftune_noise_alpha")
+
+
+@contextlib.contextmanager
+def without_noise(network: nn.Module) -> Iterator[None]:
+    """For the forward pass. `_hush` does the same in a layer that is recomputed."""
+    noisy = [each for each in network.modules() if each.training and _is_noisy(each)]
+    try:
+        for each in noisy:
+            each.training = False
+        yield
+    finally:
+        for each in noisy:
+            each.training = True
+
+
+def _hush(module: nn.Module, args: Any, options: Any) -> None:
+    if _context.call and module.training:
+        vars(module).update(training=False, _is_hushed=True)
+
+
+def _unhush(module: nn.Module, args: Any, options: Any, output: Any) -> None:
+    if vars(module).pop("_is_hushed", False):
+        module.training = True
 
 
 def _force_routes(router: nn.Module, args: Any, options: Any, output: Any) -> Any:
@@ -74,25 +100,37 @@ def _fold_paths(mixer: nn.Module, args: Any, options: Any, output: Tensor) -> Te
 def _hook(module: nn.Module, before: Callable[..., Any] | None, after: Callable[..., Any]) -> None:
     """Register once. Ours run next to the forward, inside the hooks of ZeRO and FSDP2."""
     if after not in module._forward_hooks.values():
-        module.register_forward_hook(after, prepend=True, with_kwargs=True)
+        # A recomputation ends early by an exception.
+        always = after is _unhush
+        module.register_forward_hook(after, prepend=True, with_kwargs=True, always_call=always)
         if before:
             module.register_forward_pre_hook(before, with_kwargs=True)
+
+
+def _hook_layer(layer: nn.Module, hooks: list[Any]) -> None:
+    """A dense layer without noise needs no hook."""
+    hooks += [(each, _hush, _unhush) for each in layer.modules() if _is_noisy(each)]
+    for hook in [*hooks, (layer, _enter_layer, _leave_layer)] if hooks else ():
+        _hook(*hook)
+
+
+def prepare_tower(tower: Any) -> None:
+    for block in tower.blocks:
+        _hook_layer(block, [])
 
 
 def prepare_call(
     spec: ModelSpec, layers: Any, tree: PrefixTree, routes: dict[int, Tensor]
 ) -> TreeCall:
-    """Hook those of transformers' `layers` that need it. A dense one without dropout does not."""
+    """Hook those of transformers' `layers` that need it."""
     call = TreeCall(tree)
     for index, (layer, kind) in enumerate(zip(layers, spec.layers, strict=True)):
-        dropouts = (x for x in layer.modules() if isinstance(x, nn.Dropout) and x.p)
-        hooks: list[Any] = [(dropout, None, _skip_dropout) for dropout in dropouts]
+        hooks: list[Any] = []
         if mixer := getattr(layer, "linear_attn", None):
             hooks.append((mixer, _unfold_paths, _fold_paths))
         if isinstance(block := kind.feed_forward, ExpertsSpec):
             router = layer.mlp.router if block.is_biased else layer.mlp.gate
             call.routes[router] = block, routes[index].long()
             hooks.append((router, None, _force_routes))
-        for hook in [*hooks, (layer, _enter_layer, _leave_layer)] if hooks else ():
-            _hook(*hook)
+        _hook_layer(layer, hooks)
     return call

@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 
 from rollout.models.interface import grid_positions
+from trainer_bridge.policy.attention import KEYWORD
+from trainer_bridge.policy.hooks import prepare_tower
 from trainer_bridge.policy.tree import PrefixTree
 
 if TYPE_CHECKING:  # importing it takes seconds
@@ -61,10 +63,12 @@ def _as_in_a_server(threads: int) -> Iterator[None]:
         (cudnn, "benchmark", False),
         (cudnn, "deterministic", False),
     ]
-    settings += [
-        (each, "fp32_precision", "ieee") for each in (cudnn.conv, torch.backends.cuda.matmul)
-    ]
     with contextlib.ExitStack() as restore:
+        for owner in (cudnn.conv, torch.backends.cuda.matmul):
+            was, owner.fp32_precision = owner.fp32_precision, "none"  # which inherits
+            own = "none" if owner.fp32_precision == was else was
+            restore.callback(setattr, owner, "fp32_precision", own)
+            owner.fp32_precision = "ieee"
         for owner, name, value in settings:
             restore.callback(setattr, owner, name, getattr(owner, name))
             setattr(owner, name, value)
@@ -89,7 +93,8 @@ def feeding_images(network: Any, images: TreeImages) -> contextlib.AbstractConte
 
     def feed(_: Any, args: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         pixels = {name: torch.cat([x[name] for x in images.pixels]) for name in images.pixels[0]}
-        first, *deep = (x[images.sources] for x in tower_features(network.model.visual, pixels))
+        features = tower_features(network.model.visual, pixels, **{KEYWORD: options[KEYWORD]})
+        first, *deep = (x[images.sources] for x in features)
         text = options["inputs_embeds"]
         changes: dict[str, Any] = {
             "inputs_embeds": text.index_copy(1, images.places, first[None].to(text.dtype)),
@@ -101,4 +106,5 @@ def feeding_images(network: Any, images: TreeImages) -> contextlib.AbstractConte
             changes["deepstack_visual_embeds"] = deep
         return args, options | changes
 
+    prepare_tower(network.model.visual)
     return network.get_decoder().register_forward_pre_hook(feed, with_kwargs=True)

@@ -20,7 +20,7 @@ from trainer_bridge.policy.attention import accept_trees
 from trainer_bridge.policy.checkpointing import checkpointed_layers, with_exact_outputs
 from trainer_bridge.policy.exact import Arithmetic, ExactPass, ExactValues
 from trainer_bridge.policy.gradients import gradient_carrier
-from trainer_bridge.policy.hooks import prepare_call
+from trainer_bridge.policy.hooks import prepare_call, without_noise
 from trainer_bridge.policy.images import TreeImages, feeding_images, place_images
 from trainer_bridge.policy.rows import ScoredRows
 from trainer_bridge.policy.targets import Entropy, Targets
@@ -166,6 +166,7 @@ class Policy:
         accept_trees(body.config)
         call = prepare_call(self._spec, body.layers, tree, exact.routes)
         with (
+            without_noise(self._network),
             with_exact_outputs(body.layers, exact.outputs),
             feeding_images(self._network, images) if images else contextlib.nullcontext(),
         ):
@@ -207,7 +208,12 @@ class Policy:
             for served in rows.servers or [self._numerics]
         }
         first, *others = dict.fromkeys(by_server.values())
-        with torch.autocast(device.type, enabled=False):
+        with (
+            torch.autocast(device.type, enabled=False),
+            torch.cuda.device_of(rows.tree.tokens),  # Triton launches on the current GPU
+            torch.inference_mode(False),  # a pass keeps its buffers for later calls
+            torch.no_grad(),
+        ):
             exact = self._exact_pass(first).run(weights, rows.tree, images, targets, kept_layers)
             values = exact.values
             for other in others:
@@ -219,6 +225,6 @@ class Policy:
         if batch is not None and origin:
             self._warn_of_obstacles(origin)
             if self._checks_exact:
-                found = values[0].detach()
-                require_reproduced(found, rows.owed(), origin, batch.version, weights, trains)
+                found, trained = values[0].detach(), self._network if trains else None
+                require_reproduced(found, rows.owed(), origin, batch.version, weights, trained)
         return PolicyOutput(*rows.laid_out(values))

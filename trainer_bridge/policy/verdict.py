@@ -2,10 +2,12 @@
 
 It has to while its model holds the weights that the trainer had when the batch was taken. A
 reference model does not, and nor does the policy after an optimiser step on the same batch.
+Two kinds of training are wrong whatever the weights are: on a batch that was taken after a step
+without a push, and of a model that the `WeightSync` does not hold and that starts out different.
 """
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from rollout.errors import RolloutError
 from rollout.models.numerics import hardware_of
@@ -37,20 +39,28 @@ def _cause(
     )
 
 
+def _is_apart(model: nn.Module, synced: frozenset[int]) -> bool:
+    """A sync of a state dict has no modules to compare."""
+    return bool(synced) and synced.isdisjoint(map(id, model.modules()))
+
+
 def require_reproduced(
     found: Tensor,
     expected: Tensor,
     origin: Origin,
     version: int,
     weights: list[Weight],
-    trains: bool,
+    trained: nn.Module | None,
 ) -> None:
     """`expected` is NaN where nothing is owed. Collective for a sharded model.
 
-    Without a `WeightSync`, a batch's first call with gradients says what the weights were.
+    `trained` is the model, in a call with gradients. Without a `WeightSync`, a batch's first such
+    call says what the weights were.
     """
     trainer, is_owed = origin.trainer, ~expected.isnan()
-    if trainer.digests is None and trains:
+    is_first = trained is not None and not trainer.is_trained_on
+    trainer.is_trained_on |= is_first
+    if trainer.digests is None and is_first:
         trainer.digests = weight_digests(weights)
     # No rank can tell from its own shards that the weights are unchanged.
     gather = ranks.all_gather if any(is_sharded(x.base) for x in weights) else lambda own: [own]
@@ -63,10 +73,17 @@ def require_reproduced(
     ours = weight_digests(weights)
     is_same = ours <= trainer.digests or ours >= trainer.digests
     are_same, are_pushed = zip(*gather((is_same, trainer.are_pushed)), strict=True)
-    if all(are_same):
+    if all(are_same) or (trained is not None and False in are_pushed):
         cause = _cause(origin, version, list(are_pushed), found.device)
-        raise RolloutError(
-            f"Policy differs from the sampler at {sum(differing)} of {sum(owed)} exact tokens, by "
-            f"up to {max(largest):.3g}: {cause}. To train off-policy on purpose, give "
-            "Policy(check_exact=False)"
+    elif trained and is_first and _is_apart(trained, trainer.modules):
+        cause = (
+            "the WeightSync holds another model than this one. Give it the model that trains, "
+            "and call a reference model under torch.no_grad()"
         )
+    else:
+        return
+    raise RolloutError(
+        f"Policy differs from the sampler at {sum(differing)} of {sum(owed)} exact tokens, by up "
+        f"to {max(largest):.3g}: {cause}. To train off-policy on purpose, give "
+        "Policy(check_exact=False)"
+    )

@@ -124,7 +124,9 @@ class WeightSync:
     def trainer_weights(self) -> TrainerWeights:
         """The state of this rank's weights, by which `Policy` knows what it must reproduce."""
         digests = weight_digests(weights := self._source.weights())
-        return TrainerWeights(weights[0].device, digests, digests == self._pushed)
+        network = self._source.network
+        modules = frozenset(map(id, network.modules() if hasattr(network, "modules") else ()))
+        return TrainerWeights(weights[0].device, digests, digests == self._pushed, modules)
 
     def _push(self, version: int, only_if_changed: bool = False, attempts: int = ATTEMPTS) -> Push:
         self._catch_up.stop()

@@ -88,11 +88,11 @@ def readme(device, is_toy):
                 yield len(reply["output_ids"]) == 8, "rollout serve answers"
             finally:
                 server.terminate()
-        run = ["run", "--model-path", model, "--input", prompts, "--max-new-tokens", "8"]
+        run = ["run", "--model-path", model, "--input", prompts, "--n=2", "--max-new-tokens=8"]
         subprocess.run(
             [*ROLLOUT, *run, "--output", (samples := folder / "samples.jsonl")], check=True
         )
-        yield len(samples.read_text().splitlines()) == 16, "rollout run samples a file"
+        yield len(samples.read_text().splitlines()) == 32, "rollout run samples a file"
         has_run = _on_ranks(
             1, sys.executable, "examples/grpo.py", model, prompts, folder / "own", 2
         )

@@ -181,9 +181,10 @@ def test_a_size_that_does_not_divide_names_those_that_do(a):
     assert result.returncode == 2 and "use 1, 2, 4" in result.stderr
 
 
-def test_a_rank_reads_only_its_block_from_disk(a, monkeypatch):
+def test_a_rank_reads_only_its_rows_from_disk_and_many_at_once(a, monkeypatch):
     import os
 
+    monkeypatch.setattr("rollout.checkpoint.tensors.READ_BYTES", 1000)
     read, preadv = [], os.preadv
     monkeypatch.setattr(os, "preadv", lambda *args: read.append(preadv(*args)) or read[-1])
     for name, stored in read_files([f"{a.path}/model.safetensors"]):
@@ -191,4 +192,7 @@ def test_a_rank_reads_only_its_block_from_disk(a, monkeypatch):
         for index in (tuple(halves), (halves[0], *(slice(0, size) for size in stored.shape[1:]))):
             read.clear()
             assert torch.equal(block := stored[index], a.weights[name][index])
-            assert sum(read) == block.nbytes
+            assert sum(read) == len(block) * a.weights[name][0].nbytes  # its rows, whole
+            assert len(read) == -(-len(block) // max(1000 // a.weights[name][0].nbytes, 1)) or (
+                len(read) == 1 and block.shape[1:] == stored.shape[1:]
+            )

@@ -1,5 +1,6 @@
 """Shared memory, deltas, released servers, and servers that join in mid-run."""
 
+import asyncio
 import copy
 import os
 import struct
@@ -12,6 +13,7 @@ import torch
 
 from rollout.checkpoint.delta import SUFFIX, bits_of, decode_delta, encode_delta
 from rollout.checkpoint.shared_memory import SharedBuffer
+from rollout.client.transaction import FleetTransaction
 from rollout.errors import InvalidInput
 from tests.support.device import gpu_only
 from tests.support.families import tiny
@@ -20,7 +22,7 @@ from tests.support.server import Server, background, wait_until
 from tests.support.training import nudge
 from trainer_bridge import RolloutClient, WeightSync
 from trainer_bridge.weights import catch_up
-from trainer_bridge.weights.transports import choose_fillers
+from trainer_bridge.weights.transports import Transport, choose_fillers
 
 NORM = "model.norm.weight"
 
@@ -108,6 +110,24 @@ def test_a_push_in_shared_memory_while_released(server, client, policy):
     descriptors = (f"/proc/{pid}/fd" for pid in (os.getpid(), server.worker.pid))
     links = [os.path.realpath(x.path) for folder in descriptors for x in os.scandir(folder)]
     assert not any("rollout-bucket" in link for link in links)
+
+
+@pytest.mark.parametrize("transport", ["shared", "tensor"])
+def test_a_bucket_is_filled_while_the_one_before_is_staged(
+    server, client, policy, transport, monkeypatch
+):
+    pusher = WeightSync(client, policy, transport, bucket_bytes=2**15)
+    stage, fill, filled, overlaps = FleetTransaction.stage, Transport.fill, [], []
+
+    async def late_stage(self, body):
+        if not overlaps:  # hold the first bucket back until the second has been filled
+            overlaps.append(await asyncio.to_thread(wait_until, lambda: len(filled) == 2))
+        await stage(self, body)
+
+    monkeypatch.setattr(FleetTransaction, "stage", late_stage)
+    monkeypatch.setattr(Transport, "fill", lambda *x: filled.append(fill(*x)) or filled[-1])
+    nudge(policy)
+    assert pusher.push().checksum == server.checksum() and overlaps == [True]
 
 
 def test_a_handle_names_only_a_buffer_on_this_host(server, a, tmp_path):

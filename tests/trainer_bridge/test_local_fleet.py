@@ -6,10 +6,12 @@ import sys
 import httpx
 import psutil
 import pytest
+import torch
 
 from rollout import RolloutError
 from tests.support.server import has_ended, wait_until
 from trainer_bridge import LocalFleet, RolloutClient, WeightSync
+from trainer_bridge.fleets import gpus, local_fleet
 
 FLAGS = ["--threads", "1", "--max-total-tokens", "4096"]
 
@@ -19,6 +21,53 @@ def test_a_failed_start_has_the_server_s_last_words(a):
         LocalFleet(2, a.path, ["--nonsense"])
     with pytest.raises(RolloutError, match="not --config"):
         LocalFleet(1, a.path, ["--config", "s.yaml"])
+
+
+@pytest.fixture
+def node(tmp_path, monkeypatch):
+    """The GPUs 2 to 7 of eight are visible, and another program fills number 4."""
+    lines = "".join(f"GPU-u{k}, {70000 if k == 4 else 3}\n" for k in range(8))
+    (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\nprintf '{lines}'")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,3,4,5,6,7")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(gpus, "visible_uuids", lambda: [f"u{k}" for k in range(2, 8)])
+    return lambda servers, *flags, shares=None: local_fleet._placed(
+        servers, list(flags), {"u2", "u3"}, shares
+    )
+
+
+@pytest.mark.parametrize(
+    ("servers", "tp_size", "shares", "expected", "is_shared"),
+    [
+        (3, 1, None, ["5", "6", "7"], False),
+        (1, 2, False, ["5,6"], False),
+        (2, 2, None, ["2,3", "5,6"], True),
+        (2, 1, True, ["2", "3"], True),
+    ],
+)
+def test_servers_take_free_gpus_if_there_are_enough(
+    node, capsys, servers, tp_size, shares, expected, is_shared
+):
+    launches = node(servers, f"--tp-size={tp_size}", shares=shares)
+    for (flags, variables), own in zip(launches, expected, strict=True):
+        seen = variables["CUDA_VISIBLE_DEVICES"]
+        assert seen.startswith(own + ",") and sorted(seen.split(",")) == list("234567")
+        assert ("--weight-staging=host" in flags) == is_shared
+    assert ("which they share" if is_shared else "their own") in capsys.readouterr().out
+
+
+def test_a_placement_that_cannot_be_is_refused_and_a_given_one_is_kept(node):
+    with pytest.raises(ValueError, match=r"3 of the 6 visible ones are free.*\[2\] are in use"):
+        node(2, "--tp-size=2", shares=False)
+    with pytest.raises(ValueError, match="need 8, but 6 are visible"):
+        node(2, "--tp-size=4")
+    launches = node(2, "--base-gpu-id=2", "--tp-size=2")
+    assert [(flags[-1], names) for flags, names in launches] == [
+        ("--base-gpu-id=2", {}),
+        ("--base-gpu-id=4", {}),
+    ]
 
 
 @pytest.mark.slow

@@ -3,12 +3,16 @@
 import ctypes
 import importlib.util
 import subprocess
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 import torch
 
+from rollout.engine.process import rendezvous
 from rollout.errors import Conflict, InvalidInput
+from rollout.protocol.messages import Placement
 from rollout.runtime import cuda, cuda_driver
 from rollout.runtime.stable_memory import GpuRange
 from tests.support.device import cpu_only
@@ -108,6 +112,48 @@ def test_the_pool_comes_back_smaller_if_it_must(a, like_a_gpu, monkeypatch, capl
         assert local.core.status().pages.total in totals
         assert [local.tokens[key] for key in keys] == expected
     assert caplog.text.count("KV pool of only") == 1
+
+
+class Recorded:
+    """A backend that notes each collective, with the shape of its first tensor."""
+
+    def __init__(self, backend):
+        self._backend, self.seen = backend, []
+
+    def __getattr__(self, name):
+        def call(first, *others):
+            self.seen.append((name, (first[0] if isinstance(first, list) else first).shape))
+            return getattr(self._backend, name)(first, *others)
+
+        return call
+
+
+def test_ranks_with_unequal_room_make_the_same_collectives(a, tmp_path, monkeypatch):
+    """Only rank 1 is short of memory. Each rank is an engine on a thread, over gloo."""
+    own, build = threading.local(), rendezvous.build_backend
+    monkeypatch.setattr(rendezvous, "build_backend", lambda *x, **y: Recorded(build(*x, **y)))
+    monkeypatch.setattr(cuda, "free_bytes", lambda device: own.free)
+
+    def run(rank):
+        placement = Placement(str(tmp_path), rank=rank, ranks=2, threads=1)
+        local, totals = Local(a.path, placement=placement, tp_size=2, context_length=128), []
+        page = local.core.runner.rules.footprint.page
+        expected = sample(local)
+        for pages in (7, 20, 1000):
+            local.core.release(BOTH)
+            own.free = page * (pages if rank else 1000)
+            try:
+                local.core.restore(BOTH)
+            except Conflict:
+                totals.append(None)
+            else:
+                totals.append(local.core.status().pages.total)
+                assert sample(local) == expected
+        return totals, local.core.runner.model.parallel.backend.seen
+
+    with ThreadPoolExecutor(2) as threads:
+        first, second = threads.map(run, range(2))
+    assert first == second and first[0] == [None, 20, 256] and len(first[1]) > 100
 
 
 def test_states_and_pages_follow_the_samples_lengths(tmp_path, monkeypatch):

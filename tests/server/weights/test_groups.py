@@ -55,6 +55,16 @@ def test_a_trainer_that_dies_in_mid_broadcast_costs_only_its_group(
         process.wait()
 
 
+def test_an_abort_ends_a_receive_whose_sender_has_stopped(server, trainer, serving, b):
+    server.ok("/begin_weight_update")
+    waiting = trainer.announce(b.weights)
+    trainer.broadcast(next(iter(b.weights.values())))
+    server.ok("/abort_weight_update")
+    assert waiting.result().status_code >= 400 and serving() == "A"
+    assert server.post("/update_weights", model_path=b.path).status_code == 200
+    assert serving() == "B"
+
+
 def test_a_flattened_bucket_of_mixed_dtypes(server, trainer, a, b):
     norm = "model.norm.weight"
     bucket = {norm: b.weights[norm].bfloat16(), HEAD: b.weights[HEAD].double()}

@@ -17,6 +17,9 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 FIRST_OVERLAPPING_CHIP = 90
+# For these, ptxas would spill a few registers to fit one more block, unless it is given a limit.
+# A kernel that fills all registers anyway does better without one.
+SPILLING_CHIPS = (89, 120, 121)
 
 
 @dataclass(frozen=True)
@@ -66,12 +69,19 @@ def wait_for_inputs(OVERLAPS: tl.constexpr) -> None:
 
 
 def launch(
-    kernel: Any, grid: tuple[int, ...], *args: Any, may_overlap: bool = True, **options: Any
+    kernel: Any,
+    grid: tuple[int, ...],
+    *args: Any,
+    may_overlap: bool = True,
+    fills_registers: bool = False,
+    **options: Any,
 ) -> None:
     overlaps = may_overlap and current_chip().capability >= FIRST_OVERLAPPING_CHIP
     # The compiler would fuse a multiply and an add in one specialisation and not in another, which
     # changes bits. Kernels call `tl.fma` where they want one.
     options.update(OVERLAPS=overlaps, launch_pdl=overlaps, enable_fp_fusion=False)
+    if current_chip().capability in SPILLING_CHIPS and not fills_registers:
+        options["maxnreg"] = min(255, 2**16 // (32 * options.get("num_warps", 4)))
     if _recordings:
         _recordings[-1].launches.append(Launch(kernel, grid, args, options))
     else:

@@ -128,6 +128,7 @@ def attend(problem: Problem, tiling: AttentionTiling, is_exact: bool) -> None:
         ROWS=tiling.rows,
         KEYS=tiling.keys,
         SPLITS=is_exact,
+        fills_registers=tiling.rows >= 64,
         num_warps=tiling.warps,
         num_stages=tiling.stages,
     )

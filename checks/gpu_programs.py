@@ -15,7 +15,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from checks.shapes import QWEN3_06B, TOY
-from rollout.runtime.memory_plan import GIB
+from rollout.runtime.gpu_memory.plan import GIB
 from trainer_bridge import LocalFleet, Policy, RolloutClient, RolloutStream, WeightSync
 
 ROLLOUT = (sys.executable, "-m", "rollout")

@@ -13,8 +13,8 @@ from rollout.protocol.messages import Logprobs, Request
 from rollout.protocol.sampling import SamplingParams
 from rollout.protocol.settings import Settings
 from rollout.runtime import cuda
-from rollout.runtime.dry_run import Gpu
-from rollout.runtime.memory_plan import GIB
+from rollout.runtime.gpu_memory.dry_run import Gpu
+from rollout.runtime.gpu_memory.plan import GIB
 from trainer_bridge import Policy
 
 LONG_TOY = TOY | {"max_position_embeddings": 1024}

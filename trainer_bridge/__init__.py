@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from rollout.client.client import AsyncRolloutClient
     from trainer_bridge.client import RolloutClient
     from trainer_bridge.episodes.conversation import Conversation
+    from trainer_bridge.episodes.environment import VerifiersEnv
     from trainer_bridge.fleets.local_fleet import LocalFleet
     from trainer_bridge.fleets.ray_fleet import RayFleet
     from trainer_bridge.log import RunLog
@@ -27,6 +28,7 @@ __all__ = [
     "RolloutClient",
     "RolloutStream",
     "RunLog",
+    "VerifiersEnv",
     "WeightSource",
     "WeightSync",
 ]
@@ -41,6 +43,7 @@ _MODULES = {
     "RolloutClient": "trainer_bridge.client",
     "RolloutStream": "trainer_bridge.stream.stream",
     "RunLog": "trainer_bridge.log",
+    "VerifiersEnv": "trainer_bridge.episodes.environment",
     "WeightSource": "trainer_bridge.weights.source",
     "WeightSync": "trainer_bridge.weights.sync",
 }

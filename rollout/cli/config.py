@@ -12,7 +12,13 @@ from rollout.protocol.validation import convert
 
 CONFIG_FORMAT_VERSION = 1
 
-_JSON_FLAGS = ("json_model_override_args", "chat_template_kwargs", "logit_bias", "json_schema")
+_JSON_FLAGS = (
+    "env_options",
+    "json_model_override_args",
+    "chat_template_kwargs",
+    "logit_bias",
+    "json_schema",
+)
 
 Kind = TypeVar("Kind", bound=msgspec.Struct)
 

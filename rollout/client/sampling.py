@@ -4,7 +4,7 @@ import asyncio
 import base64
 import itertools
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from rollout.client.fleet import Fleet
 from rollout.client.routing import FleetRouter
 from rollout.data.sample import Sample
 from rollout.errors import InvalidInput
-from rollout.protocol.generation import Chat, LastReply, PromptTooLong
+from rollout.protocol.generation import Chat, LastReply, PromptTooLong, ShownToken
 from rollout.protocol.replay import Draw, Numerics, Support
 from rollout.protocol.sampling import SamplingParams
 
@@ -28,6 +28,19 @@ class TimeBudget:
     """A sample spends it only while a server decodes for it."""
 
     seconds: float
+
+
+@dataclass
+class TokenReport:
+    """It receives a sample's tokens with their texts, and so many alternatives for each."""
+
+    top: int
+    tokens: list[ShownToken] = field(default_factory=list)
+
+    def add(self, entries: list[Any], tops: list[Any] | None) -> None:
+        for entry, top in zip(entries, tops or [[]] * len(entries), strict=True):
+            logprob, token, text = entry
+            self.tokens.append(ShownToken(logprob, token, text, [ShownToken(*x) for x in top]))
 
 
 def _tokenize_body(prompt: str | list[int] | Chat) -> dict[str, Any]:
@@ -171,6 +184,7 @@ class FleetSampler:
         images: Sequence[str] = (),
         finish: dict[str, Any] | None = None,
         replay: bool = False,
+        report: TokenReport | None = None,
     ) -> Sample:
         """After an interrupt, ask for the rest with the same seed, until the sample has ended.
 
@@ -185,6 +199,8 @@ class FleetSampler:
         key = "output_token_unmasked_logprobs" if unmasked else "output_token_logprobs"
         most = params.max_new_tokens
         cached = None
+        if report:
+            report.tokens.clear()  # of an attempt that found no server
         extras = {} if kept is None else {"custom_params": {"return_top_p_token_ids": True}}
         async with self._slots:
             while True:
@@ -200,11 +216,15 @@ class FleetSampler:
                     "return_replay": replay,
                     "max_decode_seconds": max(budget.seconds, 0.0) if budget else None,
                 }
+                if report:
+                    body |= {"top_logprobs_num": report.top, "return_text_in_logprobs": True}
                 reply = await self.router.post("/generate", body, group)
                 meta = reply["meta_info"]
                 prompt = prompt[: meta["prompt_tokens"] - len(ids)]  # see --allow-auto-truncate
                 ids += reply["output_ids"]
                 logprobs += [entry[0] for entry in meta[key]]
+                if report:
+                    report.add(meta["output_token_logprobs"], meta.get("output_top_logprobs"))
                 if kept is not None:
                     kept += _kept_sets(meta)
                 if replay:

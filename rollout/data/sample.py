@@ -46,6 +46,7 @@ class Sample(Struct, frozen=True, kw_only=True):
     # server's, or None if it was not sampled, or sampled over KV from older weights.
     draws: list[Draw] = []
     numerics: list[Numerics | None] = []
+    images: list[str] | None = None  # as base64, if an agent sent them; None stands for the row's
 
     @property
     def reply(self) -> str | None:

@@ -16,7 +16,7 @@ from rollout.protocol.generation import Chat, Embeddings, GenerateCall, PromptCa
 from rollout.protocol.messages import AdapterRef, ExpandedPrompt, Grammar, Logprobs, Request
 from rollout.protocol.sampling import SamplingParams, as_list, derive_seed, seeds_for
 from rollout.protocol.validation import ContextFull
-from rollout.text.parsers import END_THINK, opens_reasoning
+from rollout.text.parsers import END_THINK, channels, opens_reasoning
 from rollout.text.stop_patterns import check_stop_patterns
 
 _NO_TOKENIZER = "the server was started with --skip-tokenizer-init"
@@ -239,8 +239,9 @@ class RequestBuilder:
                 f"{field} decides the end: no other grammar, ignore_eos or min_new_tokens"
             )
         kind, text = given[0].kind, given[0].text
-        # A regex or grammar that spells the closing tag describes the reasoning too.
-        is_for_answer = kind == "json_schema" or END_THINK.strip("<>") not in text
+        # A regex or grammar that spells the closing tag, or channels, describes the reasoning too.
+        has_reasoning = END_THINK.strip("<>") in text or channels.CHANNEL in text
+        is_for_answer = kind == "json_schema" or not has_reasoning
         is_open = opens_reasoning(self._tokenizer.vocabulary, prompt)
         return Grammar(kind, text, follows_reasoning=is_open and is_for_answer)
 

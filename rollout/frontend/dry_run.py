@@ -7,7 +7,7 @@ from rollout.checkpoint.served import served_spec
 from rollout.errors import InvalidInput
 from rollout.models.footprint import fitting_plan
 from rollout.protocol.settings import Settings
-from rollout.runtime.dry_run import Gpu, describe_server
+from rollout.runtime.gpu_memory.dry_run import Gpu, describe_server
 
 
 def dry_run(settings: Settings, gpu_memory: str | None) -> None:

@@ -4,10 +4,11 @@ The HTTP server, `rollout run` and `rollout.Engine` each own one, and use it fro
 """
 
 import asyncio
+import contextlib
 import operator
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from typing import Any, TypeVar
 
 from msgspec import convert
@@ -55,6 +56,7 @@ class Frontend:
         self.settings = settings
         self.id = uuid.uuid4().hex  # lets clients tell a restarted server from the one they knew
         self.is_ready = self.is_draining = False
+        self._door = asyncio.Lock()  # new calls wait while it is held
         self.activity = Activity(settings)
         self.limits: dict[str, int] = {}  # the scheduler's settings, if changed since the launch
         self.requests = LiveRequests(lambda c: self.engine.send(c), self.activity.note_finished)
@@ -148,7 +150,8 @@ class Frontend:
         """Start a call from any of the server's routes."""
         if call.server_id not in (None, self.id):
             raise Conflict("server_id: this server has restarted, and may hold other weights")
-        self.require_serving()
+        async with self._door:
+            self.require_serving()
         self._require_room(samples := sum(each.params.n for each in call.prompts))
         claim.admit(samples * SEQUENCE_BYTES)  # before they are built
         with (
@@ -221,6 +224,19 @@ class Frontend:
                 raise InvalidInput("this model does not generate: use /encode or /classify")
         submission = self.requests.submit(requests, claim)
         return Generation(submission, self.requests, self.vocabulary, with_resumed_text)
+
+    @contextlib.asynccontextmanager
+    async def holding_new_calls(self, until_idle: bool) -> AsyncIterator[None]:
+        """With `until_idle`, the block begins once the requests in flight have ended or frozen."""
+
+        def is_busy() -> bool:
+            status = self.engine.status
+            return bool(self.requests) and not (status.paused_since or status.released)
+
+        async with self._door:
+            while until_idle and is_busy():  # noqa: ASYNC110
+                await asyncio.sleep(POLL_SECONDS)
+            yield
 
     async def interrupt(self, pause: bool = False) -> int:
         return await self.engine.call(commands.Pause("abort") if pause else commands.Interrupt())

@@ -26,7 +26,7 @@ from rollout.protocol.model_spec import (
     TransformersSpec,
 )
 from rollout.protocol.settings import Settings
-from rollout.runtime.memory_plan import GIB, Footprint, MemoryPlan, PoolRules, plan_memory
+from rollout.runtime.gpu_memory.plan import GIB, Footprint, MemoryPlan, PoolRules, plan_memory
 
 META = torch.device("meta")
 MOST_SPLITS = 112  # of a decode's attention, at a context of 262,144

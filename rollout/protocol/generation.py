@@ -27,6 +27,15 @@ class LastReply(Struct, frozen=True, forbid_unknown_fields=True):
     call_names: list[str] = []  # of the tools that the messages answer; default: read from `ids`
 
 
+class ShownToken(Struct, frozen=True):
+    """A sampled token or one of its likeliest alternatives, with its text."""
+
+    logprob: float
+    id: int
+    text: str
+    top: "list[ShownToken]" = []
+
+
 class PromptTooLong(InvalidInput):
     """A text was refused for its length, before all of it was tokenised."""
 

@@ -13,6 +13,7 @@ from rollout.protocol.sampling import Seed
 HTTP_ONLY = (
     *("host", "port", "served_model_name", "incremental_streaming_output", "sampling_defaults"),
     *("tool_call_parser", "reasoning_parser", "logit_processors", "is_embedding", "enable_lora"),
+    *("return_tokens_as_token_ids", "logprobs_mode", "return_sampling_mask"),
     *("max_loaded_loras", "enable_return_routed_experts", "max_sessions", "log_interval"),
     *("allowed_media_domains", "allowed_local_media_path", "profile_dir", "drain_timeout"),
     *("max_body_bytes", "max_batch_size", "max_n", "max_queued_requests", "max_stop_strings"),
@@ -185,6 +186,16 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
         described("NAME=module:function, for requests to choose from"),
     ] = None
     is_embedding: Annotated[bool, described("serve embeddings instead of generating")] = False
+    return_tokens_as_token_ids: Annotated[
+        bool, described("vLLM's: the default of that field on OpenAI's routes")
+    ] = False
+    logprobs_mode: Annotated[
+        Literal["processed_logprobs"] | None,
+        described("vLLM's: OpenAI's routes give log-probabilities after top-k, top-p and min-p"),
+    ] = None
+    return_sampling_mask: Annotated[
+        bool, described("vLLM's: /inference/v1/generate lists the ids that the filters kept")
+    ] = False
     enable_lora: Annotated[bool, described("refuse to start if LoRA would not work")] = False
     max_loaded_loras: Annotated[Count, described("beyond this, idle adapters are evicted")] = 8
     max_lora_rank: Annotated[Count | None, _ONLY_REPORTED] = None

@@ -13,7 +13,7 @@ from ctypes import byref, c_size_t, c_uint64
 import torch
 from torch import Tensor
 
-from rollout.runtime.cuda_driver import as_tensor, call
+from rollout.runtime.gpu_memory.cuda_driver import as_tensor, call
 
 _LAZY_PEER_ACCESS = 1  # the only flag that opening a handle takes
 

@@ -14,10 +14,12 @@ from rollout.server.access import Level, guard, require_own_host
 from rollout.server.generate import agents, chats, embeddings, openai, sglang, tokens
 from rollout.server.http import claim_of, error_body, with_claims
 from rollout.server.operations import control, info, load, probes, tuning, workers
+from rollout.server.vllm import control as vllm_control
+from rollout.server.vllm import reports
 from rollout.server.weights import checker, lora, sglang_weights, transactions
 
-_GENERATION = (sglang, openai, chats, tokens, agents, embeddings, info, load)
-_CONTROL = (control, lora, tuning, transactions, sglang_weights, checker, workers)
+_GENERATION = (sglang, openai, chats, tokens, agents, embeddings, info, load, reports)
+_CONTROL = (control, lora, tuning, transactions, sglang_weights, checker, workers, vllm_control)
 _ROUTERS: dict[Level, list[APIRouter]] = {
     "open": [probes.router],
     "user": [topic.router for topic in _GENERATION],

@@ -2,10 +2,10 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Annotated, Any, TypeVar
 
-from fastapi import Depends, Request, Response
+from fastapi import APIRouter, Depends, Request, Response
 from fastapi.responses import StreamingResponse
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -54,6 +54,19 @@ def error_body(message: str, status: int) -> dict[str, Any]:
 
 def success(message: str, **more: Any) -> Json:
     return Json({"success": True, "message": message, **more})
+
+
+def refuse_routes(router: APIRouter, advice_by_route: dict[str, str]) -> None:
+    """Clients take a 404 for an older server, and may then go on without the call."""
+
+    def refusing(advice: str) -> Callable[[Request], Awaitable[Response]]:
+        async def refuse(request: Request) -> Response:
+            raise InvalidInput(f"{request.url.path[:200]} is not supported: {advice}")
+
+        return refuse
+
+    for route, advice in advice_by_route.items():
+        router.add_api_route(route, refusing(advice), methods=["POST"], include_in_schema=False)
 
 
 def with_claims(app: ASGIApp, budget: MemoryBudget) -> ASGIApp:

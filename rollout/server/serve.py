@@ -16,7 +16,7 @@ from rollout.frontend.frontend import Frontend
 from rollout.protocol.keys import Keys
 from rollout.protocol.messages import DRAINING
 from rollout.protocol.settings import Settings
-from rollout.runtime.memory_plan import STATES_PER_SEQUENCE
+from rollout.runtime.gpu_memory.plan import STATES_PER_SEQUENCE
 from rollout.server.access import require_key_beyond_loopback
 from rollout.server.app import build_app
 from rollout.server.http import error_body

@@ -134,16 +134,26 @@ _REWRITES: dict[str, Callable[[Schema, Schema], None]] = {
 }
 
 
+def _rewritten(root: Schema) -> Schema:
+    for part, (keyword, rewrite) in itertools.product(subschemas(root), _REWRITES.items()):
+        if keyword in part:
+            rewrite(part, root)
+    return root
+
+
+def lark_json(schema: Schema) -> str:
+    """The schema as the body of a rule in a larger grammar."""
+    root = _rewritten(json.loads(json.dumps(schema))) | {"x-guidance": _STYLE | _NO_APPROXIMATION}
+    # Escaped, no description can be taken for a grammar's own closing of the reasoning.
+    return "%json " + json.dumps(root).replace("/", "\\u002f").replace("|", "\\u007c")
+
+
 def schema_grammar(schema: str) -> str:
     """The grammar's source. Compiling it refuses the keywords that are left."""
     from llguidance import LLMatcher
 
     if any(keyword in schema for keyword in _REWRITES):
-        root = json.loads(schema)
-        for part, (keyword, rewrite) in itertools.product(subschemas(root), _REWRITES.items()):
-            if keyword in part:
-                rewrite(part, root)
-        schema = json.dumps(root)
+        schema = json.dumps(_rewritten(json.loads(schema)))
     return LLMatcher.grammar_from_json_schema(schema, _STYLE, _NO_APPROXIMATION)
 
 

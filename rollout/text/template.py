@@ -38,6 +38,22 @@ def _usual_role(role: str) -> str:
     return _USUAL_ROLES.get(role.strip().lower(), role.strip().lower())
 
 
+def _with_one_system_message(messages: Messages, is_opening: bool) -> Messages:
+    """Those at the start are joined, and a later one is shown as the user's."""
+    first = list(takewhile(lambda x: x["role"] == "system", messages if is_opening else []))
+    rest = [x | {"role": "user"} if x["role"] == "system" else x for x in messages[len(first) :]]
+    if len(first) > 1 and all(isinstance(each["content"], str) for each in first):
+        first = [first[0] | {"content": "\n\n".join(each["content"] for each in first)}]
+    return first + rest
+
+
+def _described(tool: dict[str, Any]) -> dict[str, Any]:
+    function = tool.get("function")
+    if not isinstance(function, dict) or function.get("description") is not None:
+        return tool
+    return tool | {"function": function | {"description": ""}}
+
+
 def _with_parsed_arguments(message: dict[str, Any]) -> dict[str, Any]:
     """Templates take a call's arguments as an object, and OpenAI's clients send them as text."""
     if "tool_calls" not in message:
@@ -219,12 +235,21 @@ class ChatTemplate:
         return text.count(_REPLY) == 2 and not re.search(r"""["']type["']""", text)
 
     def _whole(self, stand_in: Messages, messages: Messages, chat: Chat) -> str:
-        """Render all of the chat, or refuse it. A role that is skipped gets its usual name."""
+        """Render all of the chat, or refuse it. A role that is skipped gets its usual name.
+
+        Several system messages become one, for a template that has no place for more.
+        """
         usual = [each | {"role": _usual_role(each["role"])} for each in messages]
         if usual != messages:
             with contextlib.suppress(InvalidInput):
                 return self._without_loss(stand_in, messages, chat)
-        return self._without_loss(stand_in, usual, chat)
+        try:
+            return self._without_loss(stand_in, usual, chat)
+        except InvalidInput:
+            if (merged := _with_one_system_message(usual, is_opening=not stand_in)) != usual:
+                with contextlib.suppress(InvalidInput):
+                    return self._without_loss(stand_in, merged, chat)
+            raise
 
     def _without_loss(self, stand_in: Messages, messages: Messages, chat: Chat) -> str:
         def render(messages: Messages, tools: list[dict[str, Any]]) -> str:
@@ -248,6 +273,15 @@ class ChatTemplate:
         return text
 
     def _apply(self, messages: Messages, chat: Chat) -> str:
+        """gpt-oss's template fails on a tool without a description, so that gets an empty one."""
+        try:
+            return self._apply_as_given(messages, chat)
+        except InvalidInput:
+            if (tools := list(map(_described, chat.tools))) == chat.tools:
+                raise
+            return self._apply_as_given(messages, replace(chat, tools=tools))
+
+    def _apply_as_given(self, messages: Messages, chat: Chat) -> str:
         if self.takes_parts:
             messages = [
                 each | {"content": [{"type": "text", "text": each["content"]}]}

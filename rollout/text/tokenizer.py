@@ -128,14 +128,20 @@ class Tokenizer:
             else self._encode(text, adds_special_tokens).ids
         )
 
-    def encode_after(self, reply: LastReply, chat: Chat, eos_ids: Collection[int]) -> list[int]:
+    def encode_after(
+        self,
+        reply: LastReply,
+        chat: Chat,
+        eos_ids: Collection[int],
+        images: list[str] | None = None,
+    ) -> list[int]:
         """The ids to put after a sampled reply, up to where the model's next turn begins.
 
         The reply stays as it is. If it has ended its own turn, with the template's token or with
         any other end-of-sequence token, the template's end of that turn is left out.
         """
         names = reply.call_names or self._called_tools(reply.ids)
-        ids = self.encode(chat, after_reply=True, call_names=names)
+        ids = self.encode(chat, after_reply=True, images=images, call_names=names)
         is_ended = bool(reply.ids) and reply.ids[-1] in eos_ids
         written = 0 if reply.is_cut and not is_ended else _overlap(reply.ids, ids)
         if is_ended and not written and self._template.closes_turns:

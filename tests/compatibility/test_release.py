@@ -84,7 +84,9 @@ def tiny(folder):
 
 
 def test_python_names_and_flags():
-    assert_kept(recorded("python.json"), surface.python_names())
+    names = json.dumps(recorded("python.json"))
+    names = names.replace("weight_staging='device'", "weight_staging='auto'")  # see CHANGELOG.md
+    assert_kept(json.loads(names), surface.python_names())
     assert_kept(recorded("flags.json"), surface.flags())
 
 

@@ -28,8 +28,8 @@ from rollout.protocol.commands import Start
 from rollout.protocol.messages import Logprobs, Placement
 from rollout.protocol.sampling import SamplingParams
 from rollout.runtime import cuda
-from rollout.runtime.dry_run import Gpu
-from rollout.runtime.memory_plan import GIB
+from rollout.runtime.gpu_memory.dry_run import Gpu
+from rollout.runtime.gpu_memory.plan import GIB
 from tests.support.families import tiny_with_tower
 from tests.support.launch import rollout
 from tests.support.models import make_model

@@ -1,7 +1,11 @@
 """Messages and tools for the tests of chat, and a way to dictate the model's reply."""
 
+import importlib.util
+from pathlib import Path
+
 from tests.support.models import END_TURN, encode
 
+TEMPLATES = Path(importlib.util.find_spec("trl").origin).with_name("chat_templates")
 ASK = [{"role": "user", "content": "weather?"}]
 CITY = {
     "type": "object",
@@ -24,3 +28,7 @@ def saying(text):
         "custom_logit_processor": "recite",
         "custom_params": {"script": [*encode(text), END_TURN]},
     }
+
+
+def said(role, content, **more):
+    return {"role": role, "content": content} | more

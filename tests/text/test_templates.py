@@ -1,10 +1,8 @@
 """Published chat templates, as TRL installs them, against transformers' own rendering."""
 
 import functools
-import importlib.util
 import json
 import re
-from pathlib import Path
 
 import pytest
 from tokenizers import Tokenizer as Backend
@@ -13,11 +11,11 @@ from transformers import PreTrainedTokenizerFast
 from rollout.errors import InvalidInput
 from rollout.protocol.generation import Chat, LastReply
 from rollout.text.tokenizer import Tokenizer
+from tests.support.chats import TEMPLATES, said
 from tests.support.models import make_model, scripted, tokenizer
 from tests.support.server import Server
 from trainer_bridge import RolloutClient, RolloutStream
 
-TEMPLATES = Path(importlib.util.find_spec("trl").origin).with_name("chat_templates")
 DEEPSEEK_END = "<\N{FULLWIDTH VERTICAL LINE}end\N{LOWER ONE EIGHTH BLOCK}of\N{LOWER ONE EIGHTH BLOCK}sentence\N{FULLWIDTH VERTICAL LINE}>"  # noqa: E501
 # The token that each model samples to end a plain reply, and to end a call.
 ENDS = {
@@ -30,10 +28,6 @@ ENDS = {
     "mistral_v3": ("</s>", None),
 }
 TOOL = {"type": "function", "function": {"name": "look", "description": "Look.", "parameters": {}}}
-
-
-def said(role, content, **more):
-    return {"role": role, "content": content} | more
 
 
 def calling(name):

@@ -33,7 +33,7 @@ def node(tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,3,4,5,6,7")
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(gpus, "visible_uuids", lambda: [f"u{k}" for k in range(2, 8)])
-    return lambda servers, *flags, shares=None: local_fleet._placed(
+    return lambda servers, *flags, shares=None: local_fleet.place_servers(
         servers, list(flags), {"u2", "u3"}, shares
     )
 

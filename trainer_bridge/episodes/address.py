@@ -1,24 +1,26 @@
 """An episode's own address: it answers an agent's calls from the trace, and adds the replies."""
 
 import asyncio
+import base64
+import contextlib
 import logging
 import zlib
 from array import array
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
 from msgspec.structs import replace
 
-from rollout.client.sampling import FleetSampler
+from rollout.client.sampling import FleetSampler, TokenReport
 from rollout.data.prompts import Messages, as_messages
-from rollout.dialects.chat.dialect import Dialect, Fields, Usage
+from rollout.dialects.chat.dialect import Dialect, Fields, Usage, image_part
 from rollout.dialects.chat.prompt import ChatPrompt
 from rollout.dialects.chat.reading import ChatStyle, Delta, as_message
 from rollout.dialects.openai.responses import Responses
 from rollout.errors import InvalidInput, RolloutError, name_some
-from rollout.protocol.generation import Chat, LastReply, PromptTooLong
+from rollout.protocol.generation import Chat, PromptTooLong
 from rollout.protocol.sampling import SamplingParams, as_list, checked_params, derive_seed
 from rollout.protocol.validation import ContextFull, convert
 from trainer_bridge.episodes.clock import EpisodeClock, once_a_server_is_current
@@ -43,13 +45,32 @@ class AgentRules:
     overruled: set[str] = field(default_factory=set)  # parameters that a warning has named
 
 
+def _file_in(url: str) -> str:
+    """As base64. The trainer needs the same bytes later, and must not fetch what an agent names."""
+    head, _, text = url.partition(",")
+    with contextlib.suppress(ValueError):
+        if head.startswith("data:") and base64.b64decode(text, validate=True):
+            return text
+    raise InvalidInput("an episode's address takes an image only as a data URL with base64")
+
+
+def _checked(messages: Messages) -> Messages:
+    """Each image stays in its place as its file, so that it counts when histories are compared."""
+    urls: list[str] = []
+    messages, files = as_messages(messages, "messages", urls), map(_file_in, urls)
+    for message in messages:
+        convert(message.get("tool_calls", []), list[Fields], "messages.tool_calls")
+        if isinstance(parts := message["content"], list):
+            message["content"] = [x if "text" in x else image_part(next(files, "")) for x in parts]
+    return messages
+
+
 def _chat_of(prompt: ChatPrompt, variables: dict[str, Any]) -> Chat:
     """List all tools, whatever the `tool_choice`, since a row's beginning cannot change later."""
     chat = prompt.to_chat()
-    messages = as_messages(chat.messages, "messages")
-    for message in messages:
-        convert(message.get("tool_calls", []), list[Fields], "messages.tool_calls")
-    return Chat(messages, prompt.tools, variables | chat.variables, ending=chat.ending)
+    return Chat(
+        _checked(chat.messages), prompt.tools, variables | chat.variables, ending=chat.ending
+    )
 
 
 class Address:
@@ -71,7 +92,9 @@ class Address:
         self._clock = clock
         self._group = group
         self._trace = trace
-        self._history = History()
+        # Each agent of an environment has a session. Calls to the episode's own URL have none.
+        self.turns_of = defaultdict[str, list[Turn]](list)
+        self._histories = defaultdict[str, History](History)
         self._asked = Counter[int]()  # by a prompt's hash
         self._late_calls = 0
 
@@ -98,27 +121,23 @@ class Address:
             self._rules.overruled.update(new)
         return checked_params(ours, changes)
 
-    async def _new_ids(self, chat: Chat, match: Match) -> list[int]:
-        """Return the tokens that a call adds to the turn it continues, or its whole prompt."""
+    async def _new_ids(self, chat: Chat, match: Match) -> tuple[list[int], list[str]]:
+        """Return the tokens and images that a call adds to the turn it continues, if any."""
+        images: list[str] = []
         if match.parent and not match.new:
-            return []
-        reply: LastReply | bool = False
-        if match.parent:
-            chat, reply = (
-                replace(chat, messages=match.new),
-                match.parent.as_last_reply(match.called_tools()),
-            )
-        return await self._clock.waiting_for(lambda: self._sampler.tokenize(chat, reply))
+            return [], images
+        chat = replace(chat, messages=as_messages(match.new, "messages", images))
+        reply = match.parent.as_last_reply(match.called_tools()) if match.parent else False
+        ids = await self._clock.waiting_for(lambda: self._sampler.tokenize(chat, reply, images))
+        return ids, images
 
     async def info(self) -> dict[str, Any]:
         return await self._sampler.fleet.model_info()
 
     async def count_tokens(self, prompt: ChatPrompt) -> int:
         chat = _chat_of(prompt, self._rules.variables)
-        match = self._history.match(chat)
-        return len(match.parent.ids() if match.parent else []) + len(
-            await self._new_ids(chat, match)
-        )
+        new, _ = await self._new_ids(chat, match := self._histories[""].match(chat))
+        return len(match.parent.ids() if match.parent else []) + len(new)
 
     def _room(self, length: int, added: int) -> int:
         """Return the longest reply that fits. The prompt's last `added` tokens count as spent."""
@@ -140,7 +159,7 @@ class Address:
         self._asked[digest] += 1
         return derive_seed(self._params.sampling_seed or 0, digest, self._asked[digest])
 
-    async def answer(self, dialect: Dialect) -> tuple[Delta, Usage]:
+    async def answer(self, dialect: Dialect, session: str = "") -> tuple[Delta, Usage]:
         if self.spent:
             self._late_calls += 1
             if self._late_calls > CALLS_AFTER_THE_END:
@@ -148,7 +167,7 @@ class Address:
             raise self.spent
         try:
             with self._sampler.router.member_of(self._group):
-                return await self._answer(dialect)
+                return await self._answer(dialect, session)
         except PromptTooLong:
             limit = self._rules.token_limit
             self.spent = ContextFull(limit + 1, limit - 1, "the context; counting stopped there")
@@ -157,13 +176,14 @@ class Address:
             self.failure = self.failure if isinstance(error, InvalidInput) else error
             raise
 
-    async def _answer(self, dialect: Dialect) -> tuple[Delta, Usage]:
+    async def _answer(self, dialect: Dialect, session: str) -> tuple[Delta, Usage]:
         call = dialect.read_call()
         if "chat_style" not in (info := await self.info()):
             raise InvalidInput("an episode's address needs servers that have a tokenizer")
         asked, reader = call.prepare(style := convert(info["chat_style"], ChatStyle))
         params, chat = self._sampling(asked), _chat_of(call.prompt, self._rules.variables)
-        new = await self._new_ids(chat, match := self._history.match(chat))
+        new, images = await self._new_ids(chat, match := self._histories[session].match(chat))
+        images = ((match.parent and match.parent.reply.images) or []) + images
         ids, added = (match.parent.ids() + new, len(new)) if match.parent else (new, 0)
         most = min(self._room(len(ids), added), params.max_new_tokens or self._rules.token_limit)
         has_grammar = params.has_grammar
@@ -177,8 +197,10 @@ class Address:
             sampling_seed=self._seed_for(ids),
         )
         finish: dict[str, Any] = {}
+        report = None if call.top_logprobs is None else TokenReport(call.top_logprobs)
         with self._clock.stopped() as budget:
             options: Any = {"unmasked": self._rules.is_unmasked, "budget": budget, "finish": finish}
+            options |= {"images": images, "report": report}
             reply = await once_a_server_is_current(
                 lambda: self._sampler.sample(ids, params, self._group, replay=True, **options)
             )
@@ -186,12 +208,14 @@ class Address:
         message = {"role": "assistant"} | as_message(delta)
         if chat.ending == "continued":
             message["content"] = text_of(chat.messages[-1], " ") + delta.content
-        self.turns[dialect.id] = turn = self._trace.add(match.parent, reply)
+        self.turns[dialect.id] = turn = self._trace.add(match.parent, replace(reply, images=images))
+        self.turns_of[session].append(turn)
         self._trace.note_tool_calls(len(delta.calls))
-        self._history.record(match, turn, message)
+        self._histories[session].record(match, turn, message)
         if isinstance(dialect, Responses):
             self.responses[dialect.id] = [*dialect.history, message]
         if reply.finish_reason == "timeout":
             await asyncio.Event().wait()  # the deadline has passed, and now ends the episode
         stop = finish.get("matched") if isinstance(finish.get("matched"), str) else None
-        return delta, Usage(len(ids), len(reply.output_ids), reply.cached_tokens, stop)
+        counts = len(ids), len(reply.output_ids), reply.cached_tokens
+        return delta, Usage(*counts, stop, ids, report.tokens if report else ())

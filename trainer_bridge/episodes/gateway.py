@@ -1,4 +1,8 @@
-"""One port for all of a stream's episodes. Each has a secret path, which dies with it."""
+"""One port for all of a stream's episodes. Each has a secret path, which dies with it.
+
+An environment's calls all have one path, and name a session in a header. verifiers would keep a
+client for each distinct URL until the run ends.
+"""
 
 import asyncio
 import contextlib
@@ -21,6 +25,7 @@ from rollout.dialects.openai.responses import Responses
 from rollout.errors import InvalidInput, RolloutError
 from trainer_bridge.episodes.address import Address
 
+SESSIONS, SESSION_HEADER = "sessions", "x-session-id"
 _COUNT, _MODELS = "v1/messages/count_tokens", "v1/models"
 _DIALECTS: dict[str, type[Dialect]] = {
     "v1/chat/completions": ChatCompletions,
@@ -41,9 +46,10 @@ _ENDED = "no episode has this address: it may have ended"
 class _OpenAddress:
     address: Address
     calls: set[asyncio.Task[Response]] = field(default_factory=set)
+    sessions: list[str] = field(default_factory=list)
 
 
-async def _reply(request: Request, route: str, address: Address) -> Response:
+async def _reply(request: Request, route: str, address: Address, session: str) -> Response:
     info = await address.info()
     if (request.method, route) == ("GET", _MODELS):
         model = {"id": info["served_model_name"], "object": "model", "created": 0}
@@ -56,7 +62,7 @@ async def _reply(request: Request, route: str, address: Address) -> Response:
     if route == _COUNT:
         return wire.Json({"input_tokens": await address.count_tokens(dialect.read_call().prompt)})
     # A reply that nobody waits for any more is ended, and never recorded.
-    answer = await wire.while_connected(request.receive, address.answer(dialect))
+    answer = await wire.while_connected(request.receive, address.answer(dialect, session))
     events = list(dialect.events(*answer))
     if not fields.get("stream"):
         return wire.Json(dialect.whole())
@@ -73,6 +79,7 @@ class Gateway:
         self._loop = asyncio.get_running_loop()
         self._host = (host or "127.0.0.1").strip("[]")
         self._addresses: dict[str, _OpenAddress] = {}
+        self._sessions: dict[str, _OpenAddress] = {}
         self._opening = threading.Lock()  # blocking episodes ask from their own threads
         self._listener: socket.socket | None = None
         with contextlib.suppress(ValueError):
@@ -99,13 +106,28 @@ class Gateway:
         try:
             yield secret
         finally:
-            for call in self._addresses.pop(secret).calls:
+            opened = self._addresses.pop(secret)
+            for session in opened.sessions:
+                del self._sessions[session]
+            for call in opened.calls:
                 call.cancel()
 
+    def open_session(self, secret: str, session: str) -> None:
+        """Lead the calls of a session to this address. Its name must be as hard to guess."""
+
+        def add() -> None:
+            if opened := self._addresses.get(secret):
+                self._sessions[session] = opened
+                opened.sessions.append(session)
+
+        self._loop.call_soon_threadsafe(add)
+
     async def _respond(self, request: Request, secret: str, route: str) -> Response:
-        if (opened := self._addresses.get(secret)) is None:
+        session = request.headers.get(SESSION_HEADER, "") if secret == SESSIONS else ""
+        if (opened := self._sessions.get(session) or self._addresses.get(secret)) is None:
             raise _NoSuchAddress(_ENDED)
-        opened.calls.add(call := asyncio.create_task(_reply(request, route, opened.address)))
+        call = asyncio.create_task(_reply(request, route, opened.address, session))
+        opened.calls.add(call)
         await asyncio.wait([call])
         opened.calls.remove(call)
         if call.cancelled():

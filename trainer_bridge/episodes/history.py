@@ -47,7 +47,9 @@ def _call(call: Message) -> list[Any]:
 
 def text_of(message: Message, separator: str = "") -> str:
     content = message.get("content") or ""
-    return content if isinstance(content, str) else separator.join(x["text"] for x in content)
+    if isinstance(content, str):
+        return content
+    return separator.join(x["text"] if "text" in x else x["image_url"]["url"] for x in content)
 
 
 def _key_of(message: Message) -> str:

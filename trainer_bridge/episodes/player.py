@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, Literal
 
 from msgspec.structs import replace
@@ -76,8 +75,9 @@ class Player:
         trace, clock = Trace(), EpisodeClock(self._timeout)
         address = Address(rules, params, trace, clock, opening)
         with self._gateway.opened_for(address) as secret:
-            url = partial(self._gateway.url_of, secret)
-            parts = EpisodeParts(trace, clock, address, url, rules.token_limit, chat)
+            parts = EpisodeParts(
+                trace, clock, address, self._gateway, secret, rules.token_limit, chat
+            )
             conversation = StreamConversation(
                 self._client,
                 opening.ids,

@@ -19,6 +19,7 @@ from rollout.protocol.sampling import SamplingParams
 from trainer_bridge.episodes.address import Address
 from trainer_bridge.episodes.clock import EpisodeClock, once_a_server_is_current
 from trainer_bridge.episodes.conversation import Conversation, Result
+from trainer_bridge.episodes.gateway import SESSIONS, Gateway
 from trainer_bridge.episodes.trace import Trace
 
 
@@ -29,7 +30,8 @@ class EpisodeParts:
     trace: Trace
     clock: EpisodeClock
     address: Address
-    url: Callable[[], str]
+    gateway: Gateway
+    secret: str  # of the address
     token_limit: int
     opening: Chat | None  # the prompt, if that was messages
 
@@ -66,9 +68,19 @@ class StreamConversation(Conversation):
 
     @property
     def url(self) -> str:
-        if self._images:
-            raise InvalidInput("an episode's address does not take images")
-        return self._parts.url()
+        return self._parts.gateway.url_of(self._parts.secret)
+
+    @property
+    def sessions_url(self) -> str:
+        """The URL that all episodes share, for calls that name a session."""
+        return self._parts.gateway.url_of(SESSIONS)
+
+    def open_session(self, session: str) -> None:
+        self._parts.gateway.open_session(self._parts.secret, session)
+
+    def settle_session(self, session: str, reward: float | None) -> None:
+        """Give a session's rows a reward of their own. With None, they are not trained on."""
+        self._trace.settle(self._parts.address.turns_of[session], reward)
 
     def set_reward(self, reward: float, reply_id: str | None = None) -> None:
         turns = self._parts.address.turns

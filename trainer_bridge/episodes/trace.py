@@ -66,6 +66,14 @@ class Trace:
         self.spent_tokens += len(given) - opening + len(sample.output_ids)
         return self.turns[-1]
 
+    def settle(self, turns: list[Turn], reward: float | None) -> None:
+        """Give one agent's rows a reward of their own. With None, they are not trained on."""
+        parents, own = {turn.parent for turn in turns}, set(turns)
+        for turn in own - parents:
+            turn.reward = reward
+        if reward is None:
+            self.turns = [turn for turn in self.turns if turn not in own]
+
     def rows(self) -> Iterator[tuple[Sample, float | None]]:
         """Yield each row with its own reward, if it has one. The last reply's row comes last.
 

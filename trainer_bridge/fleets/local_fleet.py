@@ -40,7 +40,7 @@ def _layout_in(flags: list[str]) -> argparse.Namespace:
     return given
 
 
-def _placed(
+def place_servers(
     servers: int, flags: list[str], trainer_uuids: set[str | None], shares: bool | None
 ) -> list[Launch]:
     given = _layout_in(flags)
@@ -115,7 +115,9 @@ class LocalFleet:
             try:
                 is_alone = len(set(nodes)) == 1
                 each = (
-                    _placed(servers, own_flags, trainer_uuids, share_gpus) if is_first_here else []
+                    place_servers(servers, own_flags, trainer_uuids, share_gpus)
+                    if is_first_here
+                    else []
                 )
                 own = self._start(each, host, is_alone, timeout) if each else []
                 failure = None

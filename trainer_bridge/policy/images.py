@@ -41,7 +41,7 @@ def place_images(
     sources = np.full(len(tree.tokens), -1)
     positions = np.tile(tree.positions.cpu().numpy(), (3, 1))
     for (prompt, files), places, length in zip(rows, tree.places.cpu(), tree.lengths, strict=True):
-        if not files or length < len(prompt):  # nothing of such a row is scored
+        if not files or length <= 1:  # a filler
             continue
         images = processor.expand(prompt, list(map(base64.b64decode, files))).images
         own = places[:length].numpy()
@@ -49,7 +49,8 @@ def place_images(
         for image in images:
             if image.data not in firsts:
                 firsts[image.data], count = count, count + len(image.positions)
-            sources[own[image.positions]] = firsts[image.data] + np.arange(len(image.positions))
+            needed = [position for position in image.positions if position < length]
+            sources[own[needed]] = firsts[image.data] + np.arange(len(needed))
     used = np.flatnonzero(sources >= 0)
     tensors = (torch.from_numpy(x).to(tree.tokens.device) for x in (used, sources[used], positions))
     return TreeImages(list(map(processor.pixels, firsts or [base64.b64decode(spare)])), *tensors)

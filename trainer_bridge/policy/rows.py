@@ -77,7 +77,7 @@ class ScoredRows:
         context = max(spec.context_length, self.origin.context_length if self.origin else 0)
         if max(lengths) > context:
             raise InvalidInput(f"a row is longer than the model's {context} tokens")
-        self.tree = pack(moved, lengths, [tuple(group.images) for _, group in self._samples])
+        self.tree = pack(moved, lengths, [tuple(group.images_of(x)) for x, group in self._samples])
         used = torch.cat([self.tree.tokens, moved[mask]])
         if used.min() < 0 or used.max() >= spec.vocab_size:
             raise InvalidInput(f"input_ids must be from 0 to {spec.vocab_size - 1}")
@@ -103,11 +103,18 @@ class ScoredRows:
     def any_image(self) -> str | None:
         """One of the whole batch's images, which may be another rank's."""
         groups = [] if self._batch is None else self._batch.groups
-        return next((group.images[0] for group in groups if group.images), None)
+        return next((file for g in groups for x in g.samples for file in g.images_of(x)), None)
 
     @property
     def prompts_and_images(self) -> list[tuple[list[int], list[str]]]:
-        return [(sample.prompt_ids, group.images) for sample, group in self._samples]
+        """Each row up to its last reply, since an agent may send images with any turn."""
+        return [
+            (
+                x.prompt_ids + x.output_ids[: x.draws[-1].start if x.images else 0],
+                group.images_of(x),
+            )
+            for x, group in self._samples
+        ]
 
     def _places(self) -> list[Place]:
         plain = Reply.plain(self._temperature), 0

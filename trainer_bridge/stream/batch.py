@@ -1,5 +1,6 @@
 """Groups of samples as tensors for one rank, and the figures that describe all ranks' groups."""
 
+import functools
 import statistics
 import warnings
 from collections import defaultdict
@@ -69,11 +70,9 @@ class Batch:
     @property
     def images(self) -> list[list[Any]]:
         """Each row's images as PIL's, in the order of their tokens in `input_ids`."""
-        ids = self.group_ids.tolist()
-        own = {
-            group.id: list(map(opened, group.images)) for group in self.groups if group.id in ids
-        }
-        return [own[number] for number in ids]
+        groups, open_once = {group.id: group for group in self.groups}, functools.cache(opened)
+        files = (groups[k].images_of(groups[k].samples[number]) for k, number in self._keys())
+        return [list(map(open_once, own)) for own in files]
 
     def _keys(self) -> list[RowKey]:
         return list(zip(self.group_ids.tolist(), self._numbers.tolist(), strict=True))

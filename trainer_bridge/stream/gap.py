@@ -46,13 +46,14 @@ async def rescore_one(
     try:
         async with asyncio.timeout(WAIT_SECONDS):
             first = next((k for k, is_own in enumerate(sample.loss_mask or ()) if is_own), 0)
-            output = sample.output_ids[: first + SCORED_TOKENS]
+            # An agent's images may come anywhere, and a server needs the tokens of all.
+            output = sample.output_ids[: None if sample.images else first + SCORED_TOKENS]
             (server, *_) = await sampler.fleet.current()
             info = await server.connection.call("GET", "/server_info")
             if info["state"] in ("paused", "released"):
                 return None
             scored = await sampler.score(
-                sample.prompt_ids, output, temperature, group.images, skips_queue=True
+                sample.prompt_ids, output, temperature, group.images_of(sample), skips_queue=True
             )
     except (RolloutError, TimeoutError) as error:
         log.warning("this step has no logprob_gap, as no server scored a row: %r", error)

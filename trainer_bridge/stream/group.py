@@ -36,6 +36,9 @@ class Group:
             object.__setattr__(self, "episodes", list(range(len(self.samples))))
             object.__setattr__(self, "episode_rewards", self.rewards)
 
+    def images_of(self, sample: Sample) -> list[str]:
+        return self.images if sample.images is None else sample.images
+
     @property
     def has_signal(self) -> bool:
         """Equal rewards give every row an advantage of 0."""

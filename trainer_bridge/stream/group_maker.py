@@ -124,7 +124,10 @@ class GroupMaker:
         rows = [(k, *each) for k in range(params.n) for each in played[k].rows]
         of_teacher = []
         if teacher := rules.teacher:
-            scoring_rows = (teacher.score(x, params.temperature, row.images) for _, x, _ in rows)
+            scoring_rows = (
+                teacher.score(x, params.temperature, row.images if x.images is None else x.images)
+                for _, x, _ in rows
+            )
             of_teacher = await gather_or_cancel(scoring_rows)
         episodes = [played[k] for k in range(params.n)] if rules.episodes.episode else []
         return Group(

@@ -20,6 +20,7 @@ from rollout.protocol.sampling import SamplingParams, checked_params, derive_see
 from rollout.protocol.validation import convert
 from trainer_bridge import ranks
 from trainer_bridge.client import RolloutClient, shared_client
+from trainer_bridge.episodes.environment import VerifiersEnv
 from trainer_bridge.episodes.player import Episode, EpisodeRules
 from trainer_bridge.episodes.user_loop import UserLoop
 from trainer_bridge.origin import Origin
@@ -83,7 +84,7 @@ class RolloutStream:
     def __init__(
         self,
         client: RolloutClient,
-        prompts: Prompts,
+        prompts: Prompts | VerifiersEnv,
         reward: Rewards | None = None,
         *,
         n: int = 8,
@@ -117,11 +118,16 @@ class RolloutStream:
         teacher: TeacherSource | None = None,
         **sampling: Any,
     ) -> None:
-        """`prompts` is a list, a data set, an iterable or a file's path. `sampling` are fields of
-        `SamplingParams`. docs/training.md describes the rest.
+        """`prompts` is a list, a data set, an iterable, a file's path or an environment. `sampling`
+        are fields of `SamplingParams`. docs/training.md describes the rest.
         """
         own = inspect.signature(RolloutStream).parameters
         refuse_unknown(sampling, [*SamplingParams.__struct_fields__, *own.keys() - {"sampling"}])
+        self._environment = prompts if isinstance(prompts, VerifiersEnv) else None
+        if isinstance(prompts, VerifiersEnv):
+            if reward or episode:
+                raise InvalidInput("an environment brings its own episode and reward")
+            episode, prompts = prompts.episode, prompts.rows
         if reward is None and reward_weights:
             raise InvalidInput("reward_weights needs a dict of rewards")
         if reward is None and teacher is not None:
@@ -386,7 +392,7 @@ class RolloutStream:
         if self._running and not self._loop.is_closed:
             self._loop.run(self._stop(self._running))
         self._rules.user_loop.close()
-        for part in (self._rules.scorer, self._rules.teacher):
+        for part in (self._rules.scorer, self._rules.teacher, self._environment):
             if part:
                 part.close()
 

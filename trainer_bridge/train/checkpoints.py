@@ -23,7 +23,7 @@ _UNFINISHED = "unfinished"
 _FIXED = {
     *("model_path", "random_weights", "seed", "lora_rank", "lora_alpha", "dtype", "zero_stage"),
     *("ranks", "input", "inputs", "prompt_key", "reward", "reward_weights", "answer_key"),
-    *("agent", "episode", "teacher", "algorithm"),
+    *("agent", "episode", "env", "env_held_out", "teacher", "algorithm"),
 }
 
 

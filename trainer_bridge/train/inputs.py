@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import inspect
 import os
 from collections.abc import Callable, Mapping
@@ -11,10 +12,12 @@ from typing import Any
 from msgspec.structs import asdict
 
 from rollout.errors import InvalidInput
+from rollout.protocol.validation import convert, parse_json
 from rollout.runtime.plugins import load_function
 from trainer_bridge import ranks
 from trainer_bridge.client import RolloutClient
 from trainer_bridge.episodes.conversation import Conversation
+from trainer_bridge.episodes.environment import VerifiersEnv
 from trainer_bridge.stream.batch import (
     Batch,
     build_batch,
@@ -50,10 +53,25 @@ def _episode(options: TrainOptions) -> Callable[..., Any] | None:
     return episode
 
 
+@functools.cache
+def _environment(name: str, options: str, held_out: int) -> VerifiersEnv:
+    """It is loaded once, for the check and for the run."""
+    settings = convert(parse_json(options, "--env-options"), dict[str, Any], "--env-options")
+    return VerifiersEnv(name, settings, held_out=held_out)
+
+
+def _environment_of(options: TrainOptions) -> VerifiersEnv | None:
+    return (
+        _environment(options.env, options.env_options, options.env_held_out)
+        if options.env
+        else None
+    )
+
+
 def check_sources(plan: Plan) -> None:
     """Import the user's functions and look for the files, before any server starts."""
     for options in plan.inputs.values():
-        _episode(options)
+        _episode(options), _environment_of(options)
         for flag, source in (("--input", options.input), ("--eval-input", options.eval_input)):
             if source and _is_function(source):
                 load_function(source, flag)
@@ -106,9 +124,10 @@ class Inputs:
             for name, options in plan.inputs.items():
                 state, sampling = saved.get(name, {}), asdict(options.sampling())
                 del sampling["sampling_seed"]
+                environment = _environment_of(options)
                 stream = RolloutStream(
                     client,
-                    self._rows(name, options.input, state.get("curriculum")),
+                    environment or self._rows(name, options.input, state.get("curriculum")),
                     options.rewards(),
                     reward_weights=options.weights(),
                     encoding=options.encoding,
@@ -126,7 +145,9 @@ class Inputs:
                     self._held_out[name] = (
                         list(load_function(source, "")()) if is_function else source
                     )
-                stream.check(*[self._held_out[name]] if source else [])
+                elif environment and environment.held_out:
+                    self._held_out[name] = environment.held_out
+                stream.check(*[self._held_out[name]] if options.evaluates else [])
             self.close = stack.pop_all().close
         self._positions = {name: stream.position() for name, stream in self._streams.items()}
 

@@ -80,7 +80,7 @@ class Learner:
 
     def train(self, batch: Batch, step: int) -> dict[str, float]:
         """Returns the figures to log, which are the same on every rank."""
-        if any(group.images for group in batch.groups):
+        if any(group.images_of(x) for group in batch.groups for x in group.samples):
             raise InvalidInput("rollout train does not support images")
         options = self._plan.options
         rate = self._plan.learning_rate * min((step + 1) / max(options.warmup_steps, 1), 1)

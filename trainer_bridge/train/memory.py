@@ -20,8 +20,8 @@ from rollout.errors import InvalidInput, flag_of
 from rollout.models.footprint import fitting_plan, step_bytes
 from rollout.models.tp_sizes import tp_sizes
 from rollout.protocol.settings import Settings
-from rollout.runtime.dry_run import PROCESS_BYTES, Gpu, describe_server, table
-from rollout.runtime.memory_plan import GIB, MemoryPlan
+from rollout.runtime.gpu_memory.dry_run import PROCESS_BYTES, Gpu, describe_server, table
+from rollout.runtime.gpu_memory.plan import GIB, MemoryPlan
 from trainer_bridge.policy.targets import GPU_LOGITS_AT_ONCE
 from trainer_bridge.train.plan import Plan, zero_stage_for
 

@@ -17,7 +17,7 @@ Amount = Annotated[float, Meta(ge=0, le=1e9)]
 Positive = Annotated[float, Meta(gt=0, le=1e9)]
 
 
-JSON_OPTIONS = ("inputs", "zero_options", "wandb_options")
+JSON_OPTIONS = ("inputs", "env_options", "zero_options", "wandb_options")
 # What other trainers call some of our flags.
 OTHER_NAMES = {
     **{"--lr": "--learning-rate", "--beta": "--kl-coef", "--num-generations": "--n"},
@@ -28,6 +28,7 @@ OTHER_NAMES = {
 INPUT_OPTIONS = (
     *("input", "eval_input", "share", "prompt_key", "encoding", "chat_template_kwargs"),
     *("reward", "reward_weights", "answer_key", "agent", "episode"),
+    *("env", "env_options", "env_held_out"),
     *("max_new_tokens", "max_prompt_tokens", "max_episode_tokens"),
 )
 
@@ -43,6 +44,9 @@ class TrainOptions(TaskOptions, frozen=True, kw_only=True):
     share: Annotated[Positive, described("of a step's groups, for one of several inputs")] = 1.0
     agent: Annotated[str | None, described("module:function of a base URL and a row")] = None
     episode: Annotated[str | None, described("module:function of a conversation and a row")] = None
+    env: Annotated[str | None, described("a verifiers environment, in place of --input")] = None
+    env_options: Annotated[str, described("its settings, as a JSON object")] = "{}"
+    env_held_out: Annotated[Natural, described("of its last tasks, to evaluate on")] = 0
     max_episode_tokens: Annotated[Count | None, described("over all turns")] = None
     episode_timeout: Annotated[Seconds | None, described("seconds of an episode's own work")] = None
 
@@ -122,17 +126,25 @@ class TrainOptions(TaskOptions, frozen=True, kw_only=True):
 
     @property
     def has_reward(self) -> bool:
-        return bool(self.reward or self.agent or self.episode)
+        return bool(self.reward) or self.has_episodes
+
+    @property
+    def has_episodes(self) -> bool:
+        return bool(self.agent or self.episode or self.env)
+
+    @property
+    def evaluates(self) -> bool:
+        return bool(self.eval_input or self.env_held_out)
 
     @property
     def length_limit(self) -> int | None:
-        return self.max_episode_tokens if self.agent or self.episode else self.max_new_tokens
+        return self.max_episode_tokens if self.has_episodes else self.max_new_tokens
 
     def each_input(self) -> dict[str, "TrainOptions"]:
         """Each input's options, with its own number of groups. A single input's name is empty."""
         if not (given := convert(self.json_object("inputs"), dict[str, dict[str, Any]], "inputs")):
             return {"": self}
-        if self.input or self.eval_input:
+        if self.input or self.eval_input or self.env:
             raise InvalidInput("with --inputs, each input has its own `input` and `eval_input`")
         each = {}
         for name, own in given.items():

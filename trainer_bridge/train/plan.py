@@ -16,7 +16,7 @@ from rollout.checkpoint import Checkpoint
 from rollout.cli.flags import DryRun
 from rollout.errors import InvalidInput, flag_of, missing_extra, name_some, nearest_hint
 from rollout.protocol.model_spec import ModelSpec
-from rollout.runtime.dry_run import Gpu
+from rollout.runtime.gpu_memory.dry_run import Gpu
 from rollout.runtime.plugins import load_function
 from trainer_bridge.train.algorithms import ALGORITHMS, Algorithm, Objective
 from trainer_bridge.train.options import JSON_OPTIONS, TrainOptions
@@ -101,7 +101,11 @@ def _check_input(name: str, options: TrainOptions, algorithm: Algorithm) -> None
     where, params = f"inputs.{name}: " if name else "", options.sampling()
     has_reward = options.has_reward
     problems = {
-        "--input is required": not options.input,
+        "--input is required": not (options.input or options.env),
+        "--env brings its own rows, episodes and rewards": options.env
+        and any(map(options.is_given, ("input", "eval_input", "reward", "agent", "episode"))),
+        "--env-options and --env-held-out need --env": not options.env
+        and any(map(options.is_given, ("env_options", "env_held_out"))),
         "give --reward, --teacher, or an --agent or --episode that returns a reward": (
             not has_reward and not options.teacher
         ),
@@ -147,7 +151,7 @@ def _check(options: TrainOptions, ranks: int) -> None:
             raise InvalidInput(f"{flag_of(name)} needs {flag_of(needed)}")
     if options.is_given("share") and not options.is_given("inputs"):
         raise InvalidInput("--share needs --inputs")
-    evaluates = any(own.eval_input for own in options.each_input().values())
+    evaluates = any(own.evaluates for own in options.each_input().values())
     for name in () if evaluates else ("eval_n", "eval_every"):
         if options.is_given(name) and getattr(options, name):
             raise InvalidInput(f"{flag_of(name)} needs --eval-input")

@@ -1,6 +1,7 @@
 """Anthropic's Messages API."""
 
 import json
+import re
 from collections.abc import Iterator
 from typing import Any, Literal
 
@@ -13,6 +14,7 @@ from rollout.dialects.chat.dialect import (
     ReplyBlock,
     function_tool,
     given,
+    image_part,
     unsupported_kind,
     words_of,
 )
@@ -28,8 +30,11 @@ from rollout.dialects.chat.reading import call_entry
 from rollout.dialects.common import convert_body
 from rollout.errors import InvalidInput, RolloutError
 from rollout.protocol.sampling import Natural
+from rollout.protocol.validation import convert
 
-_REFUSED = ("container", "mcp_servers", "context_management", "prefill")
+_REFUSED = ("container", "mcp_servers", "prefill")
+# Claude Code begins its system prompt with this line, whose values change at every call.
+_BILLING = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
 _ERROR_TYPES = {
     401: "authentication_error",
     403: "permission_error",
@@ -38,6 +43,13 @@ _ERROR_TYPES = {
     503: "overloaded_error",
 }
 _SIGNATURE = "unsigned"  # clients drop thinking that has none
+
+
+class ImageSource(Struct):
+    type: Literal["base64", "url"]
+    media_type: str = ""
+    data: str = ""
+    url: str = ""
 
 
 class ContentBlock(Struct):
@@ -52,6 +64,7 @@ class ContentBlock(Struct):
     tool_use_id: str = ""
     content: "str | list[ContentBlock] | None" = None
     is_error: bool | None = None
+    source: Any = None  # an image's, or that of a block which is refused
 
 
 class InputMessage(Struct):
@@ -79,6 +92,19 @@ class OutputConfig(Struct, frozen=True, forbid_unknown_fields=True):
     format: ResponseFormat | None = None
 
 
+class ContextEdit(Struct):
+    type: str
+    keep: Any = None
+
+    @property
+    def changes_nothing(self) -> bool:
+        return self.type.startswith("clear_thinking") and self.keep in ("all", {"type": "all"})
+
+
+class ContextManagement(Struct, frozen=True, forbid_unknown_fields=True):
+    edits: tuple[ContextEdit, ...] = ()
+
+
 class MessagesBody(Struct, kw_only=True):
     messages: list[InputMessage]
     model: str = ""
@@ -93,6 +119,7 @@ class MessagesBody(Struct, kw_only=True):
     thinking: Thinking | None = None
     output_config: OutputConfig = OutputConfig()
     output_format: ResponseFormat = ResponseFormat()  # the older place of `output_config.format`
+    context_management: ContextManagement = ContextManagement()
     chat_template_kwargs: Fields = {}
     stream: bool = False
 
@@ -101,8 +128,21 @@ def _text(content: str | list[ContentBlock] | None) -> str:
     if not isinstance(content, list):
         return content or ""
     if other := next((block for block in content if block.type != "text"), None):
-        raise unsupported_kind("content", other.type, "text, thinking and a client's tools")
+        raise unsupported_kind("content", other.type, "text, images, thinking and a client's tools")
     return "\n".join(block.text for block in content)
+
+
+def _as_part(block: ContentBlock) -> Fields:
+    if block.type != "image":
+        return {"type": "text", "text": _text([block])}
+    source = convert(block.source, ImageSource, "content.source")
+    return image_part(source.url or f"data:{source.media_type};base64,{source.data}")
+
+
+def _shown(content: str | list[ContentBlock] | None) -> str | list[Fields]:
+    if isinstance(content, list) and any(block.type == "image" for block in content):
+        return list(map(_as_part, content))
+    return _text(content)
 
 
 def _as_messages(message: InputMessage) -> Iterator[Fields]:
@@ -121,10 +161,10 @@ def _as_messages(message: InputMessage) -> Iterator[Fields]:
         results = [block for block in blocks if block.type == "tool_result"]
         for each in results:
             about = given(tool_call_id=each.tool_use_id, is_error=each.is_error or None)
-            yield {"role": "tool", "content": _text(each.content)} | about
+            yield {"role": "tool", "content": _shown(each.content)} | about
         if len(results) < len(blocks) or not blocks:
             others = [block for block in blocks if block.type != "tool_result"]
-            yield {"role": message.role, "content": _text(others)}
+            yield {"role": message.role, "content": _shown(others)}
 
 
 def _as_tool(tool: ClientTool) -> Fields:
@@ -155,7 +195,12 @@ class AnthropicMessages(BlockDialect):
 
     def read_call(self) -> ChatCall:
         body = convert_body(self._fields, MessagesBody, _REFUSED)
-        system = [{"role": "system", "content": _text(body.system)}] if body.system else []
+        if not all(edit.changes_nothing for edit in body.context_management.edits):
+            raise InvalidInput(
+                'context_management: only clear_thinking with keep "all" is supported'
+            )
+        instructions = _BILLING.sub("", _text(body.system))
+        system = [{"role": "system", "content": instructions}] if instructions else []
         prompt = ChatPrompt(
             messages=system + [each for x in body.messages for each in _as_messages(x)],
             continue_final_message=True,

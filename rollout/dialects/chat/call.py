@@ -6,7 +6,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from rollout.dialects.chat.prompt import ChatPrompt, forcing_schema
+from rollout.dialects.chat.forcing import json_list_schema, own_format_grammar
+from rollout.dialects.chat.prompt import ChatPrompt
 from rollout.dialects.chat.reading import ChatStyle, Delta, ReplyReader, style_of
 from rollout.dialects.chat.strict import StrictSchema
 from rollout.dialects.common import Endpoint, finish_reason, prompt_call
@@ -49,6 +50,7 @@ class ChatCall:
     streams_reasoning: bool = True
     input_ids: list[int] | None = None  # the prompt, in place of the rendered messages
     processor: str | None = None
+    top_logprobs: int | None = None  # for an address: show the tokens, with so many alternatives
 
     def prepare(self, style: ChatStyle) -> tuple[dict[str, Any], ReplyReader]:
         """Return `sampling` with what tools and reasoning need, and the reader for the reply."""
@@ -63,11 +65,19 @@ class ChatCall:
             streams_reasoning=self.streams_reasoning,
             allows_several_calls=prompt.parallel_tool_calls,
         )
-        if schema := forcing_schema(prompt):
-            if sampling.get("json_schema"):
+        if prompt.tool_choice not in ("none", "auto"):
+            if not functions:
+                raise InvalidInput("tool_choice: it demands a tool that is not among the tools")
+            if any(map(sampling.get, ("json_schema", "regex", "ebnf"))):
                 raise InvalidInput("tool_choice demands a call, so it excludes response_format")
-            sampling["json_schema"] = schema
-            reader.parser = "json"
+            several = prompt.parallel_tool_calls and prompt.tool_choice == "required"
+            parser, marks = style.tool_parser, style.call_marks
+            if grammar := parser and own_format_grammar(functions, several, parser, marks):
+                sampling |= {"ebnf": grammar, "skip_special_tokens": False}
+                reader.parser = parser
+            else:
+                sampling["json_schema"] = json_list_schema(functions, several)
+                reader.parser = "json"
         elif functions:
             if style.tool_parser is None:
                 raise InvalidInput(

@@ -2,13 +2,14 @@
 
 import secrets
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
 from rollout.dialects.chat.call import ChatCall
 from rollout.dialects.chat.reading import Delta
 from rollout.errors import InvalidInput, RolloutError
+from rollout.protocol.generation import ShownToken
 from rollout.protocol.validation import ContextFull
 from rollout.text.parsers.calls import ToolCall
 
@@ -21,6 +22,9 @@ class Usage:
     output: int
     cached: int
     stop: str | None = None  # the stop string that ended the output
+    # At an episode's address, for the dialects that can show them:
+    prompt_ids: Sequence[int] = ()
+    tokens: Sequence[ShownToken] = ()
 
 
 def words_of(error: RolloutError) -> str:
@@ -116,6 +120,10 @@ class BlockDialect(Dialect):
 def given(**fields: Any) -> Fields:
     """Return the fields that are not None."""
     return {name: value for name, value in fields.items() if value is not None}
+
+
+def image_part(url: str) -> Fields:
+    return {"type": "image_url", "image_url": {"url": url}}
 
 
 def function_tool(name: str, description: str | None, parameters: Fields | None) -> Fields:

@@ -1,6 +1,5 @@
 """The fields of a chat that decide its prompt and its tools. `/tokenize` reads them too."""
 
-import json
 import math
 from itertools import product
 from typing import Any, Literal
@@ -115,42 +114,3 @@ class ChatPrompt(Struct, kw_only=True):
             "continued" if is_open else "new_turn" if self.add_generation_prompt else "closed"
         )
         return Chat(self.messages, self._offered(), self._variables(), ending=ending)
-
-
-def _moved(schema: Any, home: str) -> Any:
-    """Rewrite a JSON schema's `$ref`s for its new place, `home`, inside a larger schema."""
-    if isinstance(schema, list):
-        return [_moved(each, home) for each in schema]
-    if not isinstance(schema, dict):
-        return schema
-    moved = {key: _moved(value, home) for key, value in schema.items()}
-    if isinstance(target := schema.get("$ref"), str) and target.startswith("#"):
-        moved["$ref"] = home + target[1:]
-    return moved
-
-
-def forcing_schema(body: ChatPrompt) -> str | None:
-    """If `tool_choice` demands a call, return the JSON schema that forces one."""
-    if body.tool_choice in ("none", "auto"):
-        return None
-    named = body.tool_choice.function.name if isinstance(body.tool_choice, Tool) else None
-    if not (functions := body.functions()):
-        raise InvalidInput("tool_choice: it demands a tool that is not among the tools")
-    calls = []
-    definitions = dict[str, Any]()
-    for index, function in enumerate(functions):
-        home = f"#/$defs/tool{index}"
-        definitions[f"tool{index}"] = {"type": "object"} | _moved(function.parameters or {}, home)
-        properties = {"name": {"const": function.name}, "arguments": {"$ref": home}}
-        calls.append(
-            {
-                "type": "object",
-                "properties": properties,
-                "required": list(properties),
-                "additionalProperties": False,
-            }
-        )
-    most = {} if body.parallel_tool_calls and not named else {"maxItems": 1}
-    return json.dumps(
-        {"type": "array", "items": {"anyOf": calls}, "minItems": 1, "$defs": definitions} | most
-    )

@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from rollout.dialects.chat.forcing import marks_among
 from rollout.dialects.chat.strict import StrictSchema
 from rollout.protocol.settings import ReasoningParser, Settings, ToolParser
 from rollout.text.detokenizer import Vocabulary
@@ -35,6 +36,7 @@ class ChatStyle(Struct, frozen=True):
     has_special_marks: bool  # special tokens delimit its reasoning, so decoding must keep them
     has_mistral_ids: bool  # its template takes only call ids of nine letters and digits
     has_channels: bool = False  # it reasons in gpt-oss's channels, and not in `<think>`
+    call_marks: dict[str, int] = {}  # the special tokens that a call's format may have
 
     def opens_reasoning(self, prompt: str) -> bool:
         return ends_with_opening(prompt, self.has_channels)
@@ -49,6 +51,7 @@ def style_of(settings: Settings, vocabulary: Vocabulary) -> ChatStyle:
         END_THINK in vocabulary.special.values() or has_channels or reasoning == "gpt-oss",
         vocabulary.tokenizer.token_to_id("[TOOL_CALLS]") is not None or tools == "mistral",
         has_channels,
+        marks_among(vocabulary.special) if tools else {},
     )
 
 
@@ -81,6 +84,8 @@ class ReplyReader:
     def _split_reasoning(
         self, text: str, is_final: bool, is_open: bool, has_grammar: bool
     ) -> tuple[str, str]:
+        if has_grammar and self.parser == "gpt-oss":  # its calls keep their headers
+            return channels.split_reasoning(text, is_final)
         if has_grammar and is_open:  # the engine has said where the answer begins
             if self.style.has_channels:
                 before, _, answer = text.partition(channels.END)

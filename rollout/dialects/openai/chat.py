@@ -18,11 +18,13 @@ from rollout.dialects.openai.common import (
     sampling_fields,
     to_call,
 )
+from rollout.dialects.vllm.fields import prompt_logprobs, respelt, spelt_as_id
 from rollout.errors import InvalidInput
 from rollout.protocol.generation import (
     FLOAT_BYTES,
     ID_BYTES,
     TEXT_BYTES,
+    Chat,
     GenerateCall,
     ReplyForm,
     SampleResult,
@@ -47,6 +49,11 @@ class ChatBody(CommonBody, frozen=True, kw_only=True):
     return_meta_info: bool = False
 
 
+def logprob_entry(logprob: float, text: str) -> dict[str, Any]:
+    encoded = None if "\ufffd" in text else list(text.encode())  # None: half a character
+    return {"token": text, "logprob": finite(logprob), "bytes": encoded}
+
+
 @dataclass
 class _ChatChoices:
     """Renders each sample as a choice: the whole message, or in a stream what is new."""
@@ -54,6 +61,7 @@ class _ChatChoices:
     body: ChatBody
     reader: ChatReader
     meta_infos: MetaInfos | None
+    shows_ids: bool
 
     def render(self, result: SampleResult) -> dict[str, Any]:
         role = {} if result.index in self.reader.readers else {"role": "assistant"}
@@ -71,20 +79,20 @@ class _ChatChoices:
 
     def _logprobs(self, tokens: list[Token]) -> dict[str, Any]:
         def entry(logprob: float, token: int) -> dict[str, Any]:
-            text = self.reader.vocabulary.text_of(token)
-            encoded = None if "\ufffd" in text else list(text.encode())  # None: half a character
-            return {"token": text, "logprob": finite(logprob), "bytes": encoded}
+            found = logprob_entry(logprob, self.reader.vocabulary.text_of(token))
+            return found | {"token": spelt_as_id(token)} if self.shows_ids else found
 
+        count = self.body.top_logprobs
         content = (
             entry(token.logprob, token.id)
-            | {"top_logprobs": [entry(*pair) for pair in token.top_logprobs()]}
+            | {"top_logprobs": [entry(*pair) for pair in token.top_logprobs()[:count]]}
             for token in tokens
         )
         return {"content": content}
 
 
 def read_chat(fields: dict[str, Any]) -> tuple[ChatCall, ChatBody]:
-    body = convert(fields, ChatBody)
+    body = convert(fields := respelt(fields), ChatBody)
     most = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
     sampling = sampling_fields(fields, body, most, ChatPrompt)
     call = ChatCall(
@@ -110,12 +118,23 @@ def translate(fields: dict[str, Any], endpoint: Endpoint) -> tuple[GenerateCall,
         images: list[str] = []
         as_messages(chat.prompt.messages, "messages", images)
         prompt = replace(prompt, images=images)
+    if (shows_ids := body.speaks_vllm(endpoint)) and isinstance(prompt.prompt, Chat):
+        # vLLM shows the model all tools, whatever the `tool_choice`.
+        prompt = replace(prompt, prompt=replace(prompt.prompt, tools=chat.prompt.tools))
+
+    def about_prompt(result: SampleResult) -> dict[str, Any]:
+        about: dict[str, Any] = {}
+        if body.return_token_ids:
+            about["prompt_token_ids"] = result.request.prompt
+        if body.prompt_logprobs is not None:
+            about["prompt_logprobs"] = prompt_logprobs(result, body.prompt_logprobs, endpoint)
+        return about
 
     logprobs = Logprobs(top=body.top_logprobs if body.logprobs else 0)
     entry = _ENTRY_BYTES + body.return_meta_info * (FLOAT_BYTES + ID_BYTES + len("[null],"))
     form = ReplyForm((entry + len('"top_logprobs":[],')) * body.logprobs, entry)
     call = to_call(body, [prompt], logprobs, form, endpoint)
     meta_infos = MetaInfos(endpoint) if body.return_meta_info else None
-    choices = _ChatChoices(body, reader, meta_infos)
+    choices = _ChatChoices(body, reader, meta_infos, shows_ids)
     kind = "chat.completion.chunk" if body.stream else "chat.completion"
-    return call, Completion(body, kind, choices.render, endpoint, has_routes=meta_infos is None)
+    return call, Completion(body, kind, choices.render, endpoint, meta_infos is None, about_prompt)

@@ -20,13 +20,22 @@ from rollout.dialects.common import (
     refuse_unknown,
 )
 from rollout.dialects.meta_info import routed_experts
+from rollout.dialects.vllm.fields import require_known_model
 from rollout.errors import InvalidInput
-from rollout.protocol.generation import ID_BYTES, GenerateCall, PromptCall, ReplyForm, SampleResult
+from rollout.protocol.generation import (
+    FLOAT_BYTES,
+    ID_BYTES,
+    GenerateCall,
+    PromptCall,
+    ReplyForm,
+    SampleResult,
+)
 from rollout.protocol.messages import Logprobs
 from rollout.protocol.sampling import Natural, SamplingParams
 from rollout.protocol.validation import refuse_fields
 
 NO_CHANCE = -9999.0  # how OpenAI writes a log-probability of minus infinity
+_RANKED_BYTES = len('"":{"logprob":,"rank":,"decoded_token":""},') + FLOAT_BYTES + 3 * ID_BYTES
 _SYNONYMS = (
     ("seed", "sampling_seed"),
     ("max_tokens", "max_new_tokens"),
@@ -54,11 +63,18 @@ class CommonBody(RequestOptions, frozen=True, kw_only=True):
     stream: bool = False
     stream_options: StreamOptions = msgspec.field(default_factory=StreamOptions)
     return_token_ids: bool = False
+    return_tokens_as_token_ids: bool | None = None  # None: as the server was started
+    prompt_logprobs: Natural | None = None
     return_input_ids_in_sglext: bool = False
     return_output_ids_in_sglext: bool = False
     rid: RequestId | None = None
     lora_path: str | None = None
     custom_logit_processor: str | None = None
+
+    def speaks_vllm(self, endpoint: Endpoint) -> bool:
+        """Only vLLM's clients ask for tokens as ids, so they also get its other habits."""
+        given = self.return_tokens_as_token_ids
+        return endpoint.settings.return_tokens_as_token_ids if given is None else given
 
 
 def sampling_fields(
@@ -96,7 +112,16 @@ def to_call(
     is_batch: bool = False,
 ) -> GenerateCall:
     """Add the body's options to the calls of its prompts."""
+    if body.speaks_vllm(endpoint):
+        require_known_model(body.model, endpoint)
     logprobs = replace(logprobs, kept=calls[0].logprobs.kept)
+    if endpoint.settings.logprobs_mode and calls[0].params.cuts:
+        logprobs = replace(logprobs, replay=True)
+    if (count := body.prompt_logprobs) is not None:
+        endpoint.check_limit("prompt_logprobs", count, "max_top_logprobs")
+        logprobs = replace(logprobs, prompt_start=0, top=max(logprobs.top, count))
+        entry = max(form.entry_bytes, _RANKED_BYTES)
+        form = replace(form, logprob_bytes=max(form.logprob_bytes, entry), entry_bytes=entry)
     adapter = calls[0].adapter or body.lora_path
     calls = [replace(call, logprobs=logprobs, rid=body.rid, adapter=adapter) for call in calls]
     if body.return_token_ids or body.return_prompt_token_ids:
@@ -119,8 +144,13 @@ class Completion:
         render: RenderChoice,
         endpoint: Endpoint,
         has_routes: bool = True,
+        about_prompt: RenderChoice = lambda _: {},
     ) -> None:
-        """`has_routes` puts the routed experts in `sglext`, and not in each choice."""
+        """`has_routes` puts the routed experts in `sglext`, and not in each choice.
+
+        `about_prompt` gives more fields beside the choices, once a sample has ended.
+        """
+        self._about_prompt = about_prompt
         self._has_routes = has_routes
         self.is_streamed = body.stream
         self._body = body
@@ -174,12 +204,14 @@ class Completion:
     def whole(self, results: list[SampleResult]) -> dict[str, Any]:
         self._latest = dict(enumerate(results))
         choices = map(self._choice, results)
-        return self._envelope | {"choices": choices, "usage": self._usage()} | self._extension()
+        whole = self._envelope | {"choices": choices, "usage": self._usage()}
+        return whole | self._extension() | self._about_prompt(results[0])
 
     def chunk(self, result: SampleResult) -> dict[str, Any]:
         self._latest[result.index] = result
         usage = {"usage": self._usage()} if self._body.stream_options.continuous_usage_stats else {}
-        return self._envelope | {"choices": iter([self._choice(result)])} | usage
+        about = self._about_prompt(result) if result.latest.finish else {}
+        return self._envelope | {"choices": iter([self._choice(result)])} | usage | about
 
     def last_chunks(self) -> list[dict[str, Any]]:
         usage = {"usage": self._usage()} if self._body.stream_options.include_usage else {}

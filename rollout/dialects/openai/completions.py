@@ -13,6 +13,7 @@ from rollout.dialects.openai.common import (
     sampling_fields,
     to_call,
 )
+from rollout.dialects.vllm.fields import prompt_logprobs, ranked, respelt, spelt_as_id
 from rollout.errors import InvalidInput
 from rollout.protocol.generation import (
     FLOAT_BYTES,
@@ -25,7 +26,6 @@ from rollout.protocol.generation import (
 from rollout.protocol.messages import Logprobs, Token
 from rollout.protocol.sampling import Natural
 from rollout.protocol.validation import convert
-from rollout.text.detokenizer import Vocabulary
 
 
 class CompletionBody(CommonBody, frozen=True, kw_only=True):
@@ -38,9 +38,11 @@ class CompletionBody(CommonBody, frozen=True, kw_only=True):
 
 
 class _TextChoices:
-    def __init__(self, body: CompletionBody, vocabulary: Vocabulary | None) -> None:
+    def __init__(self, body: CompletionBody, endpoint: Endpoint) -> None:
         self._body = body
-        self._vocabulary = vocabulary
+        self._endpoint = endpoint
+        self._vocabulary = endpoint.vocabulary
+        self._shows_ids = body.speaks_vllm(endpoint)
         self._offsets: dict[int, int] = {}  # by sample: where in its text the next token begins
 
     def render(self, result: SampleResult) -> dict[str, Any]:
@@ -48,22 +50,28 @@ class _TextChoices:
         prompt = list[Token]()
         if result.index not in self._offsets:
             self._offsets[result.index] = 0
-            prompt = result.scored_prompt
+            prompt = result.scored_prompt if self._body.echo else []
             if self._body.echo and self._vocabulary:
                 text = self._vocabulary.decode(result.request.prompt, skip_special=True) + text
         logprobs = None if self._body.logprobs is None else self._logprobs(prompt, result)
-        return {"text": text, "logprobs": logprobs, "finish_reason": finish_reason(result)}
+        choice = {"text": text, "logprobs": logprobs, "finish_reason": finish_reason(result)}
+        if (count := self._body.prompt_logprobs) is None or not result.latest.finish:
+            return choice
+        return choice | {"prompt_logprobs": prompt_logprobs(result, count, self._endpoint)}
 
     def _text_of(self, token: int, begins_text: bool) -> str:
         if self._vocabulary is None:
-            return f"token_id:{token}"
+            return spelt_as_id(token)
         return self._vocabulary.decode([token]) if begins_text else self._vocabulary.text_of(token)
 
     def _top(self, token: Token, begins_text: bool) -> dict[str, float | None] | None:
         """The best comes last, so that it wins where two tokens have one text."""
+        count = self._body.logprobs or 0
+        if self._shows_ids and token.logprob is not None:  # vLLM lists the sampled token too
+            return {spelt_as_id(k): finite(value) for k, (value, _) in ranked(token, count).items()}
         return {
-            self._text_of(other, begins_text) or f"token_id:{other}": finite(value)
-            for value, other in reversed(token.top_logprobs())
+            self._text_of(other, begins_text) or spelt_as_id(other): finite(value)
+            for value, other in reversed(token.top_logprobs()[:count])
         } or None
 
     def _logprobs(self, prompt: list[Token], result: SampleResult) -> dict[str, Any]:
@@ -79,15 +87,15 @@ class _TextChoices:
         )
         tops = (self._top(token, index == first) for index, token in enumerate(tokens))
         return {
-            "tokens": texts,
+            "tokens": [spelt_as_id(token.id) for token in tokens] if self._shows_ids else texts,
             "token_logprobs": [finite(token.logprob) for token in tokens],
             "text_offset": offsets,
-            "top_logprobs": tops if self._body.logprobs and tokens else None,
+            "top_logprobs": tops if self._shows_ids or (self._body.logprobs and tokens) else None,
         }
 
 
 def translate(fields: dict[str, Any], endpoint: Endpoint) -> tuple[GenerateCall, Completion]:
-    body = convert(fields, CompletionBody)
+    body = convert(fields := respelt(fields), CompletionBody)
     if body.suffix or body.best_of not in (None, body.n):
         raise InvalidInput("suffix, and a best_of other than n, are not supported")
     prompts, is_batch = read_texts_or_ids(body.prompt)
@@ -105,5 +113,5 @@ def translate(fields: dict[str, Any], endpoint: Endpoint) -> tuple[GenerateCall,
     shared = prompt_call(sampling, body.model, body.stream, body.custom_logit_processor, endpoint)
     calls = [replace(shared, prompt=prompt) for prompt in prompts]
     call = to_call(body, calls, logprobs, form, endpoint, is_batch)
-    render = _TextChoices(body, endpoint.vocabulary).render
+    render = _TextChoices(body, endpoint).render
     return call, Completion(body, "text_completion", render, endpoint)

@@ -14,6 +14,7 @@ from rollout.dialects.chat.dialect import (
     Fields,
     function_tool,
     given,
+    image_part,
     unsupported_kind,
 )
 from rollout.dialects.chat.prompt import (
@@ -44,6 +45,7 @@ _STREAMED_AS = {
 class ItemPart(Struct):
     type: str
     text: str = ""
+    image_url: str | None = None
 
 
 class InputItem(Struct):
@@ -95,8 +97,17 @@ def _text(content: str | list[ItemPart] | None, separator: str = "\n") -> str:
     if not isinstance(content, list):
         return content or ""
     if other := next((part for part in content if part.type not in _TEXTS), None):
-        raise unsupported_kind("input", other.type, "text")
+        raise unsupported_kind("input", other.type, "text, and images with an image_url")
     return separator.join(part.text for part in content)
+
+
+def _shown(content: str | list[ItemPart] | None) -> str | list[Fields]:
+    if not isinstance(content, list) or not any(part.image_url for part in content):
+        return _text(content)
+    return [
+        image_part(part.image_url) if part.image_url else {"type": "text", "text": _text([part])}
+        for part in content
+    ]
 
 
 def _as_reply(items: list[InputItem]) -> Fields:
@@ -112,10 +123,10 @@ def _as_reply(items: list[InputItem]) -> Fields:
 
 def _as_message(item: InputItem) -> Fields:
     if item.type == "function_call_output":
-        return {"role": "tool", "tool_call_id": item.call_id, "content": _text(item.output)}
+        return {"role": "tool", "tool_call_id": item.call_id, "content": _shown(item.output)}
     if item.type != "message" or not item.role:
         raise unsupported_kind("input", item.type, "messages with a role, reasoning and functions")
-    return {"role": item.role, "content": _text(item.content)}
+    return {"role": item.role, "content": _shown(item.content)}
 
 
 def _as_messages(items: str | list[InputItem]) -> Messages:

@@ -73,7 +73,10 @@ class PendingTokens:
         """Record one row's details. One `topk` for all rows would let ties depend on the batch."""
         details = self._details[index] = _Details()
         if wanted.top:
-            details.top = tuple(map(download, row.topk(wanted.top)))
+            shown = row
+            if wanted.supports and threshold is not None:  # as the sampled token's own value
+                shown = row.where(row >= threshold, -torch.inf).log_softmax(0)
+            details.top = tuple(map(download, shown.topk(wanted.top)))
         if wanted.ids:
             details.chosen = download(row.index_select(0, upload(wanted.ids, np.int64, row.device)))
         if wanted.kept and threshold is not None:

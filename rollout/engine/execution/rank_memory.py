@@ -19,7 +19,7 @@ from rollout.models.interface import Model
 from rollout.protocol.constants import PAGE_SIZE
 from rollout.protocol.messages import MemoryTag
 from rollout.runtime import cuda
-from rollout.runtime.memory_plan import PoolRules, Pools
+from rollout.runtime.gpu_memory.plan import PoolRules, Pools
 
 log = logging.getLogger(__name__)
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from rollout.kernels.memory import pinned_zeros
 from rollout.runtime import cuda
-from rollout.runtime.stable_memory import stable_range
+from rollout.runtime.gpu_memory.stable_ranges import stable_range
 
 ALIGNMENT = 256  # bytes, as of torch's allocator
 

@@ -28,7 +28,7 @@ from rollout.protocol.constants import PAGE_SIZE, SCORING_ROWS
 from rollout.protocol.messages import Logprobs, MemoryTag
 from rollout.protocol.weight_commands import LoadAdapter
 from rollout.runtime import cuda
-from rollout.runtime.memory_plan import PoolRules, Pools
+from rollout.runtime.gpu_memory.plan import PoolRules, Pools
 
 if TYPE_CHECKING:
     from rollout.models.vision import Vision

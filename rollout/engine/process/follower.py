@@ -18,7 +18,7 @@ from rollout.protocol import commands, rank_commands, weight_commands
 from rollout.protocol.calls import Call
 from rollout.protocol.messages import Placement
 from rollout.protocol.weight_commands import WeightCommand
-from rollout.runtime.memory_plan import Pools
+from rollout.runtime.gpu_memory.plan import Pools
 
 
 def follow(placement: Placement) -> None:

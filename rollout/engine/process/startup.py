@@ -36,7 +36,7 @@ from rollout.protocol.messages import Placement
 from rollout.protocol.sampling import SamplingParams
 from rollout.protocol.settings import Settings
 from rollout.runtime import cuda
-from rollout.runtime.memory_plan import MemoryPlan, PoolRules, Pools, StagingPlace
+from rollout.runtime.gpu_memory.plan import MemoryPlan, PoolRules, Pools, StagingPlace
 from rollout.runtime.process_groups import allow_gpu_sharing, gpu_identity
 from rollout.runtime.system import free_memory
 from rollout.text.detokenizer import Vocabulary

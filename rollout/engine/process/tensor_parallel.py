@@ -19,7 +19,7 @@ from rollout.protocol.calls import Report, UnansweredCalls
 from rollout.protocol.commands import AdapterChanges, Command
 from rollout.protocol.messages import MemoryTag, Placement
 from rollout.protocol.weight_commands import Digest, WeightCommand
-from rollout.runtime.memory_plan import Pools
+from rollout.runtime.gpu_memory.plan import Pools
 
 PIECE_BYTES = 2**20
 

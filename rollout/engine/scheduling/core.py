@@ -31,7 +31,7 @@ from rollout.protocol.messages import (
     Request,
     Status,
 )
-from rollout.runtime.memory_plan import Pools
+from rollout.runtime.gpu_memory.plan import Pools
 from rollout.text.detokenizer import Vocabulary
 
 

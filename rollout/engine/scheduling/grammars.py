@@ -129,6 +129,8 @@ class Grammars:
                 source = LLMatcher.grammar_from_lark(
                     f"start: /{regex_to_lark(grammar.text, 'dws')}/"
                 )
+            elif grammar.text.startswith("%llguidance"):
+                source = LLMatcher.grammar_from_lark(grammar.text)
             else:
                 source = LLMatcher.grammar_from_lark(gbnf_to_lark(grammar.text))
         except Exception as error:  # its converter raises many kinds
@@ -136,7 +138,8 @@ class Grammars:
         matcher = LLMatcher(tokenizer, source, log_level=0)
         if matcher.is_error():
             problem = matcher.get_error()[:500]
-            problem = explain_refusal(problem) if grammar.kind == "json_schema" else problem
+            has_schema = grammar.kind == "json_schema" or "%json" in grammar.text
+            problem = explain_refusal(problem) if has_schema else problem
             raise InvalidInput(f"sampling_params.{grammar.kind}: {problem}")
         return matcher
 

@@ -16,7 +16,7 @@ from rollout.engine.scheduling.sequence import Sequence
 from rollout.engine.scheduling.waiting import WaitingQueue
 from rollout.protocol.constants import PAGE_SIZE
 from rollout.protocol.messages import Totals
-from rollout.runtime.memory_plan import Pools
+from rollout.runtime.gpu_memory.plan import Pools
 
 PROTECTED = 8  # preempted sequences whose cached pages are kept from eviction
 

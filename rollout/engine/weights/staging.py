@@ -19,7 +19,7 @@ from rollout.models.names import ROUTER_BIAS
 from rollout.models.weights import LiveWeights
 from rollout.protocol.weight_commands import Coverage, Digest, WeightPiece
 from rollout.runtime import cuda
-from rollout.runtime.memory_plan import GIB, StagingPlace
+from rollout.runtime.gpu_memory.plan import GIB, StagingPlace
 
 _READ_ELEMENTS = 2**20  # of the live weights at once
 _WRITTEN = torch.empty(0)  # stands for a tensor of the first load, which is live already

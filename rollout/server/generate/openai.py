@@ -1,4 +1,4 @@
-"""OpenAI's routes for chat completions and plain completions."""
+"""OpenAI's routes for chat completions and plain completions, and vLLM's for token ids."""
 
 from collections.abc import AsyncIterator
 from typing import Any
@@ -9,6 +9,7 @@ from rollout.dialects.chat.prompt import ChatPrompt
 from rollout.dialects.openai import chat
 from rollout.dialects.openai import completions as plain
 from rollout.dialects.openai.common import Completion
+from rollout.dialects.vllm import tokens
 from rollout.frontend.frontend import Frontend
 from rollout.protocol.generation import GenerateCall
 from rollout.server.http import (
@@ -51,4 +52,10 @@ async def chat_completions(request: Request, frontend: Ready) -> Response:
 @router.post("/v1/completions", openapi_extra=takes(plain.CompletionBody))
 async def completions(request: Request, frontend: Ready) -> Response:
     translated = plain.translate(await read_fields(request), endpoint_of(frontend))
+    return await _respond(request, frontend, *translated)
+
+
+@router.post("/inference/v1/generate", openapi_extra=takes(tokens.TokensBody))
+async def generate_tokens(request: Request, frontend: Ready) -> Response:
+    translated = tokens.translate(await read_fields(request), endpoint_of(frontend))
     return await _respond(request, frontend, *translated)

@@ -32,11 +32,12 @@ class TokenizeBody(TokenizeItem, kw_only=True):
     # Their placeholders in the prompt become all of their tokens.
     image_data: tuple[str, ...] = ()
     input_ids: list[int] | None = None
+    return_token_strs: bool = False
 
 
 class DetokenizeBody(Struct):
     tokens: list[int | list[int]]
-    skip_special_tokens: bool = True
+    skip_special_tokens: bool | None = None  # None: as SGLang in `text`, and as vLLM in `prompt`
 
 
 def _tokenizer(frontend: Frontend) -> Tokenizer:
@@ -45,14 +46,16 @@ def _tokenizer(frontend: Frontend) -> Tokenizer:
     return frontend.model.tokenizer
 
 
-def _encode(frontend: Frontend, item: TokenizeItem) -> list[Any]:
+def _encode(frontend: Frontend, item: TokenizeItem, images: list[str] | None = None) -> list[Any]:
     """Ids, or for a list of texts a list of those."""
     tokenizer, reply = _tokenizer(frontend), item.after_reply
     if (item.messages is None) == (item.prompt is None):
         raise InvalidInput("give exactly one of prompt and messages")
     if item.prompt is None and isinstance(reply, LastReply):
         frontend.builder.check_ids("after_reply.ids", reply.ids)
-        return tokenizer.encode_after(reply, item.to_chat(), frontend.model.spec.eos_token_id)
+        return tokenizer.encode_after(
+            reply, item.to_chat(), frontend.model.spec.eos_token_id, images
+        )
     if item.prompt is None:
         return tokenizer.encode(item.to_chat(), bool(reply))
     each = [
@@ -82,7 +85,10 @@ async def tokenize(request: Request, frontend: Ready) -> Response:
         if len(given) != 1 or isinstance(body.prompt, list):
             raise InvalidInput("image_data needs one prompt: messages, a text or input_ids")
         prompt: Any = body.to_chat() if body.messages is not None else given[0]
-        whole = (await frontend.expand(prompt, list(body.image_data))).prompt
+        images = list(body.image_data)
+        if body.messages is not None and isinstance(body.after_reply, LastReply):
+            prompt = await asyncio.to_thread(_encode, frontend, body, images)
+        whole = (await frontend.expand(prompt, images)).prompt
         return Json({"tokens": whole, "count": len(whole), "max_model_len": frontend.builder.limit})
     if body.input_ids is not None and body.messages is None and body.prompt is None:
         raise InvalidInput("input_ids need image_data: they are tokens already")
@@ -91,7 +97,11 @@ async def tokenize(request: Request, frontend: Ready) -> Response:
         endpoint_of(frontend).check_limit("prompt", len(one_or_many(body.prompt)), "max_batch_size")
         ids = await asyncio.to_thread(_encode, frontend, body)
         count: Any = list(map(len, ids)) if isinstance(body.prompt, list) else len(ids)
-        return Json({"tokens": ids, "count": count, "max_model_len": frontend.builder.limit})
+        reply = {"tokens": ids, "count": count, "max_model_len": frontend.builder.limit}
+        if body.return_token_strs:
+            pieces = convert(ids, list[int], "return_token_strs needs one prompt")
+            reply["token_strs"] = map(_tokenizer(frontend).vocabulary.tokenizer.id_to_token, pieces)
+        return Json(reply)
     if body != TokenizeBody(batch=batch):
         raise InvalidInput("batch: the other fields belong in each of its entries")
     endpoint_of(frontend).check_limit("batch", len(batch), "max_batch_size")
@@ -105,11 +115,14 @@ async def detokenize(request: Request, frontend: Ready) -> Response:
     vocabulary = _tokenizer(frontend).vocabulary
     is_batch = is_nested(body.tokens)
 
-    def texts() -> Iterator[str]:
+    def texts(skips_special: bool) -> Iterator[str]:
         for ids in convert(body.tokens if is_batch else [body.tokens], list[list[int]], "tokens"):
             frontend.builder.check_ids("tokens", ids)
             # The batch form lets other threads run meanwhile.
-            yield vocabulary.tokenizer.decode_batch([ids], body.skip_special_tokens)[0]
+            yield vocabulary.tokenizer.decode_batch([ids], skips_special)[0]
 
-    decoded = await asyncio.to_thread(list, texts())
-    return Json({"text": decoded if is_batch else decoded[0]})
+    decoded = await asyncio.to_thread(list, texts(body.skip_special_tokens is not False))
+    if is_batch:
+        return Json({"text": decoded})
+    (prompt,) = await asyncio.to_thread(list, texts(bool(body.skip_special_tokens)))
+    return Json({"text": decoded[0], "prompt": prompt})

@@ -3,7 +3,7 @@
 import time
 from typing import Any
 
-from fastapi import APIRouter, Response
+from fastapi import APIRouter, Request, Response
 from msgspec.structs import asdict
 
 from rollout.dialects.chat.reading import style_of
@@ -11,6 +11,7 @@ from rollout.dialects.wire import Json
 from rollout.frontend.frontend import Frontend
 from rollout.protocol.constants import PAGE_SIZE, VERSION
 from rollout.server.http import Ready, error_body
+from rollout.server.vllm.reports import vllm_config
 
 router = APIRouter(tags=["information"])
 
@@ -55,7 +56,7 @@ async def model_info(frontend: Ready) -> Response:
 
 @router.get("/server_info")
 @router.get("/get_server_info", include_in_schema=False)
-async def server_info(frontend: Ready) -> Response:
+async def server_info(request: Request, frontend: Ready) -> Response:
     status = frontend.engine.status
     spec = frontend.model.spec
     load = frontend.load()
@@ -79,6 +80,8 @@ async def server_info(frontend: Ready) -> Response:
     }
     if frontend.vocabulary:
         resolved["chat_style"] = style_of(frontend.settings, frontend.vocabulary)
+    if "config_format" in request.query_params:
+        resolved["vllm_config"] = vllm_config(frontend)
     if spec.has_recurrent_state:
         resolved["max_mamba_cache_size"] = frontend.started.side_rows
     live = {

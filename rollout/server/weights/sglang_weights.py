@@ -1,6 +1,5 @@
 """SGLang's routes for weights: spellings of the same transactions, with SGLang's defaults."""
 
-from collections.abc import Awaitable, Callable
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Request, Response
@@ -13,7 +12,7 @@ from rollout.frontend.updates.options import BucketCall, Label, UpdatePolicy
 from rollout.protocol import weight_commands
 from rollout.protocol.settings import Count
 from rollout.protocol.validation import convert, refuse_fields
-from rollout.server.http import Ready, read_body, read_fields, success
+from rollout.server.http import Ready, read_body, read_fields, refuse_routes, success
 from rollout.server.schemas import takes
 from rollout.server.weights import sources
 from rollout.server.weights.transactions import update_reply
@@ -147,17 +146,12 @@ async def get_weights_by_name(request: Request, frontend: Ready) -> Response:
     return Json(await frontend.read_weight(body.name, body.truncate_size))
 
 
-def _refusing(advice: str) -> Callable[[Request], Awaitable[Response]]:
-    async def refuse(request: Request) -> Response:
-        raise InvalidInput(f"{request.url.path} is not supported: {advice}")
-
-    return refuse
-
-
-for _route, _advice in {
-    "/pull_weights": "send whole checkpoints by /update_weights_from_disk, or broadcast them",
-    "/post_process_weights": "use /begin_weight_update and /end_weight_update",
-    "/update_weights_from_ipc": "use /update_weights_from_distributed, or send safetensors",
-    "/plugin_weight_update": "use /update_weights",
-}.items():
-    router.add_api_route(_route, _refusing(_advice), methods=["POST"], include_in_schema=False)
+refuse_routes(
+    router,
+    {
+        "/pull_weights": "send whole checkpoints by /update_weights_from_disk, or broadcast them",
+        "/post_process_weights": "use /begin_weight_update and /end_weight_update",
+        "/update_weights_from_ipc": "use /update_weights_from_distributed, or send safetensors",
+        "/plugin_weight_update": "use /update_weights",
+    },
+)

@@ -20,6 +20,10 @@ from rollout.server.weights import sources
 
 router = APIRouter(tags=["weights"])
 
+PRIVATE_TRANSFER = (
+    "weights cannot come over vLLM's own communicator, as pickled handles or as its patches. Send "
+    "a folder as weight_dir, load an adapter from a folder, or use trainer_bridge"
+)
 _SOURCE_FIELDS = {*sources.DiskBody.__struct_fields__, *sources.BroadcastBody.__struct_fields__}
 
 
@@ -50,6 +54,17 @@ def _policy(fields: dict[str, Any], others: set[str], strict: bool = True) -> Up
     return UpdatePolicy(**asdict(convert(fields, UpdateOptions, strict=strict)))
 
 
+def _respelt(fields: dict[str, Any]) -> dict[str, Any]:
+    """vLLM's clients name a folder `weight_dir`, and expect the requests in flight to go on."""
+    if fields.keys() == {"update_info"}:
+        fields = convert(fields["update_info"], dict[str, Any], "update_info")
+        if "weight_dir" not in fields:
+            raise InvalidInput(f"update_info: {PRIVATE_TRANSFER}")
+    if "weight_dir" not in fields or "model_path" in fields:
+        return fields
+    return {"model_path": fields.pop("weight_dir"), "in_flight": "recompute"} | fields
+
+
 def _refuse_query(request: Request) -> None:
     if misplaced := sorted(request.query_params.keys() - {"transaction_id"}):
         raise InvalidInput(f"{name_some(misplaced)} must be in the JSON body, not in the query")
@@ -66,13 +81,13 @@ async def update_weights(request: Request, frontend: Ready) -> Response:
         return Json(update_reply(frontend, bucket.switched))
 
     async with frontend.updates.bucket(token=sources.transaction_of(request)) as bucket:
-        fields = await read_fields(request)
+        fields = _respelt(await read_fields(request))
         sources.refuse_pickle(fields)
         if "names" in fields:
             sources.read_broadcast(fields, bucket)
         if len(fields.keys() & {"names", "model_path", "buffers"}) != 1:
             raise InvalidInput(
-                "give one source: model_path; names, dtypes and shapes; buffers; "
+                "give one source: model_path or weight_dir; names, dtypes and shapes; buffers; "
                 "or safetensors bytes as application/octet-stream"
             )
         if "buffers" in fields:

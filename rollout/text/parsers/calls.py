@@ -102,7 +102,7 @@ def _schemas(schema: Any, root: Any, depth: int = 8) -> Iterator[dict[str, Any]]
         yield from _schemas(each, root, depth - 1)
 
 
-def _types(key: str, parameters: Any) -> list[Any]:
+def json_types(key: str, parameters: Any) -> list[Any]:
     """The JSON types that a tool's schema names for one argument."""
     kinds: list[Any] = []
     for whole in islice(_schemas(parameters, parameters), _MOST_SCHEMAS):
@@ -118,7 +118,7 @@ def _types(key: str, parameters: Any) -> list[Any]:
 
 def _typed(text: str, key: str, parameters: Any) -> Any:
     """These formats write a string without quotes, so only the tool's schema tells "7" from 7."""
-    kinds = _types(key, parameters)
+    kinds = json_types(key, parameters)
     if "string" in kinds and not ("null" in kinds and text in ("null", "None")):
         return text
     for parse in (json.loads, ast.literal_eval):  # Qwen's template writes True and None
@@ -140,10 +140,13 @@ def _read_tagged(head: str, argument: str, closing: str, text: str, tools: Tools
     return _closed({"name": name, "arguments": arguments}, text, closing, tools)
 
 
-def _deepseek(head: str, tail: str) -> CallFormat:
-    def marked(text: str) -> str:  # with full-width bars, and SentencePiece's spaces
-        return re.sub(r"\[(tool.*?)\]", lambda x: f"<\uff5c{x[1].replace(' ', '▁')}\uff5c>", text)
+def deepseek_marks(text: str) -> str:
+    """Write each `[tool ...]` with full-width bars, and SentencePiece's spaces."""
+    return re.sub(r"\[(tool.*?)\]", lambda x: f"<\uff5c{x[1].replace(' ', '▁')}\uff5c>", text)
 
+
+def _deepseek(head: str, tail: str) -> CallFormat:
+    marked = deepseek_marks
     begin, end = marked(f"[tool call begin]{head}"), marked(f"{tail}[tool call end]")
     reader = partial(_read_section, begin, end, marked("[tool calls end]"))
     return CallFormat(marked("[tool calls begin]"), reader)

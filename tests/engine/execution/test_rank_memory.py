@@ -13,8 +13,9 @@ import torch
 from rollout.engine.process import rendezvous
 from rollout.errors import Conflict, InvalidInput
 from rollout.protocol.messages import Placement
-from rollout.runtime import cuda, cuda_driver
-from rollout.runtime.stable_memory import GpuRange
+from rollout.runtime import cuda
+from rollout.runtime.gpu_memory import cuda_driver
+from rollout.runtime.gpu_memory.stable_ranges import GpuRange
 from tests.support.device import cpu_only
 from tests.support.families import tiny
 from tests.support.local import Local, stage, update

@@ -18,7 +18,7 @@ from rollout.protocol.commands import Switch
 from rollout.protocol.constants import PAGE_SIZE
 from rollout.protocol.messages import Request
 from rollout.protocol.sampling import SamplingParams, uniform
-from rollout.runtime import memory_plan
+from rollout.runtime.gpu_memory import plan as memory_plan
 from tests.support.fake_runner import STOP, FakeRunner, next_token
 
 WINDOW = 10

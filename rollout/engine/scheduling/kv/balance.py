@@ -6,7 +6,7 @@ once for each batch of samples that have ended or were preempted.
 """
 
 from rollout.protocol.constants import PAGE_SIZE
-from rollout.runtime.memory_plan import PoolRules, Pools
+from rollout.runtime.gpu_memory.plan import PoolRules, Pools
 
 LEAST_GAIN = 1.3  # in samples that run at once
 FEWEST_EVENTS = 32

@@ -16,7 +16,7 @@ from rollout.engine.scheduling.kv.side_cache import SideRows
 from rollout.engine.scheduling.plan import Chunk
 from rollout.engine.scheduling.sequence import Sequence
 from rollout.protocol.constants import PAGE_SIZE
-from rollout.runtime.memory_plan import STATES_PER_SEQUENCE
+from rollout.runtime.gpu_memory.plan import STATES_PER_SEQUENCE
 
 INTERVAL = 3 * PAGE_SIZE  # with the prompt's last page, a next turn recomputes at most 64 tokens
 TAIL = 8  # a template ends a prompt with tokens, such as `<think>`, that the next turn leaves out

@@ -11,7 +11,7 @@ from rollout.engine.scheduling.kv.side_cache import SideRows
 from rollout.engine.scheduling.plan import Chunk
 from rollout.engine.scheduling.sequence import Sequence
 from rollout.protocol.constants import KEY_BLOCK, PAGE_SIZE
-from rollout.runtime.memory_plan import pages_in_window
+from rollout.runtime.gpu_memory.plan import pages_in_window
 
 
 @dataclass(slots=True)

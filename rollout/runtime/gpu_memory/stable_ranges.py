@@ -12,7 +12,7 @@ from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
 import torch
 from torch import Tensor
 
-from rollout.runtime import cuda_driver
+from rollout.runtime.gpu_memory import cuda_driver
 
 _PINNED = _ON_A_DEVICE = 1
 _READ_AND_WRITE = 3

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from rollout.errors import InvalidInput
 from rollout.protocol.constants import PAGE_SIZE
-from rollout.runtime.memory_plan import GIB, MemoryPlan
+from rollout.runtime.gpu_memory.plan import GIB, MemoryPlan
 
 USABLE = 0.99  # of a card's nominal GiB: an H100 "80GB" has 79.2 for programs
 PROCESS_BYTES = int(0.6 * GIB)  # a CUDA context with its libraries

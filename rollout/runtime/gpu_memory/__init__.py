@@ -1,0 +1,1 @@
+"""How a GPU's memory is divided, and how it is given back at fixed addresses."""

@@ -1,0 +1,1 @@
+"""vLLM's routes for trainers, and those that prime-rl and SkyRL add to them."""

@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: install demo test test-all lint soak package-check conformance families-check kernel-report oldest-triton gpu-check gpu-tune nccl-check gpu-test
+.PHONY: install demo test test-all lint soak package-check conformance conformance-vllm families-check kernel-report oldest-triton gpu-check gpu-tune nccl-check gpu-test
 
 install: $(INSTALLED)
 
@@ -46,9 +46,23 @@ CLIENTS := checks/conformance
 conformance: export GLOO_SOCKET_IFNAME := lo
 conformance: export RAY_USAGE_STATS_ENABLED := 0
 conformance: export WANDB_MODE := disabled
-conformance: install .venv-areal/.installed .venv-trainers/.installed
+conformance: install conformance-vllm .venv-areal/.installed .venv-trainers/.installed
 	.venv-areal/bin/python $(CLIENTS)/areal_client.py $(BIN)/rollout
 	.venv-trainers/bin/python $(CLIENTS)/slime_and_miles.py $(BIN)/rollout
+
+conformance-vllm: export PATH := $(CURDIR)/.venv-vllm/bin:$(PATH)
+conformance-vllm: export CUDA_VISIBLE_DEVICES :=
+conformance-vllm: .venv-vllm/.installed
+	.venv-vllm/bin/python $(CLIENTS)/vllm_clients.py .venv-vllm/bin/rollout
+	.venv-vllm/bin/python $(CLIENTS)/environments.py
+
+.venv-vllm/.installed: $(CLIENTS)/vllm_requirements.txt $(CLIENTS)/vllm_packages.txt | install
+	$(BIN)/python -m venv .venv-vllm
+	.venv-vllm/bin/pip install --quiet $$(grep '^torch==' constraints.txt)
+	.venv-vllm/bin/pip install --quiet --no-compile --editable '.[train,view]' --requirement $<
+	.venv-vllm/bin/pip install --quiet --no-compile --no-deps --ignore-requires-python \
+		--requirement $(word 2,$^)
+	touch $@
 
 .venv-trainers/.installed: $(CLIENTS)/trainers_requirements.txt $(CLIENTS)/trainers_packages.txt
 	$(BIN)/python -m venv .venv-trainers

@@ -186,7 +186,6 @@ async def skyrl(url, old, new, new_folder, lora, lora_folder):
 
 async def verifiers(url, folder):
     """The model is random, so a grammar makes it call the tool until the task ends the episode."""
-    import re2
     from renderers import Qwen3RendererConfig
     from verifiers.v1 import ModelContext, SamplingConfig
     from verifiers.v1.configs.client import TrainClientConfig
@@ -198,9 +197,7 @@ async def verifiers(url, folder):
     client = TrainClientConfig(
         base_url=f"{url}/v1", renderer=Qwen3RendererConfig(), renderer_model_name=folder
     )
-    sampling = SamplingConfig(
-        max_tokens=200, structured_outputs={"regex": re2.escape(CALL).replace("\\\n", "\\n")}
-    )
+    sampling = SamplingConfig(max_tokens=200, structured_outputs={"choice": [CALL]})
     async with environment.serving():
         task = next(iter(environment.taskset))
         episode = await environment.run_episode(task, ModelContext(MODEL, client, sampling))

@@ -4,7 +4,6 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-import re2
 from msgspec import Struct
 
 from rollout.dialects.common import Endpoint
@@ -23,11 +22,12 @@ class StructuredOutputs(Struct, forbid_unknown_fields=True):
     disable_any_whitespace: bool = False  # our JSON never has free whitespace
 
     def as_sampling(self) -> dict[str, Any]:
+        choices = " | ".join(json.dumps(each, ensure_ascii=False) for each in self.choice or ())
         given = [
             ("json_schema", json.dumps(self.json) if isinstance(self.json, dict) else self.json),
             ("json_schema", self.json_object and '{"type": "object"}'),
             ("regex", self.regex),
-            ("regex", self.choice and "|".join(map(re2.escape, self.choice))),
+            ("ebnf", choices and f"%llguidance {{}}\nstart: {choices}"),
             ("ebnf", self.grammar),
         ]
         if len(chosen := [pair for pair in given if pair[1]]) != 1:

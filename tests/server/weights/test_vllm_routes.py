@@ -100,9 +100,13 @@ def test_the_fields_on_openai_s_routes(server, a):
         x[str(k)]["logprob"] for k, x in zip(PROMPT[1:], choice["prompt_logprobs"][1:], strict=True)
     ]
     assert gap(found, logprobs_of(a.model, PROMPT[:1], PROMPT[1:])) < 1e-3
-    body = {"messages": ASK, "logprobs": True, "structured_outputs": {"choice": ["a.b", "c|d"]}}
+    body = {
+        "messages": ASK,
+        "logprobs": True,
+        "structured_outputs": {"choice": ["<a.b>\n", "c|東"]},
+    }
     reply = server.ok("/v1/chat/completions", **ours | body)
-    assert reply["choices"][0]["message"]["content"] in ("a.b", "c|d")
+    assert reply["choices"][0]["message"]["content"] in ("<a.b>\n", "c|東")
     tokens = server.ok("/tokenize", messages=ASK, return_token_strs=True)
     assert reply["prompt_token_ids"] == tokens["tokens"] and tokens["token_strs"][0] == "<s>"
     texts = server.ok("/detokenize", tokens=tokens["tokens"])

@@ -46,7 +46,7 @@ CLIENTS := checks/conformance
 conformance: export GLOO_SOCKET_IFNAME := lo
 conformance: export RAY_USAGE_STATS_ENABLED := 0
 conformance: export WANDB_MODE := disabled
-conformance: install conformance-vllm .venv-areal/.installed .venv-trainers/.installed
+conformance: install conformance-vllm conformance-verl .venv-areal/.installed .venv-trainers/.installed
 	.venv-areal/bin/python $(CLIENTS)/areal_client.py $(BIN)/rollout
 	.venv-trainers/bin/python $(CLIENTS)/slime_and_miles.py $(BIN)/rollout
 
@@ -75,6 +75,19 @@ conformance-vllm: .venv-vllm/.installed
 	.venv-areal/bin/pip install --quiet $$(grep '^torch==' constraints.txt)
 	.venv-areal/bin/pip install --quiet --requirement $<
 	.venv-areal/bin/pip install --quiet --no-deps --ignore-requires-python areal==1.0.4 torchdata==0.11.0
+	touch $@
+
+# Ray listens on every interface, so verl's trainer gets a network of its own.
+.PHONY: conformance-verl
+conformance-verl: install .venv-verl/.installed
+	unshare --map-root-user --net --pid --fork --kill-child --mount-proc sh -c \
+		'ip link set lo up && .venv-verl/bin/python $(CLIENTS)/verl_trainer.py $(BIN)/python'
+
+.venv-verl/.installed: $(CLIENTS)/verl_requirements.txt pyproject.toml
+	$(BIN)/python -m venv .venv-verl
+	.venv-verl/bin/pip install --quiet $$(grep '^torch==' constraints.txt)
+	.venv-verl/bin/pip install --quiet --no-compile --requirement $<
+	.venv-verl/bin/pip install --quiet --no-deps --editable .
 	touch $@
 
 families-check: install

@@ -57,9 +57,16 @@ def key_variables(keys: Keys) -> dict[str, str]:
 class Keeper:
     """The server ends with this process, however that ends."""
 
-    def __init__(self, flags: list[str], variables: dict[str, str], host: str, port: int) -> None:
+    def __init__(
+        self,
+        flags: list[str],
+        variables: dict[str, str],
+        host: str,
+        port: int,
+        python: str | None = None,
+    ) -> None:
         self._environment = os.environ | variables
-        self._command = [sys.executable, "-m", "rollout", "serve", *flags]
+        self._command = [python or sys.executable, "-m", "rollout", "serve", *flags]
         self._command += ["--host", host, "--port", str(port)]
         self._first_start = threading.Event()
         self._failure: str | None = None

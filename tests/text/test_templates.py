@@ -122,9 +122,12 @@ def test_what_a_template_drops_is_refused_by_name(load, name, chat, dropped):
         load(name)[1].encode(chat)
 
 
-def test_a_later_system_message_that_would_move_to_the_top_is_refused(load):
-    with pytest.raises(InvalidInput, match="role 'system'"):
-        sampled_then_appended(load, "deepseekv3", "z", said("system", "Be brief."))
+def test_a_later_system_message_that_would_move_to_the_top_is_shown_as_the_user_s(load):
+    as_system, as_user = (
+        sampled_then_appended(load, "deepseekv3", "z", said(role, "Be brief."))
+        for role in ("system", "user")
+    )
+    assert as_system == as_user and "Be brief." in as_system
 
 
 def test_gpt_oss_takes_a_tool_s_result_in_an_episode_and_at_its_address(load, tmp_path):

@@ -6,8 +6,8 @@ import httpx
 import pytest
 import torch
 
-from tests.support.families import tiny
 from tests.support.images import PICTURE, encoded, noise, processor, save_with_images
+from tests.support.policy import tiny
 from tests.support.server import Server
 from tests.support.training import trainer_logprobs
 from trainer_bridge import Policy, RolloutClient, RolloutStream, WeightSync

@@ -126,6 +126,7 @@ def test_openapi_types_every_body(server):
         "flush_cache",
         "abort_weight_update",
         "stop_profile",
+        *("pause", "resume", "sleep", "wake_up", "reset_prefix_cache", "start_weight_update"),
     }
     assert untyped == {f"/{name}" for name in bodiless}
     names = {text.split('"')[0] for text in json.dumps(spec).split("#/components/schemas/")[1:]}

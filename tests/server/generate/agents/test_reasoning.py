@@ -48,7 +48,7 @@ def test_a_schema_applies_to_the_answer(api):
 
 @pytest.mark.parametrize("separates", [True, False])
 def test_a_demanded_call_follows_the_reasoning(api, separates):
-    extra = saying(f'Hm.</think>[{{"name": "time", "arguments": {OSLO}}}]')
+    extra = saying(f'Hm.</think>[TOOL_CALLS][{{"name": "time", "arguments": {OSLO}}}]')
     extra |= {"separate_reasoning": separates}
     for message in whole_and_streamed(api, extra, tools=TOOLS, tool_choice="required"):
         (call,) = message.tool_calls

@@ -49,7 +49,7 @@ def demanding(schema):
     ],
 )
 def test_keywords_that_a_grammar_can_say_hold_in_every_sample(server, schema, kinds):
-    options = {"messages": HI, "n": 128, "seed": 0, "temperature": 50, "max_tokens": 80}
+    options = {"messages": HI, "n": 128, "seed": 0, "temperature": 50, "max_tokens": 110}
     choices = server.ok(CHAT, json_schema=schema, **options)["choices"]
     plain = [json.loads(choice["message"]["content"]) for choice in choices]
     calls = [

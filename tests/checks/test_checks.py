@@ -19,16 +19,16 @@ def run_check(*arguments):
     return result.stdout
 
 
-def test_every_specialisation_compiles_without_faults():
-    report = run_check("-m", "checks.kernel_report")
-    for chip in ("sm_80", "sm_89", "sm_90", "sm_100", "sm_120"):
-        lines = [line for line in report.splitlines() if line.startswith(chip)]
-        assert len({line.split()[1] for line in lines}) == 20
-        assert all(
-            any(f"{kernel} size={size} " in line for line in lines)
-            for kernel in ("prefill", "decode")
-            for size in (64, 96, 128, 256)
-        )
+@pytest.mark.parametrize("chip", [80, 89, 90, 100, 120])
+def test_every_specialisation_compiles_without_faults(chip):
+    report = run_check("-m", "checks.kernel_report", "--chips", str(chip))
+    lines = [line for line in report.splitlines() if line.startswith(f"sm_{chip} ")]
+    assert len({line.split()[1] for line in lines}) == 20
+    assert all(
+        any(f"{kernel} size={size} " in line for line in lines)
+        for kernel in ("prefill", "decode")
+        for size in (64, 96, 128, 256)
+    )
 
 
 def test_the_gpu_check_at_toy_size_goes_on_where_it_stopped(tmp_path):

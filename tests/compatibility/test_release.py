@@ -210,6 +210,7 @@ def test_the_types_that_users_are_handed(server, b):
                 "input",
             ],
             "has_signal": "attribute",
+            "images_of": "(self, sample)",
             "versions": "attribute",
             "input": "attribute",
         },

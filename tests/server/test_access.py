@@ -23,6 +23,7 @@ FOR_USERS = """
     /v1/embeddings /open_session /close_session /parse_function_call /separate_reasoning
     /model_info /server_info /v1/models /v1/loads /get_memory_pool_size /weights_checksum
     /get_weight_version /get_load /detokenize /v1/models/{name}
+    /inference/v1/generate /version /get_world_size /weight_info /is_paused /is_sleeping
 """
 
 

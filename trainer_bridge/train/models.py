@@ -84,7 +84,7 @@ def load_policy(plan: Plan) -> tuple[Any, torch.optim.Optimizer]:
 def logprobs_of(model: Any, plan: Plan) -> Logprobs:
     """Through `Policy`, or for a model that our decoder does not run, through transformers."""
     if not plan.spec.uses_transformers:
-        policy = Policy(model)
+        policy = Policy(model, check_exact=plan.options.push)
         return lambda batch: policy(batch).logprobs
     temperature = scoring_temperature(plan.options.temperature)
 

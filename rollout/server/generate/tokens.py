@@ -124,5 +124,6 @@ async def detokenize(request: Request, frontend: Ready) -> Response:
     decoded = await asyncio.to_thread(list, texts(body.skip_special_tokens is not False))
     if is_batch:
         return Json({"text": decoded})
-    (prompt,) = await asyncio.to_thread(list, texts(bool(body.skip_special_tokens)))
+    is_default = body.skip_special_tokens is None  # only then do the two differ
+    (prompt,) = await asyncio.to_thread(list, texts(False)) if is_default else decoded
     return Json({"text": decoded[0], "prompt": prompt})

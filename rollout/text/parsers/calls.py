@@ -146,10 +146,12 @@ def deepseek_marks(text: str) -> str:
 
 
 def _deepseek(head: str, tail: str) -> CallFormat:
-    marked = deepseek_marks
-    begin, end = marked(f"[tool call begin]{head}"), marked(f"{tail}[tool call end]")
-    reader = partial(_read_section, begin, end, marked("[tool calls end]"))
-    return CallFormat(marked("[tool calls begin]"), reader)
+    begin, end = (
+        deepseek_marks(f"[tool call begin]{head}"),
+        deepseek_marks(f"{tail}[tool call end]"),
+    )
+    reader = partial(_read_section, begin, end, deepseek_marks("[tool calls end]"))
+    return CallFormat(deepseek_marks("[tool calls begin]"), reader)
 
 
 _HERMES = CallFormat("<tool_call>", partial(_read_json, "</tool_call>"))

@@ -89,6 +89,19 @@ def test_sessions_have_rewards_of_their_own_or_are_not_trained(client, policy):
     ].abs().max() < 1e-3
 
 
+def test_a_judge_is_not_trained_on_if_its_episode_never_settles_it(client, policy):
+    def episode(conversation, row):
+        url = f"{conversation.sessions_url}/v1/chat/completions"
+        for session in ("solver", "judge"):
+            conversation.open_session(session, is_trained=session == "solver")
+            body = {"messages": [ASK], "max_tokens": len(session)}
+            assert httpx.post(url, json=body, headers={"X-Session-ID": session}).is_success
+        return 0.5
+
+    WeightSync(client, policy, "tensor")
+    assert batch_of(client, episode, n=1).loss_mask.sum(1).tolist() == [len("solver")]
+
+
 def by_chat(text, image):
     return [{"type": "text", "text": text}, {"type": "image_url", "image_url": {"url": image}}]
 

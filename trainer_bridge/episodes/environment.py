@@ -96,7 +96,7 @@ class VerifiersEnv:
 
         def begin(trace: Any) -> None:
             sessions.append(trace.id)
-            conversation.open_session(trace.id)
+            conversation.open_session(trace.id, trace.agent.trainable)
 
         self._playing.add(asyncio.current_task())
         await asyncio.shield(asyncio.wrap_future(self._is_up))

@@ -56,6 +56,7 @@ class StreamConversation(Conversation):
         self._loop = asyncio.get_running_loop()
         self._calls: set[Future[Any]] = set()
         self._has_ended = False
+        self._untrained: list[str] = []  # sessions, which a limit may end before they are settled
 
     @property
     def tokens_left(self) -> int:
@@ -75,7 +76,9 @@ class StreamConversation(Conversation):
         """The URL that all episodes share, for calls that name a session."""
         return self._parts.gateway.url_of(SESSIONS)
 
-    def open_session(self, session: str) -> None:
+    def open_session(self, session: str, is_trained: bool = True) -> None:
+        if not is_trained:
+            self._untrained.append(session)
         self._parts.gateway.open_session(self._parts.secret, session)
 
     def settle_session(self, session: str, reward: float | None) -> None:
@@ -99,6 +102,8 @@ class StreamConversation(Conversation):
     def end(self) -> None:
         """Cancel the calls of an episode that goes on past its end, as a thread can."""
         self._has_ended = True
+        for session in self._untrained:
+            self.settle_session(session, None)
         for call in list(self._calls):
             call.cancel()
 

@@ -8,7 +8,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from rollout.kernels.interface import Filters, LoraBatch, Matrix, Sampled
+from rollout.kernels.interface import Adapt, Filters, LoraBatch, Matrix, Sampled
 
 
 class Primitives(Protocol):
@@ -25,8 +25,17 @@ class Primitives(Protocol):
         """The tokens and the thresholds of `Sampled`."""
 
 
-def gated_linear(self: Primitives, x: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
-    return self.activate(self.linear(x, matrix, bias))
+def gated_linear(
+    self: Primitives,
+    x: Tensor,
+    matrix: Matrix,
+    bias: Tensor | None = None,
+    adapt: Adapt | None = None,
+) -> Tensor:
+    out = self.linear(x, matrix, bias)
+    if adapt:
+        adapt(out)
+    return self.activate(out)
 
 
 def add_terms(self: Primitives, terms: Tensor) -> Tensor:

@@ -214,6 +214,8 @@ class DenseLayer:
     eps: float
 
 
+# Adds the adapters' terms to a GEMM's result, in place.
+Adapt = Callable[[Tensor], None]
 # Runs all layers, and updates x and the residual in place.
 FusedLayers = Callable[[Tensor, Tensor, list[LayerCache], ForwardBatch], None]
 
@@ -251,8 +253,10 @@ class Kernels(Protocol):
     def add_terms(self, terms: Tensor) -> Tensor:
         """[terms, tokens, width] to activations: added in their order, in float32."""
 
-    def gated_linear(self, x: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
-        """`activate` of `linear`, with SiLU."""
+    def gated_linear(
+        self, x: Tensor, matrix: Matrix, bias: Tensor | None = None, adapt: Adapt | None = None
+    ) -> Tensor:
+        """A GEMM and `activate` with SiLU. A row that `adapt` leaves alone keeps its bits."""
 
     def logits(self, x: Tensor, matrix: Matrix) -> Tensor:
         """`linear` with a float32 result."""

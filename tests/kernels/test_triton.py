@@ -103,6 +103,16 @@ def test_a_gemm_has_the_same_bits_in_every_tiling_and_as_terms(dtype, ordered_do
 
 
 @each_dtype
+def test_a_row_without_an_adapter_keeps_its_bits_in_a_narrow_mlp(dtype, ordered_dots):
+    """`linear` splits the columns of such a weight, and the gated GEMM does not."""
+    x, exact = randn(3, 2048, dtype=dtype), kernels(dtype, is_exact=True)
+    matrix = as_matrix(exact, random_weight(64, 2048, dtype))
+    alone = exact.gated_linear(x, matrix)
+    beside = exact.gated_linear(x, matrix, adapt=lambda out: out[0].add_(1))
+    assert torch.equal(beside[1:], alone[1:]) and not torch.equal(beside[0], alone[0])
+
+
+@each_dtype
 @pytest.mark.parametrize("width", [1, 100, 1500])
 def test_norm_and_activation(dtype, width):
     x, residual, weight = (randn(*shape, width, dtype=dtype) for shape in [(3,), (3,), ()])

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from rollout.errors import InvalidInput
 from rollout.kernels.interface import (
+    Adapt,
     DeltaRule,
     DenseLayer,
     ExpertWeights,
@@ -90,15 +91,21 @@ class TritonKernels:
         return StateCache(*(torch.zeros(rows, *shape, device=self.device) for shape in shapes))
 
     def _multiply(
-        self, kind: tiles.Kind, x: Tensor, matrix: Matrix, bias: Tensor | None, dtype: torch.dtype
+        self,
+        kind: tiles.Kind,
+        x: Tensor,
+        matrix: Matrix,
+        bias: Tensor | None,
+        dtype: torch.dtype,
+        activates: bool = False,
     ) -> Tensor:
         """The GEMM or its terms, by the kernel that was fastest for this shape and batch."""
         gemm = tiles.for_gemm(kind, matrix.rows, matrix.columns, x.element_size())
         entry = gemm.choose(len(x))
         if self.is_exact or not entry.prefers_cublas or dtype != x.dtype:
-            return matmul(x, matrix.data, bias, dtype, entry.tiling, gemm.splits, kind == "gated")
+            return matmul(x, matrix.data, bias, dtype, entry.tiling, gemm.splits, activates)
         out = torch.nn.functional.linear(x, matrix.data, bias)
-        return self.activate(out) if kind == "gated" else out
+        return self.activate(out) if activates else out
 
     def linear(
         self, x: Tensor, matrix: Matrix, bias: Tensor | None = None, as_terms: bool = False
@@ -109,8 +116,15 @@ class TritonKernels:
     def add_terms(self, terms: Tensor) -> Tensor:
         return add_terms(terms, self.activation_dtype)
 
-    def gated_linear(self, x: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
-        return self._multiply("gated", x, matrix, bias, x.dtype)
+    def gated_linear(
+        self, x: Tensor, matrix: Matrix, bias: Tensor | None = None, adapt: Adapt | None = None
+    ) -> Tensor:
+        # Never `linear`, which may split the columns and so add in another order.
+        out = self._multiply("gated", x, matrix, bias, x.dtype, activates=adapt is None)
+        if adapt is None:
+            return out
+        adapt(out)
+        return self.activate(out)
 
     def logits(self, x: Tensor, matrix: Matrix) -> Tensor:
         return self._multiply("logits", x, matrix, None, torch.float32)

@@ -24,9 +24,10 @@ class Dense:
         self.is_plain = spec.activation == SILU
 
     def apply(self, x: Tensor, step: ForwardPass, as_terms: bool = False) -> Tensor:
-        if self.is_plain and not step.is_adapted(self.gate_up):
-            x = step.kernels.gated_linear(x, self.gate_up.matrix, self.gate_up.bias)
-        else:  # an adapter's term comes before the activation
+        if self.is_plain:
+            adapt = step.adapters(x, self.gate_up)
+            x = step.kernels.gated_linear(x, self.gate_up.matrix, self.gate_up.bias, adapt)
+        else:
             x = step.kernels.activate(step.project(x, self.gate_up), self._activation)
         return step.project(x, self.down, as_terms)
 

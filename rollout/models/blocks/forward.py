@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from rollout.kernels.interface import ForwardBatch, Kernels, LoraBatch, Projection
+from rollout.kernels.interface import Adapt, ForwardBatch, Kernels, LoraBatch, Projection
 from rollout.models.shards import TensorParallel
 from rollout.protocol.model_spec import Activation
 
@@ -36,12 +36,15 @@ class ForwardPass:
         """`x * activation(gates)`, by our kernel: on a CPU, torch's bits depend on the batch."""
         return self.kernels.activate(torch.cat([gates.expand_as(x), x], 1), activation)
 
-    def is_adapted(self, projection: Projection) -> bool:
-        return self.lora is not None and self.lora.ranks[projection.index] > 0
+    def adapters(self, x: Tensor, projection: Projection) -> Adapt | None:
+        """None if no adapter of this step has the projection."""
+        if (lora := self.lora) is None or not lora.ranks[projection.index]:
+            return None
+        return lambda out: self.kernels.add_lora(out, x, lora, projection.index)
 
     def project(self, x: Tensor, projection: Projection, as_terms: bool = False) -> Tensor:
-        if self.lora is None or not self.is_adapted(projection):
-            return self.kernels.linear(x, projection.matrix, projection.bias, as_terms)
-        out = self.kernels.linear(x, projection.matrix, projection.bias)
-        self.kernels.add_lora(out, x, self.lora, projection.index)
+        adapt = self.adapters(x, projection)
+        out = self.kernels.linear(x, projection.matrix, projection.bias, as_terms and not adapt)
+        if adapt:
+            adapt(out)
         return out

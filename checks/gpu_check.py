@@ -29,6 +29,7 @@ CHECKS = {
     "train": ("gpu_programs.train_in_tight_memory", 5),
     "policy": ("gpu_sizes.long_policy", 3),
     "families": ("gpu_parts.families", 6),
+    "accuracy": ("gpu_parts.accuracy", 6),
     "transports": ("gpu_programs.transports", 4),
     "pool": ("gpu_sizes.full_pool", 4),
     "planner": ("gpu_sizes.planner", 3),

@@ -16,6 +16,7 @@ from rollout.runtime import cuda
 from trainer_bridge import Batch, Policy
 
 ALL_MEMORY = list(get_args(MemoryTag))
+FLOAT32_TOLERANCE = 1e-3  # of a log-probability
 
 
 def check_release(config, device, tokens=4096):
@@ -48,10 +49,10 @@ def check_release(config, device, tokens=4096):
 
 
 @torch.no_grad()
-def in_transformers(config, weights, device):
+def in_transformers(config, weights, device, dtype=torch.float32):
     with device:
         oracle = AutoModelForCausalLM.from_config(
-            AutoConfig.for_model(**config), dtype=torch.float32, attn_implementation="eager"
+            AutoConfig.for_model(**config), dtype=dtype, attn_implementation="eager"
         ).eval()
     for item in oracle.state_dict().items():
         for name, piece in canonical(*item, keeps_fused=config["model_type"] == "gpt_oss"):
@@ -76,14 +77,49 @@ def _policy_is_equal(config, weights, prompts, samples, device):
 
 
 @torch.no_grad()
-def gap_to_transformers(config, weights, prompts, samples, device):
-    oracle, gaps = in_transformers(config, weights, device), []
+def _logprobs_by(model, prompts, samples):
+    """[sampled tokens], by a model of transformers."""
+    found = []
     for prompt, tokens in zip(prompts, samples, strict=True):
         ids = [token.id for token in tokens]
-        logits = oracle(torch.tensor([prompt + ids], device=device)).logits[0, len(prompt) - 1 : -1]
-        expected = logits.log_softmax(-1)[range(len(ids)), ids].tolist()
-        gaps += [abs(token.logprob - value) for token, value in zip(tokens, expected, strict=True)]
-    return max(gaps)
+        logits = model(torch.tensor([prompt + ids], device=model.device)).logits[0]
+        found.append(logits[len(prompt) - 1 : -1].float().log_softmax(-1)[range(len(ids)), ids])
+    return torch.cat(found).cpu()
+
+
+def _logprobs_in(samples):
+    return torch.tensor([token.logprob for own in samples for token in own])
+
+
+def check_accuracy(config, device, lengths, new_tokens):
+    """The oracle is transformers in float32.
+
+    In 16 bits, rounding flips routes, and how far that moves a token depends on the model. So the
+    engine must match in float32, and in 16 bits be about as near as transformers is in that dtype.
+    """
+    prompts, pool = random_prompts(lengths, config["vocab_size"]), 8 * (sum(lengths) + 32)
+    small = {"max_total_tokens": pool, "cuda_graph_max_bs": 8}
+    samples = {}
+    for mode in ("exact", "inexact"):
+        driver = start_engine(config, **small, disable_deterministic_inference=mode == "inexact")
+        samples[mode] = driver.generate(prompts, new_tokens)
+    weights = dict(driver.weights())
+    oracle = in_transformers(config, weights, device)
+    narrow = in_transformers(config, weights, device, getattr(torch, config["dtype"]))
+    for mode, own in samples.items():
+        expected = _logprobs_by(oracle, prompts, own)
+        ours = (_logprobs_in(own) - expected).abs()
+        theirs = (_logprobs_by(narrow, prompts, own) - expected).abs()
+        yield (
+            bool(ours.mean() < 1.5 * theirs.mean() and ours.max() < 3 * theirs.max()),
+            f"{mode} {config['dtype']}: a mean gap of {ours.mean():.1e} and at most "
+            f"{ours.max():.1e}, where transformers has {theirs.mean():.1e} and {theirs.max():.1e}",
+        )
+    driver = start_engine(config | {"dtype": "float32"}, **small)
+    driver.update(weights.items())
+    own = driver.generate(prompts, new_tokens)
+    gap = float((_logprobs_in(own) - _logprobs_by(oracle, prompts, own)).abs().max())
+    yield gap < FLOAT32_TOLERANCE, f"float32: a gap of at most {gap:.1e}"
 
 
 def check_engine(config, device, lengths, new_tokens):
@@ -119,8 +155,7 @@ def check_engine(config, device, lengths, new_tokens):
         "exact: adapters change only their own samples",
     )
 
-    old = dict(eager.weights())
-    new = {name: weight.flip(-1) for name, weight in old.items()}
+    new = {name: weight.flip(-1) for name, weight in eager.weights()}
     eager.update(new.items())
     graphs.update(new.items())
     expected = eager.generate(prompts, new_tokens)
@@ -128,12 +163,3 @@ def check_engine(config, device, lengths, new_tokens):
     graphs.core.release(ALL_MEMORY)
     graphs.core.restore(ALL_MEMORY)
     yield graphs.generate(prompts, new_tokens) == expected, "the same after release and resume"
-
-    # The sampler is allowed the rounding of its 16-bit activations. Other weights are far beyond.
-    inexact = start_engine(config, **small, disable_deterministic_inference=True)
-    samples = inexact.generate(prompts, new_tokens)
-    near, far = (gap_to_transformers(config, each, prompts, samples, device) for each in (old, new))
-    yield (
-        near < far / 10,
-        f"inexact kernels: {near:.1e} from transformers ({far:.1e} on other weights)",
-    )

@@ -20,6 +20,7 @@ from checks.shapes import (
 from rollout.runtime.system import collect_rarely
 
 PEERS_SECONDS = 7 * 60
+FAMILIES = [QWEN3_06B, QWEN3_30B_A3B | {"num_hidden_layers": 2, "num_experts": 32}, *LATER_FAMILIES]
 
 
 @dataclass(frozen=True)
@@ -64,12 +65,19 @@ def release(device, is_toy):
     yield from gpu_engine.check_release(TOY if is_toy else QWEN3_06B, device)
 
 
-def families(device, is_toy):
-    few_experts = QWEN3_30B_A3B | {"num_hidden_layers": 2, "num_experts": 32}
+def _in_each_family(check, device, is_toy):
     sizes = ([3, 9, 20], 2) if is_toy else ([5, 250, 700], 24)
-    for config in [TOY] if is_toy else [QWEN3_06B, few_experts, *LATER_FAMILIES]:
-        for passed, what in gpu_engine.check_engine(config, device, *sizes):
+    for config in [TOY] if is_toy else FAMILIES:
+        for passed, what in check(config, device, *sizes):
             yield passed, f"{config['model_type']}: {what}"
+
+
+def families(device, is_toy):
+    yield from _in_each_family(gpu_engine.check_engine, device, is_toy)
+
+
+def accuracy(device, is_toy):
+    yield from _in_each_family(gpu_engine.check_accuracy, device, is_toy)
 
 
 def pushes(device, is_toy):

@@ -93,6 +93,10 @@ def readme(device, is_toy):
             [*ROLLOUT, *run, "--output", (samples := folder / "samples.jsonl")], check=True
         )
         yield len(samples.read_text().splitlines()) == 32, "rollout run samples a file"
+        train = ["train", "--model-path", model, "--input", prompts, "--eval-input", prompts]
+        train += ["--reward=checks.gpu_programs:parity", "--max-new-tokens=8", "--groups=4"]
+        subprocess.run([*ROLLOUT, *train, "--steps=2", "--output", folder / "out"], check=True)
+        yield _gaps(folder / "out") == [0, 0], "rollout train has a gap of 0"
         has_run = _on_ranks(
             1, sys.executable, "examples/grpo.py", model, prompts, folder / "own", 2
         )

@@ -91,6 +91,7 @@ conformance-verl: install .venv-verl/.installed
 	touch $@
 
 families-check: install
+	HF_HUB_OFFLINE=1 CUDA_VISIBLE_DEVICES= $(BIN)/python -m checks.releases
 	HF_HUB_OFFLINE=1 CUDA_VISIBLE_DEVICES= $(BIN)/python -m checks.families
 
 kernel-report: install

@@ -16,8 +16,11 @@ def logits_of(model, prompt, output):
     return model(torch.tensor([prompt + output])).logits[0, len(prompt) - 1 : -1]
 
 
-def logprobs_of(model, prompt, output, temperature=1.0):
-    table = (logits_of(model, prompt, output) / temperature).log_softmax(-1)
+def logprobs_of(model, prompt, output, temperature=1.0, without=()):
+    """`without` has tokens that are never sampled."""
+    logits = logits_of(model, prompt, output)
+    logits[:, list(without)] = -torch.inf
+    table = (logits / temperature).log_softmax(-1)
     return table[range(len(output)), output].tolist()
 
 

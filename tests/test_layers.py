@@ -13,7 +13,7 @@ BASE = {"errors", "protocol", "runtime"}  # any folder may import these
 # What each folder may import besides itself and those.
 ALLOWED = {
     "trainer_bridge": {"client", "checkpoint", "models", "kernels", "data", "dialects"}
-    | {"cli", "offline"},
+    | {"cli", "offline", "text"},
     "__init__": {"api", "data"},
     "__main__": {"cli"},
     "cli": {"server", "offline", "frontend", "view"},

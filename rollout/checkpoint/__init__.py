@@ -58,10 +58,13 @@ class Checkpoint:
             raise InvalidInput(f"cannot read {path}: {error}") from None
         return convert(parse_json(content, str(path)), dict[str, Any], str(path))
 
-    def spec(self, overrides: dict[str, Any]) -> ModelSpec:
+    def config(self) -> dict[str, Any]:
         if (config := self.read_json("config.json")) is None:
             raise self._missing("config.json")
-        return read_spec(config, self.read_json("generation_config.json") or {}, overrides)
+        return config
+
+    def spec(self, overrides: dict[str, Any]) -> ModelSpec:
+        return read_spec(self.config(), self.read_json("generation_config.json") or {}, overrides)
 
     def _files_named(self, name: str) -> list[Path]:
         # A single file first, as in transformers: saving over a sharded model leaves its index.

@@ -5,8 +5,9 @@ import math
 import os
 import zlib
 from collections.abc import Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from safetensors import safe_open
@@ -16,7 +17,19 @@ from rollout.errors import InvalidInput
 
 READ_BYTES = 2**22  # of whole rows, from which a shard of the columns is cut
 _DERIVED = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached")
-_FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
+FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
+
+
+class Sliceable(Protocol):
+    """A tensor, or something that reads a block of one, given a slice for every dimension."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def dtype(self) -> torch.dtype: ...
+
+    def __getitem__(self, index: tuple[slice, ...], /) -> Tensor: ...
 
 
 @dataclass(frozen=True)
@@ -58,39 +71,51 @@ class StoredTensor:
             offset = offset + count
 
 
-NamedTensors = Iterator[tuple[str, Tensor | StoredTensor]]
+NamedTensors = Iterator[tuple[str, Sliceable]]
 
 
-def _read_safetensors(path: str) -> NamedTensors:
+def in_full(tensor: Sliceable) -> Tensor:
+    return tensor[tuple(slice(0, size) for size in tensor.shape)]
+
+
+def _list_safetensors(path: str, files: ExitStack, dtypes: dict[str, torch.dtype]) -> NamedTensors:
     # Not mapped: a trainer that rewrites a mapped file would kill this process with SIGBUS.
-    with open(path, "rb") as raw, safe_open(path, "pt", backend="pread") as checked:
+    raw = files.enter_context(open(path, "rb"))  # noqa: SIM115
+    with safe_open(path, "pt", backend="pread") as checked:
         length = int.from_bytes(raw.read(8), "little")
         header: dict[str, Any] = json.loads(raw.read(length))
         for name in checked.offset_keys():
             entry = header[name]
-            if dtype := _FLOATS.get(entry["dtype"]):
+            if entry["shape"] and (dtype := dtypes.get(entry["dtype"])):
                 offset = 8 + length + entry["data_offsets"][0]
                 yield name, StoredTensor(path, raw.fileno(), offset, tuple(entry["shape"]), dtype)
             else:
                 yield name, checked.get_tensor(name)
 
 
-def _read_pickled(path: str) -> NamedTensors:
+def _list_pickled(path: str) -> NamedTensors:
     for name, tensor in torch.load(path, map_location="cpu", weights_only=True).items():
         if not isinstance(tensor, Tensor):
             raise TypeError(f"{name!r} is not a tensor")
         yield str(name), tensor.detach()
 
 
+def list_file(path: str, files: ExitStack, dtypes: dict[str, torch.dtype] = FLOATS) -> NamedTensors:
+    """Tensors of `dtypes` are read only when they are sliced, which works until `files` closes."""
+    is_safe = path.endswith(".safetensors")
+    try:
+        listed = _list_safetensors(path, files, dtypes) if is_safe else _list_pickled(path)
+        # Old checkpoints carry rotary tables, which follow from the config.
+        yield from (item for item in listed if not item[0].endswith(_DERIVED))
+    except Exception as error:  # damaged files raise many kinds
+        raise InvalidInput(f"cannot read {path}: {error}") from None
+
+
 def read_files(paths: list[str]) -> NamedTensors:
     """This also reads pickled files. `Checkpoint.weight_files` lists them only if allowed."""
     for path in paths:
-        read = _read_safetensors if path.endswith(".safetensors") else _read_pickled
-        try:
-            # Old checkpoints carry rotary tables, which follow from the config.
-            yield from (item for item in read(path) if not item[0].endswith(_DERIVED))
-        except Exception as error:  # damaged files raise many kinds
-            raise InvalidInput(f"cannot read {path}: {error}") from None
+        with ExitStack() as files:
+            yield from list_file(path, files)
 
 
 def dummy_tensors(shapes: dict[str, tuple[int, ...]], device: torch.device) -> NamedTensors:

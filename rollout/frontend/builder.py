@@ -212,6 +212,11 @@ class RequestBuilder:
             raise InvalidInput("sampling_params.top_k must be -1 (off) or at least 1")
         self.check_ids("sampling_params.stop_token_ids", params.stop_token_ids or ())
         self.check_ids("sampling_params.logit_bias", params.logit_bias or ())
+        for token in self._spec.placeholder_ids:
+            if (params.logit_bias or {}).get(token, 0) > 0:
+                raise InvalidInput(
+                    f"sampling_params.logit_bias: {token} stands for an image, and is never sampled"
+                )
         for field in ("stop", "stop_regex"):
             if as_list(getattr(params, field)) and self._tokenizer is None:
                 raise InvalidInput(f"sampling_params.{field} needs text, but {_NO_TOKENIZER}")

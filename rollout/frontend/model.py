@@ -44,6 +44,17 @@ class ServedModel:
             shaping.append(self.settings.kv_cache_dtype.replace("bf16", "bfloat16"))
         return hashlib.sha256(json.encode(shaping, order="sorted")).hexdigest()[:16]
 
+    def earlier_checksum(self, checksum: str) -> str:
+        """The start's checksum as earlier releases wrote it, which counted Gemma 3's tower."""
+        if self.spec.model_type != "gemma3" or self.spec.uses_transformers or not self.files:
+            return checksum
+        from rollout.checkpoint.network import NetworkLoader  # importing it takes seconds
+
+        tower = NetworkLoader(served_checkpoint(self.settings)).dropped_tower_digest(
+            self.spec.dtype
+        )
+        return f"{(int(checksum, 16) + tower) % 2**64:016x}"
+
     def start_command(self) -> Start:
         tokenizer = self.tokenizer.vocabulary.tokenizer.to_str() if self.tokenizer else None
         return Start(self.settings, self.spec, self.files, tokenizer)
@@ -54,15 +65,15 @@ class ServedModel:
         if location == self.settings.model_path:
             checkpoint = served_checkpoint(self.settings, download=False)
         files = checkpoint.weight_files(allow_pickle=self.settings.load_format == "pt")
-        if checkpoint.find("config.json"):
-            ours = _computation(self.spec)
-            theirs = _computation(checkpoint.spec(self.settings.model_overrides()))
-            for key in ours | theirs:
-                if (new := theirs.get(key)) != (old := ours.get(key)):
-                    raise InvalidInput(
-                        f"{location!r} is another model: its {key} is {new}, the served one's {old}"
-                    )
-        return Files(files)
+        has_config = checkpoint.find("config.json")
+        spec = checkpoint.spec(self.settings.model_overrides()) if has_config else self.spec
+        ours, theirs = _computation(self.spec), _computation(spec)
+        for key in ours | theirs:
+            if (new := theirs.get(key)) != (old := ours.get(key)):
+                raise InvalidInput(
+                    f"{location!r} is another model: its {key} is {new}, the served one's {old}"
+                )
+        return Files(files, quantisation=spec.quantisation)
 
 
 def _sampling_defaults(checkpoint: Checkpoint) -> dict[str, Any]:

@@ -3,6 +3,8 @@
 Each operation is elementwise and rounds once, so its result is the same in any batch.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -20,3 +22,15 @@ def penalised(logits: Tensor, counts: Tensor, params: SamplingParams) -> Tensor:
 def banned_by(mask: bytes, vocabulary: int) -> np.ndarray:
     """[vocabulary] booleans, from a mask that has a bit for each allowed token."""
     return np.unpackbits(np.frombuffer(mask, np.uint8), count=vocabulary, bitorder="little") == 0
+
+
+def ban_placeholders(logits: Tensor, ids: Sequence[int], targets: Tensor | None = None) -> None:
+    """Give the placeholders of images no probability, in place. A sampled one would have no image.
+
+    A row that scores a placeholder as its target keeps that one, so that its result is finite.
+    """
+    for token in ids:
+        if targets is None:
+            logits[:, token].fill_(-torch.inf)
+        else:
+            logits[:, token].masked_fill_(targets != token, -torch.inf)

@@ -12,7 +12,7 @@ from rollout.models.blocks.forward import ForwardPass
 from rollout.models.blocks.layer import Layer
 from rollout.models.blocks.parts import ModelParts
 from rollout.models.interface import InputEmbeddings
-from rollout.models.names import HEAD, HEADLESS, TEXT_PREFIX
+from rollout.models.names import DROPPED_TOWER, HEAD, HEADLESS, NESTED_HEAD, TEXT_PREFIX
 from rollout.models.shards import TensorParallel, whole
 from rollout.models.weights import LiveWeights
 from rollout.protocol.constants import PAGE_SIZE
@@ -89,12 +89,12 @@ class Decoder:
         self._score = None
         if spec.task == "classify":
             self._score = weights.matrix({"score.weight": whole(spec.num_labels)}, parts.hidden)
-        weights.renames += [(HEADLESS[0], prefix), (TEXT_PREFIX, prefix)]
-        weights.ignored += network.unused_weights
+        weights.renames += [(HEADLESS[0], prefix), (TEXT_PREFIX, prefix), NESTED_HEAD]
+        weights.ignored += [*network.unused_weights, DROPPED_TOWER]
         weights.keeps_experts_fused = spec.naming.keeps_experts_fused
         self._head = self._embedding
         if spec.task != "generate":
-            weights.ignored.append(f"^{HEAD}$")
+            weights.ignored.append(f"{HEAD}$")
         else:
             weights.tied[HEAD] = embedding
             if not network.tie_word_embeddings:

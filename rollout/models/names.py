@@ -15,8 +15,10 @@ HEAD = "lm_head.weight"
 # A model that was saved without a head lacks this prefix: a (regex, replacement) pair.
 HEADLESS = r"^(?=embed_tokens|layers|norm)", "model."
 # The text part of a model with a vision tower has a longer prefix than it has alone.
-TEXT_PREFIX = r"^model\.(language_model\.)?(?=embed_tokens|layers|norm)"
+TEXT_PREFIX = r"^(model\.(language_model\.)?|language_model\.model\.)(?=embed_tokens|layers|norm)"
+NESTED_HEAD = r"^language_model\.(?=lm_head)", ""
 TOWER = "model.visual."
+DROPPED_TOWER = r"^(model\.)?(vision_tower|multi_modal_projector)\."  # Gemma's and Mistral's
 # A buffer that trainers change. It stays float32, since rounding it would choose other experts.
 ROUTER_BIAS = "e_score_correction_bias"
 # DDP and DeepSpeed at the root; torch.compile and activation checkpointing at any depth.
@@ -56,7 +58,11 @@ def served_name(name: str, naming: Naming) -> str | None:
     """A trainer's name for a tensor as the server's, or None if the server has no use for it."""
     if naming.text_prefix is None:
         return name
-    if (name == HEAD and not naming.has_head) or (name.startswith(TOWER) and not naming.has_tower):
+    name = re.sub(*NESTED_HEAD, name)
+    is_unused_tower = re.match(DROPPED_TOWER, name) or (
+        name.startswith(TOWER) and not naming.has_tower
+    )
+    if is_unused_tower or (name == HEAD and not naming.has_head):
         return None
     name = name if naming.has_head else re.sub(*HEADLESS, name)
     return re.sub(TEXT_PREFIX, naming.text_prefix, name)

@@ -62,4 +62,5 @@ def numerics_of(spec: ModelSpec, kernels: Kernels, tp_size: int) -> Numerics:
         tp_size=tp_size,
         tower_threads=torch.get_num_threads() if has_cpu_tower else 0,
         inexact_because=_inexact_because(spec, kernels),
+        placeholder_ids=tuple(spec.placeholder_ids),
     )

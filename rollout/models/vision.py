@@ -88,12 +88,14 @@ class ImageProcessor:
         settings = self._settings
         location = settings.tokenizer_path or settings.model_path
         loader: Any = AutoProcessor
+        options = {"revision": settings.revision, "trust_remote_code": False}
         if self._has_grid:  # its whole processor would also need one for videos
             from transformers.models.auto.image_processing_auto import AutoImageProcessor as loader
+
+            # By default, the pixels would depend on whether torchvision is installed.
+            options["backend"] = "pil"
         try:
-            return loader.from_pretrained(
-                location, revision=settings.revision, trust_remote_code=False
-            )
+            return loader.from_pretrained(location, **options)
         except Exception as error:  # it raises many kinds
             raise InvalidInput(f"no image processor in {location!r}: {error}") from None
 

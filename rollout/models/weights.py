@@ -72,6 +72,22 @@ class Block:
         return tensor if self.order is None else tensor[self.order.to(tensor.device)]
 
 
+@dataclass(frozen=True)
+class _TransposedExperts:
+    """A fused tensor with each expert transposed. Nothing is read until it is sliced."""
+
+    stored: Any
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        experts, columns, rows = self.stored.shape
+        return experts, rows, columns
+
+    def __getitem__(self, index: tuple[slice, ...]) -> Tensor:
+        experts, rows, columns = index
+        return self.stored[experts, columns, rows].mT
+
+
 class LiveWeights:
     def __init__(self, kernels: Kernels, dtype: torch.dtype, rank: int = 0) -> None:
         self.dtype = dtype
@@ -127,7 +143,7 @@ class LiveWeights:
             block = self.blocks.get(self._respell(names[0]))
             shape = block and (block.full_shape[0] * len(names), block.full_shape[1])
             if tensor.shape[1:] != shape and tensor.shape[:0:-1] == shape:
-                return name, tensor[tuple(slice(0, size) for size in tensor.shape)].mT
+                return name, _TransposedExperts(tensor)
         return name, tensor
 
     def adopt_tower(self, tower: Any, prefix: str) -> None:

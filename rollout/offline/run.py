@@ -169,6 +169,7 @@ async def _sample(
             identity = _identity(options, rewards, sampler, jobs)
             if (digest := output.begun_with.get("model")) in sampler.served.earlier_digests:
                 identity["model"] = digest
+                identity["weights"] = sampler.served.earlier_checksum(identity["weights"])
             done = output.resume(identity, jobs.rows * n, place_of)
             with contextlib.suppress(OSError):  # the samples matter more
                 note_tokenizer(Path(options.output), sampler.served.tokenizer)

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -38,6 +38,7 @@ class SamplerInfo:
     limits: ModelLimits
     capacity: int  # samples to keep in flight
     tokenizer: str | None
+    earlier_checksum: Callable[[str], str] = str  # from `checksum`; it may read the model's files
 
 
 class Sampler(PromptEncoder, Protocol):
@@ -86,6 +87,7 @@ async def local_sampler(settings: Settings, params: SamplingParams) -> AsyncIter
             limits=ModelLimits(frontend.builder.limit, spec.vocab_size, spec.has_vision),
             capacity=2 * settings.max_running_requests * settings.dp_size,
             tokenizer=tokenizer_named_in(asdict(settings)),
+            earlier_checksum=frontend.model.earlier_checksum,
         )
         yield _Local(served, frontend, params)
     finally:

@@ -19,6 +19,7 @@ _CONFIG_KEYS = {
     "feed_forward.per_token": "num_experts_per_tok",
     "feed_forward.normalises": "norm_topk_prob",
     "feed_forward.activation.limit": "swiglu_limit",
+    "mixer.query_growth.beta": "llama_4_scaling_beta",
     "mixer.score_factor": "query_pre_attn_scalar ** -0.5 * head_dim ** 0.5",
 }
 
@@ -50,6 +51,13 @@ class Rotary(Struct, frozen=True, forbid_unknown_fields=True):
     partial_rotary_factor: Annotated[float, Meta(gt=0, le=1)] = 1.0
 
 
+class QueryGrowth(Struct, frozen=True):
+    """A query is multiplied by `1 + beta * log(1 + position // period)`."""
+
+    beta: float
+    period: Size
+
+
 class AttentionSpec(Struct, frozen=True, tag=True):
     num_attention_heads: Size
     num_key_value_heads: Size
@@ -62,6 +70,7 @@ class AttentionSpec(Struct, frozen=True, tag=True):
     is_gated: bool = False  # `q_proj` also gives each head a sigmoid gate for its output
     has_sinks: bool = False  # each head has a learned score that takes weight and adds no value
     score_factor: Positive = 1.0  # besides 1 / sqrt(head_dim); it needs `head_norm`
+    query_growth: QueryGrowth | None = None
 
 
 class LatentSpec(Struct, frozen=True, tag=True):
@@ -160,6 +169,7 @@ class DecoderSpec(Struct, frozen=True, tag=True):
     embedding_scale: float = 1.0
     unused_weights: list[str] = []  # regexes for what checkpoints hold besides
     tower: TowerSpec | None = None
+    drops_tower: bool = False  # the checkpoint has a vision tower, which we do not serve
     shaping_keys: dict[str, Any] = {}  # of its config; only `offline/earlier_digests.py` reads them
 
     def computation(self, context_length: int) -> dict[str, Any]:
@@ -197,6 +207,14 @@ class TransformersSpec(Struct, frozen=True, tag=True):
     tie_word_embeddings: bool
 
 
+class Quantisation(Struct, frozen=True):
+    """How a checkpoint's files store weights. We widen them as we read them."""
+
+    method: Literal["fp8", "mxfp4", "compressed-tensors"]
+    block: tuple[Size, Size] | None = None  # for fp8: the rows and columns that share a scale
+    schemes: list[dict[str, Any]] = []  # for compressed-tensors: its arguments for weights
+
+
 class ModelSpec(Struct, frozen=True):
     model_type: str
     architectures: list[str]
@@ -209,6 +227,8 @@ class ModelSpec(Struct, frozen=True):
     task: Literal["generate", "embed", "classify"] = "generate"
     num_labels: int = 0
     pad_token_id: int | None = None  # a classifier's, which it never scores
+    quantisation: Quantisation | None = None
+    placeholder_ids: list[int] = []  # the tokens that stand for images and videos: never sampled
 
     @property
     def uses_transformers(self) -> bool:
@@ -221,9 +241,10 @@ class ModelSpec(Struct, frozen=True):
 
     @property
     def naming(self) -> Naming:
-        if self.uses_transformers:
+        if isinstance(self.network, TransformersSpec):
             return Naming()
-        prefix = "model.language_model." if self.has_vision else "model."
+        is_nested = self.has_vision or self.network.drops_tower
+        prefix = "model.language_model." if is_nested else "model."
         is_fused = bool(self.experts and self.experts.is_biased)
         return Naming(self.task == "generate", prefix, self.has_vision, is_fused)
 

@@ -22,6 +22,7 @@ class Numerics(Struct, frozen=True, cache_hash=True):
     has_tower: bool = False  # then `software` also has the libraries that run it
     tower_threads: int = 0  # of a vision tower on a CPU, where torch's sums depend on them
     inexact_because: str | None = None  # why its bits depend on the batch, if they do
+    placeholder_ids: tuple[int, ...] = ()  # never sampled; a trainer's text model lacks them
 
 
 class Support(Struct, frozen=True, array_like=True, gc=False):

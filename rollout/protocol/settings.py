@@ -40,7 +40,14 @@ ToolParser = Literal[
     "deepseekv3", "deepseekv31", "kimi_k2", "gpt-oss",
 ]  # fmt: skip
 ReasoningParser = Literal[
-    "qwen3", "qwen3-thinking", "deepseek-r1", "deepseek-v3", "glm45", "kimi_k2", "gpt-oss"
+    "qwen3",
+    "qwen3-thinking",
+    "deepseek-r1",
+    "deepseek-v3",
+    "glm45",
+    "kimi_k2",
+    "gpt-oss",
+    "mistral",
 ]
 Seconds = Annotated[float, Meta(gt=0, le=1e6)]
 

@@ -5,11 +5,13 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from rollout.protocol.commands import Command
+from rollout.protocol.model_spec import Quantisation
 
 
 class Files(Struct, tag=True):
     paths: list[str]
     is_private: bool = False  # written by the front end, so only its node has them
+    quantisation: Quantisation | None = None
 
 
 class Uploaded(Struct, tag=True):

@@ -125,7 +125,7 @@ class _Marks:
 
 class ChatTemplate:
     def __init__(self, tokenizer: Any, takes_parts: bool) -> None:
-        """`tokenizer` is one of transformers'. Vision templates take content as a list of parts."""
+        """`tokenizer` is one of transformers'. Vision templates may take only lists of parts."""
         self._tokenizer = tokenizer
         self.takes_parts = takes_parts
 
@@ -234,6 +234,17 @@ class ChatTemplate:
             return False
         return text.count(_REPLY) == 2 and not re.search(r"""["']type["']""", text)
 
+    @functools.cached_property
+    def _needs_parts(self) -> bool:
+        """SmolVLM's template takes no plain text. Qwen3-VL's does, and tests it for emptiness."""
+        if not self.takes_parts:
+            return False
+        try:
+            text = self._tokenizer.apply_chat_template(_PLAIN_EXCHANGE, tokenize=False)
+        except Exception:  # templates raise what they like
+            return True
+        return _REPLY not in text
+
     def _whole(self, stand_in: Messages, messages: Messages, chat: Chat) -> str:
         """Render all of the chat, or refuse it. A role that is skipped gets its usual name.
 
@@ -282,7 +293,7 @@ class ChatTemplate:
             return self._apply_as_given(messages, replace(chat, tools=tools))
 
     def _apply_as_given(self, messages: Messages, chat: Chat) -> str:
-        if self.takes_parts:
+        if self._needs_parts:
             messages = [
                 each | {"content": [{"type": "text", "text": each["content"]}]}
                 if isinstance(each["content"], str)

@@ -13,6 +13,7 @@ from rollout.data.prompts import as_messages
 from rollout.errors import InvalidInput
 from rollout.protocol.generation import Chat, LastReply, PromptTooLong
 from rollout.text.detokenizer import Vocabulary
+from rollout.text.loading import load_tokenizer
 from rollout.text.template import ChatTemplate
 
 _EXAMPLE = Chat([{"role": "user", "content": "a"}])
@@ -53,16 +54,12 @@ class Tokenizer:
         truncates: bool = False,
     ) -> None:
         """A text far beyond `context_length` is refused, or with `truncates` loses its end."""
-        from transformers import AutoTokenizer
-
         self._longest_text = longest_text
         self._context_length = context_length
         self._truncates = truncates
         advice = "name one with --tokenizer-path, or start with --skip-tokenizer-init"
         try:
-            self._auto: Any = AutoTokenizer.from_pretrained(
-                location, revision=revision, trust_remote_code=False
-            )
+            self._auto: Any = load_tokenizer(location, revision)
             backend = self._auto.backend_tokenizer
         except Exception as error:  # it raises many kinds
             reason = " ".join(str(error).split())[:300]

@@ -59,6 +59,7 @@ def test_an_update_by_the_names_on_disk(family, tmp_path):
         ("llama", {"rope_parameters": YARN | {"rope_theta": 1e4, "finetuned": True}}),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}}),
         ("llama", {"hidden_act": "gelu"}),
+        ("llama", {"unsloth_fixed": True, "use_flash_attn": True, "mlp_dropout": 0.1}),
         ("llama", {"tie_word_embeddings": True}),
         ("olmo2", {"tie_word_embeddings": True}),
     ],

@@ -22,6 +22,7 @@ from tests.support.device import cpu_only
 from tests.support.families import WITH_TOWERS, tiny_with_tower
 from tests.support.images import (
     PICTURE,
+    PLACEHOLDERS,
     SLOT,
     encoded,
     noise,
@@ -43,6 +44,7 @@ def gap_to(model, reply, images):
     inputs = processor(images=images, return_tensors="pt") if images else {}
     model.model.rope_deltas = None
     logits = model(input_ids=ids, mm_token_type_ids=(ids == PICTURE).int(), **inputs).logits
+    logits[..., PLACEHOLDERS] = -torch.inf
     return gap(
         logprobs,
         logits[0, len(prompt) - 1 : -1].log_softmax(-1)[range(len(tokens)), tokens].tolist(),
@@ -90,6 +92,22 @@ def test_the_cache_is_keyed_by_content_and_expanded_prompts_are_taken(qwen):
         first["prompt_token_ids"], {"image_data": str(qwen.folder / "same.png")}, **FIXED
     )
     assert again["meta_info"]["cached_tokens"] == 48 and pairs(again) == pairs(first)
+
+
+def test_a_placeholder_is_never_sampled_and_still_has_a_score(qwen):
+    """The model is nearly uniform at this temperature, so 3,000 tokens would hold about twenty."""
+    hot = {"max_new_tokens": 300, "ignore_eos": True, "temperature": 50, "sampling_seed": 0}
+    replies = qwen.generate([7], n=10, **hot)
+    drawn = {token for reply in replies for token in pairs(reply)[0]}
+    assert set(range(300)) - drawn == set(PLACEHOLDERS)
+
+    fields = {"image_data": encoded(noise(56, 56, 1)), "logprob_start_len": 0} | ASK
+    first = qwen.generate(ONE, fields, **FIXED)
+    again = qwen.generate(first["prompt_token_ids"] + pairs(first)[0], fields, max_new_tokens=0)
+    scores = [entry[0] for entry in again["meta_info"]["input_token_logprobs"][1:]]
+    assert scores[-6:] == pairs(first)[1] and min(scores) > -100
+    refused = qwen.post("/generate", **qwen.body([7], logit_bias={PICTURE: 5}))
+    assert refused.status_code == 400 and "never sampled" in refused.text
 
 
 def test_bad_pictures(qwen, tmp_path):
@@ -212,7 +230,7 @@ def test_a_trainer_on_text_pushes_to_a_published_qwen3_5(tmp_path):
         for model in (text, tiny_with_tower("qwen3_5", 3), text):
             assert WeightSync(client, model).push().checksum == server.checksum()
             tokens, logprobs = pairs(server.generate(prompt := random_ids(30), **FIXED))
-            assert gap(logprobs, logprobs_of(model, prompt, tokens)) < 1e-3
+            assert gap(logprobs, logprobs_of(model, prompt, tokens, without=PLACEHOLDERS)) < 1e-3
         body = server.body(ONE, {"image_data": encoded(noise(56, 56, 1))})
         assert "no image processor" in server.post("/generate", **body).text
 
@@ -281,6 +299,7 @@ def test_a_stream_hands_the_trainer_each_row_s_images_and_a_run_takes_the_same_r
         inputs = processor(images=[x for own in part.images for x in own], return_tensors="pt")
         inputs |= {"mm_token_type_ids": (part.input_ids == PICTURE).int()}
         logits = model(part.input_ids, part.attention_mask, **inputs).logits.roll(1, 1)
+        logits[..., PLACEHOLDERS] = -torch.inf
         assert (
             part.compare(logits.log_softmax(-1).gather(2, part.input_ids[..., None])[..., 0]) < 1e-3
         )

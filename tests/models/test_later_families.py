@@ -18,7 +18,7 @@ from rollout.protocol.commands import AdapterChanges, Switch
 from rollout.protocol.messages import Logprobs
 from rollout.protocol.weight_commands import Files, LoadAdapter
 from tests.support.device import OWN_KERNELS, cpu_only
-from tests.support.families import CONFIGS, tiny
+from tests.support.families import CONFIGS, ROTARY, tiny
 from tests.support.local import Local, ids, values
 from tests.support.models import gap, logprobs_of, random_ids, save_model
 from tests.support.parity import largest_gap, update
@@ -244,7 +244,10 @@ def test_the_keys_and_the_spare_weights_of_published_checkpoints(family, config,
 @pytest.mark.parametrize(
     ("family", "config", "named"),
     [
-        ("gpt_oss", {"quantization_config": {"quant_method": "mxfp4"}}, "mxfp4.*dequantize"),
+        ("gpt_oss", {"attention_multiplier": 0.5}, "attention_multiplier"),
+        ("gemma3_text", {"use_qk_norm": True}, "use_qk_norm"),
+        ("deepseek_v3", {"index_topk": 2048}, "index_topk"),
+        ("glm4_moe", {"rope_parameters": ROTARY | {"alpha": 2.0}}, "rope_parameters.alpha"),
         ("deepseek_v3", {"scoring_func": "softmax"}, "scoring_func"),
         ("deepseek_v3", {"topk_method": "greedy"}, "topk_method"),
         ("glm4_moe", {"n_group": 5}, "n_group"),

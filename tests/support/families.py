@@ -3,7 +3,7 @@
 import copy
 
 import torch
-from transformers import AutoConfig, AutoModelForImageTextToText
+from transformers import AutoConfig, AutoModelForImageTextToText, GptOssConfig
 
 from tests.support.models import make_model
 
@@ -38,7 +38,8 @@ CONFIGS = {
     "glm4_moe_lite": LATENT
     | {"q_lora_rank": None, "rope_interleave": False, "norm_topk_prob": False, "n_group": 2},
     "gpt_oss": WINDOWED
-    | {"num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 16, "swiglu_limit": 1.0}
+    | {"num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 16}
+    | ({"swiglu_limit": 1.0} if hasattr(GptOssConfig, "swiglu_limit") else {})  # once fixed at 7
     | {"rope_parameters": YARN | {"truncate": False}},
     "gemma3_text": WINDOWED
     | {"head_dim": 24, "query_pre_attn_scalar": 40, "tie_word_embeddings": True}

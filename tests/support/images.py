@@ -11,6 +11,7 @@ from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLIm
 from tests.support.models import save_model, tokenizer
 
 PICTURE, START, END = 290, 291, 292
+PLACEHOLDERS = [PICTURE, 293]  # with a video's
 SLOT = [START, PICTURE, END]
 processor = Qwen2VLImageProcessorPil(size={"shortest_edge": 56 * 56, "longest_edge": 200 * 200})
 

@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from rollout import RolloutError
-from tests.support.images import PICTURE, SLOT, encoded, noise, save_with_images
+from tests.support.images import SLOT, encoded, noise, save_with_images
 from tests.support.policy import PROMPTS, draw_sampling, for_eight_ranks
 from tests.support.training import adapted, enable_checkpointing, parity
 from trainer_bridge import LocalFleet, Policy, RolloutClient, RolloutStream, WeightSync, ranks
@@ -68,7 +68,6 @@ def check(client, model, wrap, lora, rows):
     sync, policy = WeightSync(client, model, "tensor", adapter_only=lora == "apart"), Policy(model)
     # The filters leave a choice, or there would be no gradient.
     sampling = draw_sampling(generator) | {"top_k": 40, "top_p": 0.99, "min_p": 0, "temperature": 2}
-    sampling["logit_bias"] = sampling.get("logit_bias", {}) | {PICTURE: -100}
     with RolloutStream(client, rows, parity, n=2, **sampling) as stream:
         for pushes in (True, False):
             with Collectives() as waiting:

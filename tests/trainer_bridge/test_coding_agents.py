@@ -6,7 +6,7 @@ import httpx
 import pytest
 import torch
 
-from tests.support.images import PICTURE, encoded, noise, processor, save_with_images
+from tests.support.images import PICTURE, PLACEHOLDERS, encoded, noise, processor, save_with_images
 from tests.support.policy import tiny
 from tests.support.server import Server
 from tests.support.training import trainer_logprobs
@@ -147,7 +147,7 @@ def test_images_in_any_turn_stay_in_one_exact_row(seeing, route):
         assert "data URL" in post(url, **{field: local}).text
         return 1.0
 
-    batch = batch_of(client, episode, logit_bias={PICTURE: -1e9}, unmasked_logprobs=True)
+    batch = batch_of(client, episode, unmasked_logprobs=True)
     assert batch.loss_mask.sum(1).tolist() == [12, 12]
     assert torch.equal(Policy(model)(batch).logprobs, batch.logprobs)
     (row, _), inputs = (
@@ -156,5 +156,6 @@ def test_images_in_any_turn_stay_in_one_exact_row(seeing, route):
     )
     ids, model.model.rope_deltas = row.input_ids, None
     logits = model(input_ids=ids, mm_token_type_ids=(ids == PICTURE).int(), **inputs).logits
+    logits[..., PLACEHOLDERS] = -torch.inf
     expected = logits.roll(1, 1).log_softmax(2).gather(2, ids[..., None])[..., 0]
     assert (expected - row.logprobs)[row.loss_mask].abs().max() < 1e-3

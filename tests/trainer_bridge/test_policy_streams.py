@@ -13,7 +13,15 @@ from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 from rollout import RolloutError
 from tests.support.device import DEVICE
 from tests.support.families import WITH_TOWERS
-from tests.support.images import PICTURE, SLOT, encoded, noise, processor, save_with_images
+from tests.support.images import (
+    PICTURE,
+    PLACEHOLDERS,
+    SLOT,
+    encoded,
+    noise,
+    processor,
+    save_with_images,
+)
 from tests.support.models import END_TURN, EOS, VOCAB, encode, random_ids
 from tests.support.policy import PROMPTS, flat, tiny
 from tests.support.server import Server, background
@@ -248,14 +256,14 @@ def test_images_are_exact_and_train_the_tower(family, tmp_path):
     with Server(save_with_images(model, tmp_path), *flags) as own, RolloutClient(own.url) as client:
         nudge(model)
         WeightSync(client, model, "tensor")
-        batch = first_batch(client, rows, shuffle=False, logit_bias={PICTURE: -1e9})
+        batch = first_batch(client, rows, shuffle=False)
     total = 0
     for row in batch.micro_batches(1):
         ids, images = row.input_ids, row.images[0]
         inputs = processor(images=images, return_tensors="pt").to(DEVICE) if images else {}
         model.model.rope_deltas = None
         logits = model(input_ids=ids, mm_token_type_ids=(ids == PICTURE).int(), **inputs).logits
-        table = logits.roll(1, 1).index_fill(2, ids.new_tensor([PICTURE]), -1e9).log_softmax(2)
+        table = logits.roll(1, 1).index_fill(2, ids.new_tensor(PLACEHOLDERS), -1e9).log_softmax(2)
         total += table.gather(2, ids[..., None])[row.loss_mask].sum()
     expected = gradient_of(model, total)
     for each in (model, enable_checkpointing(copy.deepcopy(model))):

@@ -196,7 +196,9 @@ class Policy:
         weights = self._source.weights()
         device = weights[0].device
         rows = ScoredRows(batch, plain, temperature, self._spec, device)
-        origin, targets, images = rows.origin, rows.targets(entropy), self._images(rows)
+        known = next(filter(None, [*rows.servers, self._numerics]), self._spec)
+        targets = rows.targets(entropy, known.placeholder_ids)
+        origin, images = rows.origin, self._images(rows)
         trains = torch.is_grad_enabled() and any(
             x.requires_grad for each in weights for x in (each.base, *each.adapter_tensors)
         )

@@ -1,5 +1,6 @@
 """The rows of one call of `Policy`: their tree, their targets, and how those were sampled."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -136,11 +137,11 @@ class ScoredRows:
         rows, columns = torch.tensor(self._cells, dtype=torch.int64).view(-1, 2).T
         return table[rows, columns].to(self._mask.device)
 
-    def targets(self, entropy: Entropy) -> Targets:
+    def targets(self, entropy: Entropy, placeholder_ids: Sequence[int]) -> Targets:
         if entropy not in (False, True, "unmasked"):
             raise InvalidInput(f'entropy must be True, False or "unmasked", not {entropy!r}')
         ids, predictors = self._at_targets(self._ids), self._at_targets(self._predictors)
-        return Targets(ids, predictors, self._places(), entropy)
+        return Targets(ids, predictors, self._places(), entropy, placeholder_ids)
 
     def owed(self) -> Tensor:
         """[targets]: the values that must be reproduced, and NaN for the other targets."""

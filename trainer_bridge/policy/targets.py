@@ -10,7 +10,7 @@ known. The set is then that many of the likeliest tokens, and the sampled one.
 
 import itertools
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from rollout.data.sample import Sample
-from rollout.kernels.logits import banned_by, penalised
+from rollout.kernels.logits import ban_placeholders, banned_by, penalised
 from rollout.protocol.replay import Support
 from rollout.protocol.sampling import SamplingParams, scoring_temperature
 from rollout.runtime.cuda import upload
@@ -110,6 +110,7 @@ class Targets:
     predictors: Tensor  # [targets]: the packed token whose logits predict each
     places: list[Place]
     entropy: Entropy
+    placeholder_ids: Sequence[int] = ()
 
     def chunks(self, vocabulary: int) -> Iterator[slice]:
         """Slices of the targets whose logits may exist at once. There is at least one."""
@@ -124,6 +125,9 @@ class Targets:
             np.float32,
             device,
         )
+        if self.placeholder_ids:
+            logits = logits.clone() if logits.requires_grad else logits
+            ban_placeholders(logits, self.placeholder_ids, ids)
         unmasked = None
         if self.entropy == "unmasked" and any(reply.params.reshapes for reply, _ in places):
             unmasked = log_softmax(logits.clone(), temperatures)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import warnings
 from collections.abc import Callable
@@ -12,11 +13,14 @@ import deepspeed
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers import GenerationConfig
 
 from rollout.checkpoint import Checkpoint
+from rollout.checkpoint.network import NetworkLoader
 from rollout.errors import InvalidInput
+from rollout.models.names import DROPPED_TOWER, TOWER
 from rollout.protocol.sampling import scoring_temperature
+from rollout.text.loading import load_tokenizer
 from trainer_bridge import ranks
 from trainer_bridge.policy.policy import Policy
 from trainer_bridge.stream.batch import Batch
@@ -28,20 +32,23 @@ warnings.filterwarnings("ignore", "`torch.distributed.* is deprecated", FutureWa
 # On a CPU, it would also begin by compiling an all-reduce of its own. gloo's will do.
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 
+_TOWERS = f"({DROPPED_TOWER}|{re.escape(TOWER)}).*"
 _RECORD = "training.json"  # in a model's folder: its step, and the files that we wrote
 
 Logprobs = Callable[[Batch], Tensor]  # shaped as `batch.logprobs`, and 0 outside the loss mask
 
 
+def _is_in_tower(name: str) -> bool:
+    return bool(re.match(_TOWERS, name))
+
+
 def _load(plan: Plan) -> Any:
     options, dtype = plan.options, getattr(torch, plan.dtype)
     torch.manual_seed(options.seed)  # all ranks make the same random weights and adapters
-    if options.random_weights:
-        model = AutoModelForCausalLM.from_config(
-            AutoConfig.from_pretrained(options.model_path), dtype=dtype
-        )
-    else:
-        model = AutoModelForCausalLM.from_pretrained(options.model_path, dtype=dtype)
+    loader = NetworkLoader(Checkpoint(options.model_path))
+    model = loader.random(dtype) if options.random_weights else loader.load(dtype)
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(not _is_in_tower(name))  # no row has images
     for dropout in (each for each in model.modules() if isinstance(each, torch.nn.Dropout)):
         dropout.p = 0.0  # as in the sampler
     return model
@@ -72,6 +79,9 @@ def load_policy(plan: Plan) -> tuple[Any, torch.optim.Optimizer]:
             r=options.lora_rank,
             lora_alpha=options.lora_alpha,
             target_modules="all-linear",
+            exclude_modules=_TOWERS
+            if any(map(_is_in_tower, dict(model.named_modules())))
+            else None,
             task_type="CAUSAL_LM",
         )
         model = peft.get_peft_model(model, lora, autocast_adapter_dtype=False)
@@ -149,7 +159,7 @@ def save_model(engine: Any, plan: Plan, folder: Path, step: int) -> None:
         if options.lora_rank:
             model.save_pretrained(new / "adapter", state_dict=adapter, save_embedding_layers=False)
         if not options.skip_tokenizer_init:
-            tokenizer = AutoTokenizer.from_pretrained(options.model_path)
+            tokenizer = load_tokenizer(options.model_path)
             if options.chat_template:
                 tokenizer.chat_template = (
                     Path(options.chat_template).read_text("utf-8-sig").strip("\n")

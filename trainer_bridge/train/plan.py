@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
 
 from rollout.checkpoint import Checkpoint
+from rollout.checkpoint.network import NetworkLoader
 from rollout.cli.flags import DryRun
 from rollout.errors import InvalidInput, flag_of, missing_extra, name_some, nearest_hint
 from rollout.protocol.model_spec import ModelSpec
@@ -63,10 +63,14 @@ class Plan:
         return max(gpus // self.options.tp_size, 1)
 
     def server_flags(self) -> list[str]:
-        """Our servers start on dummy weights, which the first push replaces."""
-        options = self.options
+        """Our servers start on dummy weights, which the first push replaces.
+
+        But a push may lack the tower, and only the files say whether a tied head is stored apart.
+        """
+        options, spec = self.options, self.spec
+        may_be_untied = spec.network.tie_word_embeddings and not options.random_weights
         flags = [f"--dtype={self.dtype}", "--log-level=warning"]
-        flags += [] if self.spec.has_vision else ["--load-format=dummy"]  # no push has the tower
+        flags += [] if spec.has_vision or may_be_untied else ["--load-format=dummy"]
         flags += ["--skip-tokenizer-init"] if options.skip_tokenizer_init else []
         flags += [
             f"{flag_of(name)}={x}" for name in _OF_OUR_SERVERS if (x := getattr(options, name))
@@ -168,13 +172,12 @@ def _check(options: TrainOptions, ranks: int) -> None:
         raise InvalidInput("--delta saves nothing with the shared transport: give --transport")
 
 
-def _count_parameters(model_path: str) -> int:
+def _count_parameters(checkpoint: Checkpoint) -> int:
     try:
-        with torch.device("meta"):
-            config = AutoConfig.from_pretrained(model_path, trust_remote_code=False)
-            return AutoModelForCausalLM.from_config(config).num_parameters()
+        return NetworkLoader(checkpoint).on_meta().num_parameters()
     except (OSError, ValueError) as error:
-        raise InvalidInput(f"transformers cannot train {model_path!r}: {error}"[:400]) from None
+        message = f"transformers cannot train {checkpoint.location!r}: {error}"
+        raise InvalidInput(message[:400]) from None
 
 
 def make_plan(options: TrainOptions, ranks: int, local_ranks: int, planning: DryRun) -> Plan:
@@ -186,7 +189,7 @@ def make_plan(options: TrainOptions, ranks: int, local_ranks: int, planning: Dry
     for name, own in () if planning.dry_run else inputs.items():
         _check_input(name, own, algorithm)
     checkpoint = Checkpoint(options.model_path)
-    spec, parameters = checkpoint.spec({}), _count_parameters(options.model_path)
+    spec, parameters = checkpoint.spec({}), _count_parameters(checkpoint)
     if not (options.random_weights or planning.dry_run):
         checkpoint.weight_files(allow_pickle=False)
     gpu = Gpu.named(planning.gpu_memory) if planning.dry_run or torch.cuda.is_available() else None

@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from rollout.errors import InvalidInput
-from rollout.models.config import decoder_spec
+from rollout.models.config import decoder_spec, lacking_key
 from rollout.models.families import ALIASES, FAMILIES, VISION_FAMILIES
 from rollout.models.families.common import shaping_keys, unsupported
 from rollout.models.names import HEAD
@@ -28,11 +28,9 @@ def _family(config: Any, served: str) -> str:
 
 
 def _as_our_decoder(config: Any, family: str) -> DecoderSpec:
-    module, text = FAMILIES[family], config.get_text_config()
-    if key := module.lacks(text) if hasattr(module, "lacks") else None:
+    text = config.get_text_config()
+    if key := lacking_key(family, text):
         raise unsupported(key, getattr(text, key))
-    if not hasattr(module, "lacks") and text.hidden_act not in ("silu", "swish"):
-        raise unsupported("hidden_act", text.hidden_act)
     has_tower = family in VISION_FAMILIES and text is not config
     return decoder_spec(family, text, config.to_dict() if has_tower else None)
 

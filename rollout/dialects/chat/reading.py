@@ -19,6 +19,7 @@ from rollout.text.parsers import (
     END_THINK,
     channels,
     ends_with_opening,
+    reasoning_tags,
     split_reasoning,
     split_tool_calls,
     writes_channels,
@@ -48,7 +49,9 @@ def style_of(settings: Settings, vocabulary: Vocabulary) -> ChatStyle:
     return ChatStyle(
         tools,
         reasoning,
-        END_THINK in vocabulary.special.values() or has_channels or reasoning == "gpt-oss",
+        reasoning_tags(reasoning)[1] in vocabulary.special.values()
+        or has_channels
+        or reasoning == "gpt-oss",
         vocabulary.tokenizer.token_to_id("[TOOL_CALLS]") is not None or tools == "mistral",
         has_channels,
         marks_among(vocabulary.special) if tools else {},

@@ -22,6 +22,7 @@ from rollout.engine.execution.rank_memory import NO_ROOM, RankMemory
 from rollout.engine.scheduling.plan import Chunk, ChunkResult, SamplingTask
 from rollout.engine.weights.staging import Staging
 from rollout.errors import Conflict
+from rollout.kernels.logits import ban_placeholders
 from rollout.models.interface import Model
 from rollout.protocol.commands import AdapterChanges
 from rollout.protocol.constants import PAGE_SIZE, SCORING_ROWS
@@ -150,6 +151,7 @@ class Runner:
         if len(rows) < len(hidden):
             hidden = hidden.index_select(0, cuda.upload(rows, np.int64, self._device))
         logits = self.model.logits(hidden)
+        ban_placeholders(logits, self.model.spec.placeholder_ids)
         return sampler.sample(
             self.model.kernels, logits, tasks, positions, wanted, self._processors, self._biases
         )
@@ -157,8 +159,9 @@ class Runner:
     def _score(self, hidden: Tensor, targets: list[int], wanted: Logprobs) -> list[PendingTokens]:
         blocks = []
         for start in range(0, len(targets), SCORING_ROWS):
-            own = targets[start : start + SCORING_ROWS]
+            own = cuda.upload(targets[start : start + SCORING_ROWS], np.int64, self._device)
             logits = self.model.logits(hidden[start : start + len(own)])
+            ban_placeholders(logits, self.model.spec.placeholder_ids, own)
             blocks.append(sampler.score(self.model.kernels, logits, own, wanted))
         return blocks
 

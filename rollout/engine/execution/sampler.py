@@ -167,12 +167,9 @@ def sample(
     return pending
 
 
-def score(kernels: Kernels, logits: Tensor, targets: list[int], wanted: Logprobs) -> PendingTokens:
+def score(kernels: Kernels, logits: Tensor, ids: Tensor, wanted: Logprobs) -> PendingTokens:
     """The model's own log-probabilities of known tokens, without penalties or filters."""
-    logprobs = kernels.log_softmax(
-        logits, logits.new_full([len(targets)], wanted.prompt_temperature)
-    )
-    ids = _ids(targets, logits)
+    logprobs = kernels.log_softmax(logits, logits.new_full([len(ids)], wanted.prompt_temperature))
     pending = PendingTokens(ids, logprobs.gather(1, ids[:, None])[:, 0])
     if has_details(wanted):
         for index, row in enumerate(logprobs):

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 import torch
 from tokenizers import Tokenizer
 
-from rollout.checkpoint.tensors import dummy_tensors, read_files
+from rollout.checkpoint.quantised import read_widened
+from rollout.checkpoint.tensors import dummy_tensors
 from rollout.checkpoint.ties import stored_apart
 from rollout.engine.execution.processors import Processors
 from rollout.engine.execution.runner import Runner
@@ -142,8 +143,18 @@ def _pools(
 
 def _load(start: Start, model: Model, plan: MemoryPlan | None) -> Staging:
     device, settings = model.kernels.device, start.settings
-    for name in stored_apart(start.files, model.weights):
+    quantisation = start.spec.quantisation
+    for name in stored_apart(start.files, quantisation, model.weights):
         model.untie(name)  # as transformers does
+    if quantisation and start.files:
+        log.warning(
+            "the %s checkpoint is widened to %s: this rank's weights take %.3g GB",
+            *(
+                quantisation.method,
+                start.spec.dtype,
+                sum(x.nbytes for x in model.weights.tensors) / 1e9,
+            ),
+        )
     on_cpu: StagingPlace = "none" if settings.weight_staging == "none" else "host"
     place = plan.staging if plan else on_cpu
     copies = (device.type == "cpu") + (place == "host")
@@ -151,7 +162,9 @@ def _load(start: Start, model: Model, plan: MemoryPlan | None) -> Staging:
     _require_host_memory(copies * model.weights.own_bytes, purpose, "--dtype and --weight-staging")
     staging, is_dummy = Staging(model.weights, place), settings.load_format == "dummy"
     staging.load(
-        dummy_tensors(model.weights.full_shapes, device) if is_dummy else read_files(start.files)
+        dummy_tensors(model.weights.full_shapes, device)
+        if is_dummy
+        else read_widened(start.files, quantisation)
     )
     return staging
 

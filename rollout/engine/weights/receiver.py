@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rollout.checkpoint.quantised import read_widened
 from rollout.checkpoint.shared_memory import read_shared
 from rollout.checkpoint.tensors import NamedTensors, read_files
 from rollout.engine.weights.group import GroupLost, GroupMember
@@ -178,7 +179,9 @@ class Receiver:
 
 
 def _tensors_of(source: Files | SharedBucket, device: torch.device) -> NamedTensors:
-    return read_files(source.paths) if isinstance(source, Files) else read_shared(source, device)
+    if isinstance(source, Files):
+        return read_widened(source.paths, source.quantisation)
+    return read_shared(source, device)
 
 
 def _no_group(name: str) -> InvalidInput:

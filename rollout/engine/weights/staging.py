@@ -12,7 +12,7 @@ from torch import Tensor
 
 from rollout.checkpoint.checksum import digest_term, read_digests
 from rollout.checkpoint.delta import SUFFIX, bits_of, decode_delta
-from rollout.checkpoint.tensors import NamedTensors, StoredTensor
+from rollout.checkpoint.tensors import NamedTensors, Sliceable
 from rollout.errors import InvalidInput, name_some
 from rollout.kernels.memory import mapped_zeros, pinned_zeros
 from rollout.models.names import ROUTER_BIAS
@@ -24,7 +24,7 @@ from rollout.runtime.gpu_memory.plan import GIB, StagingPlace
 _READ_ELEMENTS = 2**20  # of the live weights at once
 _WRITTEN = torch.empty(0)  # stands for a tensor of the first load, which is live already
 
-Put = Callable[[str, Tensor | StoredTensor], None]
+Put = Callable[[str, Sliceable], None]
 _Extremes = list[tuple[str, Tensor]]  # for each name, [2]: they show a NaN or an infinity
 
 
@@ -146,7 +146,7 @@ class Staging:
                     raise InvalidInput(f"{name!r} has values that are not finite in {dtype}")
 
     def _put(
-        self, transaction: int | None, extremes: _Extremes, name: str, sent: Tensor | StoredTensor
+        self, transaction: int | None, extremes: _Extremes, name: str, sent: Sliceable
     ) -> None:
         if name.endswith(SUFFIX):
             name = self.live.resolve(name.removesuffix(SUFFIX))
@@ -159,7 +159,7 @@ class Staging:
             own = self.live.blocks[parameter].cut_from(piece)
             extremes += self._stage(transaction, ours, parameter, own)
 
-    def _patched(self, name: str, delta: Tensor | StoredTensor) -> Tensor:
+    def _patched(self, name: str, delta: Sliceable) -> Tensor:
         """This rank's block of the live tensor, with a delta applied on the device."""
         if not self._takes_deltas:
             raise InvalidInput("deltas need an update that was begun with their base_checksum")
@@ -200,7 +200,7 @@ class Staging:
             self._staged[parameter] = kept
             return [(name, torch.stack(values.aminmax()).float())]
 
-    def _parameter_for(self, name: str, tensor: Tensor | StoredTensor) -> str:
+    def _parameter_for(self, name: str, tensor: Sliceable) -> str:
         parameter = self._resolve(name)
         shape = list(self.live.blocks[parameter].full_shape)
         if 0 in tensor.shape:
@@ -212,6 +212,11 @@ class Staging:
             raise InvalidInput(f"{name!r} has shape {list(tensor.shape)}; the model's is {shape}")
         if not tensor.dtype.is_floating_point:
             raise InvalidInput(f"{name!r} has dtype {tensor.dtype}, which is not a float")
+        if tensor.dtype.itemsize == 1:
+            raise InvalidInput(
+                f"{name!r} has dtype {tensor.dtype}: quantised weights need their scales, so they "
+                "load only from a folder whose config.json has their quantization_config"
+            )
         return parameter
 
     def _resolve(self, name: str) -> str:

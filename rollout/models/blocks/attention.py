@@ -6,6 +6,7 @@ from torch import Tensor
 from rollout.kernels.interface import HeadNorm, LayerCache
 from rollout.models.blocks.forward import ForwardPass
 from rollout.models.blocks.parts import ModelParts
+from rollout.models.blocks.rotary import query_scales
 from rollout.protocol.constants import PAGE_SIZE
 from rollout.protocol.model_spec import AttentionSpec
 
@@ -46,7 +47,10 @@ class Attention:
                 f"{prefix}.sinks", parallel.shard(spec.num_attention_heads)
             )
         self.output = weights.linear(prefix, {"o_proj": parts.hidden}, queries, spec.output_bias)
-        self.is_plain = not (spec.is_gated or spec.has_sinks)
+        self._query_scales = None  # [context]
+        if growth := spec.query_growth:
+            self._query_scales = query_scales(growth, parts.model.context_length, weights.device)
+        self.is_plain = not (spec.is_gated or spec.has_sinks or growth)
 
     def new_cache(self, pages: int, side_rows: int) -> LayerCache:
         # The window's own pool also has a last page for the writes that nobody reads.
@@ -62,6 +66,8 @@ class Attention:
         if step.rope_positions is not None:
             rope = rope.gather(0, step.rope_positions)
         queries = step.kernels.rotate_and_cache(qkv, rope, self.head_norm, cache, batch)
+        if self._query_scales is not None:  # which rounds once, so the batch changes no bit
+            queries.mul_(self._query_scales.index_select(0, batch.positions)[:, None, None])
         mixed = step.kernels.attend(queries, cache, batch, self.window, sinks=self._sinks)
         mixed = mixed.flatten(1)
         if self._gates:

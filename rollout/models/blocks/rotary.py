@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rollout.protocol.model_spec import Rotary
+from rollout.protocol.model_spec import QueryGrowth, Rotary
 
 
 def _yarn_blend(rotary: Rotary, head_size: int) -> Tensor:
@@ -62,3 +62,10 @@ def rotary_table(rotary: Rotary, head_size: int, context: int, device: torch.dev
     exact = angles.double().numpy()
     table = np.concatenate([np.cos(exact), np.sin(exact)], 1) * _amplitude(rotary)
     return torch.from_numpy(table).to(device, torch.float32)
+
+
+@functools.lru_cache(maxsize=2)
+def query_scales(growth: QueryGrowth, context: int, device: torch.device) -> Tensor:
+    """[context]: what the query at each position is multiplied by."""
+    scales = 1 + growth.beta * np.log1p(np.arange(context) // growth.period)
+    return torch.from_numpy(scales).to(device, torch.float32)

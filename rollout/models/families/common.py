@@ -35,13 +35,6 @@ def shaping_keys(config: Any) -> dict[str, Any]:
     return {key: value for key, value in sorted(config.to_dict().items()) if _SHAPING.search(key)}
 
 
-def require(config: Any, **allowed: tuple[Any, ...]) -> None:
-    """Keys of a publisher's own code, which transformers would pass over whatever they say."""
-    for key, values in allowed.items():
-        if (value := getattr(config, key, None)) not in (None, *values):
-            raise unsupported(key, value, f": only {values[0]!r} is")
-
-
 def rotary(config: Any, may_be_partial: bool = False, layer_type: str | None = None) -> Rotary:
     given = config.rope_parameters
     parameters = without_nulls(given[layer_type] if layer_type else given)

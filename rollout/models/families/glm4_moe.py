@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from rollout.models.families.common import attention, experts, require, rotary, unsupported
+from rollout.models.families.common import attention, experts, rotary, unsupported
 from rollout.protocol.model_spec import (
     DenseSpec,
     ExpertsSpec,
@@ -41,7 +41,6 @@ def layer(config: Any, index: int) -> LayerSpec:
 
 
 def whole_model(config: Any) -> dict[str, Any]:
-    require(config, scoring_func=("sigmoid",), topk_method=("noaux_tc",), moe_layer_freq=(1,))
     # Multi-token heads are stored as further layers.
     first, count = config.num_hidden_layers, getattr(config, "num_nextn_predict_layers", 0) or 0
     return {"unused_weights": [rf"^model\.layers\.{first + k}\." for k in range(count)]}

@@ -10,7 +10,7 @@ from rollout.models.families.common import parse_config, shaping_keys, unsupport
 from rollout.protocol.model_spec import TransformersSpec
 
 VISION_FAMILIES = ("idefics3", "qwen2_5_vl")
-_UNSUPPORTED = ("quantization_config", "is_encoder_decoder", "alibi", "use_bidirectional_attention")
+_UNSUPPORTED = ("is_encoder_decoder", "alibi", "use_bidirectional_attention")
 
 
 def read_network(raw: dict[str, Any]) -> tuple[Any, TransformersSpec]:

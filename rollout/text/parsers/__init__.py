@@ -15,6 +15,10 @@ _THINK, END_THINK = "<think>", "</think>"
 _OPENING_TOKENS = 16  # enough for the tag and some line breaks, also at a byte per token
 
 
+def reasoning_tags(parser: ReasoningParser | None) -> tuple[str, str]:
+    return ("[THINK]", "[/THINK]") if parser == "mistral" else (_THINK, END_THINK)
+
+
 def _without_start_of(mark: str, text: str) -> str:
     overlap = next((n for n in range(len(mark) - 1, 0, -1) if text.endswith(mark[:n])), 0)
     return text[: len(text) - overlap]
@@ -49,14 +53,14 @@ def split_reasoning(
     """
     if parser == "gpt-oss":
         return channels.split_reasoning(text, is_final)
-    start = text.lstrip()
-    if not is_final and _THINK.startswith(start):
+    start, (think, end_think) = text.lstrip(), reasoning_tags(parser)
+    if not is_final and think.startswith(start):
         return "", ""
-    if not (start.startswith(_THINK) or is_open or parser in ("deepseek-r1", "qwen3-thinking")):
+    if not (start.startswith(think) or is_open or parser in ("deepseek-r1", "qwen3-thinking")):
         return "", text
-    reasoning, closed, rest = start.removeprefix(_THINK).partition(END_THINK)
+    reasoning, closed, rest = start.removeprefix(think).partition(end_think)
     if not closed and not is_final:
-        reasoning = _without_start_of(END_THINK, reasoning)
+        reasoning = _without_start_of(end_think, reasoning)
     if not closed and tool_parser in FORMATS:
         opening, read = FORMATS[tool_parser]
         if not is_final:

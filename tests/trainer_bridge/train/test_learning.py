@@ -9,6 +9,7 @@ import safetensors.torch
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from checks.releases.folders import write_release
 from tests.support.launch import ROOT, finished, torchrun
 from tests.support.models import TOOL_TEMPLATE, make_model, save_model
 from tests.support.server import Server
@@ -196,3 +197,21 @@ def test_the_example_is_a_whole_loop(tmp_path):
     arguments = [ROOT / "examples/grpo.py", model, tmp_path / "a.jsonl", tmp_path / "out", 2]
     assert "step 1" in finished(torchrun(*arguments))
     assert len((ROOT / "examples/grpo.py").read_text().splitlines()) < 80
+
+
+@pytest.mark.parametrize(
+    ("release", "more"),
+    [("Kimi-K2-Instruct", []), ("Mistral-Small-3.1-24B-Instruct", ["--lora-rank=4"])],
+)
+def test_a_published_folder_trains_into_one_that_transformers_loads(start, release, more, tmp_path):
+    """The first is quantised and has its own code. The second has a tower and a head of its own."""
+    before = write_release(release, folder := tmp_path / "published")
+    (tmp_path / "rows.jsonl").write_text('{"prompt": "a"}\n{"prompt": "b"}\n')
+    flags = ["--model-path", folder, "--input", tmp_path / "rows.jsonl", "--groups=2", "--steps=2"]
+    flags += ["--reward=tests.support.training:parity", "--max-new-tokens=4", *more]
+    run = start(*flags, "--learning-rate=1e-5").ended()
+    assert run.curve("logprob_gap") == [0, 0]
+    after = type(before).from_pretrained(run.output / "model", dtype=torch.float32).state_dict()
+    moved = max((after[name] - x).abs().max() for name, x in before.state_dict().items())
+    assert 0 < moved < 1e-3
+    assert AutoTokenizer.from_pretrained(run.output / "model").chat_template

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from rollout.models.families.common import attention, experts, require, rotary, unsupported
+from rollout.models.families.common import attention, experts, rotary, unsupported
 from rollout.protocol.model_spec import (
     CONVOLUTION_TAPS,
     AttentionSpec,
@@ -47,6 +47,5 @@ def layer(config: Any, index: int) -> LayerSpec:
 
 
 def whole_model(config: Any) -> dict[str, Any]:
-    require(config, attn_output_gate=(True,), output_gate_type=("swish", "silu"))
     # A config for the text alone is often saved beside all of the published weights.
     return {"norm_offset": 1.0, "unused_weights": [r"^mtp\.", r"^model\.visual\."]}

@@ -1,0 +1,1 @@
+"""Tiny checkpoints with the structure of published releases, checked against transformers."""

@@ -25,7 +25,7 @@ from checks.oracle import gap, logprobs_of, random_ids
 from rollout.checkpoint import Checkpoint
 from rollout.checkpoint.checksum import tensor_digest
 from rollout.errors import InvalidInput
-from rollout.models.names import canonical
+from rollout.models.names import canonical, served_name
 from rollout.protocol.commands import Switch
 from trainer_bridge.weights.source import WeightSource
 
@@ -148,8 +148,12 @@ def _oracle(config: Any, folder: str) -> Any:
 def _largest_gap(local: LocalEngine, oracle: Any) -> float:
     keys = [local.submit(prompt, max_new_tokens=6, sampling_seed=1) for prompt in PROMPTS]
     local.run()
+    banned = local.core.runner.model.spec.placeholder_ids
     gaps = [
-        gap(values(local.tokens[key]), logprobs_of(oracle, prompt, ids(local.tokens[key])))
+        gap(
+            values(local.tokens[key]),
+            logprobs_of(oracle, prompt, ids(local.tokens[key]), without=banned),
+        )
         for prompt, key in zip(PROMPTS, keys, strict=True)
     ]
     return float(torch.tensor(gaps).max())  # unlike `max`, this keeps a NaN
@@ -157,10 +161,11 @@ def _largest_gap(local: LocalEngine, oracle: Any) -> float:
 
 def _has_weights_of(local: LocalEngine, oracle: Any) -> bool:
     """By the checksum that a trainer computes."""
-    is_fused = local.staging.live.keeps_experts_fused
+    naming = local.core.runner.model.spec.naming
     named = ((weight.name, weight.base) for weight in WeightSource(oracle).weights())
-    pieces = (piece for item in named for piece in canonical(*item, is_fused))
-    return local.staging.digest({}) == sum(tensor_digest(*piece) for piece in pieces) % 2**64
+    pieces = (piece for item in named for piece in canonical(*item, naming.keeps_experts_fused))
+    digests = (tensor_digest(own, x) for name, x in pieces if (own := served_name(name, naming)))
+    return local.staging.digest({}) == sum(digests) % 2**64
 
 
 def _compare(local: LocalEngine, oracle: Any) -> Verdict:

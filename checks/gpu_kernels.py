@@ -81,6 +81,18 @@ def check_sharing(device, dtype, size, count, longest):
         yield torch.equal(result, alone), f"head size {size} in {dtype}: the same bits {name}"
 
 
+def check_delta(device, dtype, sizes=(16, 128, 32, 128), length=300):
+    """`sizes` are the key heads and their size, and then the value heads and theirs."""
+    exact = choose_kernels("triton", device, dtype, is_exact=True)
+    case, what = cases.delta_case(*sizes, length, dtype), f"the delta rule with heads of {sizes}"
+    expected = cases.run_delta(choose_kernels("reference", device), case, [[(0, length, -1, [0])]])
+    ways = cases.delta_in_every_way(exact, case)
+    whole = ways.pop("as a prefill")
+    yield _compared(what, dtype, whole, expected)
+    for name, result in ways.items():
+        yield torch.equal(result, whole), f"{what} in {dtype}: a prefill's bits {name}"
+
+
 def check_sampling(device, vocabulary):
     fast, plain = (choose_kernels(name, device) for name in ("triton", "reference"))
     logits = torch.randn(8, vocabulary, device=device) * 4

@@ -1,5 +1,7 @@
 """Inputs for comparing one set of kernels with another."""
 
+import dataclasses
+import itertools
 import random
 from types import SimpleNamespace
 
@@ -8,6 +10,7 @@ import torch
 from rollout.engine.execution.batch import BatchBuilder
 from rollout.engine.scheduling.plan import Chunk
 from rollout.kernels.interface import (
+    DeltaRule,
     ExpertWeights,
     Filters,
     HeadNorm,
@@ -170,3 +173,101 @@ def run_lora(kernels, case, tokens=slice(None)):
     out = case.out[tokens].to(device, dtype, copy=True)
     kernels.add_lora(out, case.x[tokens].to(device, dtype), batch, 1)
     return out.float().cpu()
+
+
+def latent_case(heads, rank, rope_dim, length):
+    """One sequence on shuffled pages."""
+    return SimpleNamespace(
+        queries=torch.randn(length, heads, rank + rope_dim),
+        latents=torch.randn(length, rank + rope_dim).bfloat16().float().split([rank, rope_dim], 1),
+        pages=torch.randperm(-(-length // PAGE_SIZE)).tolist(),
+    )
+
+
+def run_latents(kernels, case, cuts=()):
+    """Attend in steps that end at the `cuts`. Returns the results and the cache."""
+    device, dtype = kernels.device, kernels.activation_dtype
+    cache = kernels.new_latent_cache(len(case.pages), *(x.shape[1] for x in case.latents))
+    cache.keys.fill_(torch.nan)  # slots that were never written must not leak in
+    cache.values.fill_(torch.nan)
+    results = []
+    for start, end in itertools.pairwise([0, *cuts, len(case.queries)]):
+        batch = BatchBuilder(device, 0).build([Chunk([0] * (end - start), start, 0, case.pages)])
+        queries, *latents = (x[start:end].to(device, dtype) for x in (case.queries, *case.latents))
+        results.append(kernels.attend_to_latents(queries, tuple(latents), cache, batch, 0.1))
+    return torch.cat(results).float(), cache
+
+
+def delta_case(key_heads, key_size, value_heads, value_size, length, dtype=torch.float32):
+    """One sequence. Its heads range from never forgetting to forgetting all in one token.
+
+    A stretch of it repeats one token, whose equal keys are the hardest case for a chunk's solve.
+    """
+    channels = 2 * key_heads * key_size + value_heads * value_size
+    x = torch.randn(length, channels + 2 * value_heads)
+    x[:, channels:] *= 3
+    x[length // 2 : length // 2 + 20] = x[length // 2]
+    weights = torch.randn(4, channels), torch.linspace(-9, 3, value_heads), torch.randn(value_heads)
+    sizes = key_heads, key_size, value_heads, value_size
+    return SimpleNamespace(x=x.to(dtype), sizes=sizes, weights=weights)
+
+
+def run_delta(kernels, case, steps, size=0):
+    """Each step lists its runs as (start, end, the row to read, the rows for its last tokens).
+
+    Returns each token's latest result. With a `size`, steps are padded as for a graph.
+    """
+    device, dtype = kernels.device, kernels.activation_dtype
+    rule = DeltaRule(*case.sizes, *(each.to(device) for each in case.weights))
+    rows = 1 + max(row for step in steps for *_, writes in step for row in writes)
+    cache = kernels.new_states(rows, rule)
+    for field in dataclasses.fields(cache):
+        getattr(cache, field.name).fill_(torch.nan)  # leftovers must not leak in
+    spec = SimpleNamespace(has_recurrent_state=True, has_vision=False, window=0)
+    x, builder = case.x.to(device, dtype), BatchBuilder(device, 0, spec)
+    results = x.new_full((len(x), *case.sizes[2:]), torch.nan)
+    for step in steps:
+        plan = [
+            Chunk([0] * (end - start), start, 0, [0] * end, state_read=read, state_writes=writes)
+            for start, end, read, writes in step
+        ]
+        batch = builder.build(plan, size=size)
+        out = kernels.gated_delta(x[batch.positions], rule, cache, batch.runs)
+        assert out.isfinite().all(), "a graph's padding goes on through the model too"
+        for (start, end, *_), own in zip(step, _by_chunk(out, plan), strict=True):
+            results[start:end] = own
+    return results.float()
+
+
+def _by_chunk(out, plan):
+    lengths = [len(chunk.tokens) for chunk in plan]
+    return out[: sum(lengths)].split(lengths)
+
+
+def delta_in_every_way(kernels, case):
+    """The results for the whole sequence, by each way's name."""
+    length, generator = len(case.x), random.Random(0)
+
+    def split_at(cuts, row_of=lambda index: 0):
+        spans = enumerate(itertools.pairwise([0, *cuts, length]))
+        return [[(*span, row_of(k - 1) if k else -1, [row_of(k)])] for k, span in spans]
+
+    # Each step has a token and four drafts, and the next goes on after those that were accepted.
+    drafts, start, row = [], 0, -1
+    while start < length:
+        end = min(start + 5, length)
+        writes = [0, *(other for other in range(1, 6) if other != row)][: end - start]
+        drafts.append([(start, end, row, writes)])
+        accepted = generator.randrange(end - start)
+        start, row = start + 1 + accepted, writes[accepted]
+    cuts, fork = sorted(generator.sample(range(1, length), length // 14)), length // 3
+    siblings = [(fork, fork + 1, 0, [1]), (0, 19, -1, [2]), (fork, length, 0, [])]
+    ways = {
+        "as a prefill": (split_at([]),),
+        "as decodes": (split_at(range(1, length)),),
+        "split anywhere": (split_at(cuts),),
+        "through snapshots": (split_at(sorted({*cuts, *range(16, length, 16)}), lambda k: k % 3),),
+        "as drafts in a graph": (drafts, 8),
+        "beside others": ([[(0, fork, -1, [0])], siblings],),
+    }
+    return {name: run_delta(kernels, case, *way) for name, way in ways.items()}

@@ -37,6 +37,7 @@ OTHER_MODELS = [
 SHOWN = ("SIZE", "GROUP", "TOKENS", "ROWS", "DEPTH", "TERMS", "HEADS", "WIDTH", "VOCABULARY")
 SHOWN_IF_SET = ("FOLDS", "GATED", "SPLITS", "bias", "key_norm", "gates")
 NEED_MATRIX_INSTRUCTIONS = ("prefill", "decode", "matmul", "expert_matmul", "head_matmul", "lora")
+NEED_MATRIX_INSTRUCTIONS += ("solve", "scan")
 
 
 def describe(launch):

@@ -5,6 +5,7 @@ result. `add_norm` and `rotate_and_cache` take either form, which saves a GPU th
 add the terms up. The bits are the same.
 """
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
@@ -12,10 +13,12 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from rollout.protocol.constants import PAGE_SIZE
 from rollout.protocol.model_spec import SILU, Activation, ExpertsSpec
 
 GROUP_ROWS = 32  # in a grouped matrix, each group begins at a multiple of this
 LORA_RANK_UNIT = 16  # ranks are padded with zeros to a multiple of this
+DELTA_CHUNK = PAGE_SIZE  # tokens; so a snapshot in the prefix cache lies between two chunks
 
 
 @dataclass(slots=True)
@@ -29,7 +32,10 @@ class Matrix:
 
 @dataclass(slots=True)
 class LayerCache:
-    """One layer's pages of keys and values, in their kernels' layout. Each page is contiguous."""
+    """One layer's pages of keys and values, in their kernels' layout. Each page is contiguous.
+
+    With latent attention, `values` has the latents and `keys` only the RoPE features.
+    """
 
     keys: Tensor
     values: Tensor
@@ -37,23 +43,32 @@ class LayerCache:
 
 @dataclass(slots=True)
 class StateCache:
-    """One layer's recurrent states, in their kernels' layout. Both have a row for each state."""
+    """One layer's recurrent states, in their kernels' layout. Each tensor has a row for each state.
+
+    The matrices stand at the last chunk boundary. The tokens since then are the open chunk, in
+    which each has a slot. Slots that no token has reached hold leftovers.
+    """
 
     inputs: Tensor  # the convolution's last three
-    matrices: Tensor  # float32, for each value head
+    matrices: Tensor  # for each value head
+    keys: Tensor  # the open chunk's
+    changes: Tensor  # what each of its tokens writes under its key
+    gates: Tensor  # its decays and strengths
 
 
 @dataclass(slots=True)
 class StateRuns:
-    """The tokens that each recurrent state goes through. All tensors are int64.
+    """The tokens that each recurrent state goes through, as `pieces.py` cuts them. All are int64.
 
-    No run reads a row that another run of the step writes. Runs may be empty, and a graph's
-    padding belongs to none.
+    No run reads a row that another run of the step writes. Every token belongs to a piece, and a
+    graph also has empty runs and pieces.
     """
 
-    starts: Tensor  # [runs + 1], where each run's tokens begin
-    reads: Tensor  # [runs], the row that it starts from, or -1 for zeros
-    writes: Tensor  # [tokens], the row that gets the state after this token, or -1
+    starts: Tensor  # [runs + 1], where each run's pieces begin
+    # [pieces, 5]: the first token, the count of tokens, the first token's slot in its chunk, the
+    # count of the run's earlier tokens, and the row that the run starts from, or -1 for zeros.
+    pieces: Tensor
+    writes: Tensor  # [pieces], the row that gets the state after this piece, or -1
 
 
 @dataclass(slots=True)
@@ -167,6 +182,19 @@ class DeltaRule:
     log_rates: Tensor  # [value_heads], of the decay
     step_biases: Tensor  # [value_heads]
 
+    def state_layout(self, activations: torch.dtype) -> list[tuple[tuple[int, ...], torch.dtype]]:
+        """The shape and dtype of a row in each tensor of `StateCache`."""
+        return [
+            ((len(self.taps) - 1, self.taps.shape[1]), activations),
+            ((self.value_heads, self.value_size, self.key_size), torch.float32),
+            ((self.key_heads, DELTA_CHUNK, self.key_size), activations),
+            ((self.value_heads, DELTA_CHUNK, self.value_size), torch.float32),
+            ((self.value_heads, 2, DELTA_CHUNK), torch.float32),
+        ]
+
+    def state_bytes(self, activations: torch.dtype) -> int:
+        return sum(math.prod(shape) * x.itemsize for shape, x in self.state_layout(activations))
+
 
 @dataclass(slots=True)
 class Routing:
@@ -239,9 +267,6 @@ class Kernels(Protocol):
     def new_cache(self, pages: int, kv_heads: int, head_size: int) -> LayerCache: ...
 
     def new_latent_cache(self, pages: int, rank: int, rope_dim: int) -> LayerCache: ...
-
-    def latent_bytes(self, rank: int, rope_dim: int) -> int:
-        """What a token takes in such a cache."""
 
     def new_states(self, rows: int, rule: DeltaRule) -> StateCache: ...
 

@@ -77,15 +77,12 @@ class ReferenceKernels:
         return LayerCache(keys, torch.empty_like(keys))
 
     def new_latent_cache(self, pages: int, rank: int, rope_dim: int) -> LayerCache:
-        keys = torch.empty(pages * PAGE_SIZE, 1, rank + rope_dim, device=self.device)
-        return LayerCache(keys, keys[..., :rank].clone())
-
-    def latent_bytes(self, rank: int, rope_dim: int) -> int:
-        return 4 * (2 * rank + rope_dim)
+        shapes = ((pages * PAGE_SIZE, 1, size) for size in (rope_dim, rank))
+        return LayerCache(*(torch.empty(shape, device=self.device) for shape in shapes))
 
     def new_states(self, rows: int, rule: DeltaRule) -> StateCache:
-        shapes = rule.taps[1:].shape, (rule.value_heads, rule.key_size, rule.value_size)
-        return StateCache(*(torch.empty(rows, *shape, device=self.device) for shape in shapes))
+        layout = rule.state_layout(torch.float32)
+        return StateCache(*(torch.empty(rows, *shape, device=self.device) for shape, _ in layout))
 
     def linear(
         self, x: Tensor, matrix: Matrix, bias: Tensor | None = None, as_terms: bool = False
@@ -172,6 +169,8 @@ class ReferenceKernels:
             kv_indices = pages[seen // PAGE_SIZE] * PAGE_SIZE + seen % PAGE_SIZE
             keys = cache.keys[kv_indices].repeat_interleave(group, 1)
             values = cache.values[kv_indices].repeat_interleave(group, 1)
+            if keys.shape[2] < queries.shape[2]:  # a latent is also the first part of its key
+                keys = torch.cat([values, keys], 2)
             for first in range(start, end, QUERY_BLOCK):
                 rows = slice(first, min(first + QUERY_BLOCK, end))
                 scores = torch.einsum("qhd,khd->hqk", queries[rows], keys) / keys.shape[2] ** 0.5
@@ -194,21 +193,23 @@ class ReferenceKernels:
         batch: ForwardBatch,
         scale: float,
     ) -> Tensor:
-        cache.keys[batch.kv_indices, 0] = torch.cat(latents, 1)
-        cache.values[batch.kv_indices, 0] = latents[0]
+        cache.values[batch.kv_indices, 0], cache.keys[batch.kv_indices, 0] = latents
         return self.attend(queries * scale * queries.shape[2] ** 0.5, cache, batch, 2**31)
 
     def gated_delta(self, x: Tensor, rule: DeltaRule, cache: StateCache, runs: StateRuns) -> Tensor:
+        """The plain recurrence, token by token. Its matrices are current, so no chunk is open."""
         heads, keys = rule.value_heads, rule.key_heads * rule.key_size
         strengths = x[:, -2 * heads : -heads].sigmoid()
         decays = (-rule.log_rates.exp() * F.softplus(x[:, -heads:] + rule.step_biases)).exp()
         out = x.new_zeros(len(x), heads, rule.value_size)
-        for row, span in zip(runs.reads, itertools.pairwise(runs.starts.tolist()), strict=True):
-            stores = cache.inputs, cache.matrices
-            inputs, state = (
-                each[row] if row >= 0 else torch.zeros_like(each[0]) for each in stores
-            )
-            for token in range(*span):
+        stores = cache.inputs, cache.matrices.mT
+        for piece, target in zip(runs.pieces.tolist(), runs.writes.tolist(), strict=True):
+            first, count, _, earlier, row = piece
+            if not earlier:
+                inputs, state = (
+                    each[row] if row >= 0 else torch.zeros_like(each[0]) for each in stores
+                )
+            for token in range(first, first + count):
                 inputs = torch.cat([inputs[-3:], x[token, None, : inputs.shape[1]]])
                 mixed = F.silu((inputs * rule.taps).sum(0))
                 both = _unit_length(mixed[: 2 * keys].view(2, rule.key_heads, 1, -1))
@@ -217,8 +218,8 @@ class ReferenceKernels:
                 change = mixed[2 * keys :].view(heads, 1, -1) - key @ state
                 state = state + key.mT * change * strengths[token, :, None, None]
                 out[token] = (query @ state)[:, 0] / rule.key_size**0.5
-                if (target := runs.writes[token]) >= 0:
-                    cache.inputs[target], cache.matrices[target] = inputs[1:], state
+            if target >= 0:
+                cache.inputs[target], cache.matrices[target] = inputs[1:], state.mT
         return out
 
     def activate(self, gate_up: Tensor, activation: Activation = SILU) -> Tensor:

@@ -9,7 +9,7 @@ import torch
 from msgspec.structs import replace
 
 from rollout.errors import InvalidInput, flag_of
-from rollout.kernels.interface import Matrix
+from rollout.kernels.interface import DELTA_CHUNK, Matrix
 from rollout.kernels.reference import ReferenceKernels
 from rollout.models.decoder import Decoder
 from rollout.models.interface import Model
@@ -43,9 +43,6 @@ class _GpuSizes(ReferenceKernels):
     def new_matrix(self, rows: int, columns: int, dtype: torch.dtype) -> Matrix:
         return Matrix(torch.empty(rows, columns, dtype=dtype, device=META), rows, columns)
 
-    def latent_bytes(self, rank: int, rope_dim: int) -> int:
-        return (rank + rope_dim) * self.cache_dtype.itemsize
-
 
 def _layer_features(layer: LayerSpec, hidden: int, ranks: int) -> tuple[float, float]:
     """The most features that a token has at once inside a layer, and attention's result's."""
@@ -57,17 +54,27 @@ def _layer_features(layer: LayerSpec, hidden: int, ranks: int) -> tuple[float, f
         case LatentSpec():
             mixed = mixer.num_attention_heads * mixer.kv_lora_rank / ranks
             inside = 4.5 * mixed
-        case DeltaSpec():  # its convolution's result is float32
+        case DeltaSpec():
             keys = mixer.linear_num_key_heads * mixer.linear_key_head_dim / ranks
-            mixed, inside = (
-                0,
-                6 * keys + 7 * mixer.linear_num_value_heads * mixer.linear_value_head_dim / ranks,
-            )
+            values = mixer.linear_num_value_heads * mixer.linear_value_head_dim / ranks
+            mixed, inside = 0, 4 * keys + 6 * values
     block = layer.feed_forward
     feed = 3 * block.intermediate_size / ranks  # an adapter keeps the activation apart
     if isinstance(block, ExpertsSpec):
         feed = block.per_token * (block.intermediate_size / ranks + hidden) + hidden
     return max(inside, feed) + (5 + 3 * (ranks > 2)) * hidden, mixed
+
+
+def _piece_bytes(layer: LayerSpec, size: int) -> int:
+    """What the delta rule's kernels pass on for a piece: keys, inputs, and small matrices."""
+    if not isinstance(mixer := layer.mixer, DeltaSpec):
+        return 0
+    keys, heads = (
+        mixer.linear_num_key_heads * mixer.linear_key_head_dim,
+        mixer.linear_num_value_heads,
+    )
+    features = DELTA_CHUNK * keys + 3 * (2 * keys + heads * mixer.linear_value_head_dim)
+    return features * size + heads * DELTA_CHUNK * (2 * DELTA_CHUNK + 3) * 4
 
 
 def step_bytes(settings: Settings, spec: ModelSpec, tokens: int) -> int:
@@ -82,6 +89,8 @@ def step_bytes(settings: Settings, spec: ModelSpec, tokens: int) -> int:
     )
     splits = min(-(-spec.context_length // 256), MOST_SPLITS)
     in_layers = tokens * features * size + sequences * splits * mixed * 4
+    piece = max((_piece_bytes(x, size) for x in set(spec.layers)), default=0) / settings.tp_size
+    in_layers += min(tokens // DELTA_CHUNK + 2 * sequences, tokens) * piece
     copies = LOGIT_COPIES + (settings.tp_size > 1)
     logits = (sequences * copies + SCORING_ROWS) * spec.vocab_size * 4
     return int(max(in_layers, logits + tokens * spec.hidden_size * size))

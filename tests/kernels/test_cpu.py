@@ -11,9 +11,14 @@ from checks.kernel_cases import (
     CUTS,
     attend_in_every_way,
     attention_case,
+    delta_case,
+    delta_in_every_way,
     family_of_sequences,
     filters,
+    latent_case,
     run_attention,
+    run_delta,
+    run_latents,
 )
 from rollout.engine.execution.batch import BatchBuilder
 from rollout.engine.scheduling.plan import Chunk
@@ -107,6 +112,32 @@ def test_16_bit_kv_is_float32_kv_rounded(dtype):
     )
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(("heads", "rank", "rope_dim"), [(3, 21, 6), (16, 512, 64)])
+def test_attention_to_latents(heads, rank, rope_dim, dtype):
+    case = latent_case(heads, rank, rope_dim, length=75)
+    kernels = choose_kernels("cpu", CPU, cache_dtype=dtype)
+    whole, _ = run_latents(kernels, case)
+    torch.testing.assert_close(whole, run_latents(reference, case)[0], atol=2e-5, rtol=1e-4)
+    for cuts in (range(1, 75), [7, 32, 33, 60]):
+        assert torch.equal(run_latents(kernels, case, cuts)[0], whole)
+
+
+@pytest.mark.parametrize("kernels", [fast, reference], ids=lambda kernels: kernels.name)
+def test_a_latent_is_stored_once(kernels):
+    cache = kernels.new_latent_cache(3, 512, 64)
+    assert cache.keys.nbytes + cache.values.nbytes == 3 * 16 * (512 + 64) * 4
+
+
+@pytest.mark.parametrize("sizes", [(2, 12, 4, 20), (3, 33, 3, 7), (1, 128, 4, 128)], ids=str)
+def test_the_delta_rule_has_the_same_bits_however_a_sequence_is_split(sizes):
+    case = delta_case(*sizes, length=300)
+    ways = delta_in_every_way(fast, case)
+    whole, expected = ways["as a prefill"], run_delta(reference, case, [[(0, 300, -1, [0])]])
+    torch.testing.assert_close(whole, expected, atol=2e-6, rtol=1e-5)
+    assert [name for name, each in ways.items() if not torch.equal(each, whole)] == []
+
+
 @pytest.mark.parametrize("vocabulary", [5, 300, 49157])
 def test_log_softmax(vocabulary):
     logits, temperatures = torch.randn(4, vocabulary) * 5, torch.tensor([1, 0.6, 1.5, 0.05])
@@ -137,6 +168,7 @@ def test_draws_follow_the_distribution():
 def test_the_narrower_vector_width():
     narrow = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c"}
     chosen = "test_linear and dtype0 or rotary_and_attention or sharing_pages or read_once"
+    chosen += " or latents or delta_rule"
     command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", chosen]
     result = subprocess.run(command, env=os.environ | narrow, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout

@@ -185,6 +185,22 @@ def test_shared_pages_are_read_once_for_each_tile(short_splits):
     assert sharing.find_tiles(batch, per_tile=4).counts.tolist() == [2 * 2 * 2, 12]
 
 
+@pytest.mark.parametrize(
+    ("sizes", "dtype"),
+    [
+        pytest.param((1, 12, 2, 20), torch.float32, marks=pytest.mark.slow),
+        ((2, 24, 2, 8), torch.float16),
+    ],
+    ids=str,
+)
+def test_the_delta_rule_has_the_same_bits_however_a_sequence_is_split(sizes, dtype, ordered_dots):
+    case = cases.delta_case(*sizes, length=43, dtype=dtype)
+    ways = cases.delta_in_every_way(kernels(dtype), case)
+    whole = ways["as a prefill"]
+    assert_close(whole, cases.run_delta(reference, case, [[(0, 43, -1, [0])]]), dtype)
+    assert [name for name, result in ways.items() if not torch.equal(result, whole)] == []
+
+
 @each_dtype
 @pytest.mark.parametrize(("tokens", "count", "per_token"), [(1, 6, 3), (45, 3, 2), (9, 40, 4)])
 def test_experts(dtype, tokens, count, per_token, monkeypatch):

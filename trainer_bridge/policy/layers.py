@@ -9,10 +9,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from rollout.kernels.interface import ForwardBatch, Lora, LoraBatch, StateRuns
+from rollout.kernels.interface import ForwardBatch, Lora, LoraBatch
+from rollout.kernels.pieces import cut_into_pieces
 from rollout.models.adapters import by_projection, on_device
 from rollout.models.blocks.forward import ForwardPass
 from rollout.models.blocks.layer import Layer
@@ -59,22 +61,19 @@ def as_prefill(tree: PrefixTree, is_recurrent: bool) -> TreePrefill:
     if is_recurrent:
         depths = itertools.groupby(tree.segments, lambda segment: len(segment.path))
         cuts |= {next(own).start for _, own in depths}
-    chunks = []
+    chunks, host_positions = [], tree.positions.cpu().numpy()
     for first, end in itertools.pairwise(sorted(cuts)):
         inside = [x for x in tree.segments if first - x.length < x.start < end]
-        starts, reads = (
-            torch.tensor(each, device=device)
-            for each in (
-                [max(x.start - first, 0) for x in inside] + [end - first],
-                [_state_before(x, first) for x in inside],
-            )
-        )
+        bounds = np.array([max(x.start - first, 0) for x in inside] + [end - first])
+        reads = np.array([_state_before(x, first) for x in inside])
+        writes = np.full(end - first, -1)
+        writes[bounds[1:] - 1] = [x.path[-1] for x in inside]
+        runs = cut_into_pieces(bounds, host_positions[first + bounds[:-1]], reads, writes, device)
         # Copies, since Triton compiles a kernel anew for a tensor that is not aligned.
         tokens, positions, own_slots, own_indices = (
             x[first:end].clone() for x in (tree.tokens, tree.positions, slots, kv_indices)
         )
-        writes = torch.full_like(tokens, -1).index_copy_(0, starts[1:] - 1, own_slots[starts[:-1]])
-        runs = StateRuns(starts, reads, writes)
+        starts = torch.tensor(bounds, device=device)
         batch = ForwardBatch(table, 0, tokens, positions, own_slots, own_indices, starts, runs=runs)
         chunks.append((slice(first, end), batch))
     return TreePrefill(chunks, pages)

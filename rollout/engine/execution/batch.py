@@ -11,20 +11,28 @@ from torch import Tensor
 
 from rollout.engine.scheduling.plan import Chunk
 from rollout.kernels.interface import ForwardBatch, StateRuns
+from rollout.kernels.pieces import cut_into_pieces
 from rollout.protocol.constants import PAGE_SIZE
 from rollout.protocol.model_spec import ModelSpec
 from rollout.runtime import cuda
 
 
-def _state_runs(plan: list[Chunk], first_tokens: np.ndarray, size: int) -> list[np.ndarray]:
-    """The fields of `StateRuns`. A graph has a run for each of its tokens, and most are empty."""
-    spare = size and size - len(plan)
+def _state_runs(
+    plan: list[Chunk], first_tokens: np.ndarray, size: int, device: torch.device
+) -> StateRuns:
+    """A graph's padding is one more run, which starts from zeros and writes no state."""
     writes = np.full(size or first_tokens[-1], -1)
     for chunk, end in zip(plan, first_tokens[1:].tolist(), strict=True):
         if chunk.state_writes:
             writes[end - len(chunk.state_writes) : end] = chunk.state_writes
-    reads = np.array([chunk.state_read for chunk in plan] + [-1] * spare)
-    return [np.pad(first_tokens, (0, spare), "edge"), reads, writes]
+    positions, reads = [chunk.start for chunk in plan], [chunk.state_read for chunk in plan]
+    if first_tokens[-1] < size:
+        first_tokens, positions, reads = (
+            np.append(first_tokens, size),
+            [*positions, 0],
+            [*reads, -1],
+        )
+    return cut_into_pieces(first_tokens, np.array(positions), np.array(reads), writes, device, size)
 
 
 class BatchBuilder:
@@ -97,8 +105,7 @@ class BatchBuilder:
         positions, slots = per_token[1:3, : first_tokens[-1]]
         padding = (0, per_token.shape[1] - len(positions))
         if self._has_states:
-            runs = _state_runs(plan, first_tokens, size)
-            batch.runs = StateRuns(*cuda.upload_all(runs, self._device))
+            batch.runs = _state_runs(plan, first_tokens, size, self._device)
         if self._has_vision:
             shifts = np.repeat([chunk.rope_shift for chunk in plan], np.diff(first_tokens))
             batch.angle_rows = cuda.upload(

@@ -29,7 +29,7 @@ def ladder(largest: int) -> list[int]:
 
 
 def _inputs(batch: ForwardBatch, lora: LoraBatch | None) -> list[Tensor]:
-    runs = (batch.runs.starts, batch.runs.reads, batch.runs.writes) if batch.runs else ()
+    runs = (batch.runs.starts, batch.runs.pieces, batch.runs.writes) if batch.runs else ()
     optional = (batch.angle_rows, batch.window_indices, lora.handles if lora else None)
     inputs = (batch.tokens, batch.positions, batch.slots, batch.kv_indices, *runs, *optional)
     return [each for each in inputs if each is not None]
@@ -81,10 +81,10 @@ class Graphs:
         def step() -> Tensor:
             return model.forward(replace(batch), caches, lora=lora)  # a copy has no tiles yet
 
-        starts = batch.runs.starts.clone() if batch.runs else None
+        writes = batch.runs.writes.clone() if batch.runs else None
         if batch.runs:
-            batch.runs.starts.zero_()
+            batch.runs.writes.fill_(-1)
         replay = self._recorder.record(step)
-        if batch.runs and starts is not None:
-            batch.runs.starts.copy_(starts)
+        if batch.runs and writes is not None:
+            batch.runs.writes.copy_(writes)
         return _Graph(_inputs(batch, lora), replay)

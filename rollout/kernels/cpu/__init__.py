@@ -7,6 +7,7 @@ from typing import Any
 import numba
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from rollout.errors import InvalidInput
@@ -14,6 +15,7 @@ from rollout.kernels import composed
 from rollout.kernels.cpu import attention, delta, experts, layer, linear, rowwise, sampling, sharing
 from rollout.kernels.cpu.vector import PANEL
 from rollout.kernels.interface import (
+    DELTA_CHUNK,
     DeltaRule,
     DenseLayer,
     ExpertWeights,
@@ -119,27 +121,30 @@ class CpuKernels:
         linear.take_rows(_bits(matrix.data), indices.numpy(), _is_paired(matrix), _bits(out))
         return out.float()
 
-    def _new_pages(self, pages: int, heads: int, key_size: int, value_size: int) -> LayerCache:
-        padded = value_size + -value_size % PANEL
-        return LayerCache(
-            mapped_zeros((pages, heads, key_size, PAGE_SIZE), self.cache_dtype),
-            mapped_zeros((pages, heads, PAGE_SIZE, padded), self.cache_dtype),
-        )
+    def _new_pages(self, pages: int, heads: int, *shapes: tuple[int, int]) -> LayerCache:
+        return LayerCache(*(mapped_zeros((pages, heads, *x), self.cache_dtype) for x in shapes))
 
     def new_cache(self, pages: int, kv_heads: int, head_size: int) -> LayerCache:
-        return self._new_pages(pages, kv_heads, head_size, head_size)
+        padded = head_size + -head_size % PANEL
+        return self._new_pages(pages, kv_heads, (head_size, PAGE_SIZE), (PAGE_SIZE, padded))
 
     def new_latent_cache(self, pages: int, rank: int, rope_dim: int) -> LayerCache:
-        """A latent is stored twice, since keys and values have different layouts."""
-        return self._new_pages(pages, 1, rank + rope_dim, rank)
-
-    def latent_bytes(self, rank: int, rope_dim: int) -> int:
-        return (2 * rank + rope_dim) * self.cache_dtype.itemsize
+        panels = math.ceil(rank / PANEL)
+        return self._new_pages(pages, 1, (rope_dim, PAGE_SIZE), (panels * PAGE_SIZE, PANEL))
 
     def new_states(self, rows: int, rule: DeltaRule) -> StateCache:
-        matrices = (rule.value_heads, math.ceil(rule.value_size / PANEL), rule.key_size, PANEL)
-        shapes = rule.taps[1:].shape, matrices
-        return StateCache(*(mapped_zeros((rows, *shape), torch.float32) for shape in shapes))
+        """The numbers of `DeltaRule.state_layout`, by key head and in whole panels."""
+        group, panels = rule.value_heads // rule.key_heads, math.ceil(rule.value_size / PANEL)
+        shapes = (
+            (len(rule.taps) - 1, rule.taps.shape[1] // rule.key_heads),
+            (group, panels, rule.key_size, PANEL),
+            (rule.key_size, DELTA_CHUNK),
+            (group, DELTA_CHUNK, panels * PANEL),
+            (group, 2, DELTA_CHUNK),
+        )
+        return StateCache(
+            *(mapped_zeros((rows, rule.key_heads, *x), torch.float32) for x in shapes)
+        )
 
     def linear(
         self, x: Tensor, matrix: Matrix, bias: Tensor | None = None, as_terms: bool = False
@@ -255,18 +260,25 @@ class CpuKernels:
         scale: float,
     ) -> Tensor:
         pages, places = batch.kv_indices // PAGE_SIZE, batch.kv_indices % PAGE_SIZE
-        stored, rank = torch.cat(latents, 1).to(self.cache_dtype), latents[0].shape[1]
-        cache.keys[pages, 0, :, places] = stored
-        cache.values[pages, 0, places, :rank] = stored[:, :rank]
+        rank = latents[0].shape[1]
+        panels = F.pad(latents[0].to(self.cache_dtype), (0, -rank % PANEL)).unflatten(
+            1, (-1, PANEL)
+        )
+        cache.values.view(len(cache.values), -1, PAGE_SIZE, PANEL)[pages, :, places] = panels
+        cache.keys[pages, 0, :, places] = latents[1].to(self.cache_dtype)
         return self._attend(queries, cache, batch, (_WHOLE_CONTEXT, 0.0, scale, _NO_SINKS), rank)
 
     def gated_delta(self, x: Tensor, rule: DeltaRule, cache: StateCache, runs: StateRuns) -> Tensor:
-        arrays = runs.starts.numpy(), runs.reads.numpy(), runs.writes.numpy()
-        mixed = np.empty((len(x), rule.taps.shape[1]), np.float32)
-        delta.convolve(x.numpy(), rule.taps.numpy(), cache.inputs.numpy(), arrays, mixed)
-        out = np.zeros((len(x), rule.value_heads, rule.value_size), np.float32)
-        decays = rule.log_rates.numpy(), rule.step_biases.numpy()
-        delta.recur(x.numpy(), mixed, *decays, cache.matrices.numpy(), arrays, self.threads, out)
+        weights, states, indices = (
+            tuple(tensor.numpy() for tensor in tensors)
+            for tensors in (
+                (rule.taps, rule.log_rates, rule.step_biases),
+                (cache.inputs, cache.matrices, cache.keys, cache.changes, cache.gates),
+                (runs.starts, runs.pieces, runs.writes),
+            )
+        )
+        out = np.empty((len(x), rule.value_heads, rule.value_size), np.float32)
+        delta.gated_delta(x.numpy(), weights, states, indices, self.threads, out)
         return torch.from_numpy(out)
 
     def activate(self, gate_up: Tensor, activation: Activation = SILU) -> Tensor:

@@ -7,6 +7,10 @@ A thread takes one KV head of one bundle of tokens (see `sharing.py`). It fetche
 and runs all the (token, head) rows that read it while it lies in the core's cache. A row's sums go
 page by page in the order of positions, and it gives the tokens that it may not see a weight of
 exactly zero. So its result does not depend on the rows beside it.
+
+With latent attention, the keys are only the RoPE features. The values are the latents, and a page
+holds them panel by panel: [pages, 1, panels * PAGE_SIZE, PANEL]. To score a page, they are
+transposed into the keys' layout, a block at a time and once for all its rows.
 """
 
 from typing import Any
@@ -23,6 +27,7 @@ from rollout.kernels.cpu.vector import (
     TILE_ROWS,
     Tile,
     add_outer,
+    aligned,
     claim,
     exp,
     largest,
@@ -36,30 +41,35 @@ from rollout.kernels.cpu.vector import (
     store,
     tiled,
     total,
+    transpose,
 )
 from rollout.protocol.constants import PAGE_SIZE
+
+LATENT_BLOCK = 128  # features that are transposed at once, so that they stay in the L1 cache
 
 
 @inlined
 def _score_tile(tile: Tile, args: Any) -> None:
-    queries, row, keys, pages, ahead, pace, scores, column = args
+    queries, row, (first, count), keys, pages, stored, ahead, pace, scores, column = args
     head_size = queries.shape[1]
-    for feature in range(head_size):
-        prefetch(keys, ahead[0] + feature * pace)
+    for feature in range(count):
+        prefetch(stored, ahead[0] + feature * pace)
         if PANEL > PAGE_SIZE:
-            prefetch(keys, ahead[1] + feature * pace)
+            prefetch(stored, ahead[1] + feature * pace)
         features = load_parts(keys, pages[0] + feature * PAGE_SIZE, pages[1] + feature * PAGE_SIZE)
-        tile = add_outer(tile, queries, row * head_size + feature, head_size, features)
+        tile = add_outer(tile, queries, row * head_size + first + feature, head_size, features)
     for index in range(len(tile)):
-        store(scores, (row + index) * scores.shape[1] + column, tile[index])
+        place = (row + index) * scores.shape[1] + column
+        store(scores, place, load_panel(scores, place) + tile[index] if first else tile[index])
 
 
 @inlined
 def _mix_tile(zeros: Tile, args: Any) -> None:
     weights, row, column, values, page, slots, ahead, pace, sums = args
-    width = values.shape[3]
+    width, slot_stride = sums.shape[1], values.shape[3]
+    spread = 1 if slot_stride == width else PAGE_SIZE  # latents lie panel by panel
     for feature in range(0, width, PANEL):
-        tile, place = zeros, page + slots[0] * width + feature
+        tile, place = zeros, page + slots[0] * slot_stride + feature * spread
         for slot in range(slots[0], slots[1]):
             for line in range(0, PANEL, per_cache_line(values)):
                 prefetch(values, ahead + line)
@@ -68,7 +78,7 @@ def _mix_tile(zeros: Tile, args: Any) -> None:
             tile = add_outer(tile, weights, weight, weights.shape[1], features)
             ahead, place = (
                 ahead + pace,
-                place + width,
+                place + slot_stride,
             )  # multiplying compiles to slower code
         for index in range(len(tile)):
             place = (row + index) * width + feature
@@ -99,25 +109,51 @@ def _prefetch_first(reads: ndarray, kv_head: int, cache: ndarray) -> None:
         prefetch(cache, pages[1] + line)
 
 
+@inlined
+def _score_block(rows: Any, features: Any, source: Any, following: Any) -> None:
+    """Each tile prefetches a part of the next read, so that memory and arithmetic overlap."""
+    queries, row, end, scores, column = rows
+    (keys, pages), (stored, ahead) = source, following
+    tiles = (end - row + TILE_ROWS - 1) // TILE_ROWS
+    pace, part = _divide(PAGE_SIZE + tiles - 1, tiles), _divide(features[1] * PAGE_SIZE, tiles)
+    for tiles_left in range(tiles, 0, -1):
+        count = _divide(end - row, tiles_left)
+        args = (queries, row, features, keys, pages, stored, ahead, pace, scores, column)
+        _score(count, splat_panel(0.0), args)
+        row, ahead = row + count, (ahead[0] + part, ahead[1] + part)
+
+
+@helper
+def _score_latents(rows: Any, read: ndarray, following: ndarray, cache: Any) -> None:
+    values, rank, transposed = cache
+    pages, ahead = _offsets(values, read, 0), _offsets(values, following, 0)
+    size = LATENT_BLOCK * PAGE_SIZE
+    for first in range(0, rank, LATENT_BLOCK):
+        count, done = min(LATENT_BLOCK, rank - first), first * PAGE_SIZE
+        for half in range(STRETCH // PAGE_SIZE):
+            for feature in range(0, count, LANES):
+                panel, within = divmod(first + feature, PANEL)
+                source = pages[half] + panel * PAGE_SIZE * PANEL + within
+                transpose(values, source, PANEL, transposed, half * size + feature * PAGE_SIZE)
+        own_ahead = (ahead[0] + done, ahead[1] + done)
+        _score_block(rows, (first, count), (transposed, (0, size)), (values, own_ahead))
+
+
 @helper
 def _score_reads(
-    reads: ndarray, origin: Any, queries: ndarray, keys: ndarray, scores: ndarray
+    reads: ndarray, origin: Any, queries: ndarray, cache: Any, scores: ndarray
 ) -> None:
-    """Each tile prefetches a part of the next read, so that memory and arithmetic overlap."""
     kv_head, group, first_token, first_position = origin
-    size = keys.shape[2] * PAGE_SIZE
+    keys, values, transposed = cache
+    rank = queries.shape[1] - keys.shape[2]  # of the latents, or 0
     for index in range(len(reads)):
-        read = reads[index]
-        pages = _offsets(keys, read, kv_head)
-        ahead = _offsets(keys, reads[min(index + 1, len(reads) - 1)], kv_head)
+        read, following = reads[index], reads[min(index + 1, len(reads) - 1)]
         row, end = (read[2] - first_token) * group, (read[3] - first_token) * group
-        tiles = (end - row + TILE_ROWS - 1) // TILE_ROWS
-        pace, part = _divide(PAGE_SIZE + tiles - 1, tiles), _divide(size, tiles)
-        for tiles_left in range(tiles, 0, -1):
-            count = _divide(end - row, tiles_left)
-            args = (queries, row, keys, pages, ahead, pace, scores, read[4] - first_position)
-            _score(count, splat_panel(0.0), args)
-            row, ahead = row + count, (ahead[0] + part, ahead[1] + part)
+        rows = (queries, row, end, scores, read[4] - first_position)
+        if rank:
+            _score_latents(rows, read, following, (values, rank, transposed))
+        pages, ahead = _offsets(keys, read, kv_head), _offsets(keys, following, kv_head)
+        _score_block(rows, (rank, keys.shape[2]), (keys, pages), (keys, ahead))
 
 
 @helper
@@ -125,7 +161,7 @@ def _mix_reads(
     reads: ndarray, origin: Any, weights: ndarray, values: ndarray, sums: ndarray
 ) -> None:
     kv_head, group, first_token, first_position = origin
-    size = values.shape[3] * PAGE_SIZE
+    size = values.shape[2] * values.shape[3]
     for index in range(len(reads)):
         read = reads[index]
         pages = _offsets(values, read, kv_head)
@@ -167,20 +203,12 @@ def _exponentiate(scores: ndarray, first: int, end: int, sink: float) -> float:
     return total(sums) + np.exp(sink - highest)
 
 
-@allocating_helper
-def _aligned(rows: int, columns: int) -> ndarray:
-    """A vector that lies across two cache lines takes twice as long to load or store."""
-    memory = np.empty(rows * columns + LANES, np.float32)
-    start = -(np.int64(memory.ctypes.data) // 4) % LANES
-    return memory[start : start + rows * columns].reshape(rows, columns)
-
-
 @helper
 def _attend_bundle(bundle: int, kv_head: int, args: Any, scratch: Any) -> None:
     queries, keys, values, (tokens, positions, bundles, reads), scoring, out = args
     window, softcap, factor, sinks = scoring
-    scaled, scores, sums, normalisers = scratch
-    group, head_size = queries.shape[1] // keys.shape[1], keys.shape[2]
+    scaled, transposed, scores, sums, normalisers = scratch
+    group, head_size = queries.shape[1] // keys.shape[1], queries.shape[2]
     scale = np.float32(factor)
     start, end = bundles[bundle, 0], bundles[bundle + 1, 0]
     own = reads[bundles[bundle, 1] : bundles[bundle + 1, 1]]
@@ -191,7 +219,7 @@ def _attend_bundle(bundle: int, kv_head: int, args: Any, scratch: Any) -> None:
         query = queries[tokens[start + row // group], kv_head * group + row % group]
         for feature in range(head_size):
             scaled[row, feature] = query[feature] * scale
-    _score_reads(own, origin, scaled, keys, scores)
+    _score_reads(own, origin, scaled, (keys, values, transposed), scores)
     _prefetch_first(own, kv_head, values)
     for row in range(rows):
         seen = positions[start + row // group] + 1
@@ -221,9 +249,11 @@ def _attend_bundles(taken: ndarray, args: Any) -> None:
         tokens = max(tokens, bundles[bundle + 1, 0] - bundles[bundle, 0])
         width = max(width, reads[bundles[bundle + 1, 1] - 1, 4] - reads[bundles[bundle, 1], 4])
     rows = tokens * queries.shape[1] // kv_heads
-    scaled = np.empty((rows, keys.shape[2]), np.float32)
-    scores = _aligned(rows, (width + STRETCH) | LANES)  # an odd count of cache lines
-    scratch = (scaled, scores, _aligned(rows, values.shape[3]), np.empty(rows, np.float32))
+    scaled = np.empty((rows, queries.shape[2]), np.float32)
+    transposed = aligned(LATENT_BLOCK, STRETCH, keys.dtype).reshape(-1, 1, LATENT_BLOCK, PAGE_SIZE)
+    scores = aligned(rows, (width + STRETCH) | LANES)  # an odd count of cache lines
+    sums = aligned(rows, values[0, 0].size // PAGE_SIZE)
+    scratch = (scaled, transposed, scores, sums, np.empty(rows, np.float32))
     task = claim(taken, 0)
     while task < (len(bundles) - 1) * kv_heads:
         _attend_bundle(task // kv_heads, task % kv_heads, args, scratch)

@@ -15,7 +15,7 @@ from numba import types
 from numba.core import cgutils, codegen, config
 from numba.extending import intrinsic, models, overload, register_model
 
-from rollout.kernels.cpu.jit import inlined
+from rollout.kernels.cpu.jit import allocating_helper, inlined
 from rollout.protocol.constants import PAGE_SIZE
 
 _FEATURES = (config.CPU_FEATURES or codegen.get_host_cpu_features()).split(",")
@@ -168,6 +168,45 @@ def store(_: Any, array: Any, offset: Any, vector: Any) -> Any:
 
 
 @intrinsic
+def transpose(_: Any, source: Any, offset: Any, stride: Any, target: Any, place: Any) -> Any:
+    """Copy LANES x LANES elements whose rows lie `stride` apart, transposed, to one place."""
+    side = 128 // source.dtype.bitwidth  # shuffles are cheapest within 128 bits
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        element = context.get_data_type(source.dtype)
+
+        def gather(row: int, column: int) -> Any:
+            """`side` elements from each of the rows `row`, `row + side` and so on."""
+            parts = []
+            for own in range(row, LANES, side):
+                start = builder.add(args[1], builder.mul(args[2], args[2].type(own)))
+                at = builder.add(start, start.type(column))
+                address = _address(context, builder, source, args[0], at)
+                parts.append(_read(builder, address, element, side))
+            while len(parts) > 1:
+                both, pairs = _ints(range(2 * parts[0].type.count)), range(0, len(parts), 2)
+                parts = [builder.shuffle_vector(*parts[k : k + 2], both) for k in pairs]
+            return parts[0]
+
+        def interleave(left: Any, right: Any, half: int) -> Any:
+            firsts = (k - k % side + k % side // 2 + half * side // 2 for k in range(LANES))
+            order = _ints(first + k % 2 * LANES for k, first in enumerate(firsts))
+            return builder.shuffle_vector(left, right, order)
+
+        for column in range(0, LANES, side):
+            rows = [gather(row, column) for row in range(side)]
+            for _ in range(side.bit_length() - 1):
+                pairs = zip(rows[: side // 2], rows[side // 2 :], strict=True)
+                rows = [interleave(left, right, half) for left, right in pairs for half in (0, 1)]
+            for index, row in enumerate(rows, column):
+                at = builder.add(args[4], args[4].type(index * LANES))
+                address = _address(context, builder, target, args[3], at)
+                builder.store(row, builder.bitcast(address, row.type.as_pointer()), align=1)
+
+    return types.none(source, types.intp, types.intp, target, types.intp), emit
+
+
+@intrinsic
 def keep_order(_: Any) -> Any:
     """No load moves across this. The compiler would hoist so many that a tile's sums spill."""
 
@@ -295,6 +334,14 @@ def tiled(body: Any) -> Any:
             body((start, start, start, start, start, start), args)
 
     return run
+
+
+@allocating_helper
+def aligned(rows: int, columns: int, dtype: Any = np.float32) -> np.ndarray:
+    """A vector that lies across two cache lines takes twice as long to load or store."""
+    memory = np.empty(rows * columns + 2 * LANES, dtype)
+    start = -(np.int64(memory.ctypes.data) // memory.itemsize) % per_cache_line(memory)
+    return memory[start : start + rows * columns].reshape(rows, columns)
 
 
 @inlined

@@ -83,12 +83,8 @@ class TritonKernels:
         dtype, device = self.activation_dtype, self.device
         return LayerCache(*(torch.zeros(shape, dtype=dtype, device=device) for shape in shapes))
 
-    def latent_bytes(self, rank: int, rope_dim: int) -> int:
-        return (rank + rope_dim) * self.cache_dtype.itemsize
-
     def new_states(self, rows: int, rule: DeltaRule) -> StateCache:
-        shapes = rule.taps[1:].shape, (rule.value_heads, rule.value_size, rule.key_size)
-        return StateCache(*(torch.zeros(rows, *shape, device=self.device) for shape in shapes))
+        return delta.new_states(rows, rule, self.activation_dtype, self.device)
 
     def _multiply(
         self,

@@ -1,8 +1,9 @@
 """The gated delta rule mixer. Each rank has some of the heads, and returns a partial sum.
 
 A head's state is a matrix from keys to values. Each token lets it decay, moves what it holds for
-the token's key towards the token's value, and reads it with the query. A prefill takes the tokens
-one by one as a decode does, so chunks of any size give the same bits.
+the token's key towards the token's value, and reads it with the query. The exact kernels take
+tokens in chunks at fixed positions, and a decode computes one row of its chunk. So no split of a
+prompt changes a bit.
 """
 
 import torch
@@ -72,7 +73,7 @@ class GatedDelta:
         )
         self._norm = weights.vector(f"{prefix}.norm.weight", spec.linear_value_head_dim)
         self._output = weights.linear(prefix, {"out_proj": parts.hidden}, values, False)
-        self.side_row_bytes = 4 * (values.size * spec.linear_key_head_dim + taps[1:].numel())
+        self.side_row_bytes = self._rule.state_bytes(parts.kernels.activation_dtype)
 
     def new_cache(self, pages: int, side_rows: int) -> StateCache:
         return self._kernels.new_states(max(side_rows, 1), self._rule)

@@ -38,7 +38,7 @@ class LatentAttention:
         self._spec = spec
         self._kernels = parts.kernels
         self._heads = heads = parallel.shard(count).size
-        self.token_bytes = parts.kernels.latent_bytes(rank, rotated)
+        self.token_bytes = (rank + rotated) * parts.kernels.cache_dtype.itemsize
         self._rope_table = parts.rope_table(spec.rope_parameters, rotated)
 
         self._query_latents = None

@@ -188,7 +188,7 @@ class DeltaRule:
             ((len(self.taps) - 1, self.taps.shape[1]), activations),
             ((self.value_heads, self.value_size, self.key_size), torch.float32),
             ((self.key_heads, DELTA_CHUNK, self.key_size), activations),
-            ((self.value_heads, DELTA_CHUNK, self.value_size), torch.float32),
+            ((self.value_heads, DELTA_CHUNK, self.value_size), activations),
             ((self.value_heads, 2, DELTA_CHUNK), torch.float32),
         ]
 

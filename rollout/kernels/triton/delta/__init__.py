@@ -14,6 +14,7 @@ pieces in parallel. Only `scan.py` goes through a run in order, with a few GEMMs
 Decodes, drafts and prefills run the same compiled kernels, with each token in the row of its
 position. A row depends on no later row, so a token has the same bits however much of its chunk is
 there. A state keeps the open chunk's K, U and gates, and S is written only once in a chunk.
+Q, K, V and U have the activations' dtype. S and the small matrices are float32.
 
 A run may write the row that it reads. So each part of a state is either written by a later kernel
 than the one that reads it, or read and written by a single program.

@@ -26,11 +26,13 @@ def wide_dot(left: tl.tensor, right: tl.tensor, sums: tl.tensor, dtype: tl.const
     if dtype == tl.float32:
         sums = tl.dot(left, right, sums, input_precision="ieee")
     else:
-        high, low = _halves(left, dtype)
+        narrow_left, narrow_right = left, right
+        if left.dtype == tl.float32:
+            narrow_left, left_rest = _halves(left, dtype)
         if right.dtype == tl.float32:
-            narrow, rest = _halves(right, dtype)
-            sums = tl.dot(high, rest, sums)
-        else:
-            narrow = right
-        sums = tl.dot(high, narrow, tl.dot(low, narrow, sums))
+            narrow_right, right_rest = _halves(right, dtype)
+            sums = tl.dot(narrow_left, right_rest, sums)
+        if left.dtype == tl.float32:
+            sums = tl.dot(left_rest, narrow_right, sums)
+        sums = tl.dot(narrow_left, narrow_right, sums)
     return sums

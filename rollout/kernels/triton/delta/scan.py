@@ -153,8 +153,9 @@ def scan_kernel(
         value = tl.load(values, is_new[None, :], 0.0).to(tl.float32)
         strength = tl.load(own_gates + CHUNK + slot)[None, :]
         decay = tl.load(own_gates + 2 * CHUNK + slot)[None, :]
-        changes = tl.where(slot[None, :] < first_slot, changes, 0.0)
-        changes = tl.where(is_new[None, :], (value - by_key * decay) * strength, changes)
+        new_changes = ((value - by_key * decay) * strength).to(dtype)
+        changes = tl.where(slot[None, :] < first_slot, changes, tl.zeros_like(changes))
+        changes = tl.where(is_new[None, :], new_changes, changes)
         to_outputs = tl.load(own_solved + in_solved)
         result = wide_dot(changes, to_outputs.T, by_query * decay, dtype) * SCALE
         outputs = out + ((first - first_slot) * VALUES + first_feature)
@@ -172,7 +173,7 @@ def scan_kernel(
         target = tl.load(writes + piece)
         if target >= 0:
             is_written, lacks_matrix = _changed(pieces, piece, target, CHUNK)
-            new_changes = stored_changes + target * (VALUES * CHUNK)
-            tl.store(new_changes + in_changes, changes, is_written[None, :] & is_value)
+            kept = stored_changes + target * (VALUES * CHUNK)
+            tl.store(kept + in_changes, changes, is_written[None, :] & is_value)
             if lacks_matrix:
                 tl.store(stored_matrices + target * (HEADS * MATRIX) + in_matrix, _pack(state))

@@ -37,6 +37,10 @@ class Release:
 
 _QWEN_IDS = {151645: "<|im_end|>", 151643: "<|endoftext|>", 151655: "<|image_pad|>"}
 _JSON_CALL = f'<tool_call>\n{{"name": "weather", "arguments": {ARGUMENTS}}}\n</tool_call><|im_end|>'
+_TAGGED_CALL = (
+    "<tool_call>\n<function=weather>\n<parameter=city>\nOslo\n</parameter>\n</function>\n"
+    "</tool_call><|im_end|>"
+)
 QWEN = ChatFormat("qwen2_5", _QWEN_IDS, (151645, 151643), _JSON_CALL, "qwen")
 QWEN3 = replace(
     QWEN,
@@ -50,8 +54,7 @@ QWEN3_5 = ChatFormat(
     "qwen3_5_think",
     {248046: "<|im_end|>", 248044: "<|endoftext|>", 248056: "<|image_pad|>"},
     (),
-    f"{THOUGHT}\n</think>\n\n<tool_call>\n<function=weather>\n<parameter=city>\nOslo\n"
-    "</parameter>\n</function>\n</tool_call><|im_end|>",
+    f"{THOUGHT}\n</think>\n\n{_TAGGED_CALL}",
     "qwen3_coder",
     "qwen3",
     template_file="chat_template.jinja",
@@ -181,6 +184,9 @@ RELEASES = {
     "Qwen2.5-VL-7B-Instruct": Release(QWEN2_5_VL, renames=_QWEN2_5_VL),
     "Qwen3-0.6B": Release(QWEN3, stores_tied_head=True, totals=(311, 751_632_384)),
     "Qwen3-30B-A3B-FP8": Release(QWEN3),
+    "Qwen3-Coder-480B-A35B-Instruct": Release(
+        replace(QWEN, template="qwen3_coder", reply=_TAGGED_CALL, tool_parser="qwen3_coder")
+    ),
     "Qwen3-VL-8B-Instruct": Release(QWEN3_VL),
     "Qwen3-VL-30B-A3B-Instruct": Release(QWEN3_VL, "transposed", totals=(882, 31_070_754_032)),
     "Qwen3-VL-30B-A3B-Instruct-FP8": Release(QWEN3_VL, "transposed"),

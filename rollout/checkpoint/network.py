@@ -17,7 +17,7 @@ from rollout.checkpoint.tensors import in_full
 from rollout.errors import InvalidInput, name_some
 from rollout.models.config.quantisation import pop_quantisation
 from rollout.models.conversions import Conversions
-from rollout.models.families import ALIASES
+from rollout.models.families import model_type_of
 from rollout.models.families.common import parse_config
 from rollout.models.names import DROPPED_TOWER, HEAD, canonical
 
@@ -29,7 +29,7 @@ class NetworkLoader:
         self._checkpoint = checkpoint
         self._quantisation = pop_quantisation(raw)
         raw.pop("auto_map", None)
-        raw["model_type"] = ALIASES.get(raw["model_type"], raw["model_type"])
+        raw["model_type"] = model_type_of(raw)
         self._raw = raw | {"name_or_path": checkpoint.location}
         is_causal = raw["model_type"] in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
         self._kind: Any = AutoModelForCausalLM if is_causal else AutoModelForImageTextToText

@@ -90,6 +90,8 @@ def _fp8(stored: Stored, name: str, quantisation: Quantisation) -> tuple[str, Wi
     scales_name = next((x for x in (f"{name}_scale_inv", f"{name}_scale") if x in stored), None)
     if scales_name is None and stored[name].dtype != _FP8:
         return None
+    if scales_name is None and any(".experts.down_proj_scale_inv" in each for each in stored):
+        raise InvalidInput(f"{name!r} is one expert's, with fused scales, which is not supported")
     scales_name = scales_name or f"{name}_scale_inv"
     codes, scales = _take(stored, name, _FP8), _take(stored, scales_name)
     shape = tuple(codes.shape)

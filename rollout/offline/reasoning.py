@@ -5,12 +5,12 @@ import functools
 from pathlib import Path
 
 import msgspec
-from huggingface_hub import try_to_load_from_cache
 from msgspec.structs import replace
-from tokenizers import Tokenizer
 
 from rollout.data.sample import StoredSample, about_path
+from rollout.errors import InvalidInput
 from rollout.text.detokenizer import Vocabulary
+from rollout.text.loading import local_tokenizer
 from rollout.text.output import reasoning_length
 
 
@@ -31,10 +31,8 @@ class ReasoningFinder:
     @functools.cached_property
     def _vocabulary(self) -> Vocabulary | None:
         if self._name:
-            with contextlib.suppress(Exception):  # the libraries raise no narrower kind
-                path = Path(self._name, "tokenizer.json")
-                found = path if path.exists() else try_to_load_from_cache(self._name, path.name)
-                return Vocabulary(Tokenizer.from_file(str(found)))
+            with contextlib.suppress(InvalidInput):
+                return Vocabulary(local_tokenizer(self._name))
         return None
 
     def marked(self, stored: StoredSample) -> StoredSample:

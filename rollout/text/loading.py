@@ -2,10 +2,15 @@
 
 import base64
 import json
+from codecs import BOM_UTF8
 from pathlib import Path
 from typing import Any
 
-from tokenizers import AddedToken
+from huggingface_hub import try_to_load_from_cache
+from tokenizers import AddedToken, Tokenizer
+
+from rollout.errors import InvalidInput
+from rollout.protocol.validation import convert, parse_json
 
 _WORD_START = r"[^\r\n\p{L}\p{N}]?"
 _UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
@@ -54,7 +59,11 @@ def load_tokenizer(location: str, revision: str | None = None) -> Any:
         return Path(path) if path else None
 
     def read_json(name: str) -> dict[str, Any]:
-        return json.loads(path.read_bytes()) if (path := find(name)) else {}
+        return (
+            convert(parse_json(path.read_bytes().removeprefix(BOM_UTF8), name), dict, name)
+            if (path := find(name))
+            else {}
+        )
 
     config = read_json("tokenizer_config.json")
     if config.get("tokenizer_class") == "TikTokenTokenizer" and (ranks := find("tiktoken.model")):
@@ -69,3 +78,19 @@ def load_tokenizer(location: str, revision: str | None = None) -> Any:
     elif source := read_json("chat_template.json").get("chat_template"):
         tokenizer.chat_template = source
     return tokenizer
+
+
+def local_tokenizer(name: str) -> Tokenizer:
+    """Only the vocabulary, from a file, a folder or the hub's cache. Nothing is downloaded."""
+    place = Path(name).expanduser()
+
+    def find(file: str) -> Path:
+        return place / file if place.exists() else Path(str(try_to_load_from_cache(name, file)))
+
+    try:
+        if (path := place if place.is_file() else find("tokenizer.json")).exists():
+            return Tokenizer.from_file(str(path))
+        config = json.loads(find("tokenizer_config.json").read_bytes())
+        return _from_tiktoken(find("tiktoken.model"), config).backend_tokenizer
+    except Exception:  # the libraries raise no narrower kind
+        raise InvalidInput(f"there is no tokenizer.json at {name!r} on this machine") from None

@@ -4,31 +4,17 @@ import contextlib
 import functools
 import itertools
 import json
-from pathlib import Path
 from typing import Any
 
-from huggingface_hub import try_to_load_from_cache
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
 from rollout.data.sample import StoredSample
-from rollout.errors import InvalidInput
+from rollout.text.loading import local_tokenizer
 from rollout.text.parsers import split_tool_calls
 from rollout.text.parsers.calls import FORMATS, ToolCall, as_calls
 
-
-@functools.cache
-def load_tokenizer(name: str) -> Tokenizer:
-    """Load a tokenizer from a folder, a file, or the hub's cache."""
-    path: Any = Path(name).expanduser()
-    try:
-        if not path.exists():
-            path = try_to_load_from_cache(name, "tokenizer.json")
-        elif path.is_dir():
-            path = path / "tokenizer.json"
-        return Tokenizer.from_file(str(path))
-    except Exception:  # the library raises no narrower kind
-        raise InvalidInput(f"there is no tokenizer.json at {name!r} on this machine") from None
+load_tokenizer = functools.cache(local_tokenizer)
 
 
 def pieces_of(tokenizer: Tokenizer, ids: list[int]) -> list[str]:

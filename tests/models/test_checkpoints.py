@@ -4,11 +4,14 @@ import json
 
 import huggingface_hub
 import pytest
+import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from checks.families import examine
 from rollout import Settings
+from rollout.checkpoint import Checkpoint
+from rollout.checkpoint.network import NetworkLoader
 from rollout.errors import InvalidInput
 from rollout.frontend.model import resolve_model
 from tests.support.device import cpu_only
@@ -66,7 +69,9 @@ def test_an_update_by_the_names_on_disk(family, tmp_path):
 )
 def test_a_config_means_what_it_means_to_transformers(family, changes, tmp_path):
     path = saved_with(tmp_path, family, changes)
-    assert batched_gap(Local(path), AutoModelForCausalLM.from_pretrained(path)) < 1e-3
+    local = Local(path)
+    assert batched_gap(local, AutoModelForCausalLM.from_pretrained(path)) < 1e-3
+    assert batched_gap(local, NetworkLoader(Checkpoint(path)).load(torch.float32)) < 1e-3
 
 
 @pytest.mark.parametrize(

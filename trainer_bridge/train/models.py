@@ -18,6 +18,7 @@ from transformers import GenerationConfig
 from rollout.checkpoint import Checkpoint
 from rollout.checkpoint.network import NetworkLoader
 from rollout.errors import InvalidInput
+from rollout.kernels.logits import ban_placeholders
 from rollout.models.names import DROPPED_TOWER, TOWER
 from rollout.protocol.sampling import scoring_temperature
 from rollout.text.loading import load_tokenizer
@@ -33,6 +34,10 @@ warnings.filterwarnings("ignore", "`torch.distributed.* is deprecated", FutureWa
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 
 _TOWERS = f"({DROPPED_TOWER}|{re.escape(TOWER)}).*"
+_COPIED = [
+    f"{kind}_config.json"
+    for kind in ("generation", "preprocessor", "video_preprocessor", "processor")
+]
 _RECORD = "training.json"  # in a model's folder: its step, and the files that we wrote
 
 Logprobs = Callable[[Batch], Tensor]  # shaped as `batch.logprobs`, and 0 outside the loss mask
@@ -102,6 +107,7 @@ def logprobs_of(model: Any, plan: Plan) -> Logprobs:
         logits = model(input_ids=batch.input_ids, attention_mask=batch.attention_mask).logits
         mask = batch.loss_mask
         scaled = logits[:, :-1][mask[:, 1:]].float() / temperature
+        ban_placeholders(scaled, plan.spec.placeholder_ids, batch.input_ids[mask])
         values = -F.cross_entropy(scaled, batch.input_ids[mask], reduction="none")
         return torch.zeros_like(batch.logprobs).masked_scatter(mask, values)
 
@@ -154,7 +160,7 @@ def save_model(engine: Any, plan: Plan, folder: Path, step: int) -> None:
         network.generation_config = GenerationConfig()  # some published ones refuse to be saved
         network.save_pretrained(new, state_dict=tensors)
         (new / "generation_config.json").unlink()
-        if published := Checkpoint(options.model_path).find("generation_config.json"):
+        for published in filter(None, map(Checkpoint(options.model_path).find, _COPIED)):
             shutil.copyfile(published, new / published.name)
         if options.lora_rank:
             model.save_pretrained(new / "adapter", state_dict=adapter, save_embedding_layers=False)

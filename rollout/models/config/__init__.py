@@ -86,15 +86,9 @@ def read_spec(
     raw: dict[str, Any], generation: dict[str, Any], overrides: dict[str, Any]
 ) -> ModelSpec:
     """Interpret config.json and generation_config.json, with transformers' defaults."""
-    if str(raw.get("model_type")) in families.ALIASES:
-        raw = raw | {"model_type": families.ALIASES[raw["model_type"]]}
-    family: Any = (raw | overrides).get("model_type")
+    family = families.model_type_of(raw | overrides)
     is_ours = family in list(FAMILIES)  # it may be of any type
-    merged = overridden(raw, overrides) if is_ours else raw | overrides
-    if family == "mistral" and merged.get("layer_types"):
-        # transformers loads this as Ministral, and so a trainer's checkpoints bear that name.
-        family = merged["model_type"] = "ministral"
-        is_ours = False
+    merged = (overridden(raw, overrides) if is_ours else raw | overrides) | {"model_type": family}
     dtype = merged.pop("dtype", None) or merged.get("torch_dtype")
     merged.pop("torch_dtype", None)
     quantisation = pop_quantisation(merged)

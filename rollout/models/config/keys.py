@@ -25,7 +25,8 @@ _ARITHMETIC = re.compile(
 # These concern training, the choice of kernels, generation, or layers that we skip.
 _HARMLESS = re.compile(
     "^_|^output_(att|hidden|router|scores|logits)|drop|loss|jitter|init|flash|impl|backend|fp32|"
-    "dtype|checkpoint|freez|frozen|lora_|token_(id|index)$|^mtp_|nextn|version"
+    "dtype|checkpoint|freez|frozen|lora_|token_(id|index)$|^mtp_|nextn|version|"
+    "logits_to_keep|value_head|reward"
 )
 # Our families read these, or transformers derives from them what we read.
 _READ = {
@@ -53,6 +54,7 @@ _STRAY = (
     *("attention_bias", "mlp_bias", "num_experts", "num_local_experts", "clip_qkv"),
     *("add_cross_attention", "use_bidirectional_attention", "rope_interleaved", "use_mrope"),
     *("attn_logit_softcapping", "final_logit_softcapping", "partial_rotary_factor"),
+    *("layer_norm_eps", "layer_norm_epsilon", "position_embedding_type"),
 )
 _STRAY_IN_ROTARY = ("finetuned", "attn_factor", "extrapolation_factor", "max_position_embeddings")
 # The only value that we compute, for keys that every family has.
@@ -68,7 +70,11 @@ _MAKERS: dict[str, tuple[Any, ...]] = {
     "swiglu_limit": (7.0,),
     "swiglu_alpha": (1.702,),
 }
-_UNKNOWN = ". It may change what the model computes; if it does not, remove it from config.json"
+_OF_QWEN3 = {"use_qk_norm": (True,)}
+_UNKNOWN = (
+    ". It may change what the model computes. If it does not, remove it from config.json, or set "
+    "it to null with --json-model-override-args"
+)
 
 
 def _check_kind(raw: dict[str, Any]) -> None:
@@ -81,11 +87,12 @@ def _check_kind(raw: dict[str, Any]) -> None:
 
 
 def _refuse_unknown(given: dict[str, Any], defaults: Any) -> None:
+    makers = _MAKERS | (_OF_QWEN3 if defaults.model_type.startswith("qwen3") else {})
     for key, value in given.items():
         is_field = hasattr(defaults, key)
-        if key in _MAKERS and not is_field:
-            if value not in (None, *_MAKERS[key]):
-                raise unsupported(key, value, f": only {_MAKERS[key][0]!r} is")
+        if key in makers and not is_field:
+            if value not in (None, *makers[key]):
+                raise unsupported(key, value, f": only {makers[key][0]!r} is")
         elif value and _ARITHMETIC.search(key) and not _HARMLESS.search(key):
             is_read = key in _ALSO_READ or key in ROTARY_KEYS or (is_field and key in _READ)
             if not (is_read or key in _STRAY or value == getattr(defaults, key, None)):

@@ -53,3 +53,11 @@ def module_of(family: str, text: Any) -> Any:
     """The file that describes this text config's layers, or None if we have none."""
     is_known = family not in TEXT_ONLY or text.model_type in TEXT_ONLY[family]
     return FAMILIES[family] if is_known else None
+
+
+def model_type_of(raw: dict[str, Any]) -> Any:
+    """The type that transformers loads a config as, and that a trainer's checkpoints bear."""
+    given = raw.get("model_type")
+    if given == "mistral" and raw.get("layer_types"):
+        return "ministral"
+    return ALIASES.get(str(given), given)

@@ -206,6 +206,7 @@ def test_the_example_is_a_whole_loop(tmp_path):
 def test_a_published_folder_trains_into_one_that_transformers_loads(start, release, more, tmp_path):
     """The first is quantised and has its own code. The second has a tower and a head of its own."""
     before = write_release(release, folder := tmp_path / "published")
+    (folder / "preprocessor_config.json").write_text("{}")
     (tmp_path / "rows.jsonl").write_text('{"prompt": "a"}\n{"prompt": "b"}\n')
     flags = ["--model-path", folder, "--input", tmp_path / "rows.jsonl", "--groups=2", "--steps=2"]
     flags += ["--reward=tests.support.training:parity", "--max-new-tokens=4", *more]
@@ -215,3 +216,4 @@ def test_a_published_folder_trains_into_one_that_transformers_loads(start, relea
     moved = max((after[name] - x).abs().max() for name, x in before.state_dict().items())
     assert 0 < moved < 1e-3
     assert AutoTokenizer.from_pretrained(run.output / "model").chat_template
+    assert (run.output / "model/preprocessor_config.json").exists()

@@ -47,6 +47,7 @@ def kernels(device, is_toy):
         yield from gpu_kernels.check_experts(device, torch.float16, 32, 4, 16, (3, 9))
         yield from gpu_kernels.check_attention(device, torch.float16, 16, 70)
         yield from gpu_kernels.check_sampling(device, 64)
+        yield from gpu_kernels.check_delta(device, torch.float16, (1, 16, 1, 16), 20)
         return
     batches = (1, 24, 64, 100, 256, 500, 1500)
     shapes = dict.fromkeys(s for config in MEASURED.values() for s in gemm_shapes(config))
@@ -59,6 +60,8 @@ def kernels(device, is_toy):
         yield from gpu_kernels.check_attention(device, dtype, size, 9000)
         yield from gpu_kernels.check_sharing(device, dtype, size, 64, 9000)
     yield from gpu_kernels.check_sampling(device, QWEN3_06B["vocab_size"])
+    for dtype in (torch.bfloat16, torch.float16):
+        yield from gpu_kernels.check_delta(device, dtype)
 
 
 def release(device, is_toy):

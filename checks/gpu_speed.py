@@ -152,7 +152,7 @@ def decode(driver, limits, steps, batch, length, shared=0, adapter=None, runs=3)
     context = batch * (length + steps / 2 - shared) + math.ceil(batch / GROUP) * shared
     read = (head + common + experts * expert) * model.weights.dtype.itemsize
     ideal = limits.seconds(
-        read + context * model.cache_bytes_per_token + 2 * batch * model.side_row_bytes,
+        read + context * model.cache_bytes_per_token + batch * model.side_row_bytes,
         2 * batch * (head + common + per_token * expert),
     )
     note = f"step {seconds * 1e3:.2f} ms, host {host_seconds * 1e3:.2f} ms"

@@ -23,6 +23,7 @@ from transformers.integrations.neftune import activate_neftune
 from rollout import RolloutError
 from tests.support.device import DEVICE, cpu_only
 from tests.support.families import WITH_TOWERS, tiny_with_tower
+from tests.support.images import PLACEHOLDERS
 from tests.support.launch import finished, torchrun
 from tests.support.local import Local, ids, values
 from tests.support.models import make_model, random_ids, save_model
@@ -130,7 +131,9 @@ def gradients(model, logprobs, entropy, batch):
 
 def assert_gradients_match(model, policy):
     batch = random_batch()
-    table = (model(batch.input_ids, use_cache=False).logits.roll(1, 1) / 0.8).log_softmax(-1)
+    logits = model(batch.input_ids, use_cache=False).logits.roll(1, 1)
+    logits[..., PLACEHOLDERS if hasattr(model.config, "vision_config") else []] = -1e9
+    table = (logits / 0.8).log_softmax(-1)
     logprobs = table.gather(2, batch.input_ids[..., None])[..., 0]
     entropy = -(table.exp() * table).sum(-1)
     expected = gradients(model, logprobs, entropy, batch)

@@ -17,23 +17,41 @@ from rollout.runtime.cuda import upload
 
 _BLOCK_ELEMENTS = 2**23  # widened to 64 bits at a time
 _INTEGERS = {2: torch.int16, 4: torch.int32}
+_INFINITIES = {torch.bfloat16: 0x7F80, torch.float16: 0x7C00, torch.float32: 0x7F800000}
+
+
+def _key(label: str) -> int:
+    return int.from_bytes(hashlib.sha256(label.encode()).digest()[:8], "little", signed=True)
 
 
 def _multipliers(label: str, start: int, count: int, device: torch.device) -> Tensor:
-    key = np.frombuffer(hashlib.sha256(label.encode()).digest()[:8], "<u8")
-    mixed = key + np.arange(start, start + count, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    places = np.arange(start, start + count, dtype=np.uint64)
+    mixed = np.uint64(_key(label) % 2**64) + places * np.uint64(0x9E3779B97F4A7C15)
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
         mixed = (mixed ^ mixed >> np.uint64(shift)) * np.uint64(factor)
     return upload((mixed | np.uint64(1)).view(np.int64), np.int64, device)
 
 
-def _row_sums(bits: Tensor, by_column: Tensor) -> Tensor:
-    if bits.device.type == "cpu":
-        from rollout.kernels.cpu.rowwise import weighted_sums  # late: a GPU's ranks need no Numba
+def _as_bits(tensor: Tensor) -> Tensor:
+    return tensor.detach().reshape(len(tensor), -1).view(_INTEGERS[tensor.dtype.itemsize])
 
-        return torch.from_numpy(weighted_sums(bits.contiguous().numpy(), by_column.numpy()))
-    blocks = bits.split(max(_BLOCK_ELEMENTS // len(by_column), 1))
-    return torch.cat([block.long().mul_(by_column).sum(1) for block in blocks])
+
+def _on_the_cpu(
+    name: str, target: Tensor, source: Tensor | None, first_row: int, first_column: int
+) -> tuple[Tensor, bool]:
+    from rollout.kernels.cpu.digests import digest  # late: a GPU's ranks need no Numba
+
+    bits = written = _as_bits(target).contiguous().numpy()
+    if source is None:
+        read = bits[:0]
+    elif source.dtype == target.dtype:
+        read = _as_bits(source).numpy()
+    else:  # the kernels know float16 as unsigned
+        read = source.detach().numpy().reshape(bits.shape)
+        written = bits.view(np.uint16) if target.dtype == torch.float16 else bits
+    keys = _key(f"{name}/row"), first_row, _key(f"{name}/column"), first_column
+    total, largest = digest(read, written, bits, *keys)
+    return torch.tensor(total), largest < _INFINITIES.get(target.dtype, 0)
 
 
 def digest_term(name: str, tensor: Tensor, first_row: int = 0, first_column: int = 0) -> Tensor:
@@ -41,11 +59,27 @@ def digest_term(name: str, tensor: Tensor, first_row: int = 0, first_column: int
 
     For a shard, give its first row and column.
     """
-    bits = tensor.detach().reshape(len(tensor), -1).view(_INTEGERS[tensor.dtype.itemsize])
+    if tensor.is_cpu:
+        return _on_the_cpu(name, tensor, None, first_row, first_column)[0]
+    bits = _as_bits(tensor)
     rows, columns = bits.shape
     by_row = _multipliers(f"{name}/row", first_row, rows, bits.device)
     by_column = _multipliers(f"{name}/column", first_column, columns, bits.device)
-    return ((_row_sums(bits, by_column) + by_column.sum()) * by_row).sum()
+    blocks = bits.split(max(_BLOCK_ELEMENTS // columns, 1))
+    sums = torch.cat([block.long().mul_(by_column).sum(1) for block in blocks])
+    return ((sums + by_column.sum()) * by_row).sum()
+
+
+def copy_with_digest(
+    name: str, target: Tensor, source: Tensor, first_row: int = 0, first_column: int = 0
+) -> tuple[Tensor, bool]:
+    """Cast `source` into a contiguous `target`, both on the CPU, in one pass where they allow it.
+
+    Returns the target's `digest_term`, and whether all of its values are finite.
+    """
+    if source.is_contiguous() and source.dtype in (target.dtype, torch.float32):
+        return _on_the_cpu(name, target, source, first_row, first_column)
+    return _on_the_cpu(name, target.copy_(source), None, first_row, first_column)
 
 
 def read_digests(terms: list[Tensor]) -> list[int]:

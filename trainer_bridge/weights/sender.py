@@ -11,7 +11,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from rollout.checkpoint.checksum import digest_term, format_checksum, read_digests
+from rollout.checkpoint.checksum import copy_with_digest, digest_term, format_checksum, read_digests
 from rollout.client.fleet import Fleet, Survey
 from rollout.client.transaction import FleetTransaction, Push
 from rollout.errors import InvalidInput
@@ -72,16 +72,27 @@ class Sender:
         self._run(self.transaction.begin(base if self._is_delta else None))
         return dtypes.pop()
 
-    def send(self, bucket: Bucket) -> None:
+    def _served(self, name: str, tensor: Tensor) -> dict[str, Tensor]:
+        """The parts of a tensor that the servers hold, by their names."""
         assert self._naming is not None
-        served = {
-            own: tensor
-            for item in bucket.tensors.items()
-            for name, tensor in canonical(*item, self._naming.keeps_experts_fused)
-            if (own := served_name(name, self._naming))
-        }
-        self._digests |= {name: digest_term(name, tensor) for name, tensor in served.items()}
-        buckets = [bucket]
+        pieces = canonical(name, tensor, self._naming.keeps_experts_fused)
+        return {own: x for piece, x in pieces if (own := served_name(piece, self._naming))}
+
+    def copy(self, name: str, target: Tensor, values: Tensor) -> None:
+        """Write a tensor into its bucket. Any rank may; rank 0 also adds it to the checksum."""
+        sources = self._served(name, values) if self._naming else {}
+        if sources and target.is_cpu and values.is_cpu:
+            for own, piece in self._served(name, target).items():
+                self._digests[own] = copy_with_digest(own, piece, sources[own])[0]
+            return
+        target.copy_(values, non_blocking=True)
+        cast = values.to(target.dtype) if target.is_cpu else target  # on the GPU, either way
+        for own, piece in self._served(name, cast).items() if sources else ():
+            self._digests[own] = digest_term(own, piece)
+
+    def send(self, bucket: Bucket) -> None:
+        buckets, named = [bucket], bucket.tensors.items() if self._base else ()
+        served = {own: x for item in named for own, x in self._served(*item).items()}
         if self._base and self._is_delta:
             buckets = self._base.buckets_for(
                 served, self.transport.model_device, self.transport.device

@@ -200,7 +200,9 @@ class WeightSync:
         """
         shapes = {weight.name: weight.shape for weight in weights}
         with gathered(weights, dtype) as whole:
-            bucket = self._transport.fill(shapes, dtype, map(Weight.merged, whole))
+            bucket = self._transport.fill(
+                shapes, dtype, map(Weight.merged, whole), self._sender.copy
+            )
         if device.type == "cuda":
             torch.cuda.synchronize(device)
         ranks.on_rank_zero(lambda: self._sender.send(bucket) if bucket else None)

@@ -29,6 +29,7 @@ HOST = torch.device("cpu")
 
 Run = Callable[[Coroutine[Any, Any, Any]], Any]  # runs it on the client's loop, and waits
 Shapes = dict[str, tuple[int, ...]]
+Copy = Callable[[str, Tensor, Tensor], None]  # takes a name, a target and its values
 
 
 @dataclass(frozen=True)
@@ -74,8 +75,10 @@ class Transport:
     def join(self, model_device: torch.device) -> None:
         self.model_device = model_device
 
-    def fill(self, shapes: Shapes, dtype: torch.dtype, values: Iterable[Tensor]) -> Bucket | None:
-        """Collective: copy `values` into a buffer, on the ranks that have one."""
+    def fill(
+        self, shapes: Shapes, dtype: torch.dtype, values: Iterable[Tensor], copy: Copy
+    ) -> Bucket | None:
+        """Collective: `copy` the `values` into a buffer, on the ranks that have one."""
         filled: list[Bucket] = []
 
         def fill_own() -> BufferHandle | None:
@@ -85,8 +88,8 @@ class Transport:
                 size := sum(map(math.prod, shapes.values())) * dtype.itemsize
             )
             filled.append(Bucket.over(memory[:size].view(dtype), shapes))
-            for target, value in zip(filled[0].tensors.values(), values, strict=True):
-                target.copy_(value, non_blocking=True)
+            for (name, target), value in zip(filled[0].tensors.items(), values, strict=True):
+                copy(name, target, value)
             cuda.fence(self.model_device)()  # another stream or process reads it next
             return handle
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rollout.checkpoint.checksum import digest_term, read_digests
+from rollout.checkpoint.checksum import copy_with_digest, digest_term, read_digests
 from rollout.checkpoint.delta import SUFFIX, bits_of, decode_delta
 from rollout.checkpoint.tensors import NamedTensors, Sliceable
 from rollout.errors import InvalidInput, name_some
@@ -190,6 +190,8 @@ class Staging:
             if not self._is_loaded:
                 self.live.write(parameter, values := tensor.to(self.live.device, dtype))
                 kept = values if parameter in self.live.tied.values() else _WRITTEN
+            elif self.live.device.type == "cpu":
+                return self._stage_in_one_pass(name, parameter, tensor)
             elif (kept := self._buffer_for(parameter)).is_cpu and not tensor.is_cpu:
                 kept.copy_(values := tensor.to(dtype), non_blocking=True)
             else:
@@ -199,6 +201,18 @@ class Staging:
                 self._staged_digests[parameter] = digest
             self._staged[parameter] = kept
             return [(name, torch.stack(values.aminmax()).float())]
+
+    def _stage_in_one_pass(self, name: str, parameter: str, tensor: Tensor) -> _Extremes:
+        block, terms, is_finite = self.live.blocks[parameter], [], True
+        kept = self._staged[parameter] = self._buffer_for(parameter)
+        for rows, top in block.row_ranges(len(kept)):
+            term, is_own_finite = copy_with_digest(
+                parameter, kept[rows], tensor[rows], top, block.first_column
+            )
+            terms.append(term)
+            is_finite &= is_own_finite
+        self._staged_digests[parameter] = sum(terms[1:], terms[0])
+        return [] if is_finite else [(name, torch.full([2], torch.nan))]
 
     def _parameter_for(self, name: str, tensor: Sliceable) -> str:
         parameter = self._resolve(name)

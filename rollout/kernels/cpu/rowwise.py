@@ -6,7 +6,7 @@ import numpy as np
 from numba import prange
 from numpy import ndarray
 
-from rollout.kernels.cpu.jit import helper, inlined, kernel, serial_kernel
+from rollout.kernels.cpu.jit import helper, inlined, kernel
 from rollout.kernels.cpu.vector import (
     LANES,
     Vector,
@@ -144,15 +144,3 @@ def activate(gate_up: ndarray, activation: Any, out: ndarray) -> None:
     kind, alpha, limit = activation
     for token in prange(len(out)):
         _gate(np.int64(token), gate_up, (kind, alpha, limit), out)
-
-
-@serial_kernel
-def weighted_sums(bits: ndarray, weights: ndarray) -> ndarray:
-    """[rows, columns] by [columns], as integers modulo 2**64: the checksum's one pass."""
-    sums = np.empty(len(bits), np.int64)
-    for row in range(len(bits)):
-        running = 0
-        for column in range(len(weights)):
-            running += bits[row, column] * weights[column]
-        sums[row] = running
-    return sums

@@ -1,12 +1,19 @@
 """Updates of many buckets: between begin and end, or during a pause."""
 
+import hashlib
 import random
 import threading
 
+import pytest
 import safetensors.torch
 import torch
 
-from rollout.checkpoint.checksum import digest_term, format_checksum, tensor_digest
+from rollout.checkpoint.checksum import (
+    copy_with_digest,
+    digest_term,
+    format_checksum,
+    tensor_digest,
+)
 from tests.support.group import Trainer
 from tests.support.server import Server, background, wait_until
 from tests.support.updates import DISTRIBUTED, HEAD, PROBE, PROMPT, TENSOR, assert_refused
@@ -83,6 +90,32 @@ def test_the_checksum_sees_names_positions_and_bits_and_adds_up():
     assert format_checksum(int(digest_term("w", *block)) for block in blocks) == format_checksum(
         [whole]
     )
+
+
+@pytest.mark.parametrize("served", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize("sent", [torch.bfloat16, torch.float32], ids=str)
+def test_the_one_pass_casts_as_torch_does_and_follows_the_checksum_s_formula(sent, served):
+    def multiplier(label, place):
+        key = int.from_bytes(hashlib.sha256(label.encode()).digest()[:8], "little")
+        mixed = (key + place * 0x9E3779B97F4A7C15) % 2**64
+        for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
+            mixed = (mixed ^ mixed >> shift) * factor % 2**64
+        return mixed | 1
+
+    source = (torch.randn(5, 77) * torch.logspace(-9, 4, 77)).to(sent)
+    target = torch.empty_like(source, dtype=served)
+    digest, is_finite = copy_with_digest("w", target, source, 3, 9)
+    assert torch.equal(target, source.to(served)) and is_finite
+    rows = target.view(torch.int32 if served.itemsize == 4 else torch.int16).tolist()
+    expected = sum(
+        (bits + 1) * multiplier("w/row", row) * multiplier("w/column", column)
+        for row, own in enumerate(rows, 3)
+        for column, bits in enumerate(own, 9)
+    )
+    assert format_checksum([int(digest)]) == format_checksum([expected])
+    for value in (torch.nan, -torch.inf, 1e5):
+        source[4, 76] = value
+        assert copy_with_digest("w", target, source)[1] == source.to(served).isfinite().all()
 
 
 def test_buckets_during_a_pause_switch_together(server, trainer, serving, b):

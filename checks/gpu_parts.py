@@ -126,7 +126,8 @@ def report_speed(name, config, device, limits, work):
 
 def report_switch(name, config):
     driver = start_engine(config, max_total_tokens=1024, disable_cuda_graph=True)
-    stall = statistics.median(driver.update(driver.weights()).stall_seconds for _ in range(3))
+    stalls = (driver.update(driver.weights()) and driver.core.stall.seconds for _ in range(3))
+    stall = statistics.median(each.result() for each in stalls)
     print(f"{name:14}a switch of all weights takes {stall * 1e3:.1f} ms")
 
 

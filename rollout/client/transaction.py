@@ -28,7 +28,9 @@ class Push:
     checksum: str
     servers: list[str]  # those that now serve it
     seconds: float
-    stall_seconds: float  # the longest that a server's generation stood still for the switch
+    stall_seconds: (
+        float  # the longest that a server's samples stood still, with their recomputation
+    )
     bytes_sent: int | None = None  # to each server, by a `WeightSync`
     changed_share: float | None = None  # of the elements, in a push of deltas
 

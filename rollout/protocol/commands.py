@@ -155,4 +155,8 @@ class Switch(Command):  # Switched
 class Switched(Struct):
     weight_version: str
     num_interrupted_requests: int
-    stall_seconds: float
+    stall_seconds: float = 0.0  # the front end adds it, from `AwaitStall`
+
+
+class AwaitStall(Command):  # float: the last switch's stall, once its samples have gone on
+    pass

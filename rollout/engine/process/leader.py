@@ -58,6 +58,8 @@ def _execute(core: EngineCore, profiler: Profiler, command: Command) -> Any:
             return core.relabel(version, interrupt)
         case commands.Switch():
             return core.switch(command)
+        case commands.AwaitStall():
+            return core.stall.seconds
         case commands.SetLimits(budget, max_running):
             core.scheduler.budget, core.scheduler.max_running = budget, max_running
             return None

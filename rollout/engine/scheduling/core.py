@@ -19,6 +19,7 @@ from rollout.engine.scheduling.plan import Chunk, ChunkResult
 from rollout.engine.scheduling.scheduler import Scheduler
 from rollout.engine.scheduling.sequence import Sequence
 from rollout.engine.scheduling.speculation import Speculation
+from rollout.engine.scheduling.stall import Stall
 from rollout.errors import Conflict, InvalidInput
 from rollout.protocol.commands import AdapterChanges, Switch, Switched
 from rollout.protocol.messages import (
@@ -85,6 +86,7 @@ class EngineCore:
         self._released: set[MemoryTag] = set()
         self._is_draining = False
         self._waiting_switch: tuple[Switch, Future[Switched]] | None = None
+        self.stall = Stall()  # of the last switch
 
     @property
     def _is_frozen(self) -> bool:
@@ -128,6 +130,7 @@ class EngineCore:
         if self._speculation:
             tokens = self.scheduler.totals.output_tokens - tokens_before
             self._speculation.record_step(len(plan), tokens, self.clock() - began)
+        self.stall.after_step(plan)
         if self._balance:
             self._keep_balance(self._balance)
         self._resume_waiting_work()
@@ -269,14 +272,17 @@ class EngineCore:
         if not self._is_frozen:
             self.scheduler.enqueue(self._held)
             self._held.clear()
+        self.stall.end_unless(self.can_step)
 
     def _switch_now(self, command: Switch) -> Switched:
         self._collect()
-        began = time.perf_counter()
+        self.stall.end()
+        self.stall = Stall()
         policy = command.frozen if command.in_flight == "wait" else command.in_flight
         interrupted = self._end_all(command.interrupted_as) if policy == "abort" else 0
         if policy == "recompute":
             is_default_only = not command.changes_base and not command.adapters.replaced
+            self.stall.add(self.scheduler.running)
             self.scheduler.preempt_all(spares_named_adapters=is_default_only)
         # If this raises, the engine stops rather than serve a mixture.
         self.runner.switch_weights(command.adapters)
@@ -285,7 +291,7 @@ class EngineCore:
         totals.switches += command.changes_base
         counted = str(totals.switches) if command.changes_base else self.version
         self.version = command.version or counted
-        return Switched(self.version, interrupted, time.perf_counter() - began)
+        return Switched(self.version, interrupted)
 
     def _set_released(self, tags: set[MemoryTag]) -> None:
         if pools := self.runner.set_released(tags):

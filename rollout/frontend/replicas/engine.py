@@ -119,8 +119,9 @@ class Replicas:
             case commands.Switch():
                 each = [convert(answer, Switched) for answer in answers]
                 interrupted = sum(one.num_interrupted_requests for one in each)
-                stall = max(one.stall_seconds for one in each)
-                return Switched(each[0].weight_version, interrupted, stall)
+                return Switched(each[0].weight_version, interrupted)
+            case commands.AwaitStall():
+                return max(answers)
         if any(answer != answers[0] for answer in answers):
             raise RolloutError("the replicas hold different weights")
         return answers[0]

@@ -260,5 +260,6 @@ class Updates:
             transaction.move_if_allowed(Event.NOT_SWITCHED)
         self.model_path = transaction.model_path or self.model_path
         self._gathering_failure = None
+        switched.stall_seconds = await self._engine.call(commands.AwaitStall())
         self._on_stall(switched.stall_seconds)
         return switched

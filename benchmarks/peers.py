@@ -1,17 +1,21 @@
 """The engines that throughput.py times. Each yields `run(requests)`, which counts tokens."""
 
 import contextlib
+import json
 import os
 import socket
 import subprocess
 import tempfile
 import time
+from pathlib import Path
 
 import httpx
 from serving import generate_body, generate_together, post_together, serving
 
 LLAMA_FLAGS = "-np 64 -c 40960 -fa on -kvu --cache-ram 0 --threads-http 80"
-VLLM_FLAGS = "--dtype bfloat16 --max-model-len 2560"
+VLLM_FLAGS = "--max-model-len 2560"
+# Without instructions for bfloat16, the peers are faster in float32.
+HAS_BFLOAT16 = "avx512_bf16" in Path("/proc/cpuinfo").read_text()
 VLLM_ENVIRONMENT = {
     "VLLM_CPU_KVCACHE_SPACE": "3",
     "VLLM_CPU_NUM_OF_RESERVED_CPU": "0",
@@ -55,7 +59,7 @@ def rollout(options):
         replies = generate_together(url, [generate_body(r.prompt, r.new_tokens) for r in requests])
         return [len(reply["meta_info"]["output_token_logprobs"]) for reply in replies]
 
-    with serving(options.model_path) as (url, _):
+    with serving(options.model_path, *options.rollout_flags.split()) as (url, _):
         yield run
 
 
@@ -89,8 +93,39 @@ def vllm(options):
         return [r.raise_for_status().json()["usage"]["completion_tokens"] for r in replies]
 
     command = [options.vllm, "serve", options.model_path, *VLLM_FLAGS.split()]
+    command += ["--dtype", "bfloat16" if HAS_BFLOAT16 else "float32"]
     with _peer(command, VLLM_ENVIRONMENT) as url:
         yield run
+
+
+@contextlib.contextmanager
+def openvino(options):
+    """With 16-bit weights and KV, but without HTTP or log-probabilities."""
+
+    def run(requests):
+        workload = [{"prompt": r.prompt, "new_tokens": r.new_tokens} for r in requests]
+        print(json.dumps(workload), file=process.stdin, flush=True)
+        return json.loads(process.stdout.readline())
+
+    if not options.openvino_env:
+        raise SystemExit("openvino needs --openvino-env, with openvino-genai and optimum-intel")
+    programs, quiet = Path(options.openvino_env, "bin"), os.environ | {"CI": "true"}  # no telemetry
+    properties = json.dumps({"KV_CACHE_PRECISION": "bf16" if HAS_BFLOAT16 else "f16"})
+    with tempfile.TemporaryDirectory() as folder:
+        export = ["export", "openvino", "--model", options.model_path, "--weight-format=fp16"]
+        export += ["--task=text-generation-with-past", folder]
+        subprocess.run(
+            [programs / "optimum-cli", *export], env=quiet, check=True, capture_output=True
+        )
+        command = [
+            programs / "python",
+            Path(__file__).with_name("openvino_peer.py"),
+            folder,
+            properties,
+        ]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        with subprocess.Popen(command, env=quiet, **pipes) as process:
+            yield run
 
 
 @contextlib.contextmanager
@@ -118,4 +153,10 @@ def transformers(options):
     yield run
 
 
-ENGINES = {"rollout": rollout, "llama.cpp": llama_cpp, "vllm": vllm, "transformers": transformers}
+ENGINES = {
+    "rollout": rollout,
+    "llama.cpp": llama_cpp,
+    "vllm": vllm,
+    "openvino": openvino,
+    "transformers": transformers,
+}

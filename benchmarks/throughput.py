@@ -25,6 +25,8 @@ def main():
     parser.add_argument("--llama-server", default="llama-server")
     parser.add_argument("--gguf", help="the model in float16, for llama.cpp")
     parser.add_argument("--vllm", default="vllm")
+    parser.add_argument("--openvino-env", help="a Python environment that has OpenVINO GenAI")
+    parser.add_argument("--rollout-flags", default="", help="for rollout serve")
     args = parser.parse_args()
     tokenizer = AutoTokenizer.from_pretrained(args.model_path)
     built = {name: workloads.build(name, tokenizer, args.seed) for name in args.workloads}

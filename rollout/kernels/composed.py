@@ -57,7 +57,15 @@ def add_lora(self: Primitives, out: Tensor, x: Tensor, lora: LoraBatch, projecti
             out.index_add_(0, rows, self.linear(self.linear(x.index_select(0, rows), down), up))
 
 
-def sample(self: Primitives, logits: Tensor, temperatures: Tensor, filters: Filters) -> Sampled:
+def sample(
+    self: Primitives,
+    logits: Tensor,
+    temperatures: Tensor,
+    filters: Filters,
+    leaves_table: bool = False,
+) -> Sampled:
     logprobs = self.log_softmax(logits, temperatures)
+    if leaves_table and logprobs is not logits:
+        logits.copy_(logprobs)
     tokens, thresholds = self.draw(logprobs, filters)
     return Sampled(tokens, logprobs.gather(1, tokens[:, None])[:, 0], thresholds)

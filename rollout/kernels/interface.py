@@ -363,9 +363,12 @@ class Kernels(Protocol):
     def log_softmax(self, logits: Tensor, temperatures: Tensor) -> Tensor:
         """Float32 log-probabilities of [rows, vocabulary] logits, which it may overwrite."""
 
-    def sample(self, logits: Tensor, temperatures: Tensor, filters: Filters) -> Sampled:
+    def sample(
+        self, logits: Tensor, temperatures: Tensor, filters: Filters, leaves_table: bool = False
+    ) -> Sampled:
         """Draw a token per row by inverting the distribution function in vocabulary order.
 
         Top-k, top-p and min-p apply in that order, and each keeps every tie at its cut. The
         log-probabilities have the bits of `log_softmax`, and the logits may be overwritten.
+        With `leaves_table` they are, by the result of `log_softmax`.
         """

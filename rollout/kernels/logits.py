@@ -10,13 +10,22 @@ import torch
 from torch import Tensor
 
 from rollout.protocol.sampling import SamplingParams
+from rollout.runtime.cuda import upload
 
 
-def penalised(logits: Tensor, counts: Tensor, params: SamplingParams) -> Tensor:
-    """The logits of tokens that the reply has had `counts` times, at least once each."""
-    values = logits - counts * params.frequency_penalty - params.presence_penalty
-    factor = params.repetition_penalty
-    return torch.where(values < 0, values * factor, values / factor)
+def penalty_factors(params: Sequence[SamplingParams], device: torch.device) -> Tensor:
+    """[rows, 3], for `penalised`. A GPU would divide by a plain number through its reciprocal."""
+    rows = [(x.frequency_penalty, x.presence_penalty, x.repetition_penalty) for x in params]
+    return upload(rows, np.float32, device)
+
+
+def penalised(logits: Tensor, counts: Tensor, factors: Tensor) -> Tensor:
+    """[rows, tokens]: the logits of tokens that the reply has had `counts` times."""
+    frequency, presence, repetition = factors[:, :, None].unbind(1)
+    values = logits - counts * frequency - presence
+    return torch.where(values < 0, values * repetition, values / repetition).where(
+        counts > 0, logits
+    )
 
 
 def banned_by(mask: bytes, vocabulary: int) -> np.ndarray:

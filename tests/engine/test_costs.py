@@ -37,7 +37,7 @@ def test_a_bias_is_uploaded_once_and_later_plans_do_not_carry_it(a, monkeypatch)
     for seed in range(2):
         local.submit([5], logit_bias=dict.fromkeys(range(VOCAB), 0.5), sampling_seed=seed)
     local.run()
-    assert len(uploads) == 2  # its ids and its values
+    assert [len(x[0]) for x in uploads].count(VOCAB) == 2  # its ids and its values
     assert len(sizes) > 10 and max(sizes[1:]) < 8 * VOCAB < sizes[0]
 
 

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from rollout.data.sample import Sample
-from rollout.kernels.logits import ban_placeholders, banned_by, penalised
+from rollout.kernels.logits import ban_placeholders, banned_by, penalised, penalty_factors
 from rollout.protocol.replay import Support
 from rollout.protocol.sampling import SamplingParams, scoring_temperature
 from rollout.runtime.cuda import upload
@@ -69,9 +69,8 @@ def _adjusted(logits: Tensor, reply: Reply, indices: list[int]) -> Tensor:
         np.add.at(counts, (np.searchsorted(indices, range(len(numbers)), "right"), numbers), 1)
         times, ids = upload(counts.cumsum(0), np.float32, device), upload(seen, np.int64, device)
         before = logits.index_select(1, ids)
-        logits = logits.index_copy(
-            1, ids, penalised(before, times, params).where(times > 0, before)
-        )
+        factors = penalty_factors([params], device)
+        logits = logits.index_copy(1, ids, penalised(before, times, factors))
     if bias := params.logit_bias:
         ids = upload(list(bias), np.int64, device)
         added = logits.index_select(1, ids) + upload(list(bias.values()), np.float32, device)

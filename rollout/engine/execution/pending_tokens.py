@@ -1,5 +1,7 @@
 """Sampled or scored tokens on their way to the host, with what their requests ask about them."""
 
+import math
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,24 +18,74 @@ def has_details(wanted: Logprobs) -> bool:
     return bool(wanted.top or wanted.ids or wanted.kept)
 
 
-def _packed(values: Tensor, dtype: type) -> bytes:
-    return values.numpy().astype(dtype).tobytes()
+def _best_places(values: Tensor, ids: Tensor, count: int) -> Tensor:
+    """[rows, count] places. The lower id wins a tie, which `topk` would decide by the batch."""
+    bits = values.view(torch.int32)
+    ordered = bits.where(bits >= 0, bits ^ 0x7FFFFFFF)  # as the floats are
+    return ((ordered.long() << 32) - ids).topk(count).indices
+
+
+def likeliest(table: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """The values and ids of each row's `count` best tokens, the best first.
+
+    They lie in the `count` blocks with the highest peaks, so only one pass reads the whole table.
+    """
+    rows, vocabulary = table.shape
+    side = 2 ** max(round(math.log2(vocabulary / count) / 2), 0)  # as many peaks as candidates
+    blocks, device = vocabulary // side, table.device
+    peaks = table[:, : blocks * side].unflatten(1, (blocks, side)).amax(2)
+    best = _best_places(peaks, torch.arange(blocks, device=device), min(count, blocks))
+    inside = (best[:, :, None] * side + torch.arange(side, device=device)).flatten(1)
+    rest = torch.arange(blocks * side, vocabulary, device=device).expand(rows, -1)
+    ids = torch.cat([inside, rest], 1)
+    ids = ids.gather(1, _best_places(table.gather(1, ids), ids, count))
+    return table.gather(1, ids), ids
+
+
+def _rows_of(tensor: Tensor, rows: Collection[int]) -> Tensor:
+    if len(rows) == len(tensor):
+        return tensor
+    return tensor.index_select(0, upload(list(rows), np.int64, tensor.device))
 
 
 @dataclass(slots=True)
-class _Details:
-    top: tuple[Tensor, ...] | None = None  # values and ids
-    chosen: Tensor | None = None
-    kept: tuple[Tensor, Tensor] | None = None  # a mask over the vocabulary, and the log of its mass
+class _Top:
+    counts: dict[int, int]  # by row
+    values: Tensor  # [rows, the largest count]
+    ids: Tensor
+    cuts: Tensor | None  # [rows]: the filters' thresholds, if a row reports what they kept
 
-    def add_to(self, token: Token) -> None:
-        if self.top is not None:
-            token.top = _packed(self.top[0], np.float32) + _packed(self.top[1], np.int32)
-        if self.chosen is not None:
-            token.chosen = _packed(self.chosen, np.float32)
-        if self.kept is not None:
-            token.kept = np.flatnonzero(self.kept[0].numpy()).astype("<i4").tobytes()
-            token.logprob -= self.kept[1].item()
+    def add_to(self, tokens: list[Token], shifts: dict[int, float]) -> None:
+        """`shifts` normalise some rows over their kept tokens, as the sampled token's value is."""
+        values, ids = self.values.numpy(), self.ids.numpy().astype(np.int32)
+        cuts = [] if self.cuts is None else self.cuts.tolist()
+        for index, (row, count) in enumerate(self.counts.items()):
+            own = values[index, :count]
+            if row in shifts:
+                own = np.where(own >= cuts[index], own.astype(np.float64) + shifts[row], -np.inf)
+            tokens[row].top = own.astype(np.float32).tobytes() + ids[index, :count].tobytes()
+
+
+@dataclass(slots=True)
+class _Chosen:
+    counts: dict[int, int]  # by row
+    values: Tensor  # those of all rows, end to end
+
+    def add_to(self, tokens: list[Token]) -> None:
+        each = np.split(self.values.numpy(), np.cumsum(list(self.counts.values())))
+        for row, values in zip(self.counts, each, strict=False):
+            tokens[row].chosen = values.tobytes()
+
+
+@dataclass(slots=True)
+class _Kept:
+    row: int
+    mask: Tensor  # [vocabulary]
+    log_mass: Tensor
+
+    def add_to(self, tokens: list[Token]) -> None:
+        tokens[self.row].kept = np.flatnonzero(self.mask.numpy()).astype("<i4").tobytes()
+        tokens[self.row].logprob -= self.log_mass.item()
 
 
 @dataclass(slots=True)
@@ -64,33 +116,37 @@ class PendingTokens:
         self.masks: dict[int, bytes] = {}  # by row, for its `Support`
         self.cuts: Cuts | None = None
         self._ids, self._logprobs = download(ids), download(logprobs)
-        self._details: dict[int, _Details] = {}
+        self._top: _Top | None = None
+        self._details: list[_Chosen | _Kept] = []
         self._unmasked: tuple[list[int], Tensor] | None = None
 
     def add_details(
-        self, index: int, row: Tensor, wanted: Logprobs, threshold: Tensor | None = None
+        self, table: Tensor, wanted: dict[int, Logprobs], thresholds: Tensor | None = None
     ) -> None:
-        """Record one row's details. One `topk` for all rows would let ties depend on the batch."""
-        details = self._details[index] = _Details()
-        if wanted.top:
-            shown = row
-            if wanted.supports and threshold is not None:  # as the sampled token's own value
-                shown = row.where(row >= threshold, -torch.inf).log_softmax(0)
-            details.top = tuple(map(download, shown.topk(wanted.top)))
-        if wanted.ids:
-            details.chosen = download(row.index_select(0, upload(wanted.ids, np.int64, row.device)))
-        if wanted.kept and threshold is not None:
-            kept = row.where(row >= threshold, -torch.inf)
-            details.kept = download(kept > -torch.inf), download(kept.double().logsumexp(0))
+        """`table` has all rows' log-probabilities, and `wanted` is by row."""
+        if counts := {row: each.top for row, each in wanted.items() if each.top}:
+            values, ids = likeliest(_rows_of(table, counts), max(counts.values()))
+            cuts = None if thresholds is None else download(_rows_of(thresholds, counts))
+            self._top = _Top(counts, download(values), download(ids), cuts)
+        if counts := {row: len(each.ids) for row, each in wanted.items() if each.ids}:
+            places = np.concatenate([np.add(wanted[k].ids, k * table.shape[1]) for k in counts])
+            values = table.take(upload(places, np.int64, table.device))
+            self._details.append(_Chosen(counts, download(values)))
+        for row, each in wanted.items():  # one by one, since torch's sums depend on the batch
+            if each.kept and thresholds is not None:
+                kept = table[row].where(table[row] >= thresholds[row], -torch.inf)
+                found = kept > -torch.inf, kept.double().logsumexp(0)
+                self._details.append(_Kept(row, *map(download, found)))
 
     def add_unmasked(self, rows: list[int], logprobs: Tensor) -> None:
         self._unmasked = rows, download(logprobs)
 
     def tokens(self) -> list[Token]:
         """Call this once the step has finished."""
-        tokens = list(map(Token, self._ids.tolist(), self._logprobs.tolist()))
-        for index, details in self._details.items():
-            details.add_to(tokens[index])
+        logprobs = self._logprobs.tolist()
+        tokens = list(map(Token, self._ids.tolist(), logprobs))
+        for details in self._details:
+            details.add_to(tokens)
         if self._unmasked:
             for row, value in zip(self._unmasked[0], self._unmasked[1].tolist(), strict=True):
                 tokens[row].unmasked = value
@@ -98,4 +154,7 @@ class PendingTokens:
             tokens[row].support = Support(mask)
         if self.cuts:
             self.cuts.add_to(tokens, self.masks)
+        if self._top:
+            cut = self.cuts.rows if self.cuts else ()
+            self._top.add_to(tokens, {row: tokens[row].logprob - logprobs[row] for row in cut})
         return tokens

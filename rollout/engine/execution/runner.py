@@ -14,7 +14,6 @@ from rollout.engine.execution import sampler
 from rollout.engine.execution.batch import BatchBuilder
 from rollout.engine.execution.graphs import Graphs
 from rollout.engine.execution.input_embeddings import gather_inputs
-from rollout.engine.execution.logit_biases import LogitBiases
 from rollout.engine.execution.lora import LoraPool
 from rollout.engine.execution.pending_tokens import PendingTokens
 from rollout.engine.execution.processors import Processors
@@ -66,8 +65,7 @@ class Runner:
         self.rules = rules
         self.memory = RankMemory(model, staging, Pools(pages, side_rows), rules)
         self._device = model.kernels.device
-        self._processors = processors or Processors()
-        self._biases = LogitBiases()
+        self._sampler = sampler.Sampler(model.kernels, processors or Processors())
         self.vision: Vision | None = None
         self._adapters = LoraPool(model.weights, model.kernels)
         self._graph_rows = graph_rows
@@ -152,9 +150,7 @@ class Runner:
             hidden = hidden.index_select(0, cuda.upload(rows, np.int64, self._device))
         logits = self.model.logits(hidden)
         ban_placeholders(logits, self.model.spec.placeholder_ids)
-        return sampler.sample(
-            self.model.kernels, logits, tasks, positions, wanted, self._processors, self._biases
-        )
+        return self._sampler.sample(logits, tasks, positions, wanted)
 
     def _score(self, hidden: Tensor, targets: list[int], wanted: Logprobs) -> list[PendingTokens]:
         blocks = []

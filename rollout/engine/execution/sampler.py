@@ -14,48 +14,23 @@ import torch
 from torch import Tensor
 
 from rollout.engine.execution.logit_biases import LogitBiases
-from rollout.engine.execution.pending_tokens import Cuts, PendingTokens, has_details
+from rollout.engine.execution.penalties import Histories
+from rollout.engine.execution.pending_tokens import Cuts, PendingTokens, has_details, likeliest
 from rollout.engine.execution.processors import Processors
 from rollout.engine.scheduling.plan import SamplingTask
 from rollout.kernels.interface import Filters, Kernels, Sampled
-from rollout.kernels.logits import banned_by, penalised
+from rollout.kernels.logits import banned_by
 from rollout.protocol.messages import Logprobs
 from rollout.protocol.replay import MOST_KEPT_IDS, packed_mask
 from rollout.protocol.sampling import GREEDY_BELOW, SamplingParams, uniform
 from rollout.runtime.cuda import download, upload, upload_all
 
 _LOWEST = torch.finfo(torch.float32).min
+_MASKS_AT_ONCE = 64  # rows, whose logits are copied
 
 
 def _ids(ids: Collection[int], beside: Tensor) -> Tensor:
     return upload(list(ids), np.int64, beside.device)
-
-
-def _floats(values: Collection[float], beside: Tensor) -> Tensor:
-    return upload(list(values), np.float32, beside.device)
-
-
-def _is_adjusted(task: SamplingTask) -> bool:
-    """Whether `_adjust` has anything to do. Most rows skip it, so a new step is listed here too."""
-    return bool(task.counts or task.bias or task.stop_ids or task.mask or task.processor)
-
-
-def _adjust(
-    logits: Tensor, task: SamplingTask, position: int, processors: Processors, biases: LogitBiases
-) -> None:
-    """Change one row in place. Each operation rounds once, so the result is the same anywhere."""
-    if task.counts:
-        seen, counts = _ids(task.counts, logits), _floats(task.counts.values(), logits)
-        logits.scatter_(0, seen, penalised(logits.gather(0, seen), counts, task.params))
-    if task.bias:
-        biases.apply(logits, task.bias)
-    if task.processor:
-        processors.apply(logits, task.processor)
-    if position < task.first_stop_position and task.stop_ids:
-        logits.scatter_(0, _ids(task.stop_ids, logits), -torch.inf)
-    if task.mask:
-        banned = upload(banned_by(task.mask, len(logits)), np.bool_, logits.device)
-        logits.masked_fill_(banned, -torch.inf)
 
 
 @functools.lru_cache(maxsize=64)
@@ -66,7 +41,7 @@ def _mask_without(ids: frozenset[int], vocabulary: int) -> bytes:
 
 
 def _mask_of(task: SamplingTask, position: int, vocabulary: int) -> bytes | None:
-    """The tokens that `_adjust` allows. No request has both a grammar and `min_new_tokens`."""
+    """The tokens that `_ban` allows. No request has both a grammar and `min_new_tokens`."""
     if position < task.first_stop_position and task.stop_ids:
         return _mask_without(task.stop_ids, vocabulary)
     return task.mask
@@ -119,52 +94,86 @@ def _cuts(kernels: Kernels, table: _RowLogprobs, drawn: Sampled, filters: Filter
     is_cut = logprobs < lowest.masked_fill(is_single, torch.inf)[:, None]
     logprobs.masked_fill_(is_cut.scatter_(1, tokens, False), -torch.inf)
     counts = logprobs.shape[1] - is_cut.count_nonzero(1)
-    best = logprobs.topk(min(MOST_KEPT_IDS, logprobs.shape[1])).indices
+    best = likeliest(logprobs, min(MOST_KEPT_IDS, logprobs.shape[1]))[1]
     values = kernels.log_softmax(logprobs, torch.ones_like(lowest)).gather(1, tokens)[:, 0]
     return Cuts(table.rows, *map(download, (values, counts, best)))
 
 
-def sample(
-    kernels: Kernels,
-    logits: Tensor,
-    tasks: list[SamplingTask],
-    positions: list[int],
-    wanted: list[Logprobs],
-    processors: Processors,
-    biases: LogitBiases,
-) -> PendingTokens:
-    """Each row has a task, the position of the token to sample, and what to report of it."""
-    temperatures, filters = _upload_parameters(tasks, positions, logits)
+def _ban(logits: Tensor, tasks: list[SamplingTask], positions: list[int]) -> None:
+    """Rule out stop tokens before `min_new_tokens`, and what a grammar does not allow."""
     vocabulary = logits.shape[1]
-
-    def table_of(rows: list[int]) -> _RowLogprobs | None:
-        if not rows:
-            return None
+    stops = [
+        row * vocabulary + token
+        for row, task in enumerate(tasks)
+        if positions[row] < task.first_stop_position
+        for token in task.stop_ids
+    ]
+    if stops:
+        logits.view(-1).index_fill_(0, _ids(stops, logits), -torch.inf)
+    masks = {row: task.mask for row, task in enumerate(tasks) if task.mask}
+    for first in range(0, len(masks), _MASKS_AT_ONCE):
+        rows = list(masks)[first : first + _MASKS_AT_ONCE]
+        banned = upload(
+            [banned_by(masks[row], vocabulary) for row in rows], np.bool_, logits.device
+        )
         chosen = _ids(rows, logits)
-        copies = logits.index_select(0, chosen), temperatures.index_select(0, chosen)
-        return _RowLogprobs(rows, chosen, kernels.log_softmax(*copies))
+        logits.index_copy_(
+            0, chosen, logits.index_select(0, chosen).masked_fill_(banned, -torch.inf)
+        )
 
-    unmasked = table_of([index for index, each in enumerate(wanted) if each.unmasked])
-    masks = {}
-    for index, task in enumerate(tasks):
-        if _is_adjusted(task):
-            _adjust(logits[index], task, positions[index], processors, biases)
-            if wanted[index].supports and (mask := _mask_of(task, positions[index], vocabulary)):
-                masks[index] = packed_mask(mask)
-    detailed = table_of([index for index, each in enumerate(wanted) if has_details(each)])
-    uncut = table_of([k for k, each in enumerate(wanted) if each.supports and tasks[k].params.cuts])
-    drawn = kernels.sample(logits, temperatures, filters)
-    pending = PendingTokens(drawn.tokens, drawn.logprobs)
-    pending.masks = masks
-    if detailed:
-        for index, row in zip(detailed.rows, detailed.logprobs, strict=True):
-            pending.add_details(index, row, wanted[index], drawn.thresholds[index])
-    if unmasked:
-        values = unmasked.logprobs.gather(1, unmasked.tokens_in(drawn))[:, 0]
-        pending.add_unmasked(unmasked.rows, values)
-    if uncut:
-        pending.cuts = _cuts(kernels, uncut, drawn, filters)
-    return pending
+
+class Sampler:
+    """Each step of the work takes all rows at once. Only a processor is called row by row."""
+
+    def __init__(self, kernels: Kernels, processors: Processors) -> None:
+        self._kernels = kernels
+        self._processors = processors
+        self._histories = Histories(kernels.device)
+        self._biases = LogitBiases()
+
+    def sample(
+        self,
+        logits: Tensor,
+        tasks: list[SamplingTask],
+        positions: list[int],
+        wanted: list[Logprobs],
+    ) -> PendingTokens:
+        """Each row has a task, the position of the token to sample, and what to report of it."""
+        kernels, vocabulary = self._kernels, logits.shape[1]
+        temperatures, filters = _upload_parameters(tasks, positions, logits)
+        unmasked = None
+        if rows := [row for row, each in enumerate(wanted) if each.unmasked]:
+            chosen = _ids(rows, logits)
+            copies = logits.index_select(0, chosen), temperatures.index_select(0, chosen)
+            unmasked = _RowLogprobs(rows, chosen, kernels.log_softmax(*copies))
+
+        # Each operation rounds once, so a row's result is the same in any batch.
+        penalised = self._histories.penalise(logits, tasks, positions)
+        self._biases.apply(logits, {row: x.bias for row, x in enumerate(tasks) if x.bias})
+        for row, task in enumerate(tasks):
+            if task.processor:
+                self._processors.apply(logits[row], task.processor)
+        _ban(logits, tasks, positions)
+
+        detailed = [row for row, each in enumerate(wanted) if has_details(each)]
+        replayed = [row for row, each in enumerate(wanted) if each.supports]
+        cut = [row for row in replayed if tasks[row].params.cuts]
+        drawn = kernels.sample(logits, temperatures, filters, leaves_table=bool(detailed or cut))
+        if penalised:
+            self._histories.append(penalised, drawn.tokens)
+        pending = PendingTokens(drawn.tokens, drawn.logprobs)
+        masks = ((row, _mask_of(tasks[row], positions[row], vocabulary)) for row in replayed)
+        pending.masks = {row: packed_mask(mask) for row, mask in masks if mask}
+        if detailed:
+            pending.add_details(logits, {row: wanted[row] for row in detailed}, drawn.thresholds)
+        if unmasked:
+            values = unmasked.logprobs.gather(1, unmasked.tokens_in(drawn))[:, 0]
+            pending.add_unmasked(unmasked.rows, values)
+        if cut:
+            chosen = _ids(cut, logits)
+            table = logits if len(cut) == len(logits) else logits.index_select(0, chosen)
+            pending.cuts = _cuts(kernels, _RowLogprobs(cut, chosen, table), drawn, filters)
+        return pending
 
 
 def score(kernels: Kernels, logits: Tensor, ids: Tensor, wanted: Logprobs) -> PendingTokens:
@@ -172,6 +181,5 @@ def score(kernels: Kernels, logits: Tensor, ids: Tensor, wanted: Logprobs) -> Pe
     logprobs = kernels.log_softmax(logits, logits.new_full([len(ids)], wanted.prompt_temperature))
     pending = PendingTokens(ids, logprobs.gather(1, ids[:, None])[:, 0])
     if has_details(wanted):
-        for index, row in enumerate(logprobs):
-            pending.add_details(index, row, wanted)
+        pending.add_details(logprobs, dict.fromkeys(range(len(ids)), wanted))
     return pending

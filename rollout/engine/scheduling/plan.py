@@ -25,6 +25,14 @@ class SlotBias(Struct, array_like=True, gc=False):
     packed: bytes = b""  # as `Request.bias`; empty if the slot has it already
 
 
+class SlotHistory(Struct, array_like=True, gc=False):
+    """The reply's tokens stay on the device for the penalties, under its sequence's slot."""
+
+    slot: int
+    start: int  # the position of the reply's first token
+    tokens: list[int] | None = None  # all so far; None if the slot has them already
+
+
 class SamplingTask(Struct, array_like=True, gc=False):
     """How to sample the token that follows a chunk. Its random number follows from its position."""
 
@@ -32,7 +40,7 @@ class SamplingTask(Struct, array_like=True, gc=False):
     seed: int = 0
     stop_ids: frozenset[int] = frozenset()
     first_stop_position: int = 0  # before it, `min_new_tokens` bans the stop ids
-    counts: dict[int, int] | None = None  # how often each token was sampled, if penalties apply
+    history: SlotHistory | None = None  # if penalties apply
     mask: bytes | None = None  # a grammar's: a bit per token, the lowest first
     processor: ProcessorCall | None = None
     bias: SlotBias | None = None
@@ -66,6 +74,7 @@ class Chunk(Struct, array_like=True, gc=False):
     # With overlap, the first token may still be on the device, as this row of what the last step
     # sampled. `tokens` then begins with a placeholder.
     pending_row: int | None = None
+    is_admitted: bool = False  # it is the first since an admission, which may bring another slot
     copy_of: int | None = None  # before the step, this page is copied to the one that holds `start`
     # For models with a side cache. Each pair is a page, and the windowed layers' page for it.
     window_pages: list[tuple[int, int]] | None = None

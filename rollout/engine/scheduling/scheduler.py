@@ -202,7 +202,7 @@ class Scheduler:
         self.cache.release(sequence.pages)
         if sequence.slot >= 0:
             self._free_slots.append(sequence.slot)
-        sequence.slot = -1
+        sequence.slot, sequence.is_planned = -1, False
         sequence.pages = []
         sequence.sent_pages = sequence.computed = 0
 

@@ -58,6 +58,7 @@ class Sequence:
         # The scheduler owns these fields.
         self.computed = 0  # leading tokens that have been through the model
         self.slot = -1  # its row in the runner's page table, while it runs
+        self.is_planned = False  # it has had a chunk in that slot
         self.pages: list[int] = []
         self.sent_pages = 0  # leading pages already sent to the runner's page table
         self.published = 0  # leading pages that are in the prefix cache
@@ -129,7 +130,9 @@ class Sequence:
             request.logprobs,
             self._sampling if samples else None,
             pending_row,
+            not self.is_planned,
         )
+        self.is_planned = True
         self.computed = end
         self.sent_pages = len(self.pages)
         for feature in self.features:

@@ -228,14 +228,21 @@ def _summarise(logits: Tensor, temperatures: Tensor) -> tuple[Tensor, dict[str, 
     return summaries, shape
 
 
-def log_softmax(logits: Tensor, temperatures: Tensor) -> Tensor:
-    summaries, shape = _summarise(logits, temperatures)
+def _normalise_in_place(
+    logits: Tensor, temperatures: Tensor, summaries: Tensor, shape: dict[str, Any]
+) -> None:
     grid = (len(logits), ceil_div(shape["VOCABULARY"], shape["BLOCK"]))
     launch(log_softmax_kernel, grid, logits, temperatures, summaries, **shape)
+
+
+def log_softmax(logits: Tensor, temperatures: Tensor) -> Tensor:
+    _normalise_in_place(logits, temperatures, *_summarise(logits, temperatures))
     return logits
 
 
-def sample(logits: Tensor, temperatures: Tensor, filters: Filters) -> Sampled:
+def sample(
+    logits: Tensor, temperatures: Tensor, filters: Filters, leaves_table: bool = False
+) -> Sampled:
     rows, (summaries, shape) = len(logits), _summarise(logits, temperatures)
     tokens = logits.new_empty(rows, dtype=torch.int64)
     drawn = Sampled(tokens, logits.new_empty(rows), logits.new_empty(rows))
@@ -248,4 +255,6 @@ def sample(logits: Tensor, temperatures: Tensor, filters: Filters) -> Sampled:
         **shape,
         num_warps=max(shape["BLOCK"] // 512, 1),
     )
+    if leaves_table:
+        _normalise_in_place(logits, temperatures, summaries, shape)
     return drawn

@@ -9,9 +9,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from checks.driver import start_engine
 from checks.shapes import TOY
 from rollout.checkpoint.checksum import digest_term
+from rollout.engine.execution.pending_tokens import likeliest
 from rollout.engine.execution.runner import Runner
 from rollout.engine.process.startup import largest_step
-from rollout.engine.scheduling.plan import Chunk, SamplingTask, ScoringTask, SlotBias
+from rollout.engine.scheduling.plan import Chunk, SamplingTask, ScoringTask, SlotBias, SlotHistory
 from rollout.engine.weights.staging import Staging
 from rollout.kernels import choose_kernels
 from rollout.kernels.cpu import CpuKernels
@@ -42,7 +43,8 @@ def traffic(local):
         params |= {"ignore_eos": False, "stop_token_ids": list(range(10, 20)), "top_p": 0.9}
         params |= {
             "min_new_tokens": min(3, params["max_new_tokens"]),
-            "presence_penalty": float(seed == 30),
+            "presence_penalty": float(seed % 3 == 0),
+            "frequency_penalty": -0.3 * (seed % 4 == 0),
         }
         wanted = Logprobs(prompt_start=0 if seed % 13 == 0 else None, top=2, kept=seed % 5 == 0)
         keys.append(
@@ -67,6 +69,64 @@ def test_graphs_and_overlap_give_the_bits_of_the_plain_loop(a, like_a_gpu, setti
     assert any(padded) and sum(ahead) > 100
     assert sum(finish.type == "stop" for *_, finish in expected) > 5
     assert bool(settings) == (local.core.scheduler.totals.preemptions > 0)
+
+
+def test_penalties_keep_the_overlap(a, like_a_gpu):
+    params = {"frequency_penalty": -0.4, "repetition_penalty": 1.2, "sampling_seed": 1}
+    local, chunks = like_a_gpu(a.path), []
+    launch = local.core.runner.launch
+    local.core.runner.launch = lambda plan: chunks.extend(plan) or launch(plan)
+    assert local.generate([7], **params) == Local(a.path).generate([7], **params)
+    assert [chunk.pending_row for chunk in chunks] == [None] + [0] * 23
+
+
+def test_the_sampler_s_operations_do_not_grow_with_the_batch(a):
+    class Counting(TorchDispatchMode):
+        count = 0
+
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            self.count += 1
+            return function(*args, **kwargs or {})
+
+    params = {"top_p": 0.9, "presence_penalty": 0.5, "logit_bias": {5: 1.0}, "min_new_tokens": 20}
+    counts = []
+    for batch in (2, 40):
+        local = Local(a.path, speculative_algorithm="NONE")
+        for _ in range(batch):
+            local.submit([7], Logprobs(top=3, ids=[4, 5], replay=True), ignore_eos=False, **params)
+        local.run(steps=5)
+        with Counting() as counting:
+            local.run(steps=1)
+        counts.append(counting.count)
+    assert counts[0] == counts[1]
+
+
+@pytest.mark.parametrize(("vocabulary", "count"), [(5, 5), (300, 1), (1001, 7), (1001, 256)])
+def test_the_likeliest_tokens_are_those_of_a_stable_sort(vocabulary, count):
+    table = -torch.randint(40, (9, vocabulary), generator=torch.Generator().manual_seed(0)) - 1.0
+    table[0, 3:] = -torch.inf
+    expected = table.sort(descending=True, stable=True)
+    for found, whole in zip(likeliest(table, count), expected, strict=True):
+        assert torch.equal(found, whole[:, :count])
+
+
+def test_a_stall_lasts_until_the_last_sample_goes_on_and_the_first_need_not_wait(a, b):
+    local = Local(a.path, chunked_prefill_size=64, speculative_algorithm="NONE")
+    for seed in range(4):
+        local.submit(random_ids(100, seed), max_new_tokens=50)
+    local.run(steps=12)
+    sequences = list(local.core.scheduler.running)
+    before, gone_on = [each.new_tokens for each in sequences], []
+    update(local, b.weights, "recompute")
+    while not local.core.stall.seconds.done():
+        local.run(steps=1)
+        gone_on.append(sum(x.new_tokens > n for x, n in zip(sequences, before, strict=True)))
+    assert gone_on == [0, 1, 1, 2, 2, 3, 4]
+    update(local, a.weights, "keep")
+    assert local.core.stall.seconds.done()
+    update(local, b.weights, "recompute")
+    local.core.pause("in_place")
+    assert local.core.stall.seconds.done()
 
 
 def test_drafts_replay_graphs_and_follow_a_token_that_is_still_being_drawn(a, like_a_gpu):
@@ -145,7 +205,9 @@ def test_a_step_reads_no_value_back(graph_rows):
     """Meta tensors have no values, so any read of one raises."""
     kernels = choose_kernels("triton", torch.device("meta"), torch.float16)
     params = SamplingParams(top_p=0.5, top_k=5, presence_penalty=1)
-    task = SamplingTask(params, 1, frozenset([2]), 9, {3: 1}, bias=SlotBias(0, bytes(8)))
+    task = SamplingTask(
+        params, 1, frozenset([2]), 9, SlotHistory(0, 1, [3]), bias=SlotBias(0, bytes(8))
+    )
     wanted = Logprobs(top=2, ids=(1,), kept=True)
     with recording(Chip()) as launches:
         runner = Runner(Decoder(read_spec(TOY, {}, {}), kernels), None, 4, graph_rows)

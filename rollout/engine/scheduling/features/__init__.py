@@ -44,7 +44,7 @@ def features_of(
     if request.cache_salt:
         features.append(CacheSalt(request.cache_salt))
     if params.penalises:
-        features.append(Penalties(request.earlier))
+        features.append(Penalties(request.earlier, len(request.prompt)))
     if request.bias:
         features.append(LogitBias(request.bias))
     if request.processor:

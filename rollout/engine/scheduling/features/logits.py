@@ -1,27 +1,33 @@
 """Changes to the logits: penalties, a bias, and a logit processor."""
 
-from collections import Counter
-
 from msgspec.structs import replace
 
-from rollout.engine.scheduling.plan import Chunk, ProcessorCall, SlotBias
+from rollout.engine.scheduling.plan import Chunk, ProcessorCall, SlotBias, SlotHistory
 from rollout.engine.scheduling.sequence import Feature
 from rollout.protocol.messages import Processor
 
 
 class Penalties(Feature):
-    can_draft = False
-    can_plan_ahead = False
+    """The runner appends each token that it samples, so planning need not wait for it."""
 
-    def __init__(self, earlier: list[int]) -> None:
-        self._counts = Counter(earlier)
+    can_draft = False
+
+    def __init__(self, earlier: list[int], prompt_length: int) -> None:
+        self._tokens = list(earlier)
+        self._start = prompt_length - len(earlier)
+        self._is_sent = False
 
     def add_to(self, chunk: Chunk) -> None:
+        if chunk.is_admitted:
+            self._is_sent = False
         if chunk.sampling:
-            chunk.sampling = replace(chunk.sampling, counts=self._counts)
+            tokens = None if self._is_sent else self._tokens[:]
+            history = SlotHistory(chunk.slot, self._start, tokens)
+            chunk.sampling = replace(chunk.sampling, history=history)
+            self._is_sent = True
 
     def on_token(self, token: int) -> None:
-        self._counts[token] += 1
+        self._tokens.append(token)
 
 
 class LogitBias(Feature):
@@ -30,7 +36,7 @@ class LogitBias(Feature):
         self._is_sent = False
 
     def add_to(self, chunk: Chunk) -> None:
-        if chunk.first_page == 0:  # so begins each admission, which may bring another slot
+        if chunk.is_admitted:
             self._is_sent = False
         if chunk.sampling:
             bias = SlotBias(chunk.slot, b"" if self._is_sent else self._packed)

@@ -37,7 +37,7 @@ def test_the_gpu_check_at_toy_size_goes_on_where_it_stopped(tmp_path):
     assert first.count("| passed at ") == 1 and "| `readme` | not run |" in first
     rest = run_check(*command)
     assert "== release" not in rest and rest.count("| passed at ") == len(CHECKS)
-    assert rest.count("ok      ") == 59 and "of the limit" in rest and "transformers" in rest
+    assert rest.count("ok      ") == 65 and "of the limit" in rest and "transformers" in rest
 
 
 def test_the_docs_have_a_line_for_each_check():

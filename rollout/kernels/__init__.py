@@ -15,8 +15,13 @@ def choose_kernels(
     is_exact: bool = False,
     threads: int | None = None,
     cache_dtype: torch.dtype | None = None,
+    prefers_bfloat16: bool = False,
 ) -> Kernels:
-    """Without `is_exact`, the Triton kernels may let a row's bits depend on the batch."""
+    """Without `is_exact`, the Triton kernels may let a row's bits depend on the batch.
+
+    With `prefers_bfloat16`, a CPU that has fast instructions for it multiplies in bfloat16, and
+    its KV is bfloat16 by default.
+    """
     if name == "auto":
         name = "cpu" if device.type == "cpu" else "triton"
     if name != "cpu" and cache_dtype not in (None, dtype if name == "triton" else torch.float32):
@@ -35,4 +40,4 @@ def choose_kernels(
         raise InvalidInput(f"--kernels cpu cannot run on --device {device.type}")
     from rollout.kernels.cpu import CpuKernels
 
-    return CpuKernels(threads, cache_dtype or torch.float32)
+    return CpuKernels(threads, cache_dtype, prefers_bfloat16)

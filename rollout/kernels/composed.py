@@ -8,7 +8,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from rollout.kernels.interface import Adapt, Filters, LoraBatch, Matrix, Sampled
+from rollout.kernels.interface import Adapt, Filters, Kept, LoraBatch, Matrix, Sampled
+from rollout.kernels.logits import likeliest
 
 
 class Primitives(Protocol):
@@ -69,3 +70,9 @@ def sample(
         logits.copy_(logprobs)
     tokens, thresholds = self.draw(logprobs, filters)
     return Sampled(tokens, logprobs.gather(1, tokens[:, None])[:, 0], thresholds)
+
+
+def cut(self: object, logprobs: Tensor, lowest: Tensor, tokens: Tensor, listed: int) -> Kept:
+    is_cut = (logprobs < lowest[:, None]).scatter_(1, tokens[:, None], False)
+    logprobs.masked_fill_(is_cut, -torch.inf)
+    return Kept(logprobs.shape[1] - is_cut.count_nonzero(1), likeliest(logprobs, listed)[1])

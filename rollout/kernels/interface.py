@@ -144,6 +144,14 @@ class Sampled:
 
 
 @dataclass(slots=True)
+class Kept:
+    """The result of `Kernels.cut`."""
+
+    counts: Tensor  # [rows]
+    ids: Tensor  # [rows, listed]: if a row's kept tokens all fit, they come first, in any order
+
+
+@dataclass(slots=True)
 class Projection:
     matrix: Matrix
     bias: Tensor | None
@@ -254,6 +262,7 @@ class Kernels(Protocol):
     is_exact: bool  # a row's result has the same bits in any batch
     device: torch.device
     activation_dtype: torch.dtype  # also that of biases and norm weights
+    operand_dtype: torch.dtype  # to which a GEMM rounds activations, for weights of that dtype
     cache_dtype: torch.dtype
 
     def new_matrix(self, rows: int, columns: int, dtype: torch.dtype) -> Matrix: ...
@@ -372,3 +381,6 @@ class Kernels(Protocol):
         log-probabilities have the bits of `log_softmax`, and the logits may be overwritten.
         With `leaves_table` they are, by the result of `log_softmax`.
         """
+
+    def cut(self, logprobs: Tensor, lowest: Tensor, tokens: Tensor, listed: int) -> Kept:
+        """Set what lies below each row's `lowest` to -inf, in place, except at the row's token."""

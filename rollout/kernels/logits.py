@@ -1,8 +1,9 @@
-"""Changes to logits that the sampler and a trainer's `Policy` must make with the same bits.
+"""Operations on logits in plain torch, which the sampler and a trainer's `Policy` share.
 
-Each operation is elementwise and rounds once, so its result is the same in any batch.
+Each is elementwise and rounds once, or only compares. So its result is the same in any batch.
 """
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -43,3 +44,27 @@ def ban_placeholders(logits: Tensor, ids: Sequence[int], targets: Tensor | None 
             logits[:, token].fill_(-torch.inf)
         else:
             logits[:, token].masked_fill_(targets != token, -torch.inf)
+
+
+def _best_places(values: Tensor, ids: Tensor, count: int) -> Tensor:
+    """[rows, count] places. The lower id wins a tie, which `topk` would decide by the batch."""
+    bits = values.view(torch.int32)
+    ordered = bits.where(bits >= 0, bits ^ 0x7FFFFFFF)  # as the floats are
+    return ((ordered.long() << 32) - ids).topk(count).indices
+
+
+def likeliest(table: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """The values and ids of each row's `count` best tokens, the best first.
+
+    They lie in the `count` blocks with the highest peaks, so only one pass reads the whole table.
+    """
+    rows, vocabulary = table.shape
+    side = 2 ** max(round(math.log2(vocabulary / count) / 2), 0)  # as many peaks as candidates
+    blocks, device = vocabulary // side, table.device
+    peaks = table[:, : blocks * side].unflatten(1, (blocks, side)).amax(2)
+    best = _best_places(peaks, torch.arange(blocks, device=device), min(count, blocks))
+    inside = (best[:, :, None] * side + torch.arange(side, device=device)).flatten(1)
+    rest = torch.arange(blocks * side, vocabulary, device=device).expand(rows, -1)
+    ids = torch.cat([inside, rest], 1)
+    ids = ids.gather(1, _best_places(table.gather(1, ids), ids, count))
+    return table.gather(1, ids), ids

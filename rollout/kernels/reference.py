@@ -52,13 +52,14 @@ class ReferenceKernels:
     name = "reference"
     is_asynchronous = False
     is_exact = False
-    activation_dtype = cache_dtype = torch.float32
+    activation_dtype = operand_dtype = cache_dtype = torch.float32
 
     gated_linear = composed.gated_linear
     add_terms = composed.add_terms
     add_lora = composed.add_lora
     linear_by_head = composed.linear_by_head
     sample = composed.sample
+    cut = composed.cut
 
     def __init__(self, device: torch.device) -> None:
         self.device = device

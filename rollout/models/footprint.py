@@ -38,7 +38,7 @@ class _GpuSizes(ReferenceKernels):
 
     def __init__(self, dtype: torch.dtype) -> None:
         super().__init__(META)
-        self.activation_dtype = self.cache_dtype = dtype
+        self.activation_dtype = self.operand_dtype = self.cache_dtype = dtype
 
     def new_matrix(self, rows: int, columns: int, dtype: torch.dtype) -> Matrix:
         return Matrix(torch.empty(rows, columns, dtype=dtype, device=META), rows, columns)

@@ -59,6 +59,7 @@ def numerics_of(spec: ModelSpec, kernels: Kernels, tp_size: int) -> Numerics:
         has_tower=spec.has_vision,
         dtype=spec.dtype,
         kv_cache_dtype=str(kernels.cache_dtype).removeprefix("torch."),
+        operand_dtype=str(kernels.operand_dtype).removeprefix("torch."),
         tp_size=tp_size,
         tower_threads=torch.get_num_threads() if has_cpu_tower else 0,
         inexact_because=_inexact_because(spec, kernels),

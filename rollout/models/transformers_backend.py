@@ -159,8 +159,8 @@ class TransformersModel:
         setattr(self.network.get_submodule(path), key, own)
         self.weights = self._adopt()
 
-    def _is_close(self, found: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
-        tolerance = 1e-3 if dtype == torch.float32 else 5e-2
+    def _is_close(self, found: Tensor, expected: Tensor, *dtypes: torch.dtype) -> bool:
+        tolerance = 1e-3 if set(dtypes) == {torch.float32} else 5e-2
         return bool((found - expected).abs().max() <= tolerance * expected.abs().max())
 
     def verify(self) -> None:
@@ -175,7 +175,7 @@ class TransformersModel:
         with _refusing(family, "its head is more than one linear layer on its hidden states"):
             hidden = self._body(input_ids=rows, use_cache=False).last_hidden_state
             found = self.logits(hidden[:, half:].flatten(0, 1))
-            if not self._is_close(found, expected, self.kernels.activation_dtype):
+            if not self._is_close(found, expected, self.kernels.operand_dtype):
                 raise InvalidInput("its head is more than one linear layer on its hidden states")
         self._config._attn_implementation = _NAME
         caches = list[LayerCache]()
@@ -184,7 +184,8 @@ class TransformersModel:
                 hidden = self.forward(_probe_batch(rows[:, start : start + half], start), caches)
             if not caches:
                 raise InvalidInput("its attention bypasses transformers' attention interface")
-            if not self._is_close(self.logits(hidden), expected, self.kernels.cache_dtype):
+            dtypes = self.kernels.operand_dtype, self.kernels.cache_dtype
+            if not self._is_close(self.logits(hidden), expected, *dtypes):
                 raise InvalidInput(
                     "besides attention it needs more than embeddings and position_ids: a "
                     "recurrent state, positions of its own, or the token ids in each layer"

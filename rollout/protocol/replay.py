@@ -18,6 +18,7 @@ class Numerics(Struct, frozen=True, cache_hash=True):
     software: str  # a digest of our kernels and models, and the versions of their compilers
     dtype: str
     kv_cache_dtype: str
+    operand_dtype: str = "float32"  # of the activations that a GEMM multiplies
     tp_size: int = 1
     has_tower: bool = False  # then `software` also has the libraries that run it
     tower_threads: int = 0  # of a vision tower on a CPU, where torch's sums depend on them

@@ -76,11 +76,11 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     ] = "{}"
     dtype: Annotated[
         Literal["auto", "bfloat16", "float16", "half", "float32", "float"],
-        described("the weights' dtype; auto is the checkpoint's"),
+        described("the weights' dtype; auto is the checkpoint's, with float32 arithmetic on a CPU"),
     ] = "auto"
     kv_cache_dtype: Annotated[
         Literal["auto", "bfloat16", "bf16", "float16", "float32"],
-        described("auto is float32 on a CPU, and the weights' dtype on a GPU"),
+        described("auto is the arithmetic's: the weights' dtype on a GPU, mostly float32 on a CPU"),
     ] = "auto"
     device: Annotated[
         Literal["auto", "cpu", "cuda"], described("auto is cuda where there is a GPU")

@@ -4,6 +4,7 @@ import os
 
 import pytest
 
+from rollout.kernels.cpu.vector import MULTIPLIES_PAIRS
 from rollout.protocol.messages import Logprobs
 from tests.support.device import ON_GPU, cpu_only
 from tests.support.local import Local, ids
@@ -131,3 +132,16 @@ def test_fused_layers_give_the_bits_of_separate_calls(path, a, family):
     assert fused.core.runner.model._fused
     separate.core.runner.model._fused = None
     assert together(fused) == together(separate)
+
+
+def test_dtype_bfloat16_is_exact_in_its_own_arithmetic(path, alone):
+    """A CPU without the instructions keeps float32, and so the same bits as by default."""
+    plain = Local(path, dtype="bfloat16", disable_radix_cache=True, speculative_algorithm="NONE")
+    own = []
+    for index in range(len(PROMPTS)):
+        key = submit(plain, index)
+        plain.run()
+        own.append(plain.tokens[key])
+    assert together(Local(path, dtype="bfloat16", chunked_prefill_size=33)) == own
+    assert (own != alone) == (MULTIPLIES_PAIRS and not ON_GPU)
+    assert abs(own[0][0].logprob - alone[0][0].logprob) < 0.05

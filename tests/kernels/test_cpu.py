@@ -24,10 +24,12 @@ from rollout.engine.execution.batch import BatchBuilder
 from rollout.engine.scheduling.plan import Chunk
 from rollout.kernels import choose_kernels
 from rollout.kernels.cpu.sharing import STRETCH, find_reads
-from rollout.kernels.cpu.vector import PANEL
+from rollout.kernels.cpu.vector import MULTIPLIES_PAIRS, PANEL
 
 CPU = torch.device("cpu")
 fast, reference = choose_kernels("cpu", CPU), choose_kernels("reference", CPU)
+paired = choose_kernels("cpu", CPU, prefers_bfloat16=True)
+needs_pairs = pytest.mark.skipif(not MULTIPLIES_PAIRS, reason="it needs AMD's AVX-512 BF16")
 
 
 @pytest.fixture(autouse=True)
@@ -55,6 +57,25 @@ def test_linear(dtype, rows, columns):
     assert torch.equal(fast.take_rows(matrix, torch.arange(rows)), weight.float())
 
 
+@needs_pairs
+@pytest.mark.parametrize(("rows", "columns"), [(1, 1), (37, 51), (301, 2100)])
+def test_a_gemm_in_bfloat16_rounds_only_its_activations(rows, columns):
+    weight, x = (torch.randn(rows, columns) / columns**0.5).bfloat16(), torch.randn(61, columns)
+    whole = paired.linear(x, matrix := packed(paired, weight))
+    expected = x.bfloat16().double() @ weight.double().T
+    torch.testing.assert_close(whole.double(), expected, atol=2e-5, rtol=1e-5)
+    for count in range(1, 18):
+        assert torch.equal(paired.linear(x[5 : 5 + count], matrix), whole[5 : 5 + count])
+
+
+def test_a_row_that_is_not_finite_harms_no_other():
+    x, weight = torch.randn(3, 21), torch.randn(5, 21).bfloat16()
+    x[1] = torch.nan
+    for kernels in (fast, paired):
+        found = kernels.linear(x, packed(kernels, weight))
+        assert found.isfinite().all(1).tolist() == [True, False, True]
+
+
 @pytest.mark.parametrize("width", [1, 15, 64, 100])
 def test_norm_and_activation(width):
     x, weight, residual = torch.randn(5, width), torch.randn(width), torch.randn(5, width)
@@ -80,6 +101,18 @@ def test_rotary_and_attention(heads, kv_heads, size, window):
 def test_sharing_pages_changes_no_bit(count, heads, size, window, seed):
     family, pages = family_of_sequences(count, 700, seed)
     ways = attend_in_every_way(fast, heads, 3, size, family, pages, window)
+    assert [name for name, each in ways.items() if not torch.equal(each, ways["alone"])] == []
+
+
+@needs_pairs
+@pytest.mark.parametrize("window", [1, 7, 40, 10**6])
+@pytest.mark.parametrize(("heads", "kv_heads", "size"), [(4, 4, 8), (9, 3, 64), (7, 1, 24)])
+def test_attention_in_bfloat16(heads, kv_heads, size, window):
+    case = attention_case(heads, kv_heads, size, spans=[(0, 50), (98, 99), (17, 33), (0, 1)])
+    errors = (run_attention(paired, case, window) - run_attention(reference, case, window)).abs()
+    assert errors.mean() < 2**-8 and errors.max() < 2**-4
+    family, pages = family_of_sequences(9, 300, seed=size)
+    ways = attend_in_every_way(paired, heads, kv_heads, size, family, pages, window)
     assert [name for name, each in ways.items() if not torch.equal(each, ways["alone"])] == []
 
 
@@ -154,6 +187,30 @@ def test_sampling_keeps_the_same_tokens_and_draws_the_same(top_k, top_p, min_p):
     (tokens, floors), (expected, cuts) = (k.draw(logprobs, chosen) for k in (fast, reference))
     assert torch.equal(logprobs >= floors[:, None], logprobs >= cuts[:, None])
     assert torch.equal(tokens, expected)
+
+
+@pytest.mark.parametrize("spread", [0, 0.01, 3, 60])
+def test_filters_cut_a_large_vocabulary_however_flat_or_steep(spread):
+    logprobs = (torch.randn(8, 20011) * spread).log_softmax(-1)
+    logprobs[1, ::3] = -torch.inf
+    ordered = logprobs.sort(descending=True).values
+    for top_k in (2, 999, 20000):
+        floors = fast.draw(logprobs, filters(8, top_k, 1, 0))[1]
+        assert torch.equal(floors, ordered[:, top_k - 1])
+    floors = fast.draw(logprobs, filters(8, 20011, 0.9, 0))[1][:, None]
+    shares = logprobs.double().softmax(1)
+    assert ((shares * (logprobs >= floors)).sum(1) > 0.9 - 1e-6).all()
+    assert ((shares * (logprobs > floors)).sum(1) < 0.9 + 1e-6).all()
+
+
+def test_a_cut_keeps_the_sampled_token_and_lists_what_fits():
+    logprobs, tokens = torch.randn(4, 301), torch.tensor([0, 300, 7, 9])
+    lowest, twin = torch.tensor([torch.inf, 2, 1.5, -1]), logprobs.clone()
+    ours, theirs = fast.cut(logprobs, lowest, tokens, 40), reference.cut(twin, lowest, tokens, 40)
+    assert torch.equal(logprobs, twin) and torch.equal(ours.counts, theirs.counts)
+    assert ours.counts[0] == 1 and ours.counts[2] <= 40 < ours.counts[3]
+    for row, count in enumerate(ours.counts[:3]):
+        assert ours.ids[row, :count].tolist() == sorted(theirs.ids[row, :count].tolist())
 
 
 def test_draws_follow_the_distribution():

@@ -218,7 +218,8 @@ def test_plain_tensors_with_padding_on_either_side():
     assert torch.equal(found.logprobs, expected.logprobs)
     assert torch.equal(found.entropy, expected.entropy)
     rounded = Policy(tiny("llama"), dtype=torch.bfloat16)(batch).logprobs
-    assert torch.equal(rounded, Policy(tiny("llama").bfloat16())(batch).logprobs)
+    narrow = Policy(tiny("llama").bfloat16(), dtype=torch.bfloat16)
+    assert torch.equal(rounded, narrow(batch).logprobs)
     order = batch.attention_mask.argsort(dim=1, stable=True)
     names = ("input_ids", "loss_mask", "attention_mask")
     padded_left = {name: getattr(batch, name).gather(1, order) for name in names}

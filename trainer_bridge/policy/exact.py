@@ -46,6 +46,7 @@ class Arithmetic:
     tp_size: int = 1
     tower_threads: int = 0
     has_adapter: bool = False  # LoRA is applied beside the base, and not merged into it
+    prefers_bfloat16: bool = False  # as under `--dtype bfloat16`
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,7 @@ class ExactPass:
             is_exact=True,
             threads=min(torch.get_num_threads(), usable_cores()),
             cache_dtype=getattr(torch, arithmetic.kv_cache_dtype or "", None),
+            prefers_bfloat16=arithmetic.prefers_bfloat16,
         )
         ranks = [TensorParallel(rank, arithmetic.tp_size) for rank in range(arithmetic.tp_size)]
         self._layers = {  # one for each kind

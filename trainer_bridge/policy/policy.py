@@ -74,8 +74,8 @@ class Policy:
     ) -> None:
         """`model` is a transformers or PEFT model, in all the wrappers that it trains in.
 
-        A stream's batch says how its servers compute. For plain tensors, give their `dtype` or the
-        `numerics` of their `/server_info`, and `adapter_only` if they get LoRA unmerged.
+        A stream's batch says how its servers compute. For plain tensors, give their `--dtype` as
+        `dtype` or the `numerics` of their `/server_info`, and `adapter_only` for unmerged LoRA.
         `image_processor` is a folder or a hub name, in place of the one that the servers loaded.
         """
         if dtype not in (None, torch.float32, torch.bfloat16, torch.float16):
@@ -115,7 +115,14 @@ class Policy:
         has_adapter = origin.has_adapter if origin else self._is_adapter_only
         if served is None:
             dtype = _name_of(self._dtype or like.base.dtype)
-            return Arithmetic(kernels, like.device, dtype, context, has_adapter=has_adapter)
+            return Arithmetic(
+                kernels,
+                like.device,
+                dtype,
+                context,
+                has_adapter=has_adapter,
+                prefers_bfloat16=self._dtype == torch.bfloat16,
+            )
         if self._dtype and _name_of(self._dtype) != served.dtype:
             raise InvalidInput(
                 f"Policy's dtype is {self._dtype}, but the servers' is {served.dtype}"
@@ -129,6 +136,7 @@ class Policy:
             served.tp_size,
             served.tower_threads,
             has_adapter,
+            prefers_bfloat16=served.operand_dtype == "bfloat16",
         )
 
     def _exact_pass(self, arithmetic: Arithmetic) -> ExactPass:

@@ -1,6 +1,5 @@
 """Sampled or scored tokens on their way to the host, with what their requests ask about them."""
 
-import math
 from collections.abc import Collection
 from dataclasses import dataclass
 
@@ -8,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rollout.kernels.logits import likeliest
 from rollout.protocol.messages import Logprobs, Token
 from rollout.protocol.replay import MOST_KEPT_IDS, Support
 from rollout.runtime.cuda import download, upload
@@ -16,30 +16,6 @@ from rollout.runtime.cuda import download, upload
 def has_details(wanted: Logprobs) -> bool:
     """Whether more is asked of a row than one token's log-probability."""
     return bool(wanted.top or wanted.ids or wanted.kept)
-
-
-def _best_places(values: Tensor, ids: Tensor, count: int) -> Tensor:
-    """[rows, count] places. The lower id wins a tie, which `topk` would decide by the batch."""
-    bits = values.view(torch.int32)
-    ordered = bits.where(bits >= 0, bits ^ 0x7FFFFFFF)  # as the floats are
-    return ((ordered.long() << 32) - ids).topk(count).indices
-
-
-def likeliest(table: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """The values and ids of each row's `count` best tokens, the best first.
-
-    They lie in the `count` blocks with the highest peaks, so only one pass reads the whole table.
-    """
-    rows, vocabulary = table.shape
-    side = 2 ** max(round(math.log2(vocabulary / count) / 2), 0)  # as many peaks as candidates
-    blocks, device = vocabulary // side, table.device
-    peaks = table[:, : blocks * side].unflatten(1, (blocks, side)).amax(2)
-    best = _best_places(peaks, torch.arange(blocks, device=device), min(count, blocks))
-    inside = (best[:, :, None] * side + torch.arange(side, device=device)).flatten(1)
-    rest = torch.arange(blocks * side, vocabulary, device=device).expand(rows, -1)
-    ids = torch.cat([inside, rest], 1)
-    ids = ids.gather(1, _best_places(table.gather(1, ids), ids, count))
-    return table.gather(1, ids), ids
 
 
 def _rows_of(tensor: Tensor, rows: Collection[int]) -> Tensor:
@@ -95,12 +71,12 @@ class Cuts:
     rows: list[int]
     logprobs: Tensor  # [rows], normalised over the kept tokens
     counts: Tensor  # [rows]
-    best: Tensor  # [rows, MOST_KEPT_IDS or fewer] ids, of which the kept ones come first
+    ids: Tensor  # as in `Kept`
 
     def add_to(self, tokens: list[Token], masks: dict[int, bytes]) -> None:
-        counts, best = self.counts.numpy(), self.best.numpy()
-        is_kept = np.arange(best.shape[1]) < counts[:, None]
-        ascending = np.sort(np.where(is_kept, best, 2**31 - 1).astype("<i4"))
+        counts, candidates = self.counts.numpy(), self.ids.numpy()
+        is_kept = np.arange(candidates.shape[1]) < counts[:, None]
+        ascending = np.sort(np.where(is_kept, candidates, 2**31 - 1).astype("<i4"))
         found = zip(self.rows, self.logprobs.tolist(), counts.tolist(), ascending, strict=True)
         for row, logprob, count, ids in found:
             listed = ids[:count].tobytes() if count <= MOST_KEPT_IDS else b""

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from rollout.engine.execution.logit_biases import LogitBiases
 from rollout.engine.execution.penalties import Histories
-from rollout.engine.execution.pending_tokens import Cuts, PendingTokens, has_details, likeliest
+from rollout.engine.execution.pending_tokens import Cuts, PendingTokens, has_details
 from rollout.engine.execution.processors import Processors
 from rollout.engine.scheduling.plan import SamplingTask
 from rollout.kernels.interface import Filters, Kernels, Sampled
@@ -91,12 +91,10 @@ def _cuts(kernels: Kernels, table: _RowLogprobs, drawn: Sampled, filters: Filter
     is_single = filters.top_k.index_select(0, table.indices) == 1
     # A top-k of 1 keeps no ties. No threshold keeps a token that a mask has banned.
     lowest = drawn.thresholds.index_select(0, table.indices).clamp(min=_LOWEST)
-    is_cut = logprobs < lowest.masked_fill(is_single, torch.inf)[:, None]
-    logprobs.masked_fill_(is_cut.scatter_(1, tokens, False), -torch.inf)
-    counts = logprobs.shape[1] - is_cut.count_nonzero(1)
-    best = likeliest(logprobs, min(MOST_KEPT_IDS, logprobs.shape[1]))[1]
+    lowest = lowest.masked_fill(is_single, torch.inf)
+    kept = kernels.cut(logprobs, lowest, tokens[:, 0], min(MOST_KEPT_IDS, logprobs.shape[1]))
     values = kernels.log_softmax(logprobs, torch.ones_like(lowest)).gather(1, tokens)[:, 0]
-    return Cuts(table.rows, *map(download, (values, counts, best)))
+    return Cuts(table.rows, *map(download, (values, kept.counts, kept.ids)))
 
 
 def _ban(logits: Tensor, tasks: list[SamplingTask], positions: list[int]) -> None:

@@ -212,7 +212,13 @@ def build_runner(
     is_exact = not (settings.disable_deterministic_inference or start.spec.uses_transformers)
     dtype = getattr(torch, start.spec.dtype)
     kernels = choose_kernels(
-        settings.kernels, device, dtype, is_exact, placement.threads, _cache_dtype(settings)
+        settings.kernels,
+        device,
+        dtype,
+        is_exact,
+        placement.threads,
+        _cache_dtype(settings),
+        prefers_bfloat16=settings.dtype == "bfloat16",
     )
     parallel = rendezvous.tensor_parallel(device, kernels.is_exact) if rendezvous else None
     plan = _plan(start, device, parallel)

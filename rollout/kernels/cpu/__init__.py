@@ -13,7 +13,7 @@ from torch import Tensor
 from rollout.errors import InvalidInput
 from rollout.kernels import composed
 from rollout.kernels.cpu import attention, delta, experts, layer, linear, rowwise, sampling, sharing
-from rollout.kernels.cpu.vector import PANEL
+from rollout.kernels.cpu.vector import LANES, MULTIPLIES_PAIRS, PANEL
 from rollout.kernels.interface import (
     DELTA_CHUNK,
     DeltaRule,
@@ -23,6 +23,7 @@ from rollout.kernels.interface import (
     ForwardBatch,
     FusedLayers,
     HeadNorm,
+    Kept,
     LayerCache,
     Matrix,
     Projection,
@@ -38,17 +39,21 @@ from rollout.runtime.system import usable_cores
 
 _BIT_VIEWS = {torch.bfloat16: torch.int16, torch.float16: torch.uint16}
 _NO_NORM = HeadNorm(torch.empty(0), torch.empty(0), 0.0)
-_NO_SINKS, _NO_BIASES = np.empty(0, np.float32), np.empty((0, 0), np.float32)
+_NO_SINKS = _NO_BIAS = np.empty(0, np.float32)
+_NO_BIASES = np.empty((0, 0), np.float32)
 _WHOLE_CONTEXT = 2**31
 
 
-def _bits(weight: Tensor) -> np.ndarray:
-    """Weights or KV, as the kernels take them."""
-    return weight.view(_BIT_VIEWS.get(weight.dtype, weight.dtype)).numpy()
+def _bits(stored: Tensor, pairs: torch.dtype | None = None) -> np.ndarray:
+    """Weights or KV, with the dtypes that `vector.py` lists."""
+    return stored.view(pairs or _BIT_VIEWS.get(stored.dtype, stored.dtype)).numpy()
 
 
-def _is_paired(matrix: Matrix) -> bool:
-    return matrix.data.dtype == torch.bfloat16
+def _pages(cache: LayerCache) -> tuple[np.ndarray, np.ndarray]:
+    """A cache of pairs has their two halves as its last axis."""
+    if cache.keys.ndim == 4:
+        return _bits(cache.keys), _bits(cache.values)
+    return _bits(cache.keys.flatten(3), torch.uint32), _bits(cache.values.flatten(3), torch.uint32)
 
 
 def _activation(activation: Activation) -> tuple[int, float, float]:
@@ -56,25 +61,6 @@ def _activation(activation: Activation) -> tuple[int, float, float]:
         rowwise.ACTIVATIONS.index(activation.kind),
         float(activation.alpha),
         float(activation.limit),
-    )
-
-
-def _projection(projection: Projection) -> tuple[np.ndarray, int, np.ndarray]:
-    matrix, bias = projection.matrix, projection.bias
-    return _bits(matrix.data), matrix.rows, (torch.empty(0) if bias is None else bias).numpy()
-
-
-def _layer_weights(source: DenseLayer) -> tuple[Any, ...]:
-    """Return a layer's weights for `dense_layer`, as views that follow every update."""
-    head = source.head_norm or _NO_NORM
-    norms = (source.attention_norm, head.query, head.key, source.mlp_norm)
-    projections = (source.qkv, source.output, source.gate_up, source.down)
-    return (
-        tuple(norm.numpy() for norm in norms),
-        tuple(map(_projection, projections)),
-        source.rope_table.numpy(),
-        source.window,
-        source.eps,
     )
 
 
@@ -92,40 +78,48 @@ class CpuKernels:
     sample = composed.sample
 
     def __init__(
-        self, threads: int | None = None, cache_dtype: torch.dtype = torch.float32
+        self,
+        threads: int | None = None,
+        cache_dtype: torch.dtype | None = None,
+        prefers_bfloat16: bool = False,
     ) -> None:
-        self.cache_dtype = cache_dtype
+        self._multiplies_pairs = prefers_bfloat16 and MULTIPLIES_PAIRS
+        self.operand_dtype = torch.bfloat16 if self._multiplies_pairs else torch.float32
+        self.cache_dtype = cache_dtype or self.operand_dtype
         most = numba.config.NUMBA_NUM_THREADS
         self.threads = threads or min(most, usable_cores())
         if self.threads > most:
             raise InvalidInput(f"--threads {threads} is more than the {most} cores available")
         numba.set_num_threads(self.threads)
 
+    def _elements(self, weights: Tensor) -> np.ndarray:
+        pairs = torch.uint32 if self._multiplies_pairs else torch.int32
+        return _bits(weights, pairs if weights.dtype == torch.bfloat16 else None)
+
     def new_matrix(self, rows: int, columns: int, dtype: torch.dtype) -> Matrix:
-        shape = (math.ceil(rows / PANEL), columns, PANEL)
+        count = 2 if dtype == torch.bfloat16 else 1  # numbers in an element
+        shape = (math.ceil(rows / PANEL), (columns + -columns % LANES) // count, PANEL * count)
         return Matrix(mapped_zeros(shape, dtype), rows, columns)
 
     def write_rows(self, matrix: Matrix, start: int, rows: Tensor) -> None:
-        source, packed, paired = _bits(rows.contiguous()), _bits(matrix.data), _is_paired(matrix)
-        # Generation stands still while weights are packed, so the usual case has a faster kernel.
-        whole = 0
-        if source.itemsize == 2 and start % PANEL == 0 and matrix.columns % 2 == 0:
-            whole = len(source) // PANEL * PANEL
-            words = packed[start // PANEL : (start + whole) // PANEL].view(np.uint32)
-            words = words.reshape(-1, matrix.columns // 2, 2, PANEL // 2)
-            linear.pack_halves(source.view(np.uint32), paired, words)
-        linear.pack(source[whole:], start + whole, paired, packed)
+        padding, packed = -matrix.columns % LANES, self._elements(matrix.data)
+        flat = (F.pad(rows, (0, padding)) if padding else rows).contiguous().view(-1)
+        flat = flat.clone() if flat.storage_offset() % 2 else flat  # or it has no view as pairs
+        linear.pack(self._elements(flat).reshape(-1, packed.shape[1]), start, packed)
 
     def take_rows(self, matrix: Matrix, indices: Tensor) -> Tensor:
-        out = torch.empty(len(indices), matrix.columns, dtype=matrix.data.dtype)
-        linear.take_rows(_bits(matrix.data), indices.numpy(), _is_paired(matrix), _bits(out))
-        return out.float()
+        out = matrix.data.new_empty(len(indices), matrix.columns + -matrix.columns % LANES)
+        linear.take_rows(self._elements(matrix.data), indices.numpy(), self._elements(out))
+        return out[:, : matrix.columns].float().contiguous()
 
-    def _new_pages(self, pages: int, heads: int, *shapes: tuple[int, int]) -> LayerCache:
+    def _new_pages(self, pages: int, heads: int, *shapes: tuple[int, ...]) -> LayerCache:
         return LayerCache(*(mapped_zeros((pages, heads, *x), self.cache_dtype) for x in shapes))
 
     def new_cache(self, pages: int, kv_heads: int, head_size: int) -> LayerCache:
         padded = head_size + -head_size % PANEL
+        if self._multiplies_pairs and self.cache_dtype == torch.bfloat16 and head_size % 2 == 0:
+            shapes = (head_size // 2, PAGE_SIZE, 2), (PAGE_SIZE // 2, padded, 2)
+            return self._new_pages(pages, kv_heads, *shapes)
         return self._new_pages(pages, kv_heads, (head_size, PAGE_SIZE), (PAGE_SIZE, padded))
 
     def new_latent_cache(self, pages: int, rank: int, rope_dim: int) -> LayerCache:
@@ -150,7 +144,7 @@ class CpuKernels:
         self, x: Tensor, matrix: Matrix, bias: Tensor | None = None, as_terms: bool = False
     ) -> Tensor:
         out = np.empty((x.shape[0], matrix.rows), np.float32)
-        linear.linear(x.numpy(), _bits(matrix.data), self.threads, out)
+        linear.linear(x.numpy(), self._elements(matrix.data), self.threads, out)
         if bias is not None:
             out += bias.numpy()
         return torch.from_numpy(out)
@@ -160,7 +154,9 @@ class CpuKernels:
 
     def grouped_linear(self, x: Tensor, matrix: Matrix, starts: Tensor, rows: int) -> Tensor:
         out = np.empty((x.shape[0], rows), np.float32)
-        linear.grouped_linear(x.numpy(), _bits(matrix.data), starts.numpy(), out)
+        linear.grouped_linear(
+            x.numpy(), self._elements(matrix.data), starts.numpy(), self.threads, out
+        )
         return torch.from_numpy(out)
 
     def route(self, x: Tensor, router: RouterWeights) -> Routing:
@@ -182,12 +178,13 @@ class CpuKernels:
         biases = [each.numpy() for each in weights.biases] if weights.biases else [_NO_BIASES] * 2
         experts.mix(
             x.numpy(),
-            (_bits(weights.gate_up.data), 2 * weights.inner, biases[0]),
-            (_bits(weights.down.data), x.shape[1], biases[1]),
+            (self._elements(weights.gate_up.data), 2 * weights.inner, biases[0]),
+            (self._elements(weights.down.data), x.shape[1], biases[1]),
             weights.count,
             _activation(weights.activation),
             routing.experts.numpy(),
             routing.gates.numpy(),
+            self.threads,
             out,
         )
         return torch.from_numpy(out)
@@ -216,8 +213,7 @@ class CpuKernels:
             norm.eps,
             batch.rotary_positions.numpy(),
             batch.kv_indices.numpy(),
-            _bits(cache.keys),
-            _bits(cache.values),
+            *_pages(cache),
             queries,
         )
         return torch.from_numpy(queries)
@@ -234,8 +230,7 @@ class CpuKernels:
     ) -> Tensor:
         out = np.empty((*queries.shape[:2], size), np.float32)
         reads = self._reads(batch, scoring[0], queries.shape[1], cache)
-        stored = _bits(cache.keys), _bits(cache.values)
-        attention.attend(queries.numpy(), *stored, reads, scoring, self.threads, out)
+        attention.attend(queries.numpy(), *_pages(cache), reads, scoring, self.threads, out)
         return torch.from_numpy(out)
 
     def attend(
@@ -286,17 +281,36 @@ class CpuKernels:
         rowwise.activate(gate_up.numpy(), _activation(activation), out)
         return torch.from_numpy(out)
 
+    def _projection(self, projection: Projection) -> tuple[np.ndarray, int, np.ndarray]:
+        matrix, bias = projection.matrix, projection.bias
+        biases = _NO_BIAS if bias is None else bias.numpy()
+        return self._elements(matrix.data), matrix.rows, biases
+
+    def _layer_weights(self, source: DenseLayer) -> tuple[Any, ...]:
+        """Return a layer's weights for `dense_layer`, as views that follow every update."""
+        head = source.head_norm or _NO_NORM
+        norms = (source.attention_norm, head.query, head.key, source.mlp_norm)
+        projections = (source.qkv, source.output, source.gate_up, source.down)
+        return (
+            tuple(norm.numpy() for norm in norms),
+            tuple(map(self._projection, projections)),
+            source.rope_table.numpy(),
+            source.window,
+            source.eps,
+        )
+
     def fuse(self, layers: Sequence[DenseLayer]) -> FusedLayers:
-        weights = list(map(_layer_weights, layers))
+        weights = list(map(self._layer_weights, layers))
 
         def run(x: Tensor, residual: Tensor, caches: list[LayerCache], batch: ForwardBatch) -> None:
             rows, positions = (x.numpy(), residual.numpy()), batch.rotary_positions.numpy()
             for source, own, cache in zip(layers, weights, caches, strict=True):
                 seen = batch.windowed() if source.is_windowed else batch
-                heads = source.output.matrix.columns // cache.keys.shape[2]
+                head_size = cache.keys.stride(1) // PAGE_SIZE
+                heads = source.output.matrix.columns // head_size
                 reads = self._reads(seen, source.window, heads, cache)
                 step = *rows, seen.kv_indices.numpy(), positions, self.threads, reads
-                layer.dense_layer(*own, _bits(cache.keys), _bits(cache.values), *step)
+                layer.dense_layer(*own, *_pages(cache), *step)
 
         return run
 
@@ -316,3 +330,8 @@ class CpuKernels:
             thresholds,
         )
         return torch.from_numpy(tokens), torch.from_numpy(thresholds)
+
+    def cut(self, logprobs: Tensor, lowest: Tensor, tokens: Tensor, listed: int) -> Kept:
+        counts, ids = np.empty(len(tokens), np.int64), np.zeros((len(tokens), listed), np.int64)
+        sampling.cut(logprobs.numpy(), lowest.numpy(), tokens.numpy(), counts, ids)
+        return Kept(torch.from_numpy(counts), torch.from_numpy(ids))

@@ -2,11 +2,13 @@
 
 Keys are [pages, kv_heads, head_size, PAGE_SIZE], so a vector holds one feature of a page's tokens.
 Values are [pages, kv_heads, PAGE_SIZE, padded head_size], so a vector holds features of one token.
+Where the processor multiplies pairs of bfloat16, an element of the keys is two features, and an
+element of the values is two tokens. Queries and softmax weights are then rounded to pairs too.
 
 A thread takes one KV head of one bundle of tokens (see `sharing.py`). It fetches each page once,
 and runs all the (token, head) rows that read it while it lies in the core's cache. A row's sums go
-page by page in the order of positions, and it gives the tokens that it may not see a weight of
-exactly zero. So its result does not depend on the rows beside it.
+stretch by stretch in the order of positions, and it gives the tokens that it may not see a weight
+of exactly zero. So its result does not depend on the rows beside it.
 
 With latent attention, the keys are only the RoPE features. The values are the latents, and a page
 holds them panel by panel: [pages, 1, panels * PAGE_SIZE, PANEL]. To score a page, they are
@@ -24,7 +26,6 @@ from rollout.kernels.cpu.sharing import STRETCH
 from rollout.kernels.cpu.vector import (
     LANES,
     PANEL,
-    TILE_ROWS,
     Tile,
     add_outer,
     aligned,
@@ -34,14 +35,20 @@ from rollout.kernels.cpu.vector import (
     load,
     load_panel,
     load_parts,
+    load_up_to,
+    new_operands,
     per_cache_line,
+    per_element,
     prefetch,
     splat,
     splat_panel,
     store,
+    store_operands,
     tiled,
+    tiles_for,
     total,
     transpose,
+    without_seconds,
 )
 from rollout.protocol.constants import PAGE_SIZE
 
@@ -65,21 +72,28 @@ def _score_tile(tile: Tile, args: Any) -> None:
 
 @inlined
 def _mix_tile(zeros: Tile, args: Any) -> None:
-    weights, row, column, values, page, slots, ahead, pace, sums = args
-    width, slot_stride = sums.shape[1], values.shape[3]
+    weights, row, column, values, pages, slots, following, pace, sums = args
+    width, slot_stride, count = sums.shape[1], values.shape[3], per_element(values)
     spread = 1 if slot_stride == width else PAGE_SIZE  # latents lie panel by panel
+    stride = weights.shape[1]
     for feature in range(0, width, PANEL):
-        tile, place = zeros, page + slots[0] * slot_stride + feature * spread
-        for slot in range(slots[0], slots[1]):
-            for line in range(0, PANEL, per_cache_line(values)):
-                prefetch(values, ahead + line)
-            features = load_parts(values, place, place + LANES)
-            weight = row * weights.shape[1] + column + slot
-            tile = add_outer(tile, weights, weight, weights.shape[1], features)
-            ahead, place = (
-                ahead + pace,
-                place + slot_stride,
-            )  # multiplying compiles to slower code
+        tile = zeros
+        for half in range(STRETCH // PAGE_SIZE):
+            first, end = max(slots[0] - half * PAGE_SIZE, 0), slots[1] - half * PAGE_SIZE
+            place = (pages[1] if half else pages[0]) + first // count * slot_stride
+            place += feature * spread
+            ahead = following[1] if half else following[0]
+            ahead += feature // PANEL * (PAGE_SIZE // count) * pace
+            weight = row * stride + (column + half * PAGE_SIZE + first) // count
+            for _ in range(first // count, min(end, PAGE_SIZE) // count):
+                for line in range(0, PANEL, per_cache_line(values)):
+                    prefetch(values, ahead + line)
+                features = load_parts(values, place, place + LANES)
+                tile = add_outer(tile, weights, weight, stride, features)
+                weight, ahead, place = weight + 1, ahead + pace, place + slot_stride
+            if 0 < end < PAGE_SIZE and end % count:  # the pair's other half is a leftover, or NaN
+                features = without_seconds(load_parts(values, place, place + LANES))
+                tile = add_outer(tile, weights, weight, stride, features)
         for index in range(len(tile)):
             place = (row + index) * width + feature
             store(sums, place, load_panel(sums, place) + tile[index])
@@ -114,7 +128,7 @@ def _score_block(rows: Any, features: Any, source: Any, following: Any) -> None:
     """Each tile prefetches a part of the next read, so that memory and arithmetic overlap."""
     queries, row, end, scores, column = rows
     (keys, pages), (stored, ahead) = source, following
-    tiles = (end - row + TILE_ROWS - 1) // TILE_ROWS
+    tiles = tiles_for(end - row)
     pace, part = _divide(PAGE_SIZE + tiles - 1, tiles), _divide(features[1] * PAGE_SIZE, tiles)
     for tiles_left in range(tiles, 0, -1):
         count = _divide(end - row, tiles_left)
@@ -134,7 +148,8 @@ def _score_latents(rows: Any, read: ndarray, following: ndarray, cache: Any) -> 
             for feature in range(0, count, LANES):
                 panel, within = divmod(first + feature, PANEL)
                 source = pages[half] + panel * PAGE_SIZE * PANEL + within
-                transpose(values, source, PANEL, transposed, half * size + feature * PAGE_SIZE)
+                target = half * size + feature * PAGE_SIZE
+                transpose(values, source, PANEL, transposed, target, PAGE_SIZE)
         own_ahead = (ahead[0] + done, ahead[1] + done)
         _score_block(rows, (first, count), (transposed, (0, size)), (values, own_ahead))
 
@@ -166,18 +181,15 @@ def _mix_reads(
         read = reads[index]
         pages = _offsets(values, read, kv_head)
         following = _offsets(values, reads[min(index + 1, len(reads) - 1)], kv_head)
-        first, end = (read[2] - first_token) * group, (read[3] - first_token) * group
-        tiles = (end - first + TILE_ROWS - 1) // TILE_ROWS
+        row, end = (read[2] - first_token) * group, (read[3] - first_token) * group
+        tiles, column = tiles_for(end - row), read[4] - first_position
         pace, part = _divide(PANEL + tiles - 1, tiles), _divide(size, tiles)
-        for half in range(STRETCH // PAGE_SIZE):
-            start = read[4] + half * PAGE_SIZE
-            slots = max(read[5] - start, 0), min(read[6] - start, PAGE_SIZE)
-            row, ahead, column = first, following[half], start - first_position
-            for tiles_left in range(tiles if slots[0] < slots[1] else 0, 0, -1):
-                count = _divide(end - row, tiles_left)
-                args = (weights, row, column, values, pages[half], slots, ahead, pace, sums)
-                _mix(count, splat_panel(0.0), args)
-                row, ahead = row + count, ahead + part
+        slots = read[5] - read[4], read[6] - read[4]
+        for tiles_left in range(tiles, 0, -1):
+            count = _divide(end - row, tiles_left)
+            args = (weights, row, column, values, pages, slots, following, pace, sums)
+            _mix(count, splat_panel(0.0), args)
+            row, following = row + count, (following[0] + part, following[1] + part)
 
 
 @helper
@@ -188,7 +200,7 @@ def _cap(scores: ndarray, cap: float) -> None:
 
 
 @helper
-def _exponentiate(scores: ndarray, first: int, end: int, sink: float) -> float:
+def _exponentiate(scores: ndarray, first: int, end: int, sink: float, weights: ndarray) -> float:
     """Turn whole pages of scores into weights, zero outside [first, end), and return their sum."""
     for place in range(first):
         scores[place] = -np.inf
@@ -197,19 +209,19 @@ def _exponentiate(scores: ndarray, first: int, end: int, sink: float) -> float:
     highest = max(largest(scores), sink)
     peak, sums = splat(highest), splat(0.0)
     for offset in range(0, len(scores), LANES):
-        weights = exp(load(scores, offset) - peak)
-        store(scores, offset, weights)
-        sums = sums + weights
-    return total(sums) + np.exp(sink - highest)
+        own = exp(load(scores, offset) - peak)
+        store_operands(weights, offset // per_element(weights), own)
+        sums = sums + own
+    return total(sums) + (np.exp(sink - highest) if sink != -np.inf else 0.0)
 
 
 @helper
 def _attend_bundle(bundle: int, kv_head: int, args: Any, scratch: Any) -> None:
     queries, keys, values, (tokens, positions, bundles, reads), scoring, out = args
     window, softcap, factor, sinks = scoring
-    scaled, transposed, scores, sums, normalisers = scratch
+    scaled, transposed, scores, weights, sums, normalisers = scratch
     group, head_size = queries.shape[1] // keys.shape[1], queries.shape[2]
-    scale = np.float32(factor)
+    scale, count = splat(factor), per_element(scaled)
     start, end = bundles[bundle, 0], bundles[bundle + 1, 0]
     own = reads[bundles[bundle, 1] : bundles[bundle + 1, 1]]
     origin = (kv_head, group, start, own[0, 4])
@@ -217,22 +229,25 @@ def _attend_bundle(bundle: int, kv_head: int, args: Any, scratch: Any) -> None:
     _prefetch_first(own, kv_head, keys)
     for row in range(rows):
         query = queries[tokens[start + row // group], kv_head * group + row % group]
-        for feature in range(head_size):
-            scaled[row, feature] = query[feature] * scale
+        for feature in range(0, head_size, LANES):  # the next row overwrites what spills over
+            place = (row * head_size + feature) // count
+            store_operands(scaled, place, load_up_to(query, feature, 0.0) * scale)
     _score_reads(own, origin, scaled, (keys, values, transposed), scores)
     _prefetch_first(own, kv_head, values)
     for row in range(rows):
         seen = positions[start + row // group] + 1
         first = max(seen - window, 0)
         low, high = first - first % STRETCH, seen + -seen % STRETCH
-        weights = scores[row, low - own[0, 4] : high - own[0, 4]]
+        column = low - own[0, 4]
+        visible = scores[row, column : high - own[0, 4]]
         if softcap:
-            _cap(weights, softcap)
+            _cap(visible, softcap)
         sink = sinks[kv_head * group + row % group] if len(sinks) else np.float32(-np.inf)
-        normalisers[row] = 1 / _exponentiate(weights, first - low, seen - low, sink)
+        target = weights[row, column // count :]
+        normalisers[row] = 1 / _exponentiate(visible, first - low, seen - low, sink, target)
     for place in range(0, rows * sums.shape[1], LANES):
         store(sums, place, splat(0.0))
-    _mix_reads(own, origin, scores, values, sums)
+    _mix_reads(own, origin, weights, values, sums)
     for row in range(rows):
         result = out[tokens[start + row // group], kv_head * group + row % group]
         for feature in range(len(result)):
@@ -249,11 +264,12 @@ def _attend_bundles(taken: ndarray, args: Any) -> None:
         tokens = max(tokens, bundles[bundle + 1, 0] - bundles[bundle, 0])
         width = max(width, reads[bundles[bundle + 1, 1] - 1, 4] - reads[bundles[bundle, 1], 4])
     rows = tokens * queries.shape[1] // kv_heads
-    scaled = np.empty((rows, queries.shape[2]), np.float32)
+    scaled = new_operands(rows + LANES, queries.shape[2], keys)
     transposed = aligned(LATENT_BLOCK, STRETCH, keys.dtype).reshape(-1, 1, LATENT_BLOCK, PAGE_SIZE)
     scores = aligned(rows, (width + STRETCH) | LANES)  # an odd count of cache lines
-    sums = aligned(rows, values[0, 0].size // PAGE_SIZE)
-    scratch = (scaled, transposed, scores, sums, np.empty(rows, np.float32))
+    weights = scores.view(scaled.dtype)  # which overwrite the scores, front to back
+    sums = aligned(rows, values[0, 0].size * per_element(values) // PAGE_SIZE)
+    scratch = (scaled, transposed, scores, weights, sums, np.empty(rows, np.float32))
     task = claim(taken, 0)
     while task < (len(bundles) - 1) * kv_heads:
         _attend_bundle(task // kv_heads, task % kv_heads, args, scratch)

@@ -48,6 +48,7 @@ from rollout.kernels.cpu.vector import (
     store,
     store_up_to,
     tiled,
+    tiles_for,
     total,
     with_lane,
 )
@@ -111,7 +112,7 @@ def _recall_tile(tile: Tile, args: Any) -> None:
     width, size = probes.shape[1], matrix.shape[1]
     for feature in range(size):
         place = (panel * size + feature) * PANEL
-        if len(tile) < TILE_ROWS - 1:  # with few rows, the time is that of reading the matrix
+        if len(tile) < 5:  # with few rows, the time is that of reading the matrix
             for line in range(0, PANEL, LANES):
                 prefetch(matrix, place + size * PANEL + line)
         tile = add_outer(tile, probes, row * width + feature, width, load_panel(matrix, place))
@@ -143,7 +144,7 @@ def _overlap_keys(probes: ndarray, keys: ndarray, overlaps: ndarray) -> None:
 
 @helper
 def _recall_values(probes: ndarray, matrix: ndarray, recalled: ndarray) -> None:
-    tiles = (len(probes) + TILE_ROWS - 1) // TILE_ROWS
+    tiles = tiles_for(len(probes))
     for panel in range(len(matrix)):
         row = 0
         for tiles_left in range(tiles, 0, -1):

@@ -74,10 +74,10 @@ def route_by_sigmoid(
 
 
 @allocating_helper
-def _gemm(x: ndarray, matrix: Any, starts: ndarray) -> ndarray:
+def _gemm(x: ndarray, matrix: Any, starts: ndarray, workers: int) -> ndarray:
     packed, rows, biases = matrix
     out = np.empty((len(x), rows), np.float32)
-    grouped_linear(x, packed, starts, out)
+    grouped_linear(x, packed, starts, workers, out)
     for expert in range(len(biases)):
         for pair in range(starts[expert], starts[expert + 1]):
             for index in range(rows):
@@ -94,6 +94,7 @@ def mix(
     activation: Any,
     chosen: ndarray,
     gates: ndarray,
+    workers: int,
     out: ndarray,
 ) -> None:
     tokens, choices = chosen.shape
@@ -112,8 +113,8 @@ def mix(
             for index in range(x.shape[1]):
                 inputs[place, index] = x[token, index]
     inner = np.empty((len(inputs), gate_up[1] // 2), np.float32)
-    activate(_gemm(inputs, gate_up, starts), activation, inner)
-    results = _gemm(inner, down, starts)
+    activate(_gemm(inputs, gate_up, starts, workers), activation, inner)
+    results = _gemm(inner, down, starts, workers)
     for token in range(tokens):
         own = out[token]
         for choice in range(choices):  # the best first, so that the order never varies

@@ -13,6 +13,7 @@ from rollout.kernels.cpu.attention import attend
 from rollout.kernels.cpu.jit import allocating_helper, serial_kernel
 from rollout.kernels.cpu.linear import linear
 from rollout.kernels.cpu.rowwise import SILU_ARGUMENT, activate, add_norm, rotate_and_cache
+from rollout.kernels.cpu.vector import per_element
 
 
 @allocating_helper
@@ -43,7 +44,7 @@ def dense_layer(
 ) -> None:
     attention_norm, query_norm, key_norm, mlp_norm = norms
     to_qkv, output, gate_up, down = projections
-    tokens, kv_heads, head_size = len(x), keys.shape[1], keys.shape[2]
+    tokens, kv_heads, head_size = len(x), keys.shape[1], keys.shape[2] * per_element(keys)
 
     add_norm(x, residual, attention_norm, eps, x)
     qkv = _project(x, to_qkv, workers, np.empty((tokens, to_qkv[1]), np.float32))

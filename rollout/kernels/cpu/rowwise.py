@@ -14,10 +14,11 @@ from rollout.kernels.cpu.vector import (
     fma,
     if_less,
     load_up_to,
-    narrowed,
     per_cache_line,
+    per_element,
     prefetch,
     splat,
+    store_number,
     store_up_to,
     total,
 )
@@ -69,24 +70,28 @@ def _rotate(head: ndarray, weight: ndarray, eps: float, cos_sin: ndarray, out: n
 
 
 @helper
-def _rotate_and_cache_token(token: int, position: int, kv_index: int, args: Any) -> None:
+def _rotate_and_cache_token(token: int, position: int, kv_indices: ndarray, args: Any) -> None:
     qkv, rope_table, query_norm, key_norm, eps, keys, values, queries = args
-    heads, kv_heads, head_size = queries.shape[1], keys.shape[1], keys.shape[2]
-    page, slot = divmod(kv_index, PAGE_SIZE)
-    # A key is spread over all of its page, which is seldom in any cache.
-    page_size = kv_heads * head_size * PAGE_SIZE
-    for offset in range(page * page_size, (page + 1) * page_size, per_cache_line(keys)):
-        prefetch(keys, offset)
+    heads, kv_heads, head_size = queries.shape[1], keys.shape[1], queries.shape[2]
+    page, slot = divmod(kv_indices[token], PAGE_SIZE)
+    key_size, value_size = keys.shape[2] * PAGE_SIZE, values.shape[2] * values.shape[3]
+    # A key is spread over all of its page, which is in no cache unless the last token wrote there.
+    if token == 0 or kv_indices[token - 1] // PAGE_SIZE != page:
+        for line in range(0, kv_heads * key_size, per_cache_line(keys)):
+            prefetch(keys, page * kv_heads * key_size + line)
     cos_sin = rope_table[position]
     for head in range(heads):
         _rotate(qkv[token, head], query_norm, eps, cos_sin, queries[token, head])
     for head in range(kv_heads):
         key, value = qkv[token, heads + head], qkv[token, heads + kv_heads + head]
         _rotate(key, key_norm, eps, cos_sin, key)
+        place, count = (page * kv_heads + head) * key_size + slot, per_element(keys)
+        for element in range(head_size // count):
+            for half in range(count):
+                store_number(keys, place + element * PAGE_SIZE, half, key[element * count + half])
+        place = (page * kv_heads + head) * value_size + slot // count * values.shape[3]
         for feature in range(head_size):
-            keys[page, head, feature, slot] = narrowed(keys, key[feature])
-        for feature in range(head_size):
-            values[page, head, slot, feature] = narrowed(values, value[feature])
+            store_number(values, place + feature, slot % count, value[feature])
 
 
 @kernel
@@ -104,7 +109,7 @@ def rotate_and_cache(
 ) -> None:
     for token in prange(len(qkv)):
         args = (qkv, rope_table, query_norm, key_norm, eps, keys, values, queries)
-        _rotate_and_cache_token(np.int64(token), positions[token], kv_indices[token], args)
+        _rotate_and_cache_token(np.int64(token), positions[token], kv_indices, args)
 
 
 @inlined

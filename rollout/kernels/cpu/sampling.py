@@ -10,8 +10,11 @@ from rollout.kernels.cpu.vector import (
     Vector,
     exp,
     if_less,
+    lanes_less,
     largest,
+    load,
     load_up_to,
+    lowest_bit,
     splat,
     store,
     store_up_to,
@@ -20,6 +23,8 @@ from rollout.kernels.cpu.vector import (
 
 BLOCK = 16 * LANES  # summed in float32; blocks add up in float64, or a long tail would round away
 INFINITY_BITS = 0x7F800000
+WHOLE_ROW_PASSES = 8  # of a bisection, after which few tokens are still in doubt
+LONGEST_STRIDE = 8.0  # of those passes, in log-probability
 
 
 @helper
@@ -32,30 +37,74 @@ def _exponentiate(row: ndarray, out: ndarray) -> None:
 def _mass(weights: ndarray, logprobs: ndarray, threshold: float) -> float:
     """The sum of the weights whose log-probability is at least `threshold`."""
     mass, zeros, thresholds = 0.0, splat(0.0), splat(threshold)
-    for start in range(0, len(weights), BLOCK):
+    whole = len(weights) - len(weights) % BLOCK
+    for start in range(0, whole, BLOCK):
         sums = zeros
-        for offset in range(start, min(start + BLOCK, len(weights)), LANES):
-            weight = load_up_to(weights, offset, 0.0)
-            sums = sums + if_less(load_up_to(logprobs, offset, 0.0), thresholds, zeros, weight)
+        for offset in range(0, BLOCK, LANES):  # a fixed count, so the compiler unrolls it
+            weight = load(weights, start + offset)
+            sums = sums + if_less(load(logprobs, start + offset), thresholds, zeros, weight)
         mass += total(sums)
-    return mass
+    sums = zeros
+    for offset in range(whole, len(weights), LANES):
+        weight = load_up_to(weights, offset, 0.0)
+        sums = sums + if_less(load_up_to(logprobs, offset, 0.0), thresholds, zeros, weight)
+    return mass + total(sums)
+
+
+@inlined
+def _bits_of(depth: float) -> int:
+    return np.int64(np.float32(depth).view(np.int32))  # type: ignore[return-value]
+
+
+@inlined
+def _threshold_of(bits: int) -> float:
+    return -np.int32(bits).view(np.float32)  # type: ignore[return-value]
 
 
 @helper
+def _gather_between(
+    weights: ndarray, logprobs: ndarray, lowest: float, ceiling: float, out: ndarray
+) -> int:
+    """Copy the weights and log-probabilities in [lowest, ceiling) to `out`, and count them."""
+    count = 0
+    for offset in range(0, len(logprobs), LANES):
+        values = load_up_to(logprobs, offset, np.inf)
+        lanes = lanes_less(values, splat(ceiling)) & ~lanes_less(values, splat(lowest))
+        while lanes:
+            token = offset + lowest_bit(lanes)
+            out[0, count], out[1, count] = weights[token], logprobs[token]
+            count, lanes = count + 1, lanes & lanes - 1
+    return count
+
+
+@allocating_helper
 def _largest_threshold(weights: ndarray, logprobs: ndarray, wanted: float) -> float:
     """Bisect for the largest threshold whose kept tokens' weights add up to `wanted`.
 
     That is a mass for top-p, and a count for top-k. The bisection runs over a float's bits, since
-    floats of one sign are ordered as their bits are.
+    floats of one sign are ordered as their bits are. The first passes halve the range of values
+    instead, which settles most tokens. The others then read only those that are left.
     """
-    low, high = 0, INFINITY_BITS
-    while low < high:
-        middle = (low + high) // 2
-        if _mass(weights, logprobs, -np.int32(middle).view(np.float32)) >= wanted:
+    low, high = np.int64(-1), np.int64(INFINITY_BITS)
+    settled = 0.0  # the mass that `low` keeps, which is too little
+    for _ in range(WHOLE_ROW_PASSES):
+        near, far = -_threshold_of(max(low, 0)), -_threshold_of(high)
+        middle = _bits_of(min(near + LONGEST_STRIDE, (near + far) / 2))
+        mass = _mass(weights, logprobs, _threshold_of(middle))
+        if mass >= wanted:
             high = middle
         else:
-            low = middle + 1
-    return -np.int32(low).view(np.float32)  # type: ignore[return-value]
+            low, settled = middle, mass
+    left = np.empty((2, len(logprobs)), np.float32)
+    ceiling = _threshold_of(low) if low >= 0 else np.float32(np.inf)
+    count = _gather_between(weights, logprobs, _threshold_of(high), ceiling, left)
+    while high - low > 1:
+        middle = (low + high) // 2
+        if settled + _mass(left[0, :count], left[1, :count], _threshold_of(middle)) >= wanted:
+            high = middle
+        else:
+            low = middle
+    return _threshold_of(high)
 
 
 @helper
@@ -145,3 +194,27 @@ def sample(
         else:
             thresholds[row] = _filter_threshold(logprobs[row], top_k[row], top_p[row], min_p[row])
             tokens[row] = _draw(logprobs[row], thresholds[row], uniform[row])
+
+
+@helper
+def _cut_row(logprobs: ndarray, lowest: float, token: int, ids: ndarray) -> int:
+    own, counts = logprobs[token], splat(0.0)
+    logprobs[token] = np.inf  # so that it is kept
+    for offset in range(0, len(logprobs), LANES):
+        values = load_up_to(logprobs, offset, -np.inf)
+        counts = counts + if_less(values, splat(lowest), splat(0.0), splat(1.0))
+        store_up_to(logprobs, offset, if_less(values, splat(lowest), splat(-np.inf), values))
+    count, listed = int(total(counts)), 0
+    for offset in range(0, len(logprobs) if count <= len(ids) else 0, LANES):
+        lanes = lanes_less(splat(-np.inf), load_up_to(logprobs, offset, -np.inf))
+        while lanes:
+            ids[listed] = offset + lowest_bit(lanes)
+            listed, lanes = listed + 1, lanes & lanes - 1
+    logprobs[token] = own
+    return count
+
+
+@kernel
+def cut(logprobs: ndarray, lowest: ndarray, tokens: ndarray, counts: ndarray, ids: ndarray) -> None:
+    for row in prange(len(logprobs)):
+        counts[row] = _cut_row(logprobs[row], lowest[row], tokens[row], ids[row])

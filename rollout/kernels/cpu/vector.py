@@ -3,6 +3,16 @@
 A vector is an LLVM value, which the compiler spreads over as many of the host's registers as it
 needs. Arrays must be C-contiguous, offsets count elements from their start, and nothing checks
 bounds. A tile is a tuple of vectors, one per row, that stays in registers.
+
+Numba has no 16-bit floats, so an array's integer dtype says what it holds, and Numba compiles each
+kernel for that:
+
+    uint16   float16
+    int16    bfloat16
+    int32    pairs of bfloat16, which are widened and multiplied in float32
+    uint32   pairs of bfloat16, which one instruction multiplies by pairs and adds to a float32
+
+A pair is two neighbouring terms of a dot product, with the first in the low half.
 """
 
 import operator
@@ -21,14 +31,16 @@ from rollout.protocol.constants import PAGE_SIZE
 _FEATURES = (config.CPU_FEATURES or codegen.get_host_cpu_features()).split(",")
 
 LANES = PAGE_SIZE
-# A tile of TILE_ROWS x PANEL fills 12 registers with AVX2 or AVX-512 and 24 with NEON:
+# A tile of TILE_ROWS x PANEL fills 12 registers with AVX2, 16 with AVX-512 and 24 with NEON:
 # enough independent sums to hide the latency of `fma`, with room left for its operands.
-PANEL = 32 if "+avx512f" in _FEATURES else 16
-TILE_ROWS = 6
+TILE_ROWS, PANEL = (8, 32) if "+avx512f" in _FEATURES else (6, 16)
+# Only AMD has SSE4a. Its cores multiply pairs at twice the rate of `fma`. Intel's keep their fast
+# bfloat16 in AMX, and these kernels have not been measured there.
+MULTIPLIES_PAIRS = {"+avx512bf16", "+sse4a"} <= set(_FEATURES)
 
 Vector = Any  # the annotation of a vector inside compiled code
 Tile = Any
-_FLOAT, _INT = ir.FloatType(), ir.IntType(32)
+_FLOAT, _INT, _SHORT = ir.FloatType(), ir.IntType(32), ir.IntType(16)
 
 
 class _VectorType(types.Type):
@@ -95,34 +107,27 @@ def load(_: Any, array: Any, offset: Any) -> Any:
     return _VECTOR(array, types.intp), emit
 
 
-@intrinsic
-def load_panel(_: Any, array: Any, offset: Any) -> Any:
-    """Widen PANEL weights. Numba has no 16-bit floats: int16 is bfloat16, uint16 is float16."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        address, result = _address(context, builder, array, *args), ir.VectorType(_FLOAT, PANEL)
-        if array.dtype == types.float32:
-            return _read(builder, address, _FLOAT, PANEL)
-        if array.dtype == types.uint16:
-            return builder.fpext(_read(builder, address, ir.HalfType(), PANEL), result)
-        # A bfloat16 is the top half of a float32, so a shift and a mask unpack two per word.
-        pairs = _read(builder, address, _INT, PANEL // 2)
-        even = builder.shl(pairs, _ints([16] * (PANEL // 2)))
-        odd = builder.and_(pairs, _ints([-65536] * (PANEL // 2)))
-        return builder.bitcast(builder.shuffle_vector(even, odd, _ints(range(PANEL))), result)
-
-    return _PANEL(array, types.intp), emit
+def _is_paired(array: Any) -> bool:
+    return array.dtype in (types.int32, types.uint32)
 
 
 def _widened(builder: Any, address: Any, dtype: Any, lanes: int) -> Any:
-    """Numbers in their order, as float32. The 16-bit kinds are those of `load_panel`."""
+    """Numbers as float32. A pair stays as it is, in one lane."""
     result = ir.VectorType(_FLOAT, lanes)
-    if dtype == types.float32:
+    if dtype.bitwidth == 32:
         return _read(builder, address, _FLOAT, lanes)
     if dtype == types.uint16:
         return builder.fpext(_read(builder, address, ir.HalfType(), lanes), result)
-    bits = builder.zext(_read(builder, address, ir.IntType(16), lanes), ir.VectorType(_INT, lanes))
+    bits = builder.zext(_read(builder, address, _SHORT, lanes), ir.VectorType(_INT, lanes))
     return builder.bitcast(builder.shl(bits, _ints([16] * lanes)), result)
+
+
+@intrinsic
+def load_panel(_: Any, array: Any, offset: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return _widened(builder, _address(context, builder, array, *args), array.dtype, PANEL)
+
+    return _PANEL(array, types.intp), emit
 
 
 @intrinsic
@@ -139,23 +144,92 @@ def load_parts(_: Any, array: Any, first: Any, second: Any) -> Any:
     return _PANEL(array, types.intp, types.intp), emit
 
 
+def _on_bits(instruction: str, constant: int) -> Any:
+    def apply(_: Any, vector: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            bits = builder.bitcast(args[0], ir.VectorType(_INT, vector.lanes))
+            bits = getattr(builder, instruction)(bits, _ints([constant] * vector.lanes))
+            return builder.bitcast(bits, args[0].type)
+
+        return vector(vector), emit
+
+    return intrinsic(apply)
+
+
+# A bfloat16 is the top half of a float32, so a shift or a mask widens one of a pair.
+firsts, seconds = _on_bits("shl", 16), _on_bits("and_", -0x10000)
+without_seconds = _on_bits("and_", 0xFFFF)
+_low_bits_as_exponent = _on_bits("shl", 23)
+
+
+def _constant_of(value_for: Callable[[Any], int]) -> Any:
+    """A function of an array's dtype. Unlike `itemsize`, the compiler can see its value."""
+
+    def apply(_: Any, array: Any) -> Any:
+        value = value_for(array)
+        return types.intp(array), lambda context, *_: context.get_constant(types.intp, value)
+
+    return intrinsic(apply)
+
+
+per_cache_line = _constant_of(lambda array: 512 // array.dtype.bitwidth)  # elements
+per_element = _constant_of(lambda array: 1 + _is_paired(array))  # numbers
+
+
+def _narrowed(builder: Any, dtype: Any, value: Any) -> Any:
+    if dtype == types.float32:
+        return value
+    if dtype == types.uint16:
+        return builder.bitcast(builder.fptrunc(value, ir.HalfType()), _SHORT)
+    bits = builder.bitcast(value, _INT)
+    is_odd = builder.and_(builder.lshr(bits, _INT(16)), _INT(1))
+    rounded = builder.lshr(builder.add(builder.add(bits, _INT(0x7FFF)), is_odd), _INT(16))
+    is_nan = builder.fcmp_unordered("uno", value, value)
+    return builder.select(is_nan, _SHORT(0x7FC0), builder.trunc(rounded, _SHORT))
+
+
 @intrinsic
 def narrowed(_: Any, array: Any, value: Any) -> Any:
     """A float32 as an element of that array, rounded to the nearest and in a tie to even."""
+    signature = array.dtype(array, types.float32)
+    return signature, lambda c, builder, s, args: _narrowed(builder, array.dtype, args[1])
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        short = ir.IntType(16)
-        if array.dtype == types.float32:
-            return args[1]
-        if array.dtype == types.uint16:
-            return builder.bitcast(builder.fptrunc(args[1], ir.HalfType()), short)
-        bits = builder.bitcast(args[1], _INT)
-        is_odd = builder.and_(builder.lshr(bits, _INT(16)), _INT(1))
-        rounded = builder.lshr(builder.add(builder.add(bits, _INT(0x7FFF)), is_odd), _INT(16))
-        is_nan = builder.fcmp_unordered("uno", args[1], args[1])
-        return builder.select(is_nan, short(0x7FC0), builder.trunc(rounded, short))
 
-    return array.dtype(array, types.float32), emit
+@intrinsic
+def store_number(_: Any, array: Any, offset: Any, half: Any, value: Any) -> Any:
+    """Round a float32 into an element, or into that half of a pair."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        number = _narrowed(builder, array.dtype, args[3])
+        address = _address(context, builder, array, args[0], args[1])
+        address = builder.bitcast(address, number.type.as_pointer())
+        builder.store(number, builder.gep(address, [args[2]], source_etype=number.type))
+
+    return types.none(array, types.intp, types.intp, types.float32), emit
+
+
+def new_operands(rows: int, columns: int, stored: np.ndarray) -> Any:
+    """Room for the activations that multiply those weights, keys or values."""
+
+
+@overload(new_operands)
+def _operands_by_type(rows, columns, stored):  # type: ignore[no-untyped-def]
+    dtype, count = (np.uint32, 2) if stored.dtype == types.uint32 else (np.float32, 1)
+    return lambda rows, columns, stored: aligned(rows, columns // count, dtype)
+
+
+@intrinsic
+def store_operands(_: Any, array: Any, offset: Any, vector: Any) -> Any:
+    """Store a vector into an array of `new_operands`. As pairs it takes LANES / 2 elements."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        address, numbers = _address(context, builder, array, args[0], args[1]), args[2]
+        if _is_paired(array):
+            name = "llvm.x86.avx512bf16.cvtneps2bf16.512"
+            numbers = _call(builder, name, ir.VectorType(_SHORT, LANES), [numbers])
+        builder.store(numbers, builder.bitcast(address, numbers.type.as_pointer()), align=1)
+
+    return types.none(array, types.intp, vector), emit
 
 
 @intrinsic
@@ -168,8 +242,10 @@ def store(_: Any, array: Any, offset: Any, vector: Any) -> Any:
 
 
 @intrinsic
-def transpose(_: Any, source: Any, offset: Any, stride: Any, target: Any, place: Any) -> Any:
-    """Copy LANES x LANES elements whose rows lie `stride` apart, transposed, to one place."""
+def transpose(
+    _: Any, source: Any, offset: Any, stride: Any, target: Any, place: Any, target_stride: Any
+) -> Any:
+    """Copy LANES x LANES elements, transposed. On each side, their rows lie a stride apart."""
     side = 128 // source.dtype.bitwidth  # shuffles are cheapest within 128 bits
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
@@ -199,11 +275,11 @@ def transpose(_: Any, source: Any, offset: Any, stride: Any, target: Any, place:
                 pairs = zip(rows[: side // 2], rows[side // 2 :], strict=True)
                 rows = [interleave(left, right, half) for left, right in pairs for half in (0, 1)]
             for index, row in enumerate(rows, column):
-                at = builder.add(args[4], args[4].type(index * LANES))
+                at = builder.add(args[4], builder.mul(args[5], args[5].type(index)))
                 address = _address(context, builder, target, args[3], at)
                 builder.store(row, builder.bitcast(address, row.type.as_pointer()), align=1)
 
-    return types.none(source, types.intp, types.intp, target, types.intp), emit
+    return types.none(source, types.intp, types.intp, target, types.intp, types.intp), emit
 
 
 @intrinsic
@@ -228,13 +304,6 @@ def prefetch(_: Any, array: Any, offset: Any) -> Any:
         _call(builder, "llvm.prefetch.p0", ir.VoidType(), [address, _INT(0), _INT(2), _INT(1)])
 
     return types.none(array, types.intp), emit
-
-
-@intrinsic
-def per_cache_line(_: Any, array: Any) -> Any:
-    """How many elements one `prefetch` covers. Unlike `itemsize`, the compiler can see it."""
-    count = 512 // array.dtype.bitwidth
-    return types.intp(array), lambda context, b, s, args: context.get_constant(types.intp, count)
 
 
 @intrinsic
@@ -273,17 +342,40 @@ def if_less(_: Any, a: Any, b: Any, then: Any, otherwise: Any) -> Any:
 
 
 @intrinsic
-def _low_bits_as_exponent(_: Any, vector: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        bits = builder.bitcast(args[0], ir.VectorType(_INT, LANES))
-        return builder.bitcast(builder.shl(bits, _ints([23] * LANES)), args[0].type)
+def lanes_less(_: Any, a: Any, b: Any) -> Any:
+    """A bit for each lane in which `a < b`."""
 
-    return vector(vector), emit
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        bits = builder.bitcast(builder.fcmp_ordered("<", *args), ir.IntType(a.lanes))
+        return builder.zext(bits, ir.IntType(64))
+
+    return types.int64(a, b), emit
+
+
+@intrinsic
+def lowest_bit(_: Any, bits: Any) -> Any:
+    return bits(bits), lambda c, builder, s, args: builder.cttz(args[0], ir.IntType(1)(1))
+
+
+def _add_pair_products(builder: Any, pairs: Any, factors: Any, sums: Any) -> Any:
+    """The instruction takes one register, and a panel is two."""
+    halves = []
+    for start in (0, LANES):
+        lanes = _ints(range(start, start + LANES))
+        *both, before = (builder.shuffle_vector(x, x, lanes) for x in (pairs, factors, sums))
+        both = [builder.bitcast(x, ir.VectorType(_INT, LANES)) for x in both]
+        name = "llvm.x86.avx512bf16.dpbf16ps.512"
+        halves.append(_call(builder, name, before.type, [before, *both]))
+    return builder.shuffle_vector(*halves, _ints(range(PANEL)))
 
 
 @intrinsic
 def add_outer(_: Any, tile: Any, array: Any, offset: Any, stride: Any, vector: Any) -> Any:
-    """The inner step of every GEMM: `tile[row] += array[offset + row * stride] * vector`."""
+    """The inner step of every GEMM: `tile[row] += array[offset + row * stride] * vector`.
+
+    If the array holds pairs, so must the vector, and both products are added.
+    """
+    add = _add_pair_products if _is_paired(array) else _fma
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         sums, data, start, step, factors = args
@@ -294,10 +386,36 @@ def add_outer(_: Any, tile: Any, array: Any, offset: Any, stride: Any, vector: A
                 _repeat(builder, scalar, vector.lanes),
                 builder.extract_value(sums, row),
             )
-            sums = builder.insert_value(sums, _fma(builder, scalars, factors, before), row)
+            sums = builder.insert_value(sums, add(builder, scalars, factors, before), row)
         return sums
 
     return tile(tile, array, types.intp, types.intp, vector), emit
+
+
+def _folded(builder: Any, vector: Any, combine: Callable[[Any, Any], Any]) -> Any:
+    """Combine a vector's halves until one lane is left."""
+    while half := vector.type.count // 2:
+        places = (_ints(range(start, start + half)) for start in (0, half))
+        vector = combine(*(builder.shuffle_vector(vector, vector, each) for each in places))
+    return builder.extract_element(vector, _INT(0))
+
+
+@intrinsic
+def total(_: Any, vector: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        wide = builder.fpext(args[0], ir.VectorType(ir.DoubleType(), vector.lanes))
+        return _folded(builder, wide, builder.fadd)
+
+    return types.float64(vector), emit
+
+
+@intrinsic
+def _largest_lane(_: Any, vector: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        larger = lambda a, b: builder.select(builder.fcmp_ordered("<", a, b), b, a)  # noqa: E731
+        return _folded(builder, args[0], larger)
+
+    return types.float32(vector), emit
 
 
 def _define_operator(symbol: Callable[..., Any], instruction: str) -> None:
@@ -315,6 +433,12 @@ _define_operator(operator.mul, "fmul")
 _define_operator(operator.truediv, "fdiv")
 
 
+@inlined
+def tiles_for(rows: int) -> int:
+    """Callers size them evenly, as in 4 + 5 for 9 rows, since a small tile waits on its sums."""
+    return (rows + TILE_ROWS - 1) // TILE_ROWS
+
+
 def tiled(body: Any) -> Any:
     """Turn `body(tile, args)` into `run(rows, start, args)`, compiled for each count of rows."""
 
@@ -330,8 +454,12 @@ def tiled(body: Any) -> Any:
             body((start, start, start, start), args)
         elif rows == 5:
             body((start, start, start, start, start), args)
-        else:
+        elif rows == 6 or TILE_ROWS == 6:
             body((start, start, start, start, start, start), args)
+        elif rows == 7:
+            body((start, start, start, start, start, start, start), args)
+        else:
+            body((start, start, start, start, start, start, start, start), args)
 
     return run
 
@@ -366,23 +494,12 @@ def store_up_to(row: Any, offset: int, vector: Vector) -> None:
 
 
 @inlined
-def total(vector: Vector) -> float:
-    result = 0.0
-    for index in range(LANES):
-        result += lane(vector, index)
-    return result
-
-
-@inlined
 def largest(row: Any) -> float:
     peaks = splat(-np.inf)
     for offset in range(0, len(row), LANES):
         values = load_up_to(row, offset, -np.inf)
         peaks = if_less(peaks, values, values, peaks)
-    peak = lane(peaks, 0)
-    for index in range(1, LANES):
-        peak = max(peak, lane(peaks, index))
-    return peak
+    return _largest_lane(peaks)
 
 
 @inlined

@@ -7,6 +7,7 @@ import triton
 from torch import Tensor
 
 from rollout.errors import InvalidInput
+from rollout.kernels import composed
 from rollout.kernels.interface import (
     Adapt,
     DeltaRule,
@@ -50,6 +51,7 @@ class TritonKernels:
     log_softmax = staticmethod(sampling.log_softmax)
     add_lora = staticmethod(lora.add_lora)
     sample = staticmethod(sampling.sample)
+    cut = composed.cut
 
     def __init__(self, device: torch.device, dtype: torch.dtype, is_exact: bool) -> None:
         is_interpreted = triton.knobs.runtime.interpret
@@ -58,7 +60,7 @@ class TritonKernels:
         if device.type != "meta" and is_interpreted and dtype == torch.bfloat16:
             raise InvalidInput("Triton's interpreter gets bfloat16 wrong: use --dtype float16")
         self.device, self.activation_dtype, self.is_exact = device, dtype, is_exact
-        self.cache_dtype = dtype
+        self.operand_dtype = self.cache_dtype = dtype
 
     def new_matrix(self, rows: int, columns: int, dtype: torch.dtype) -> Matrix:
         return Matrix(torch.zeros(rows, columns, dtype=dtype, device=self.device), rows, columns)

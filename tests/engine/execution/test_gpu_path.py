@@ -9,13 +9,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from checks.driver import start_engine
 from checks.shapes import TOY
 from rollout.checkpoint.checksum import digest_term
-from rollout.engine.execution.pending_tokens import likeliest
 from rollout.engine.execution.runner import Runner
 from rollout.engine.process.startup import largest_step
 from rollout.engine.scheduling.plan import Chunk, SamplingTask, ScoringTask, SlotBias, SlotHistory
 from rollout.engine.weights.staging import Staging
 from rollout.kernels import choose_kernels
 from rollout.kernels.cpu import CpuKernels
+from rollout.kernels.logits import likeliest
 from rollout.kernels.triton.launch import Chip, recording
 from rollout.models.config import read_spec
 from rollout.models.decoder import Decoder

@@ -15,21 +15,21 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from rollout.kernels.cpu import vector
-from rollout.kernels.cpu.vector import LANES, PANEL, TILE_ROWS
+from rollout.kernels.cpu.vector import LANES, PANEL
 from rollout.kernels.memory import mapped_zeros
 
-ROUNDS, COLUMNS = 10_000, 512
+ROUNDS, ROWS, COLUMNS = 10_000, 6, 512
 
 
 @numba.njit(parallel=True)
 def _multiply(x, out):
     for worker in numba.prange(len(out)):
         zeros, factors = vector.splat_panel(0.0), vector.load_panel(x, 0)
-        tile = (zeros, zeros, zeros, zeros, zeros, zeros)
+        tile = (zeros, zeros, zeros, zeros, zeros, zeros)  # ROWS of them
         for _ in range(ROUNDS):
             for column in range(COLUMNS):
                 tile = vector.add_outer(tile, x, column, COLUMNS, factors)
-        for row in range(TILE_ROWS):
+        for row in range(ROWS):
             vector.store(out[worker], row * PANEL, tile[row])
 
 
@@ -71,9 +71,9 @@ class Limit:
         self._kv = per_head * config.num_key_value_heads
         self._head = config.hidden_size * config.vocab_size
 
-        out = np.empty((workers, TILE_ROWS * PANEL), np.float32)
-        seconds = _best_seconds(_multiply, np.ones(TILE_ROWS * COLUMNS, np.float32), out)
-        self.flops = 2 * workers * ROUNDS * COLUMNS * TILE_ROWS * PANEL / seconds
+        out = np.empty((workers, ROWS * PANEL), np.float32)
+        seconds = _best_seconds(_multiply, np.ones(ROWS * COLUMNS, np.float32), out)
+        self.flops = 2 * workers * ROUNDS * COLUMNS * ROWS * PANEL / seconds
         floats = (sum(sizes.values()) + self._head) // 2 // workers // LANES * LANES
         parts = mapped_zeros((workers, floats), torch.float32).fill_(1).numpy()
         self.bandwidth = parts.nbytes / _best_seconds(_read, parts, out)

@@ -19,6 +19,7 @@ HAS_BFLOAT16 = "avx512_bf16" in Path("/proc/cpuinfo").read_text()
 VLLM_ENVIRONMENT = {
     "VLLM_CPU_KVCACHE_SPACE": "3",
     "VLLM_CPU_NUM_OF_RESERVED_CPU": "0",
+    "VLLM_TARGET_DEVICE": "cpu",
     "VLLM_HOST_IP": "127.0.0.1",
     "VLLM_NO_USAGE_STATS": "1",
     "GLOO_SOCKET_IFNAME": "lo",

@@ -8,7 +8,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from rollout.kernels.interface import Adapt, Filters, Kept, LoraBatch, Matrix, Sampled
+from rollout.kernels.interface import Adapt, Filters, KeptTokens, LoraBatch, Matrix, Sampled
 from rollout.kernels.logits import likeliest
 
 
@@ -72,7 +72,7 @@ def sample(
     return Sampled(tokens, logprobs.gather(1, tokens[:, None])[:, 0], thresholds)
 
 
-def cut(self: object, logprobs: Tensor, lowest: Tensor, tokens: Tensor, listed: int) -> Kept:
+def cut(self: object, logprobs: Tensor, lowest: Tensor, tokens: Tensor, listed: int) -> KeptTokens:
     is_cut = (logprobs < lowest[:, None]).scatter_(1, tokens[:, None], False)
     logprobs.masked_fill_(is_cut, -torch.inf)
-    return Kept(logprobs.shape[1] - is_cut.count_nonzero(1), likeliest(logprobs, listed)[1])
+    return KeptTokens(logprobs.shape[1] - is_cut.count_nonzero(1), likeliest(logprobs, listed)[1])

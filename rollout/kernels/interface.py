@@ -144,7 +144,7 @@ class Sampled:
 
 
 @dataclass(slots=True)
-class Kept:
+class KeptTokens:
     """The result of `Kernels.cut`."""
 
     counts: Tensor  # [rows]
@@ -382,5 +382,5 @@ class Kernels(Protocol):
         With `leaves_table` they are, by the result of `log_softmax`.
         """
 
-    def cut(self, logprobs: Tensor, lowest: Tensor, tokens: Tensor, listed: int) -> Kept:
+    def cut(self, logprobs: Tensor, lowest: Tensor, tokens: Tensor, listed: int) -> KeptTokens:
         """Set what lies below each row's `lowest` to -inf, in place, except at the row's token."""

@@ -35,7 +35,7 @@ def test_the_real_config_runs_on_our_decoder_and_is_in_the_docs(name):
 
 
 @cpu_only
-@pytest.mark.parametrize("name", filter(DISTINCT.search, RELEASES))
+@pytest.mark.parametrize("name", list(filter(DISTINCT.search, RELEASES)))
 def test_the_server_and_the_trainer_load_what_transformers_loads(name, tmp_path):
     assert check_weights(tmp_path, write_release(name, tmp_path)) < 1e-3
 

@@ -147,7 +147,7 @@ def test_a_tower_and_a_model_that_transformers_runs_are_counted():
 
 def test_a_real_start_refuses_by_the_plan_before_it_reads_a_weight(monkeypatch):
     monkeypatch.setattr(startup, "_device", lambda *_: torch.device("cuda", 0))
-    monkeypatch.setattr(startup, "choose_kernels", lambda *_: None)
+    monkeypatch.setattr(startup, "choose_kernels", lambda *_, **__: None)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (40 * GIB, 80 * GIB))
     start = Start(
         Settings(model_path="x"), read_spec(PUBLISHED["Qwen3-32B"], {}, {}), ["none"], None

@@ -44,7 +44,13 @@ CONFIGS = {
     "gemma3_text": WINDOWED
     | {"head_dim": 24, "query_pre_attn_scalar": 40, "tie_word_embeddings": True}
     | {"rope_parameters": {"full_attention": ROTARY | {"rope_type": "linear", "factor": 2.0}}},
+    "ministral3": {"head_dim": 16}
+    | {
+        "rope_parameters": YARN
+        | {"original_max_position_embeddings": 32, "factor": 32.0, "llama_4_scaling_beta": 0.3}
+    },
 }
+TEXT_ONLY = {"gemma3": "gemma3_text", "mistral3": "ministral3"}  # their towers are not served
 GRID = ROTARY | {"mrope_section": [2, 3, 3]}
 TOWER = {"depth": 2, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "patch_size": 14}
 TOWER |= {"out_hidden_size": 64, "initializer_range": 0.1}
@@ -100,5 +106,16 @@ def tiny_with_tower(family, seed=1, **changes):
     ids |= {"vision_start_token_id": IMAGE_START, "vision_end_token_id": IMAGE_END}
     config = AutoConfig.for_model(
         family, text_config=copy.deepcopy(text), vision_config=dict(tower), **ids
+    )
+    return AutoModelForImageTextToText.from_config(config).eval()
+
+
+def tiny_text_only(family, **changes):
+    text = tiny(TEXT_ONLY[family], **changes).config.to_dict()
+    tower = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    tower |= {"num_attention_heads": 2, "image_size": 28, "patch_size": 14}
+    own = {"mm_tokens_per_image": 4} if family == "gemma3" else {}
+    config = AutoConfig.for_model(
+        family, text_config=text, vision_config=tower, image_token_index=IMAGE, **own
     )
     return AutoModelForImageTextToText.from_config(config).eval()

@@ -14,11 +14,14 @@ WINDOWED = {"use_sliding_window": True, "sliding_window": 20, "max_window_layers
 CONFIGS = {"llama": {"attention_bias": True}, "qwen3": WINDOWED | {"tie_word_embeddings": True}}
 CONFIGS |= families.EXPERT_FAMILIES
 ALL_FAMILIES = [*CONFIGS, "qwen2", "mistral", *families.CONFIGS, *families.WITH_TOWERS]
+ALL_FAMILIES += families.TEXT_ONLY
 
 
 def tiny(family, **changes):
     if family in families.WITH_TOWERS:
         return families.tiny_with_tower(family, **changes).to(DEVICE)
+    if family in families.TEXT_ONLY:
+        return families.tiny_text_only(family, **changes).to(DEVICE)
     if family in families.CONFIGS:
         return families.tiny(family, **changes).to(DEVICE)
     return make_model(family, **CONFIGS.get(family, {}) | changes).to(DEVICE)

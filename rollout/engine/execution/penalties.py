@@ -1,7 +1,7 @@
 """Penalties for all rows at once, from the replies' tokens, which stay on the device.
 
-Each sampled token joins its reply there. So the host sends a reply only at an admission, and may
-plan the next step before it has seen this one's tokens.
+Each sampled token joins its reply there. So the host sends a reply only at an admission or after
+forced tokens, and may plan the next step before it has seen this one's tokens.
 """
 
 from dataclasses import dataclass

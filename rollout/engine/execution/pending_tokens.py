@@ -71,7 +71,7 @@ class Cuts:
     rows: list[int]
     logprobs: Tensor  # [rows], normalised over the kept tokens
     counts: Tensor  # [rows]
-    ids: Tensor  # as in `Kept`
+    ids: Tensor  # as in `KeptTokens`
 
     def add_to(self, tokens: list[Token], masks: dict[int, bytes]) -> None:
         counts, candidates = self.counts.numpy(), self.ids.numpy()

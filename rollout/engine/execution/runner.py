@@ -65,7 +65,7 @@ class Runner:
         self.rules = rules
         self.memory = RankMemory(model, staging, Pools(pages, side_rows), rules)
         self._device = model.kernels.device
-        self._sampler = sampler.Sampler(model.kernels, processors or Processors())
+        self._sampler = sampler.TokenSampler(model.kernels, processors or Processors())
         self.vision: Vision | None = None
         self._adapters = LoraPool(model.weights, model.kernels)
         self._graph_rows = graph_rows

@@ -120,7 +120,7 @@ def _ban(logits: Tensor, tasks: list[SamplingTask], positions: list[int]) -> Non
         )
 
 
-class Sampler:
+class TokenSampler:
     """Each step of the work takes all rows at once. Only a processor is called row by row."""
 
     def __init__(self, kernels: Kernels, processors: Processors) -> None:

@@ -23,7 +23,7 @@ from rollout.kernels.interface import (
     ForwardBatch,
     FusedLayers,
     HeadNorm,
-    Kept,
+    KeptTokens,
     LayerCache,
     Matrix,
     Projection,
@@ -331,7 +331,7 @@ class CpuKernels:
         )
         return torch.from_numpy(tokens), torch.from_numpy(thresholds)
 
-    def cut(self, logprobs: Tensor, lowest: Tensor, tokens: Tensor, listed: int) -> Kept:
+    def cut(self, logprobs: Tensor, lowest: Tensor, tokens: Tensor, listed: int) -> KeptTokens:
         counts, ids = np.empty(len(tokens), np.int64), np.zeros((len(tokens), listed), np.int64)
         sampling.cut(logprobs.numpy(), lowest.numpy(), tokens.numpy(), counts, ids)
-        return Kept(torch.from_numpy(counts), torch.from_numpy(ids))
+        return KeptTokens(torch.from_numpy(counts), torch.from_numpy(ids))

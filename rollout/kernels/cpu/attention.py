@@ -7,7 +7,7 @@ element of the values is two tokens. Queries and softmax weights are then rounde
 
 A thread takes one KV head of one bundle of tokens (see `sharing.py`). It fetches each page once,
 and runs all the (token, head) rows that read it while it lies in the core's cache. A row's sums go
-stretch by stretch in the order of positions, and it gives the tokens that it may not see a weight
+in the order of positions, cut at fixed ones, and it gives the tokens that it may not see a weight
 of exactly zero. So its result does not depend on the rows beside it.
 
 With latent attention, the keys are only the RoPE features. The values are the latents, and a page
@@ -94,9 +94,11 @@ def _mix_tile(zeros: Tile, args: Any) -> None:
             if 0 < end < PAGE_SIZE and end % count:  # the pair's other half is a leftover, or NaN
                 features = without_seconds(load_parts(values, place, place + LANES))
                 tile = add_outer(tile, weights, weight, stride, features)
-        for index in range(len(tile)):
-            place = (row + index) * width + feature
-            store(sums, place, load_panel(sums, place) + tile[index])
+            if count == 1 or half:  # a sum takes 16 elements: a page, or two pages of pairs
+                for index in range(len(tile)):
+                    place = (row + index) * width + feature
+                    store(sums, place, load_panel(sums, place) + tile[index])
+                tile = zeros
 
 
 _score, _mix = tiled(_score_tile), tiled(_mix_tile)

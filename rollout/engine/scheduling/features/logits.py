@@ -15,16 +15,18 @@ class Penalties(Feature):
     def __init__(self, earlier: list[int], prompt_length: int) -> None:
         self._tokens = list(earlier)
         self._start = prompt_length - len(earlier)
-        self._is_sent = False
+        self._sent_end = 0  # the position after the last token that the runner has appended
 
     def add_to(self, chunk: Chunk) -> None:
         if chunk.is_admitted:
-            self._is_sent = False
+            self._sent_end = 0
         if chunk.sampling:
-            tokens = None if self._is_sent else self._tokens[:]
+            # Tokens that a grammar forces are not sampled, so the runner lacks those.
+            position = chunk.start + len(chunk.tokens)
+            tokens = None if position == self._sent_end else self._tokens[:]
             history = SlotHistory(chunk.slot, self._start, tokens)
             chunk.sampling = replace(chunk.sampling, history=history)
-            self._is_sent = True
+            self._sent_end = position + 1
 
     def on_token(self, token: int) -> None:
         self._tokens.append(token)

@@ -84,8 +84,8 @@ class Memory:
             while wait([working], timeout=0.5).not_done:
                 held = max(held, self._look())
         working.result()
-        rest = held - 2 * self._weights - self._pages * self._page
-        print(f"{name}: {held / MB:.0f} MB at most, {rest / MB:.0f} beyond weights, staging and KV")
+        rest = held - self._weights - self._pages * self._page
+        print(f"{name}: {held / MB:.0f} MB at most, {rest / MB:.0f} beyond weights and KV")
 
 
 def main():

@@ -55,12 +55,12 @@ def _peer(command, environment=None):
 
 
 @contextlib.contextmanager
-def rollout(options):
+def rollout(options, *flags):
     def run(requests):
         replies = generate_together(url, [generate_body(r.prompt, r.new_tokens) for r in requests])
         return [len(reply["meta_info"]["output_token_logprobs"]) for reply in replies]
 
-    with serving(options.model_path, *options.rollout_flags.split()) as (url, _):
+    with serving(options.model_path, *flags, *options.rollout_flags.split()) as (url, _):
         yield run
 
 
@@ -156,6 +156,7 @@ def transformers(options):
 
 ENGINES = {
     "rollout": rollout,
+    "rollout-bf16": lambda options: rollout(options, "--dtype=bfloat16"),
     "llama.cpp": llama_cpp,
     "vllm": vllm,
     "openvino": openvino,

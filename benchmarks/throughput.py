@@ -1,6 +1,6 @@
 """Output tokens/s of rollout and its peers on the same workloads, one engine after the other.
 
-python benchmarks/throughput.py rollout llama.cpp vllm transformers --gguf MODEL.gguf [--runs 3]
+python benchmarks/throughput.py rollout rollout-bf16 vllm openvino --openvino-env DIR [--runs 3]
 """
 
 import argparse

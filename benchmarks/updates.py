@@ -152,7 +152,7 @@ def await_tokens(times, count):
 
 
 def under_load(http, prompts, update):
-    """The update's seconds, its switch's, a decode step's, and the stall's."""
+    """The update's seconds, its `stall_seconds`, a decode step's, and the stall's."""
     with load(http, prompts) as times:
         await_tokens(times, 25)
         first = len(times) - 1
@@ -166,13 +166,13 @@ def under_load(http, prompts, update):
 
 
 def extra_memory(pid, update):
-    """How far the server's processes grow during an update, at their peak."""
+    """How far the server's processes grow during an update, without mapped files."""
     processes, done = [psutil.Process(pid), *psutil.Process(pid).children()], threading.Event()
     sizes = []
 
     def sample():
         while not sizes or not done.wait(0.002):
-            sizes.append(sum(process.memory_info().rss for process in processes))
+            sizes.append(sum(x.rss - x.shared for x in map(psutil.Process.memory_info, processes)))
 
     sampling = pool.submit(sample)
     time.sleep(0.05)
@@ -214,7 +214,7 @@ def main():
                 normal = normal or seconds
                 print(
                     f"  {in_flight + ', slowed' * is_slow:13} update {seconds:5.2f} s, "
-                    f"switch {switch * 1e3:3.0f} ms, step {step * 1e3:3.0f} ms, "
+                    f"stall_seconds {switch:.3f}, step {step * 1e3:3.0f} ms, "
                     f"stall {stall * 1e3:4.0f} ms = {stall / step:.1f} steps",
                     flush=True,
                 )

@@ -28,9 +28,7 @@ class Push:
     checksum: str
     servers: list[str]  # those that now serve it
     seconds: float
-    stall_seconds: (
-        float  # the longest that a server's samples stood still, with their recomputation
-    )
+    stall_seconds: float  # the longest that a server's samples stood still, recomputation included
     bytes_sent: int | None = None  # to each server, by a `WeightSync`
     changed_share: float | None = None  # of the elements, in a push of deltas
 

@@ -29,9 +29,7 @@ from trainer_bridge.stream.batch import build_batch
 from trainer_bridge.stream.group import Group
 from trainer_bridge.weights.adapters import lora_matrices
 
-PROJECTIONS = (
-    r"(?!.*(visual|vision)).*\.(([qkvo]|q_[ab]|out|gate|up|down)_proj|in_proj_\w+|kv_a_proj\w+)"
-)
+PROJECTIONS = r"(?!.*vis[ui]).*\.(([qkvo]|q_[ab]|out|gate|up|down)_proj|in_proj_\w+|kv_a_proj\w+)"
 
 
 def sampled_on_threads(folder, requests, adapter_file, tp_size, **settings):

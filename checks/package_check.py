@@ -41,7 +41,7 @@ def check_viewer(programs: Path, folder: Path) -> None:
     with subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, text=True) as viewer:
         try:
             url = viewer.stdout.readline().split()[-1]
-            for path in ("", "main.js", "style.css", "plotly.js", "api/summary"):
+            for path in ("", "main.js", "style.css", "plotly.js", "api/overview"):
                 httpx.get(f"{url}/{path}", trust_env=False).raise_for_status()
         finally:
             viewer.terminate()

@@ -37,6 +37,10 @@ class Forbidden(RolloutError):
     status = 403
 
 
+class NotFound(RolloutError):
+    status = 404
+
+
 class Conflict(RolloutError):
     """The call is valid but cannot run beside what is under way."""
 

@@ -14,8 +14,9 @@ import msgspec
 
 from rollout.client.transaction import Push
 from rollout.data.prompts import without_surrogates
-from rollout.data.sample import FORMAT_VERSION, StoredSample, note_tokenizer
+from rollout.data.sample import FORMAT_VERSION, StoredSample
 from rollout.errors import InvalidInput, missing_extra, name_some
+from rollout.text.source import note_tokenizer
 from trainer_bridge import ranks
 from trainer_bridge.stream.batch import Batch
 from trainer_bridge.stream.group import Group
@@ -28,6 +29,7 @@ _PUSH_FIGURES = {
     "changed_share": "changed_share",
 }
 _RESERVED = {"format_version", "step", "version", "not_finite", "samples"}
+_ENCODER = msgspec.json.Encoder(enc_hook=lambda v: v.tolist() if hasattr(v, "tolist") else repr(v))
 
 Compared = dict[tuple[int, int], tuple[Any, float | None]]  # by a group's id and a sample
 
@@ -44,7 +46,7 @@ def _records(group: Group, compared: Compared) -> Iterator[dict[str, Any]]:
         group.samples, group.rewards, group.reward_parts, group.reward_figures
     )
     for number, (sample, reward, parts, figures) in enumerate(scored):
-        score = {"reward": reward, "reward_parts": parts, "reward_figures": figures}
+        score: dict[str, Any] = {"reward": reward, "reward_parts": parts, "reward_figures": figures}
         if group.rewards != group.episode_rewards:
             episode = group.episodes[number]
             score |= {"episode": episode, "episode_reward": group.episode_rewards[episode]}
@@ -54,9 +56,8 @@ def _records(group: Group, compared: Compared) -> Iterator[dict[str, Any]]:
             score |= {"trainer_logprobs": own.tolist(), "logprob_gap": gap}
         if group.teacher_logprobs:
             score["teacher_logprobs"] = group.teacher_logprobs[number]
-        yield StoredSample.of(
-            sample, group.index, number, data, input=group.input, **score
-        ).record()
+        score |= {"input": group.input, "answer_key": group.answer_key}
+        yield StoredSample.of(sample, group.index, number, data, **score).record()
 
 
 def _with_more(figures: dict[str, Any], more: dict[str, float]) -> dict[str, Any]:
@@ -173,6 +174,11 @@ class RunLog:
             )
         return self._log(step, batch, f"evaluations/{name}", f"{name}/", batch.stats, more)
 
+    def figures(self, step: int, /, **figures: float) -> None:
+        """Log rank 0's figures without samples. A step may get any number of such lines."""
+        line = _with_more({"format_version": FORMAT_VERSION, "step": step}, figures)
+        ranks.on_rank_zero(lambda: self._append(line, {}))
+
     def _log(
         self,
         step: int,
@@ -200,24 +206,25 @@ class RunLog:
         if batch._origin:
             note_tokenizer(self._folder, batch._origin.tokenizer)
         records = [record for group in batch.groups for record in _records(group, compared)]
-        encoder = msgspec.json.Encoder(
-            enc_hook=lambda v: v.tolist() if hasattr(v, "tolist") else repr(v)
-        )
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(encoder.encode_lines(records))
-        with self._metrics.open("ab") as file:
-            # JSON has no NaN. As a bare null, it would look like a figure that was not measured.
-            broken = {k: str(v) for k, v in line.items() if v is not None and not math.isfinite(v)}
-            file.write(encoder.encode_lines([line | {"not_finite": broken} if broken else line]))
+        path.write_bytes(_ENCODER.encode_lines(records))
+        tables = {}
         if self._board:
             import wandb
 
             columns: Any = ["index", "sample", "text", "reward", "finish_reason"]
             shown = records[:: max(len(records) // SAMPLES_IN_WANDB, 1)]
-            table = wandb.Table(
-                columns, data=[[record[key] for key in columns] for record in shown]
-            )
-            self._board.log(line | {table_name: table}, step=line["step"])
+            rows = [[record[key] for key in columns] for record in shown]
+            tables[table_name] = wandb.Table(columns, data=rows)
+        self._append(line, tables)
+
+    def _append(self, line: dict[str, Any], tables: dict[str, Any]) -> None:
+        with self._metrics.open("ab") as file:
+            # JSON has no NaN. As a bare null, it would look like a figure that was not measured.
+            broken = {k: str(v) for k, v in line.items() if v is not None and not math.isfinite(v)}
+            file.write(_ENCODER.encode_lines([line | {"not_finite": broken} if broken else line]))
+        if self._board:
+            self._board.log(line | tables, step=line["step"])
 
     def close(self) -> None:
         if self._board:

@@ -5,11 +5,11 @@ from typing import Self
 
 import torch
 
-from rollout.client.fleet import tokenizer_named_in
 from rollout.client.monitor import ServerInfo
 from rollout.models.numerics import hardware_of, software_of
 from rollout.protocol.replay import Numerics
 from rollout.protocol.validation import convert
+from rollout.text.source import TokenizerSource
 
 
 def _default_device() -> torch.device:
@@ -38,7 +38,7 @@ class Origin:
     has_adapter: bool  # the servers apply a LoRA adapter that is not merged
     context_length: int
     processors: str  # the folder or hub name from which the servers load theirs
-    tokenizer: str | None  # the same, if they have a tokenizer
+    tokenizer: TokenizerSource | None  # the same, if they have a tokenizer
     trainer: TrainerWeights = field(default_factory=TrainerWeights)
 
     @classmethod
@@ -50,7 +50,7 @@ class Origin:
             has_adapter=has_adapter,
             context_length=info["context_length"],
             processors=info["tokenizer_path"] or info["model_path"],
-            tokenizer=tokenizer_named_in(info),
+            tokenizer=TokenizerSource.of_server(info),
         )
 
     def obstacle_to(self, numerics: Numerics) -> str | None:

@@ -45,7 +45,7 @@ def build_parser() -> Parser:
     )
     view.add_argument("--host", default="127.0.0.1", help="default: loopback")
     view.add_argument("--port", type=int, default=30100, help="default: 30100; 0 is any free one")
-    view.add_argument("--tokenizer", help="a folder or a cached hub name; default: the run's own")
+    view.add_argument("--tokenizer", help="a folder or a cached hub name, if a run has none")
     view.add_argument(
         "--api-key", help="the password to ask for; default beyond loopback: $ROLLOUT_API_KEY"
     )
@@ -111,9 +111,9 @@ def _run(values: dict[str, Any]) -> None:
 
 
 def _view(values: dict[str, Any]) -> None:
-    for package in ("duckdb", "plotly"):
+    for package in ("duckdb", "plotly", "stringzilla"):
         if importlib.util.find_spec(package) is None:
-            raise missing_extra("rollout view", "duckdb plotly", "view")
+            raise missing_extra("rollout view", "duckdb plotly stringzilla", "view")
     from rollout.view.app import view
 
     view(**values)

@@ -32,10 +32,6 @@ async def on_each(
     return results, {server: each for server, each in outcomes if isinstance(each, BaseException)}
 
 
-def tokenizer_named_in(info: ServerInfo) -> str | None:
-    return None if info["skip_tokenizer_init"] else info["tokenizer_path"] or info["model_path"]
-
-
 class Fleet:
     def __init__(self, urls: list[str], timeout: float, key: str | None = None) -> None:
         self.monitor = Monitor(urls, timeout, key)

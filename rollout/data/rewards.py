@@ -68,16 +68,16 @@ class AnswerReward(ABC, Generic[Expected]):
 
     def expected(self, row: Row) -> Expected:
         """Raises `InvalidInput` for a row on which no sample could score."""
-        keys = [self.key] if self.key else ANSWER_KEYS
-        found = [value for key in keys if (value := _look_up(row, key)) not in (None, "")]
-        answer = found[0] if found else None
+        answer = answer_in(row, self.key)
         if isinstance(answer, float):  # pandas writes whole numbers as floats, and gaps as NaN
             if not math.isfinite(answer):
                 answer = None
             elif answer.is_integer():
                 answer = int(answer)
         if not isinstance(answer, str | int | float):
-            raise InvalidInput(f"it has no {keys[0]}: name the column with answer_key")
+            raise InvalidInput(
+                f"it has no {self.key or ANSWER_KEYS[0]}: name the column with answer_key"
+            )
         answer = str(answer).strip()
         if self.reads_numbers and isinstance(row, SemicolonRow):
             _refuse_decimal_comma(answer)
@@ -152,6 +152,12 @@ def _look_up(row: Row, path: str) -> Any:
         key = find_column(value, name) if isinstance(value, Mapping) else None
         value = None if key is None else value[key]
     return value
+
+
+def answer_in(row: Row, key: str | None) -> Any:
+    """A row's answer, or None. Without `key`, it is in one of the usual columns."""
+    values = (_look_up(row, each) for each in ([key] if key else ANSWER_KEYS))
+    return next((value for value in values if value not in (None, "")), None)
 
 
 def find_reward(name: str, answer_key: str | None = None) -> Reward:

@@ -1,8 +1,6 @@
 """A finished sample, as the Python API returns it and as rollout files store it."""
 
 import codecs
-import os
-from pathlib import Path
 from typing import Any, Literal, Self
 
 from msgspec import DecodeError, Struct, json
@@ -14,6 +12,8 @@ from rollout.protocol.replay import Draw, Numerics
 from rollout.protocol.sampling import Natural
 
 FORMAT_VERSION = 1
+# The TRL trainers' log, inside their output folder. `push_to_hub` leaves out such a name.
+TRL_LOG = "_rollout"
 _SHARED = (
     *("prompt_ids", "output_ids", "logprobs", "text", "finish_reason"),
     *("sampling_seed", "weight_version", "loss_mask", "reasoning_length"),
@@ -79,6 +79,11 @@ class StoredSample(Struct, frozen=True, kw_only=True):
     logprob_gap: float | None = None  # the largest, over the tokens of the trainer's version
     teacher_logprobs: list[float] | None = None
     input: str | None = None  # the name of the row's input, in a training run that has several
+    answer_key: str | None = None  # the column of the answer, if a stream was given one
+    # In the viewer's exports, since a line's file and its neighbours no longer say so.
+    step: Natural | None = None
+    evaluation: str | None = None
+    group: Natural | None = None
     data: dict[str, Any]
     run: dict[str, Any] = {}  # all that decided the lines of `rollout run`
 
@@ -104,18 +109,6 @@ class StoredSample(Struct, frozen=True, kw_only=True):
         """Without the optional fields that are empty."""
         fields = asdict(self) | {"reasoning_length": self.reasoning_length or None}
         return {k: v for k, v in fields.items() if k in ("text", "data") or v not in (None, {})}
-
-
-def about_path(samples: Path) -> Path:
-    """Of the note that goes with a run's folder, or with a file of samples."""
-    return samples / "about.json" if samples.is_dir() else Path(f"{samples}.about.json")
-
-
-def note_tokenizer(samples: Path, name: str | None) -> None:
-    """For `rollout view`. The name is a folder's, or the hub's."""
-    if name and (samples.is_dir() or samples.is_file()):
-        name = os.path.abspath(name) if os.path.exists(name) else name
-        about_path(samples).write_bytes(json.encode({"tokenizer": name}))
 
 
 class _Versioned(Struct):

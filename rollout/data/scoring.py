@@ -134,6 +134,7 @@ class Scorer:
         on_loop: Callable[[Awaitable[Any]], Awaitable[Any]] = lambda work: work,
     ) -> None:
         """`on_loop` awaits the rewards on another event loop than the caller's."""
+        self.answer_key = answer_key
         self._on_loop = on_loop
         self._functions = _functions(reward, answer_key)
         self._weights = _weights(weights or {}, list(self._functions))

@@ -66,15 +66,16 @@ def _with_calls(message: dict[str, Any], most: int | None) -> dict[str, Any]:
 class _MessagesAlone(RowReader):
     """71a87a8 read no images and no tools, and gave the template the messages unchanged."""
 
-    def __init__(self, rules: RowRules, scorer: Scorer | None, tokenizer: str | None) -> None:
+    def __init__(self, rules: RowRules, scorer: Scorer | None, tokenizer: Any) -> None:
         super().__init__(rules, scorer)
-        self._name = tokenizer
+        self._source = tokenizer
 
     @functools.cached_property
     def _tokenizer(self) -> Any:
         from transformers import AutoTokenizer
 
-        return AutoTokenizer.from_pretrained(self._name, trust_remote_code=False)
+        name, revision = self._source.name, self._source.revision
+        return AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
 
     def _split(self, entry: Entry, has_vision: bool) -> ReadRow:
         prompt: Any

@@ -2,37 +2,27 @@
 
 import contextlib
 import functools
-from pathlib import Path
 
-import msgspec
 from msgspec.structs import replace
 
-from rollout.data.sample import StoredSample, about_path
+from rollout.data.sample import StoredSample
 from rollout.errors import InvalidInput
 from rollout.text.detokenizer import Vocabulary
-from rollout.text.loading import local_tokenizer
 from rollout.text.output import reasoning_length
-
-
-def noted_tokenizer(samples: Path) -> str | None:
-    """The name in the note beside a sample file, or in that of the `RunLog` that it belongs to."""
-    for place in (samples, samples.resolve().parent.parent):
-        with contextlib.suppress(OSError, msgspec.DecodeError, KeyError):
-            return msgspec.json.decode(about_path(place).read_bytes(), type=dict)["tokenizer"]
-    return None
+from rollout.text.source import TokenizerSource
 
 
 class ReasoningFinder:
     """Without the tokenizer on this machine, rewards go by the tags in the text alone."""
 
-    def __init__(self, tokenizer: str | None) -> None:
-        self._name = tokenizer
+    def __init__(self, tokenizer: TokenizerSource | None) -> None:
+        self._source = tokenizer
 
     @functools.cached_property
     def _vocabulary(self) -> Vocabulary | None:
-        if self._name:
+        if self._source:
             with contextlib.suppress(InvalidInput):
-                return Vocabulary(local_tokenizer(self._name))
+                return Vocabulary(self._source.load())
         return None
 
     def marked(self, stored: StoredSample) -> StoredSample:

@@ -5,7 +5,7 @@ import itertools
 import logging
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from msgspec.structs import replace
 
@@ -24,8 +24,18 @@ _MAY_DIFFER = {"n": 0, CODE_KEY: ""}  # between the lines of an unfinished run
 _DIGEST_KEYS = ("weights", "model", "input", "samples")
 
 
-def _key(stored: StoredSample) -> tuple[int, int, int]:
-    return stored.index, stored.sample, stored.sampling_seed
+class _Key(NamedTuple):
+    """Which sample a line is. Only the viewer's exports hold several steps, and name groups."""
+
+    row: int
+    sample: int
+    seed: int
+    step: int | None
+    group: int | None
+
+
+def _key(stored: StoredSample) -> _Key:
+    return _Key(stored.index, stored.sample, stored.sampling_seed, stored.step, stored.group)
 
 
 def _unscored(stored: StoredSample) -> StoredSample:
@@ -41,7 +51,7 @@ class SampleFile:
         self._run: dict[str, Any] = {}
         self._digest = hashlib.sha256()
         problems: dict[int, str] = {}  # by line
-        lines: dict[tuple[int, int, int], int] = {}  # their starts; the last of a sample counts
+        lines: dict[_Key, int] = {}  # their starts; the last of a sample counts
         self._episodes: dict[int, int] = {}  # by the start of a line that names one
         for number, start, text, stored in scan(file):
             self._digest.update(text)
@@ -68,10 +78,13 @@ class SampleFile:
 
         # A training step may have taken a row twice. Each time is a group.
         times = Counter[tuple[int, int]]()
-        groups = defaultdict[tuple[int, int], list[tuple[int, int, int]]](list)
+        groups = defaultdict[tuple[int, ...], list[_Key]](list)
         for key in lines:
-            groups[key[0], times[key[:2]]].append(key)
-            times[key[:2]] += 1
+            if key.group is None:
+                groups[key.row, times[key[:2]]].append(key)
+                times[key[:2]] += 1
+            else:
+                groups[key.row, key.step or 0, key.group].append(key)
         in_order = [sorted(groups[key]) for key in (sorted(groups) if self._run else groups)]
         self._sizes = list(map(len, in_order))
         self._places = {key: place for place, key in enumerate(itertools.chain(*in_order))}

@@ -17,7 +17,7 @@ from tqdm import tqdm
 from rollout.data.failures import Failures
 from rollout.data.files.reader import read_entries
 from rollout.data.pipeline import RowReader, RowRules
-from rollout.data.sample import StoredSample, note_tokenizer
+from rollout.data.sample import StoredSample
 from rollout.data.scoring import Scorer
 from rollout.errors import InvalidInput, RolloutError, missing_extra, printable
 from rollout.offline.earlier_prompts import earlier_readings
@@ -25,7 +25,7 @@ from rollout.offline.groups import GroupWriter, PlannedGroup
 from rollout.offline.jobs import Job, Jobs
 from rollout.offline.options import RunOptions, with_flags
 from rollout.offline.output import CODE_KEY, OutputFile
-from rollout.offline.reasoning import ReasoningFinder, noted_tokenizer
+from rollout.offline.reasoning import ReasoningFinder
 from rollout.offline.rescore import SampleFile
 from rollout.offline.reward_code import code_digest
 from rollout.offline.samplers import Sampler, local_sampler, remote_sampler
@@ -33,6 +33,7 @@ from rollout.offline.summary import summarise
 from rollout.protocol.keys import Keys
 from rollout.protocol.sampling import SamplingParams, derive_seed
 from rollout.protocol.settings import Settings
+from rollout.text.source import note_tokenizer, noted_tokenizer
 
 RESCORED_AT_ONCE = 512
 EARLIER_MAX_NEW_TOKENS = 256  # the default of the releases that had one

@@ -11,7 +11,6 @@ from msgspec.structs import asdict, replace
 
 from rollout.api import generate_samples
 from rollout.client.client import AsyncRolloutClient
-from rollout.client.fleet import tokenizer_named_in
 from rollout.client.monitor import held_weights
 from rollout.client.records import HeldWeights
 from rollout.data.pipeline import ModelLimits, PromptEncoder
@@ -25,6 +24,7 @@ from rollout.protocol.model_spec import ModelSpec
 from rollout.protocol.sampling import SamplingParams
 from rollout.protocol.settings import Settings
 from rollout.protocol.validation import convert
+from rollout.text.source import TokenizerSource
 
 SAMPLES_PER_SERVER = 512
 
@@ -37,7 +37,7 @@ class SamplerInfo:
     context_length: int
     limits: ModelLimits
     capacity: int  # samples to keep in flight
-    tokenizer: str | None
+    tokenizer: TokenizerSource | None
     earlier_checksum: Callable[[str], str] = str  # from `checksum`; it may read the model's files
 
 
@@ -86,7 +86,7 @@ async def local_sampler(settings: Settings, params: SamplingParams) -> AsyncIter
             context_length=spec.context_length,
             limits=ModelLimits(frontend.builder.limit, spec.vocab_size, spec.has_vision),
             capacity=2 * settings.max_running_requests * settings.dp_size,
-            tokenizer=tokenizer_named_in(asdict(settings)),
+            tokenizer=TokenizerSource.of_server(asdict(settings)),
             earlier_checksum=frontend.model.earlier_checksum,
         )
         yield _Local(served, frontend, params)
@@ -150,6 +150,6 @@ async def remote_sampler(
             context_length=min(info["context_length"] for info in infos),
             limits=ModelLimits.of_servers(infos),
             capacity=SAMPLES_PER_SERVER * len(infos),
-            tokenizer=tokenizer_named_in(infos[0]),
+            tokenizer=TokenizerSource.of_server(infos[0]),
         )
         yield _Remote(served, client, params, weights)

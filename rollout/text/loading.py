@@ -1,15 +1,12 @@
 """A checkpoint's tokenizer with its chat template, however its maker publishes them."""
 
 import base64
-import json
 from codecs import BOM_UTF8
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import try_to_load_from_cache
-from tokenizers import AddedToken, Tokenizer
+from tokenizers import AddedToken
 
-from rollout.errors import InvalidInput
 from rollout.protocol.validation import convert, parse_json
 
 _WORD_START = r"[^\r\n\p{L}\p{N}]?"
@@ -25,7 +22,7 @@ KIMI_PATTERN = (
 _KIMI_ADDED_TOKENS = 256
 
 
-def _from_tiktoken(path: Path, config: dict[str, Any]) -> Any:
+def from_tiktoken(path: Path, config: dict[str, Any]) -> Any:
     """Each line of the file has a token in base64 and its rank. Added tokens follow those."""
     from transformers import PreTrainedTokenizerFast
     from transformers.convert_slow_tokenizer import TikTokenConverter
@@ -67,7 +64,7 @@ def load_tokenizer(location: str, revision: str | None = None) -> Any:
 
     config = read_json("tokenizer_config.json")
     if config.get("tokenizer_class") == "TikTokenTokenizer" and (ranks := find("tiktoken.model")):
-        tokenizer = _from_tiktoken(ranks, config)
+        tokenizer = from_tiktoken(ranks, config)
     else:  # where mistral-common is installed, the default would be its tokenizer
         tokenizer = AutoTokenizer.from_pretrained(
             location, revision=revision, trust_remote_code=False, mistral_format=False
@@ -78,19 +75,3 @@ def load_tokenizer(location: str, revision: str | None = None) -> Any:
     elif source := read_json("chat_template.json").get("chat_template"):
         tokenizer.chat_template = source
     return tokenizer
-
-
-def local_tokenizer(name: str) -> Tokenizer:
-    """Only the vocabulary, from a file, a folder or the hub's cache. Nothing is downloaded."""
-    place = Path(name).expanduser()
-
-    def find(file: str) -> Path:
-        return place / file if place.exists() else Path(str(try_to_load_from_cache(name, file)))
-
-    try:
-        if (path := place if place.is_file() else find("tokenizer.json")).exists():
-            return Tokenizer.from_file(str(path))
-        config = json.loads(find("tokenizer_config.json").read_bytes())
-        return _from_tiktoken(find("tiktoken.model"), config).backend_tokenizer
-    except Exception:  # the libraries raise no narrower kind
-        raise InvalidInput(f"there is no tokenizer.json at {name!r} on this machine") from None

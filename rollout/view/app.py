@@ -3,35 +3,36 @@
 import asyncio
 import base64
 import contextlib
-import fcntl
 import importlib.util
 import json
-import os
-import shutil
+import re
 import signal
-import tempfile
 import threading
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import msgspec
-from fastapi import Depends, FastAPI, Request, Response
-from fastapi.responses import FileResponse, StreamingResponse
+from fastapi import FastAPI, Request, Response
+from fastapi.responses import FileResponse, PlainTextResponse, StreamingResponse
 from fastapi.staticfiles import StaticFiles
-from tokenizers import Tokenizer
+from starlette.datastructures import MutableHeaders
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from rollout.data.sample import StoredSample
 from rollout.dialects.wire import HttpServer, listen
-from rollout.errors import InvalidInput, RolloutError, Unauthorised
+from rollout.errors import NotFound, RolloutError, Unauthorised
 from rollout.protocol.keys import Keys
-from rollout.protocol.validation import convert, without_nulls
 from rollout.server import access
-from rollout.view import queries
-from rollout.view.index import SampleIndex
-from rollout.view.queries import Selection
-from rollout.view.runs import find_run
-from rollout.view.tokens import load_tokenizer, pieces_of, turns_of
+from rollout.text.source import TokenizerSource
+from rollout.view import views
+from rollout.view.curves import curves_of
+from rollout.view.index.parts import index_folders
+from rollout.view.index.table import SampleTable
+from rollout.view.queries import Queries
+from rollout.view.runs import find_run, labels_of
+from rollout.view.selection import Selection
 
 _HEADERS = {
     # Plotly writes style sheets of its own. No script may be inline, and nothing may be fetched.
@@ -40,30 +41,17 @@ _HEADERS = {
     "x-content-type-options": "nosniff",
     "cache-control": "no-cache",
 }
-NAMED_LINES = 20  # of a run's broken ones
-_GONE = "there is no such sample: it may not be indexed yet, or its run has been resumed"
+FOLLOW_SECONDS = 1.0
+_VIEWS = {x.__name__: x for x in (views.overview, views.samples, views.group, views.sample)}
+_CONSTANT = re.compile(r"""("(?:[^"\\]++|\\.)*+")|-?Infinity|NaN""")
 
 
-def _json(content: Any, status: int = 200) -> Response:
-    return Response(msgspec.json.encode(content), status, media_type="application/json")
-
-
-def _stored(line: bytes) -> StoredSample:
-    """Parse a sample's line. pandas writes absent fields as null, and the version as a number."""
-    try:
-        fields = msgspec.json.decode(line, type=dict[str, Any])
-    except msgspec.DecodeError:
-        raise InvalidInput(_GONE) from None
-    fields = without_nulls(fields) | {"weight_version": str(fields.get("weight_version"))}
-    return convert({"text": None} | fields, StoredSample, "the sample's line", strict=False)
-
-
-def _as_typed(name: str, text: str) -> str | float:
-    """A filter's value. People write `.5`, which is no JSON, and leave spaces around it."""
-    if name.endswith("_reward"):
-        with contextlib.suppress(ValueError):
-            return float(text)
-    return text if name == "text" else text.strip()
+def _json(content: Any) -> Response:
+    """JSON has no NaN or infinity, so the page gets their names as text."""
+    text = json.dumps(msgspec.to_builtins(content), separators=(",", ":"))
+    if "NaN" in text or "Infinity" in text:
+        text = _CONSTANT.sub(lambda found: found[1] or f'"{found[0]}"', text)
+    return Response(text, media_type="application/json")
 
 
 def _plotly() -> Path:
@@ -82,97 +70,75 @@ def _require_key(request: Request, key: str) -> None:
         raise Unauthorised("give the viewer's --api-key as the password, with any user name")
 
 
-def build_app(
-    index: SampleIndex, names: list[str], tokenizer_name: str | None, key: str | None
-) -> FastAPI:
-    app = FastAPI(openapi_url=None)
+def _guard(app: ASGIApp, names: list[str], key: str | None) -> ASGIApp:
+    """Starlette's own middleware would end a stream in good order after the stream has failed."""
 
-    @app.middleware("http")
-    async def guard(request: Request, call_next: Any) -> Response:
+    async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_with_headers(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                MutableHeaders(scope=message).update(_HEADERS)
+            await send(message)
+
+        answer = app
         try:
-            access.require_own_origin(request)
-            if key:
-                _require_key(request, key)
-            else:
-                access.require_own_host(request, names)
-            response = await call_next(request)
+            if scope["type"] == "http":
+                access.require_own_origin(request := Request(scope))
+                if key:
+                    _require_key(request, key)
+                else:
+                    access.require_own_host(request, names)
         except RolloutError as error:
-            response = _json({"message": str(error)}, error.status)
-            if isinstance(error, Unauthorised):  # the browser then asks for the password
-                response.headers["www-authenticate"] = 'Basic realm="rollout view"'
-        response.headers.update(_HEADERS)
-        return response
+            answer = _refusal(None, error)
+        await answer(scope, receive, send_with_headers)
 
-    def selection(request: Request) -> Selection:
-        given = {name: _as_typed(name, text) for name, text in request.query_params.items()}
-        chosen = convert(given, Selection, strict=False)
-        if not 0 <= chosen.run < len(index.runs):
-            raise InvalidInput(f"run: there are {len(index.runs)}, counted from 0")
-        return chosen
+    return guarded
 
-    selected = Depends(selection)
 
-    def stored_at(run: int, rows: list[dict[str, Any]]) -> list[StoredSample]:
-        with contextlib.suppress(OSError, KeyError):
-            if rows:
-                return list(map(_stored, index.lines_at(run, rows)))
-        raise InvalidInput(_GONE)
+def _refusal(_: Request | None, error: Any) -> Response:
+    response = PlainTextResponse(str(error).encode(errors="replace"), error.status)
+    if isinstance(error, Unauthorised):  # the browser then asks for the password
+        response.headers["www-authenticate"] = 'Basic realm="rollout view"'
+    return response
 
-    def tokenizer_of(run: int) -> tuple[Tokenizer | None, str | None]:
-        """Return the run's tokenizer, or else the reason why there is none."""
-        try:
-            if (name := tokenizer_name or index.runs[run].tokenizer_name()) is None:
-                raise InvalidInput("the run does not say where its tokenizer is")
-            return load_tokenizer(name), None
-        except InvalidInput as error:
-            return None, f"Prompts and tokens are shown as ids, since {error}. Give --tokenizer."
+
+def build_app(tables: list[SampleTable], names: list[str], key: str | None) -> FastAPI:
+    app = FastAPI(openapi_url=None)
+    app.add_exception_handler(RolloutError, _refusal)
+    app.add_middleware(_guard, names, key)
+    by_id, started = {table.run.id: table for table in tables}, time.time()
+    labels = labels_of([table.run for table in tables])
+
+    def queries_for(request: Request) -> Queries:
+        given = dict(request.query_params)
+        if (name := given.pop("run", tables[0].run.id)) not in by_id:
+            raise NotFound(f"The viewer was not started with the run {name}.")
+        return Queries(by_id[name], Selection.typed(given))
 
     @app.get("/api/runs")
     def runs() -> Response:
-        found = []
-        for number, run in enumerate(index.runs):
-            curves, broken = run.metrics()
-            broken += index.broken(number)
-            about = {"name": run.path.name, "path": str(run.path), "is_folder": run.is_folder}
-            lines = {"broken": broken[:NAMED_LINES], "broken_count": len(broken)}
-            found.append(about | lines | {"curves": curves})
-        return _json({"runs": found, "is_ready": index.is_ready, "changes": index.changes})
+        """The page asks for this every moment, and draws again when it has changed."""
+        found = [
+            {"id": x.run.id, "label": label, "path": str(x.run.path), "is_folder": x.run.is_folder}
+            | {"progress": x.progress, "revision": [started, x.revision]}
+            for x, label in zip(tables, labels, strict=True)
+        ]
+        return _json(found)
 
-    @app.get("/api/summary")
-    def summary(chosen: Selection = selected) -> Response:
-        return _json(queries.summary_of(index, chosen.run))
-
-    @app.get("/api/samples")
-    def samples(chosen: Selection = selected) -> Response:
-        return _json(queries.page_of(index, chosen))
+    @app.get("/api/curves")
+    def curves() -> Response:
+        return _json({name: curves_of(table.run) for name, table in by_id.items()})
 
     @app.get("/api/export")
-    def export(chosen: Selection = selected) -> Response:
-        lines = index.lines_at(chosen.run, queries.places_of(index, chosen))
-        saved = {"content-disposition": 'attachment; filename="samples.jsonl"'}
+    def export(request: Request) -> Response:
+        lines = views.export(queries := queries_for(request))
+        saved = {"content-disposition": f'attachment; filename="{queries.table.run.id}.jsonl"'}
         return StreamingResponse(lines, headers=saved, media_type="application/jsonl")
 
-    @app.get("/api/group")
-    def group(chosen: Selection = selected) -> Response:
-        (first,) = stored_at(chosen.run, places := queries.places_of(index, chosen)[:1])
-        found = queries.group_of(index, chosen.run, places[0])
-        members = stored_at(chosen.run, found["samples"])
-        for row, stored in zip(found["samples"], members, strict=True):
-            row["text"] = str(stored.output_ids) if stored.text is None else stored.text
-        tokenizer, missing = tokenizer_of(chosen.run)
-        ids = first.prompt_ids
-        prompt = "".join(pieces_of(tokenizer, ids)) if tokenizer else str(ids)
-        return _json(found | {"prompt": prompt, "index": first.index, "missing": missing})
-
-    @app.get("/api/sample")
-    def sample(chosen: Selection = selected) -> Response:
-        (stored,) = stored_at(chosen.run, queries.places_of(index, chosen)[:1])
-        tokenizer, missing = tokenizer_of(chosen.run)
-        pieces = tokenizer and pieces_of(tokenizer, stored.prompt_ids + stored.output_ids)
-        turns = turns_of(stored, pieces)
-        data = json.dumps(stored.data, indent=2, ensure_ascii=False)  # JavaScript would round ids
-        shown = {"pieces": pieces, "turns": turns, "missing": missing, "data": data}
-        return _json({"stored": stored} | shown)
+    @app.get("/api/{name}")
+    def view(name: str, request: Request) -> Response:
+        if name not in _VIEWS:
+            raise NotFound("There is no such view.")
+        return _json(_VIEWS[name](queries_for(request)))
 
     @app.get("/plotly.js")
     def plotly() -> Response:
@@ -182,24 +148,14 @@ def build_app(
     return app
 
 
-@contextlib.contextmanager
-def _locked(folder: str | Path, flags: int = 0) -> Iterator[None]:
-    descriptor = os.open(folder, os.O_RDONLY)
+def _follow(table: SampleTable, stop: threading.Event, server: HttpServer) -> None:
+    """If following fails, the viewer ends. It must not go on to show an old state as current."""
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | flags)
-        yield
+        while not stop.is_set():
+            table.refresh(stop)
+            stop.wait(FOLLOW_SECONDS)
     finally:
-        os.close(descriptor)
-
-
-@contextlib.contextmanager
-def _index_folder() -> Iterator[str]:
-    """A viewer locks its folder, so an index without a lock was left by a killed viewer."""
-    for left in Path(tempfile.gettempdir()).glob("rollout-view-*/index.duckdb"):
-        with contextlib.suppress(OSError), _locked(left.parent, fcntl.LOCK_NB):
-            shutil.rmtree(left.parent)
-    with tempfile.TemporaryDirectory(prefix="rollout-view-") as folder, _locked(folder):
-        yield folder
+        server.should_exit = True
 
 
 def view(
@@ -215,23 +171,24 @@ def view(
     if api_key is not None or not access.is_loopback(host):
         api_key = Keys(api_key=api_key).or_from_environment().api_key
     access.require_key_beyond_loopback(host, api_key, allow_unauthenticated)
-    runs = list(map(find_run, paths))
+    runs = list(dict.fromkeys(map(find_run, paths)))
     if tokenizer:
-        load_tokenizer(tokenizer)
-    with listen(host, port) as listener, _index_folder() as folder:
-        index = SampleIndex(runs, folder)
-        server = HttpServer(build_app(index, [host, *allowed_hosts], tokenizer, api_key))
+        TokenizerSource(tokenizer).load()
+    with listen(host, port) as listener, ThreadPoolExecutor(len(runs)) as threads:
+        tables = [SampleTable(*x, tokenizer) for x in zip(runs, index_folders(runs), strict=True)]
+        server = HttpServer(build_app(tables, [host, *allowed_hosts], api_key))
         endings = [signal.SIGINT, signal.SIGTERM]
         if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
             endings.append(signal.SIGHUP)
         for each in endings:
             signal.signal(each, lambda *_: setattr(server, "should_exit", True))
-        (follower := threading.Thread(target=index.follow)).start()
+        stop = threading.Event()
+        followers = [threads.submit(_follow, table, stop, server) for table in tables]
         try:
             name = f"[{host.strip('[]')}]" if ":" in host else host
             print(f"Open http://{name}:{listener.getsockname()[1]}", flush=True)
             asyncio.run(server.serve([listener]))
         finally:
-            index.stop.set()
-            follower.join()
-            index.close()
+            stop.set()
+        for follower in followers:
+            follower.result()

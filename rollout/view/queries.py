@@ -1,125 +1,137 @@
-"""What the views ask of the index. A user's words reach SQL only as parameters."""
+"""What the views ask of a run's table."""
 
-from typing import Annotated, Any, Literal
+import math
+import re
+from typing import Any
 
-from msgspec import Meta, Struct
+import numpy as np
+import pyarrow
 
-from rollout.view.index import SampleIndex
+from rollout.errors import NotFound
+from rollout.view.index.files import IndexedFile
+from rollout.view.index.table import Record, SampleTable
+from rollout.view.runs import NO_STEP
+from rollout.view.selection import OWN, TROUBLES, Selection
 
-PAGE_ROWS, BINS = 50, 24
-_SHOWN = "step, line, position, prompt, sample, reward, finish, length, version, gap, repeats"
-_PROMPTS = (
-    "prompt IN (SELECT prompt FROM samples WHERE run = $1 GROUP BY prompt HAVING count(*) > 1 "
-    "AND {0}(episode_reward) = (SELECT {1}(episode_reward) FROM samples WHERE run = $1 "
-    "HAVING min(episode_reward) < max(episode_reward)))"
+PAGE_ROWS = 50
+BINS = 24
+NAMED_LINES = 20  # of the broken ones
+# An episode counts once, however many lines it has.
+_EPISODES = (
+    "(SELECT step, grp, min(id) AS id, any_value(episode_reward) AS reward, sum(length) AS length "
+    "{} GROUP BY step, input, grp, episode)"
 )
-# Each kind's condition, and what is counted.
-TROUBLES = {
-    "no_signal": (
-        "(step, grp) IN (SELECT (step, grp) FROM samples WHERE run = $1 AND counts GROUP BY step, "
-        "grp HAVING count(*) > 1 AND min(episode_reward) = max(episode_reward))",
-        "(step, grp)",
-    ),
-    "cut_off": ("finish != 'stop'", "(step, line)"),
-    "repetitive": ("repeats", "(step, line)"),
-    "never_solved": (_PROMPTS.format("max", "min"), "prompt"),
-    "always_solved": (_PROMPTS.format("min", "max"), "prompt"),
-}
-_CONDITIONS = {
-    "step": "step = {}",
-    "prompt": "prompt = {}",
-    "finish": "finish = {}",
-    "version": "version = {}",
-    "min_reward": "reward >= {}",
-    "max_reward": "reward <= {}",
-    "min_length": "length >= {}",
-    "max_length": "length <= {}",
-    "text": "contains(lowered, {})",
-}
-
-Whole = Annotated[int, Meta(ge=-1, le=2**40)]
+_MEANS = "avg(reward) FILTER (isfinite(reward)) AS reward, avg(length) AS length"
+_GONE = "This run has no such sample. It may not be indexed yet, or a resumed run has dropped it."
 
 
-class Selection(Struct, forbid_unknown_fields=True):
-    run: Whole = 0
-    step: Whole | None = None
-    line: Whole | None = None
-    prompt: Whole | None = None
-    finish: str | None = None
-    version: str | None = None
-    min_reward: float | None = None
-    max_reward: float | None = None
-    min_length: Whole | None = None
-    max_length: Whole | None = None
-    text: str | None = None
-    trouble: Literal["no_signal", "cut_off", "repetitive", "never_solved", "always_solved", ""] = ""
-    sort: Literal["step", "prompt", "reward", "finish", "length", "version", "gap"] = "step"
-    descending: bool = False
-    page: Annotated[int, Meta(ge=0, le=2**30)] = 0
+class Queries:
+    def __init__(self, table: SampleTable, chosen: Selection) -> None:
+        self.table = table
+        self.chosen = chosen
 
-    def where(self) -> tuple[str, list[Any]]:
-        conditions, values = ["run = $1"], list[Any]([self.run])
-        for name, condition in (_CONDITIONS | {"line": "line = {}"}).items():
-            if (value := getattr(self, name)) is not None:
-                values.append(value.lower() if name == "text" else value)
-                conditions.append(condition.format(f"${len(values)}"))
-        conditions += [TROUBLES[self.trouble][0]] if self.trouble else []
-        return " AND ".join(conditions), values
+    def _ask(self, sql: str, **more: Any) -> pyarrow.Table:
+        values = self.chosen.values | more
+        ids = self.table.search(values["text"], self._files()) if "matched" in sql else None
+        return self.table.query(sql, {x: values[x] for x in re.findall(r"\$(\w+)", sql)}, ids)
 
-    def order(self) -> str:
-        key = "try_cast(version AS BIGINT)" if self.sort == "version" else self.sort
-        return f"{key} {'DESC' if self.descending else 'ASC'} NULLS LAST, step, line"
+    def _files(self, **more: Any) -> list[IndexedFile]:
+        """Those that may hold selected samples."""
+        values = self.chosen.values | more
+        low, high = values.get("min_step", 0), values.get("max_step", math.inf)
+        return [
+            file
+            for file in self.table.files()
+            if (own := file.source).step == NO_STEP
+            or (own.evaluation == values["evaluation"] and low <= own.step <= high)
+        ]
 
+    def broken(self, **more: Any) -> Record:
+        lines = [line for file in self._files(**more) for line in file.broken()]
+        return {"count": len(lines), "lines": lines[:NAMED_LINES]}
 
-def page_of(index: SampleIndex, chosen: Selection) -> dict[str, Any]:
-    where, values = chosen.where()
-    rows = index.query(
-        f"SELECT {_SHOWN}, preview, count(*) OVER () AS total FROM samples WHERE {where} "
-        f"ORDER BY {chosen.order()} LIMIT {PAGE_ROWS} OFFSET {chosen.page * PAGE_ROWS}",
-        *values,
-    )
-    return {"rows": rows, "total": rows[0]["total"] if rows else 0, "page_rows": PAGE_ROWS}
+    def lacks_prompts(self) -> bool:
+        return not all(part.has_prompts for file in self._files() for part in file.parts)
 
+    def choices(self) -> Record:
+        """What the run has to filter by."""
+        sql = "SELECT DISTINCT evaluation, input, finish, step >= 0 AS has_step FROM samples"
+        return {name: sorted({*own}) for name, own in self._ask(sql).to_pydict().items()}
 
-def places_of(index: SampleIndex, chosen: Selection) -> list[dict[str, Any]]:
-    where, values = chosen.where()
-    sql = f"SELECT step, position, grp, prompt FROM samples WHERE {where} ORDER BY {chosen.order()}"
-    return index.query(sql, *values)
+    def page(self) -> Record:
+        """`upto` lets an export name exactly these rows, also once the run has grown."""
+        upto, first = self.table.serial, self.chosen.values["page"] * PAGE_ROWS
+        where = f"{self.chosen.where()} AND serial <= $last"
+        total = self._ask(f"SELECT count(*) AS total {where}", last=upto)["total"][0].as_py()
+        first = min(first, max(total - 1, 0) // PAGE_ROWS * PAGE_ROWS)
+        sql = f"SELECT * {where} ORDER BY {self.chosen.order()} LIMIT {PAGE_ROWS} OFFSET {first}"
+        rows = self._ask(sql, last=upto).to_pylist()
+        return {"rows": rows, "total": total, "upto": upto, "first": first, "size": PAGE_ROWS}
 
+    def all_rows(self) -> pyarrow.Table:
+        columns = "file, position, size, crc, evaluation, step, grp"
+        return self._ask(f"SELECT {columns} {self.chosen.where()} ORDER BY {self.chosen.order()}")
 
-def _histogram(index: SampleIndex, run: int, column: str) -> list[dict[str, Any]]:
-    return index.query(
-        f"WITH own AS (SELECT {column} AS x FROM samples WHERE run = ? AND x IS NOT NULL), "
-        f"span AS (SELECT min(x) AS low, (max(x) - min(x)) / {BINS} AS width FROM own) "
-        "SELECT low + width * coalesce(round((x - low) / nullif(width, 0)), 0) AS x, "
-        "count(*) AS count FROM own, span GROUP BY 1 ORDER BY 1",
-        run,
-    )
+    def row(self) -> Record:
+        sql = "SELECT * FROM samples WHERE id = $id"
+        if "id" not in self.chosen.values or not (rows := self._ask(sql).to_pylist()):
+            raise NotFound(_GONE)
+        return rows[0]
 
+    def neighbours(self, row: Record) -> Record:
+        """A sample's place among those that match the filter."""
+        sql = f"SELECT id {self.chosen.where()} ORDER BY {self.chosen.order()}"
+        ids = self._ask(sql, evaluation=row["evaluation"])["id"].to_numpy()
+        if not len(places := np.flatnonzero(ids == row["id"])):
+            return {}
+        at = int(places[0])
+        near = {"previous": at - 1, "next": at + 1}
+        found = {name: f"{ids[k]:x}" for name, k in near.items() if 0 <= k < len(ids)}
+        return found | {"number": at + 1, "total": len(ids), "page": at // PAGE_ROWS}
 
-def summary_of(index: SampleIndex, run: int) -> dict[str, Any]:
-    (found,) = index.query(
-        "SELECT count(*) AS samples, count(DISTINCT prompt) AS prompts, avg(length) AS length, "
-        "avg(episode_reward) FILTER (counts) AS reward, max(gap) AS gap FROM samples WHERE run = ?",
-        run,
-    )
-    sql = "SELECT count(DISTINCT {1}) AS count FROM samples WHERE run = $1 AND {0}"
-    troubles = {kind: index.query(sql.format(*x), run)[0]["count"] for kind, x in TROUBLES.items()}
-    histograms = {column: _histogram(index, run, column) for column in ("reward", "length")}
-    return found | {"troubles": troubles, "histograms": histograms}
+    def _histogram(self, column: str) -> list[Record]:
+        """Every bin covers as many of the values that can occur, or a flat spread gets peaks."""
+        sql = f"SELECT {column} AS x, count(*) AS n {OWN} AND isfinite(x) GROUP BY x ORDER BY x"
+        values, counts = (each.to_numpy() for each in self._ask(sql).columns)
+        if not len(values):
+            return []
+        # Gaps that are only rounding, as between 0.1 + 0.2 and 0.3, set no grid.
+        gaps, span = np.diff(values), float(values[-1] - values[0])
+        grid = float(gaps[gaps > span * 1e-7].min(initial=span or 1))
+        places = np.rint((values - values[0]) / grid).astype(np.int64)
+        sizes = np.arange(least := -(-(places[-1] + 1) // BINS), 2 * least)[:1000]
+        size = sizes[(-(places[-1] + 1) % sizes).argmin()]  # which fills the last bin best
+        bins, starts = np.unique(places // size, return_index=True)
+        centres = values[0] + (bins * size + (size - 1) / 2) * grid
+        lows, highs = values[starts], np.maximum.reduceat(values, starts)
+        columns = {"x": centres, "low": lows, "high": highs, "n": np.add.reduceat(counts, starts)}
+        return pyarrow.table(columns | {"width": np.full(len(bins), size * grid)}).to_pylist()
 
+    def summary(self) -> Record:
+        (found,) = self._ask(f"SELECT count(*) AS samples, max(gap) AS gap {OWN}").to_pylist()
+        (means,) = self._ask(f"SELECT {_MEANS} FROM {_EPISODES.format(OWN)}").to_pylist()
+        troubles = {
+            kind: self._ask(f"SELECT count({counted}) {OWN} AND {condition}")[0][0].as_py()
+            for kind, (condition, counted) in TROUBLES.items()
+        }
+        histograms = {column: self._histogram(column) for column in ("reward", "length")}
+        return found | means | {"troubles": troubles, "histograms": histograms}
 
-def group_of(index: SampleIndex, run: int, member: dict[str, Any]) -> dict[str, Any]:
-    """An advantage is a reward less the mean of its group's episodes."""
-    rows = index.query(
-        f"SELECT {_SHOWN}, reward - avg(episode_reward) FILTER (counts) OVER () AS advantage "
-        "FROM samples WHERE run = ? AND step = ? AND grp = ? ORDER BY sample LIMIT 256",
-        *(run, member["step"], member["grp"]),
-    )
-    steps = index.query(
-        "SELECT step, min(line) AS line, avg(episode_reward) FILTER (counts) AS reward, "
-        "avg(length) AS length FROM samples WHERE run = ? AND prompt = ? "
-        "GROUP BY step, grp ORDER BY step, line",
-        *(run, member["prompt"]),
-    )
-    return {"samples": rows, "steps": steps}
+    def group(self, member: Record) -> Record:
+        """An advantage is a reward less the mean of its group's episodes."""
+        own = f"{OWN} AND input = $input AND step = $step AND grp = $grp"
+        mean = f"(SELECT avg(reward) FROM {_EPISODES.format(own)})"
+        sql = f"SELECT *, reward - {mean} AS advantage {own} ORDER BY sample, id"
+        rows = self._ask(sql, **member)
+        first = min(self.chosen.values["page"], max(len(rows) - 1, 0) // PAGE_ROWS) * PAGE_ROWS
+        episodes = _EPISODES.format(f"{OWN} AND input = $input AND prompt = $prompt")
+        sql = f"SELECT step, min(id) AS id, {_MEANS} FROM {episodes} GROUP BY step, grp"
+        steps = self._ask(f"{sql} ORDER BY step, grp", **member).to_pylist()
+        shown = rows.slice(first, PAGE_ROWS).to_pylist()
+        return {
+            "rows": shown,
+            "total": len(rows),
+            "first": first,
+            "size": PAGE_ROWS,
+            "steps": steps,
+        }

@@ -16,7 +16,8 @@ from checks.releases.round_trip import check_round_trip
 from rollout import Settings
 from rollout.checkpoint.checksum import format_checksum, tensor_digest
 from rollout.frontend.model import resolve_model
-from rollout.text.loading import KIMI_PATTERN, load_tokenizer, local_tokenizer
+from rollout.text.loading import KIMI_PATTERN, load_tokenizer
+from rollout.text.source import TokenizerSource
 from tests.support.device import DEVICE, cpu_only
 from tests.support.launch import ROOT
 from tests.support.local import Local, ids, values
@@ -101,4 +102,4 @@ def test_kimi_s_tokenizer_gives_tiktoken_s_ids(tmp_path):
     ours = load_tokenizer(str(tmp_path))
     for text in texts:
         assert ours.encode(text) == theirs.encode(text, allowed_special="all"), text
-    assert local_tokenizer(str(tmp_path)).decode(ours.encode(texts[0]), False) == texts[0]
+    assert TokenizerSource(str(tmp_path)).load().decode(ours.encode(texts[0]), False) == texts[0]

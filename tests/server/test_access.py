@@ -157,7 +157,8 @@ def test_a_get_changes_nothing(server):
 def test_the_viewer_asks_a_browser_for_its_key(tmp_path):
     (tmp_path / "metrics.jsonl").touch()
     line = [sys.executable, "-m", "rollout", "view", tmp_path, "--port", "0", "--api-key", USER]
-    with subprocess.Popen(line, stdout=subprocess.PIPE, text=True) as viewer:
+    environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path)}
+    with subprocess.Popen(line, stdout=subprocess.PIPE, text=True, env=environment) as viewer:
         try:
             url = viewer.stdout.readline().split()[-1]
             with httpx.Client(base_url=url, trust_env=False, timeout=60) as http:

@@ -17,6 +17,7 @@ from rollout import RolloutError
 from tests.support.launch import finished, reward, torchrun
 from tests.support.models import encode, make_model, scripted, tokenizer
 from tests.support.server import Server
+from tests.support.viewer import viewing
 from trainer_bridge.trl import GRPOTrainer, RLOOTrainer
 
 GAP = "sampling/sampling_logp_difference/max"
@@ -264,3 +265,33 @@ def test_other_stages_and_lora_on_two_ranks(tmp_path, flags):
 def test_fsdp2_on_two_ranks(tmp_path, flags):
     lines = example(tmp_path, "--steps", 4, "--fsdp", *flags)
     assert len(lines) == 4 and all(line["grad_norm"] > 0 for line in lines)
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"), [(GRPOTrainer, trl.GRPOConfig), (RLOOTrainer, trl.RLOOConfig)]
+)
+def test_the_viewer_shows_what_it_sampled_and_logged(server, b, tmp_path, kind, settings):
+    changes = {"eval_strategy": "steps", "eval_steps": 2, "per_device_eval_batch_size": 4}
+    trainer = make(b.path, config(tmp_path, settings, **changes), server.url, kind=kind)
+    trainer.evaluate()
+    assert not list(tmp_path.iterdir())  # an earlier run's log would still be there
+    trainer.train()
+    with viewing(tmp_path) as viewer:
+        (log,) = viewer.get("curves").values()
+        curves = {(x["series"], x["figure"]): x for x in log["curves"]}
+        assert curves["", "reward"]["values"] == figures(trainer, "reward")
+        assert curves["", "loss"]["values"] == figures(trainer, "loss")
+        assert curves["", "loss"]["steps"] == curves["", "wait_seconds"]["steps"] == [0, 1, 2]
+        assert curves["eval", "reward"]["steps"][:2] == [0, 2]
+        assert curves["eval", "reward"]["values"][1:] == figures(trainer, "eval_reward")
+        assert curves["eval", "loss"]["values"] == figures(trainer, "eval_loss")
+        rows = viewer.get("samples", max_step=0)["rows"]
+        shown = [viewer.get("sample", id=row["id"]) for row in rows]
+        assert [x["stored"]["output_ids"] for x in shown] == trainer.seen[2]
+        assert all(x["pieces"] and max(x["stored"]["logprobs"]) < 0 for x in shown)
+        assert viewer.get("group", id=rows[0]["id"])["total"] == 4
+
+
+def test_it_writes_no_log_if_told_so(server, b, tmp_path):
+    make(b.model, config(tmp_path, max_steps=1), server.url, run_log=False).train()
+    assert not list(tmp_path.glob("_*"))

@@ -1,69 +1,82 @@
-"""Each view in a real browser, on a folder that a real stream and `RunLog` have written."""
+"""Each view in a real browser, on what a real `RunLog` and a real `rollout run` are writing."""
 
 import contextlib
 import copy
-import gzip
 import json
+import math
+import re
 import shutil
 import subprocess
 import sys
-from pathlib import Path
+from types import SimpleNamespace
 
-import httpx
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from rollout.cli import main
+from tests.support.models import encode, tokenizer
 from tests.support.server import Server, wait_until
 from tests.support.training import nudge, trainer_logprobs
+from tests.support.viewer import line_of, viewing, write_lines
 from trainer_bridge import RolloutClient, RolloutStream, RunLog, WeightSync
 
+pytestmark = pytest.mark.slow
+expect.set_options(timeout=30000)
 MARKUP = "<img src=x onerror=document.title='run'>"
-ROWS = [{"prompt": f"{MARKUP} {k}", "level": k} for k in range(3)]
-OLD = Path(__file__).parents[1] / "compatibility/releases/71a87a8"
+ROWS = [{"prompt": f"{MARKUP} {k}", "level": k, "answer": f"is {k}"} for k in range(3)]
+STEPS, DIP = 3000, 1717
 
 
 async def episode(conversation, row):
     reply = await conversation.generate()
-    await conversation.append('[{"name": "not a call"}]')
+    await conversation.append('[{"name": "not a call"}]\n')
     await conversation.generate()
-    return [0, 1, reply.output_ids[0] % 2][row["level"]]
+    return [-0.5, 1, 2 / 3][row["level"]] * (row["level"] == 1 or reply.output_ids[0] % 2)
 
 
 @pytest.fixture(scope="module")
-def folder(a, tmp_path_factory):
-    path, model = tmp_path_factory.mktemp("run"), copy.deepcopy(a.model)
+def live(a, tmp_path_factory):
+    """A run that has taken three steps, and takes another when a test asks. Step 1's gap is NaN."""
+    path, model = tmp_path_factory.mktemp("one") / "out", copy.deepcopy(a.model)
+    path.mkdir()
     options = {"episode": episode, "n": 8, "max_new_tokens": 6, "ignore_eos": True}
-    with Server(a.path) as server, RolloutClient(server.url) as client, RunLog(path) as log:
-        sync = WeightSync(client, model, "tensor")
-        with RolloutStream(client, ROWS, **options) as stream:
-            for step in range(3):
-                batch = stream.next_batch(3)
-                for part in batch.micro_batches(5):
-                    part.compare(trainer_logprobs(model, part))
-                nudge(model)
-                log.step(step, batch, sync.push())
+    with contextlib.ExitStack() as stack:
+        other = long_run(tmp_path_factory.mktemp("two") / "out")
+        viewer = stack.enter_context(viewing(path, other))
+        client = stack.enter_context(RolloutClient(stack.enter_context(Server(a.path)).url))
+        log, sync = stack.enter_context(RunLog(path)), WeightSync(client, model, "tensor")
+        stream = stack.enter_context(RolloutStream(client, ROWS, teacher=client, **options))
+        run = SimpleNamespace(path=path, other=other, viewer=viewer, steps=0)
+
+        def step():
+            batch = stream.next_batch(3)
+            for part in batch.micro_batches(5):
+                part.compare(trainer_logprobs(model, part) * (math.nan if run.steps == 1 else 1))
+            log.evaluation(run.steps, stream.evaluate(ROWS[:2], n=2))
+            nudge(model)
+            seconds = {"wait_seconds": 1, "train_seconds": 2, "step_seconds": 5}
+            log.step(run.steps, batch, sync.push(), loss=0.5, my_own=run.steps, **seconds)
+            run.steps += 1
+
+        run.step = step
+        for _ in range(3):
+            step()
+        wait_until(lambda: viewer.total() == 72)
+        yield run
+
+
+def long_run(path):
+    """Made up, for what a tiny model does not give: many steps, a large group and chosen tokens."""
+    rewards = (0.1 if step == DIP else 0.8 + step % 7 / 500 for step in range(STEPS))
+    write_lines(path / "metrics.jsonl", ({"step": k, "reward": x} for k, x in enumerate(rewards)))
+    write_lines(
+        path / f"samples/{DIP:06}.jsonl", [line_of(sample=k, reward=k % 2) for k in range(300)]
+    )
+    text = "שלום עולם!\n" + "A long line of text.\n" * 120
+    logprobs = [-0.01] * len(encode(text))
+    logprobs[30], logprobs[40], logprobs[2000] = -7, -12, -30
+    write_lines(path / "samples/000000.jsonl", [line_of(text, logprobs=logprobs)])
+    tokenizer().save_pretrained(path / "model")
     return path
-
-
-@contextlib.contextmanager
-def viewing(*paths):
-    command = [sys.executable, "-m", "rollout", "view", *map(str, paths), "--port", "0"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
-        try:
-            url = process.stdout.readline().split()[-1]
-            with httpx.Client(base_url=url, trust_env=False) as http:
-                wait_until(lambda: http.get("/api/runs").json()["is_ready"])
-                yield url, http
-        finally:
-            process.terminate()
-    assert process.returncode == 0
-
-
-@pytest.fixture(scope="module")
-def viewer(folder):
-    with viewing(folder, OLD / "log", OLD / "samples.jsonl") as both:
-        yield both
 
 
 @pytest.fixture(scope="module")
@@ -79,9 +92,10 @@ def page(browser):
     with browser.new_context(viewport={"width": 1280, "height": 800}) as context:
         page, errors = context.new_page(), []
         page.on("pageerror", lambda error: errors.append(error))
-        page.on("console", lambda line: line.type == "error" and errors.append(line.text))
+        page.on("console", lambda x: x.type == "error" and errors.append(x.text))
         yield page
-        assert not errors and page.title() == "rollout view" and not page.locator("img").count()
+        assert [each for each in errors if "Failed to load resource" not in str(each)] == []
+        assert page.title() == "rollout view" and not page.locator("img").count()
 
 
 def lines_of(folder):
@@ -89,136 +103,218 @@ def lines_of(folder):
     return [json.loads(line) for path in files for line in path.read_bytes().splitlines()]
 
 
-@pytest.mark.slow
-def test_the_overview_overlays_runs_names_trouble_and_opens_a_step(page, viewer):
-    page.goto(viewer[0])
-    reward = page.locator(".chart").first
-    expect(reward.locator(".scatterlayer .trace")).to_have_count(2)
-    for text in ("6groups with no signal", "1prompts never solved", "1prompts always solved"):
-        expect(page.locator(".tiles")).to_contain_text(text)
-    point = reward.locator(".trace").first.locator(".point").nth(1).bounding_box()
-    page.mouse.click(point["x"] + 2, point["y"] + 2)
-    expect(page.locator("#count")).to_have_text("1 to 24 of 24")
-    assert page.url.endswith("run=0&step=1")
-    page.goto(f"{viewer[0]}/#/overview?run=2")
-    expect(page.locator("tbody tr")).to_have_count((OLD / "samples.jsonl").read_text().count("\n"))
-    light = page.evaluate("getComputedStyle(document.body).backgroundColor")
-    page.click("#theme")
-    expect(page.locator("body")).not_to_have_css("background-color", light)
+def figure(page, title):
+    card = page.locator(f'[id="chart:{title}"]')
+    card.scroll_into_view_if_needed()
+    expect(card.locator(".main-svg").first).to_be_attached()
+    return card
 
 
-@pytest.mark.slow
-def test_samples_are_filtered_sorted_and_exported(page, viewer, folder):
-    page.goto(f"{viewer[0]}/#/samples")
-    page.fill("[name=min_reward]", "0.5")
+def place_of(card, step, value):
+    return card.locator(".plot").evaluate(
+        """(plot, [step, value]) => {
+          const { xaxis: x, yaxis: y } = plot._fullLayout, box = plot.getBoundingClientRect();
+          return [box.left + x._offset + x.l2p(step), box.top + y._offset + y.l2p(value)];
+        }""",
+        [step, value],
+    )
+
+
+def test_every_figure_is_drawn_and_a_nan_breaks_its_line(page, live):
+    page.goto(f"{live.viewer.url}/#/overview?hide={live.viewer.run(1)}")
+    expect(page.locator("#totals")).to_contain_text("NaNlargest gap, not finite in 1 step")
+    expect(figure(page, "Reward").locator(".legend")).to_have_text(
+        re.compile("eval.*training|training.*eval")
+    )
+    expect(figure(page, "Where each step's time went, in seconds")).to_contain_text("the rest")
+    for title in ("Loss", "my_own", "teacher_kl"):
+        figure(page, title)
+    gap = figure(page, "Log-probability gap to the trainer")
+    assert gap.locator(".plot").evaluate("plot => plot.data[0].y[1]") is None
+    expect(gap.locator(".breaks")).to_contain_text("Not finite at step 1 (NaN)")
+    gap.locator(".breaks a").click()
+    expect(page.locator("tbody tr").first).to_contain_text("NaN")
+    page.select_option("[name=evaluation]", "eval")
+    expect(page.locator("#count")).to_have_text("1 to 4 of 4")
+
+
+def test_a_dip_opens_in_the_selected_run_and_charts_zoom(page, live):
+    page.goto(live.viewer.url)
+    labels = [f"{path.parent.name}/out" for path in (live.path, live.other)]
+    expect(page.locator("nav option")).to_have_text(labels)
+    page.select_option("nav select", label=labels[1])
+    expect(page.locator("h1")).to_have_text(labels[1])
+    x, y = place_of(reward := figure(page, "Reward"), DIP, 0.6)
+    page.mouse.move(x + 2, y)
+    expect(reward.locator(".readout")).to_have_text(f"Step {DIP} · {labels[1]} training 0.1")
+    page.mouse.click(x + 2, y)
+    expect(page.locator("#count")).to_have_text("1 to 50 of 300")
+    page.go_back()
+    page.get_by_label(labels[0]).click()
+    expect(reward.locator(".legend")).to_have_count(0)
+    reward.get_by_text("Enlarge").click()
+    page.wait_for_function("() => document.querySelector('.large .main-svg')?.clientWidth > 1000")
+    page.mouse.move(*place_of(figure(page, "Reward"), 1500, 0.5))
+    page.mouse.down()
+    page.mouse.move(*place_of(reward, 2000, 0.5), steps=4)
+    page.mouse.up()
+    expect(page.locator("[name=from]")).to_have_value(re.compile("^1(49|50)"))
+    assert reward.locator(".plot").evaluate("plot => plot.data[0].x.length") < 520
+    reward.locator("run-chart").focus()
+    page.keyboard.press("l")
     page.keyboard.press("Enter")
-    expected = [line for line in lines_of(folder) if line["reward"] >= 0.5]
-    expect(page.locator("#count")).to_contain_text(f"of {len(expected)}")
-    page.reload()
+    expect(page.locator("[name=min_step]")).to_have_value(str(DIP))
+    page.locator("tbody a").first.press("Enter")
+    expect(page.locator(".member")).to_have_count(50)
+    expect(page.locator("#count")).to_have_text("1 to 50 of 300")
+
+
+def test_solved_is_stated_and_can_be_changed(page, live):
+    page.goto(live.viewer.url)
+    expect(page.locator("#totals")).to_contain_text("2prompts never solved (reward ≥ 1)")
+    page.fill("[name=solved_at]", ".5")
+    page.keyboard.press("Enter")
+    page.click("text=1prompts never solved (reward ≥ 0.5)")
+    expect(page.locator("#count")).to_contain_text(f"of {8 * live.steps}")
+
+
+def test_filters_matches_neighbours_and_the_export(page, live):
+    page.goto(f"{live.viewer.url}/#/samples")
+    page.fill("[name=min_step]", "one")
+    page.keyboard.press("Enter")
+    expect(page.get_by_role("alert")).to_contain_text("“Step from” must be a whole number")
+    typed = {"min_step": "1", "max_step": "2", "min_reward": "0.667", "max_reward": "0.667"}
+    for name, value in (typed | {"text": "NOT A CALL"}).items():
+        page.fill(f"[name={name}]", value)
+    page.keyboard.press("Enter")
+    expected = [line for line in lines_of(live.path)[24:72] if line["reward"] == 2 / 3]
+    expect(page.locator("mark")).to_have_text(["not a call"] * len(expected))
     with page.expect_download() as download:
-        page.click("text=as JSONL")
-    assert list(map(json.loads, download.value.path().read_bytes().splitlines())) == expected
-    page.click("th >> text=Step")
-    expect(page.locator("tbody td").first).to_have_text("2")
+        page.click("#export")
+    exported = list(map(json.loads, download.value.path().read_bytes().splitlines()))
+    assert [x | {"step": 0, "group": 0} for x in exported] == [
+        x | {"step": 0, "group": 0} for x in expected
+    ]
+    page.locator("td.preview a").first.click()
+    expect(page.locator("#place")).to_have_text(f"1 of {len(expected)}")
+    page.keyboard.press("n")
+    expect(page.locator("h1")).to_contain_text(f"sample {expected[1]['sample']}")
+    expect(page.locator("#place")).to_have_text(f"2 of {len(expected)}")
 
 
-@pytest.mark.slow
-def test_a_group_and_a_sample_down_to_the_token(page, viewer, folder):
-    page.goto(f"{viewer[0]}/#/group?step=0&prompt=2")
-    own = [line for line in lines_of(folder)[:24] if line["index"] == 2]
+def test_a_group_and_a_sample_down_to_the_token(page, live):
+    page.goto(f"{live.viewer.url}/#/samples?prompt=0")
+    page.locator("tbody a").first.click()
+    own = [line for line in lines_of(live.path)[:24] if line["index"] == 0]
     expect(page.locator(".member")).to_have_count(8)
-    expect(page.locator("pre").first).to_contain_text(MARKUP)
+    expect(page.locator("#prompt")).to_contain_text(MARKUP)
     advantage = own[0]["reward"] - sum(line["reward"] for line in own) / 8
-    expect(page.locator(".member").first).to_contain_text(f"advantage {advantage:+g}")
-    page.locator("text=Tokens").first.click()
+    shown = page.locator(".member span").first.inner_text().split()[-1]
+    assert float(shown) == pytest.approx(advantage, abs=1e-3)
+    page.get_by_text("Tokens", exact=True).first.click()
     expect(page.locator(".turn")).to_have_count(4)
-    page.locator(".turns").focus()
-    page.keyboard.press("ArrowRight")
-    expect(page.locator("#token")).to_contain_text(f"id {own[0]['output_ids'][0]} ")
-    expect(page.locator("#token")).to_contain_text("gap")
+    expect(page.locator("#turns .beside")).to_contain_text("Expected answeris 0")
+    assert not page.locator(".call").count()
+    page.locator("#turns").press("ArrowRight")
+    value = f"{own[0]['logprobs'][0]:.3g}"
+    parts = f"id {own[0]['output_ids'][0]} · sampler {value} .* trainer {value} .* teacher {value} "
+    expect(page.locator("#token")).to_contain_text(re.compile(parts))
     page.locator(".environment span").first.hover()
     expect(page.locator("#token")).to_contain_text("not trained")
-    page.click("text=Version >> nth=-1")
-    expect(page.locator(".toolbar")).to_contain_text("Versions: 0")
-    page.goto(f"{viewer[0]}/#/sample?run=2&line=1")
-    expect(page.locator(".note")).to_contain_text("--tokenizer")
+    page.click(".choices >> text=Version")
+    expect(page.locator("#scale")).to_have_text("Versions: 0")
 
 
-@pytest.mark.slow
-def test_it_follows_a_run_and_names_broken_lines(page, folder, tmp_path):
-    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
-    first, second, *_ = (folder / "samples/000000.jsonl").read_bytes().splitlines(True)
-    with viewing(tmp_path) as (url, _):
-        page.goto(f"{url}/#/samples")
-        (growing := tmp_path / "samples/000003.jsonl").write_bytes(first + b"{]\n" + second[:50])
-        expect(page.locator("#count")).to_contain_text("of 73", timeout=30000)
-        expect(page.locator(".note")).to_contain_text(
-            "1 broken line is left out:\n000003.jsonl, line 2"
-        )
-        growing.write_bytes(second)  # as a resumed run does
-        (tmp_path / "samples/000002.jsonl").unlink()
-        expect(page.locator("#count")).to_contain_text("of 49", timeout=30000)
+def test_token_colours_and_a_change_of_them(page, live):
+    page.goto(f"{live.viewer.url}/#/samples?run={live.viewer.run(1)}")
+    page.locator("td.preview a").first.click()
+    expect(page.locator("#scale")).to_contain_text("-30")
+    spans = page.locator(".model span")
+    colours = spans.evaluate_all("all => [30, 40, 2000].map((k) => all[k].style.background)")
+    assert len(set(colours)) == 3
+    part, newline = (spans.nth(k).bounding_box() for k in (0, 18))
+    assert part["width"] > 0 and newline["width"] > 0 and spans.nth(18).text_content() == "\n"
+    assert spans.nth(1).bounding_box()["x"] > spans.nth(3).bounding_box()["x"]  # right to left
+    page.keyboard.press("e")
+    expect(page.locator("#token")).to_contain_text("sampler -30")
+    page.locator(".choices >> text=Loss mask").focus()
+    top = page.evaluate("scrollY")
+    page.keyboard.press("Enter")
+    expect(page.locator("#scale")).to_contain_text("are trained")
+    expect(page.locator(".choices >> text=Loss mask")).to_be_focused()
+    assert page.evaluate("scrollY") == top > 500
+    page.keyboard.press("e")
+    page.keyboard.press("e")
+    expect(page.locator("#token")).to_contain_text("sampler -12")
 
 
-def test_the_trainers_values_are_stored_with_their_tokens(folder):
-    for line in lines_of(folder):
+def test_every_view_fits_400_pixels(page, live):
+    page.set_viewport_size({"width": 400, "height": 700})
+    row = live.viewer.get("samples")["rows"][0]["id"]
+    for view in ("overview?", "samples?", f"group?id={row}", f"sample?id={row}"):
+        page.goto(f"{live.viewer.url}/#/{view}")
+        expect(page.locator("main")).to_have_attribute("data-view", view.partition("?")[0])
+        assert page.evaluate("document.documentElement.scrollWidth") <= 400, view
+
+
+def test_following_and_back_keep_the_scroll_the_focus_and_what_was_typed(page, live):
+    page.goto(f"{live.viewer.url}/#/samples")
+    page.fill("[name=text]", "half a wor")
+    page.evaluate("scrollTo(0, 300)")
+    live.step()
+    expect(page.locator("#count")).to_contain_text(f"of {24 * live.steps}")
+    expect(page.locator("#status")).to_have_text("Following")
+    expect(page.locator("[name=text]")).to_be_focused()
+    assert page.evaluate("scrollY") == 300
+    (link := page.locator("td.preview a").nth(15)).press("Enter")
+    expect(page.locator("#turns")).to_be_visible()
+    page.go_back()
+    expect(link).to_be_focused()
+    expect(page.locator("[name=text]")).to_have_value("half a wor")
+    assert page.evaluate("scrollY") == 300
+    write_lines(broken := live.path / "samples/000099.jsonl", ["{]"])
+    expect(page.locator(".broken")).to_contain_text("1 broken line left out of this count")
+    broken.unlink()
+
+
+SLOW_FIRST = """
+import asyncio, os
+
+async def reward(sample, row):
+    while row["level"] == 0 and not os.path.exists("go"):
+        await asyncio.sleep(0.05)
+    return 0
+"""
+
+
+def test_a_link_outlasts_the_sorting_of_a_file_and_another_order_of_runs(page, live, a, tmp_path):
+    (tmp_path / "held.py").write_text(SLOW_FIRST)
+    write_lines(tmp_path / "rows.jsonl", ROWS)
+    (output := tmp_path / "samples.jsonl").touch()
+    command = [sys.executable, "-m", "rollout", "run", "--model-path", a.path, "--n=2"]
+    command += ["--input=rows.jsonl", "--reward=held:reward", "--max-new-tokens=6"]
+    command += ["--output", output]
+    with viewing(output, live.other) as viewer, subprocess.Popen(command, cwd=tmp_path) as run:
+        try:
+            page.goto(f"{viewer.url}/#/samples?min_reward=0")
+            expect(page.locator("#count")).to_have_text("1 to 4 of 4")
+            page.locator("td.preview a").first.click()
+            expect(page.locator("h1")).to_have_text("Prompt #1, sample 0")
+        finally:
+            (tmp_path / "go").touch()
+        assert run.wait() == 0
+        expect(page.locator("#place")).to_have_text("3 of 6")
+        link, tokens = page.url.partition("#")[2], page.locator(".model").text_content()
+    expect(page.locator("#status")).to_contain_text("Not following")
+    with viewing(live.other, output) as viewer:
+        page.goto(f"{viewer.url}/#{link}")
+        assert page.locator(".model").text_content() == tokens
+        page.goto(f"{viewer.url}/#/samples?run={live.viewer.run()}")
+        expect(page.locator(".note")).to_contain_text("was not started with")
+
+
+def test_the_trainers_values_are_stored_with_their_tokens(live):
+    for line in lines_of(live.path)[:24]:
         pairs = zip(line["trainer_logprobs"], line["logprobs"], line["loss_mask"], strict=True)
         gaps = [abs(theirs - ours) for theirs, ours, is_trained in pairs if is_trained]
         assert max(gaps) == pytest.approx(line["logprob_gap"], abs=1e-6) and max(gaps) < 1e-3
-
-
-def test_it_serves_only_its_own_site_and_files(viewer, folder):
-    http = viewer[1]
-    assert "default-src 'self'" in http.get("/").headers["content-security-policy"]
-    for headers in ({"origin": "http://other.test"}, {"host": "other.test"}):
-        assert http.get("/api/runs", headers=headers).status_code == 403
-    assert http.get("/%2e%2e/app.py").status_code == 404
-    for wrong in ({"run": 3}, {"sort": "1; DROP TABLE samples"}, {"step": "x"}):
-        assert http.get("/api/samples", params=wrong).status_code == 400
-    assert http.get("/api/samples", params={"text": "' OR 1=1 --"}).json()["total"] == 0
-    text = next(x["text"] for x in lines_of(folder) if x["text"].isprintable())
-    assert http.get("/api/samples", params={"text": text}).json()["total"] >= 1
-
-
-def test_a_file_that_is_sorted_behind_its_last_line_is_read_again(tmp_path):
-    first, second, *rest = (OLD / "samples.jsonl").read_bytes().splitlines(True)
-    (path := tmp_path / "samples.jsonl").write_bytes(b"".join([second, first, *rest]))
-    with viewing(path) as (_, http):
-        (tmp_path / "sorted").write_bytes(b"".join([first, second, *rest]))
-        (tmp_path / "sorted").replace(path)
-        wait_until(
-            lambda: [x["sample"] for x in http.get("/api/samples").json()["rows"][:2]] == [0, 1]
-        )
-        assert http.get("/api/export").content == path.read_bytes()
-
-
-def test_a_file_saved_by_another_program_opens_or_is_named(tmp_path):
-    line = json.loads((OLD / "samples.jsonl").read_bytes().splitlines()[0])
-    line |= {"weight_version": 3, "reward_parts": None, "reward": 0.75, "data": {"id": 2**62 + 1}}
-    text = json.dumps(line) + "\n"
-    files = [
-        text.encode(),
-        f"[{text.strip()}]".encode(),
-        text.encode("utf-16"),
-        gzip.compress(b"{}"),
-    ]
-    for number, content in enumerate(files):
-        (tmp_path / f"{number}.jsonl").write_bytes(content)
-    with viewing(*sorted(tmp_path.iterdir())) as (_, http):
-        found = http.get("/api/sample", params={"min_reward": ".5 ", "version": "3"}).json()
-        assert json.loads(found["data"]) == line["data"]
-        runs = http.get("/api/runs").json()["runs"][1:]
-        for run, cause in zip(runs, ["JSON array", "UTF-16", "gzip"], strict=True):
-            assert len(run["broken"]) == 1 and cause in run["broken"][0]
-
-
-def test_a_stray_first_line_is_not_taken_for_an_array(tmp_path):
-    samples = (OLD / "samples.jsonl").read_bytes()
-    (path := tmp_path / "samples.jsonl").write_bytes(b"[INFO] started\n" + samples)
-    with viewing(path) as (_, http):
-        assert http.get("/api/export").content == samples
-        assert http.get("/api/runs").json()["runs"][0]["broken_count"] == 1
-
-
-def test_a_foreign_folder_is_named(tmp_path, capsys):
-    assert main(["view", str(tmp_path)]) == 2 and "is no run" in capsys.readouterr().err

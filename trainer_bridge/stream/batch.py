@@ -185,8 +185,9 @@ class Batch:
             distances[row] = (self._unadjusted(row, theirs[row]) - values).abs()
         gaps = torch.where(current, distances, -1).amax(1)
         kept = theirs.masked_fill(~self.loss_mask, torch.nan).cpu()
-        for key, values, gap in zip(keys, kept, gaps.tolist(), strict=True):
-            if not values.isnan().all():  # as a filler's are
+        is_trained = self.loss_mask.any(1).tolist()  # which a filler is not
+        for key, values, gap, counts in zip(keys, kept, gaps.tolist(), is_trained, strict=True):
+            if counts:
                 self._compared[key] = values, None if gap < 0 else gap
         if not current.any():
             return None

@@ -30,6 +30,7 @@ class Group:
     turns: list[int] = field(default_factory=list)  # for each episode, if the stream has episodes
     tool_calls: list[int] = field(default_factory=list)  # likewise
     input: str | None = None  # its stream's name, in a batch of several
+    answer_key: str | None = None  # as its stream was given it
 
     def __post_init__(self) -> None:
         if not self.episodes:

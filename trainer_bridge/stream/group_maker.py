@@ -142,6 +142,7 @@ class GroupMaker:
             episodes=[k for k, _, _ in rows],
             episode_rewards=[score.reward for score in scores],
             teacher_logprobs=of_teacher,
+            answer_key=rules.scorer.answer_key if rules.scorer else None,
             turns=[each.turns for each in episodes],
             tool_calls=[each.tool_calls for each in episodes],
         )

@@ -8,6 +8,7 @@ with `use_vllm` off, and afterwards we turn it on and put in an object of our ow
 import contextlib
 import functools
 import logging
+import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ from torch import Tensor
 from rollout.errors import InvalidInput, missing_extra
 from trainer_bridge.policy.policy import Policy
 from trainer_bridge.trl.generation import TrlGeneration
+from trainer_bridge.trl.log import TrlCompletions, TrlLog
 from trainer_bridge.trl.settings import check_config, check_exact, check_inexact
 
 try:
@@ -26,7 +28,7 @@ except ImportError:
 
 __all__ = ["GRPOTrainer", "RLOOTrainer"]
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 
 @contextlib.contextmanager
@@ -55,6 +57,7 @@ def _sampling_from_rollout(base: type) -> Any:
         those it starts a server for each `train` or `evaluate`, and ends it afterwards.
         Its log-probabilities come from `Policy` wherever that applies. `exact_logprobs=True`
         insists on it, and `False` keeps TRL's forward pass.
+        `run_log=False` writes no folder for `rollout view`.
         """
 
         def __init__(
@@ -65,6 +68,7 @@ def _sampling_from_rollout(base: type) -> Any:
             *others: Any,
             servers: str | Sequence[str] | None = None,
             exact_logprobs: bool | None = None,
+            run_log: bool = True,
             **options: Any,
         ) -> None:
             if args is not None:
@@ -81,6 +85,9 @@ def _sampling_from_rollout(base: type) -> Any:
                 self._get_per_token_logps_and_entropies = self._exact_values
             self.vllm_generation = TrlGeneration(self, servers, is_exact=not obstacle)
             self._last_loaded_step = -1
+            self._run_log = TrlLog(self) if run_log else None
+            if self._run_log:
+                self.add_callback(self._run_log)
 
         def _obstacle_to_policy(self, is_wanted: bool | None) -> str | None:
             if is_wanted is False:
@@ -91,7 +98,7 @@ def _sampling_from_rollout(base: type) -> Any:
             except InvalidInput as error:
                 if is_wanted:
                     raise
-                log.warning("TRL's own forward pass is used, so the gap is not 0: %s", error)
+                logger.warning("TRL's own forward pass is used, so the gap is not 0: %s", error)
                 return str(error)
             return None
 
@@ -119,6 +126,20 @@ def _sampling_from_rollout(base: type) -> Any:
                     entropies.append(_completions(out.entropy, is_token, logits_to_keep))
             return torch.cat(logprobs), torch.cat(entropies) if entropies else None, None
 
+        def _generate(self, prompts: list[Any]) -> tuple[Any, ...]:
+            began, made = time.monotonic(), super()._generate(prompts)
+            if self._run_log:
+                more = (made[2], made[4]) if base is trl.GRPOTrainer else ()
+                completions = TrlCompletions(made[0], made[1], *more)
+                self._run_log.note_completions(completions, time.monotonic() - began)
+            return made
+
+        def _calculate_rewards(self, inputs: list[Any], *others: Any) -> Tensor:
+            rewards = super()._calculate_rewards(inputs, *others)
+            if self._run_log:
+                self._run_log.note_rewards(inputs, rewards)
+            return rewards
+
         def _tool_call_loop(self, *args: Any, **options: Any) -> Any:
             with self.vllm_generation.tool_turns():
                 return super()._tool_call_loop(*args, **options)
@@ -137,7 +158,10 @@ def _sampling_from_rollout(base: type) -> Any:
         def evaluation_loop(self, *args: Any, **options: Any) -> Any:
             with self._connected():
                 self.vllm_generation.begin_evaluation()
-                return super().evaluation_loop(*args, **options)
+                output = super().evaluation_loop(*args, **options)
+            if self._run_log:
+                self._run_log.end_evaluation(options.get("metric_key_prefix", "eval"))
+            return output
 
     Trainer.__name__ = Trainer.__qualname__ = base.__name__
     return Trainer

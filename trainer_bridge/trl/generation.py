@@ -53,6 +53,8 @@ class TrlGeneration:
         self._sync: WeightSync | None = None
         self._calls: dict[int, int] = {}  # counts `generate`s in this step and this evaluation
         self._is_in_tool_turns = False
+        self._first_replies: list[Sample] = []
+        self._push_seconds = 0.0
 
     @contextlib.contextmanager
     def session(self) -> Iterator[bool]:
@@ -134,7 +136,7 @@ class TrlGeneration:
 
     def sync_weights(self) -> None:
         if self._sync:
-            self._sync.push()
+            self._push_seconds += self._sync.push().seconds
             return
         trainer = self._trainer
         urls = self._start_servers() if self._servers is None else self._servers
@@ -154,6 +156,12 @@ class TrlGeneration:
     def replies(self) -> GeneratedReplies:
         """Those that TRL is now training on, or evaluating. A `rollout_func` leaves none."""
         return self._replies.get(self._trainer.model.training) or GeneratedReplies(self._origin, 0)
+
+    def take_latest(self) -> tuple[list[Sample], float]:
+        """Since the last call: this rank's first replies, and the seconds spent in pushes."""
+        latest = self._first_replies, self._push_seconds
+        self._first_replies, self._push_seconds = [], 0.0
+        return latest
 
     def _tickets_for(self, made: list[Completion], own: list[Completion]) -> list[list[list[int]]]:
         assert self._sync is not None
@@ -198,6 +206,8 @@ class TrlGeneration:
             self._asleep.enter_context(self._client.released())
         start = sum(len(own) for own, _ in gathered[: ranks.rank()])
         own = made[start : start + len(prompts)]
+        if not self._is_in_tool_turns:
+            self._first_replies = [sample for sample, _ in own]
         kept = [each for _, each in own] if self._reports_kept else None
         return (
             prompts,

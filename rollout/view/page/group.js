@@ -1,32 +1,32 @@
-import { COLOURS, address, api, card, chart, el, note, number } from "./parts.js";
-
-function member(run, row) {
-  const sign = row.advantage > 0 ? "good" : row.advantage < 0 && "bad";
-  return el("section", { class: "card member" },
-    el("div", { class: "row" },
-      el("b", {}, `Reward ${number(row.reward)}`),
-      el("span", { class: sign || "faint" }, `advantage ${row.advantage > 0 ? "+" : ""}${number(row.advantage)}`)),
-    el("div", { class: "row" },
-      el("h2", {}, `${number(row.length)} sampled, ${row.finish}`),
-      el("a", { class: "end", href: address("sample", { run, step: row.step, line: row.line }) }, "Tokens")),
-    el("pre", {}, row.text));
-}
+import { chart } from "./chart.js";
+import { el } from "./dom.js";
+import { address, api, brokenLines, card, colour, go, note, number, pager, textBlock, titleOf } from "./parts.js";
 
 export async function group(values) {
   const { run } = values;
   const found = await api("group", values);
-  const { step } = found.samples[0];
-  const open = ({ pointIndex }) => (location.hash = address("group", { run, step: found.steps[pointIndex].step, line: found.steps[pointIndex].line }));
-  const across = (name) => chart(`This prompt's ${name} by step`, [{
-    x: found.steps.map((each) => each.step), y: found.steps.map((each) => each[name]),
-    mode: "lines+markers", line: { color: COLOURS[0] },
-  }], open);
+  const { input, prompt, step, evaluation } = found.member;
+  const itsPrompt = { run, evaluation, input, prompt };
+  const atItsStep = step >= 0 && { min_step: step, max_step: step };
+  const member = (row) => el("section", { class: "card member", id: `member-${row.id}` },
+    el("div", { class: "row" },
+      el("b", {}, `Reward ${number(row.shown_reward)}`),
+      el("span", { class: row.advantage > 0 ? "good" : row.advantage < 0 ? "bad" : "faint" }, `advantage ${row.advantage > 0 ? "+" : ""}${number(row.advantage)}`)),
+    el("div", { class: "row" },
+      el("h2", {}, `${number(row.length)} sampled, ${row.finish}`),
+      el("a", { class: "end", href: address("sample", { ...itsPrompt, ...atItsStep, id: row.id }) }, "Tokens")),
+    textBlock(row.text));
+  const across = (name) => chart(`This prompt's ${name} by step`, {
+    traces: [{ x: found.steps.map((each) => each.step), y: found.steps.map((each) => each[name]), colour: colour(0) }],
+    onOpen: ({ k }) => go("group", { run, id: found.steps[k].id }),
+  });
   return [
-    el("div", { class: "row" }, el("h1", {}, `Prompt #${found.index}`, step >= 0 && ` at step ${step}`),
-      el("a", { href: address("samples", { run, prompt: found.index }) }, "All its samples")),
-    note(found.missing),
-    card("Prompt", el("pre", {}, found.prompt)),
-    el("div", { class: "grid" }, found.samples.map((row) => member(run, row))),
-    found.steps.length > 1 && el("div", { class: "grid" }, across("reward"), across("length")),
+    el("div", { class: "row", id: "title" }, el("h1", {}, titleOf(found.member)), el("a", { href: address("samples", itsPrompt) }, "All its samples")),
+    note(found.caveat),
+    el("div", { class: "beside", id: "prompt" }, card("Prompt", textBlock(found.prompt)), found.expected != null && card("Expected answer", textBlock(found.expected))),
+    el("div", { class: "row", id: "pages" }, pager("group", values, found)),
+    brokenLines(found.broken, "this step, so the group may lack samples"),
+    el("div", { class: "grid", id: "members" }, found.rows.map(member)),
+    found.steps.length > 1 && el("div", { class: "grid", id: "charts" }, across("reward"), across("length")),
   ];
 }

@@ -1,60 +1,69 @@
-import { COLOURS, address, api, chart, el, label, note, tile } from "./parts.js";
-import { TROUBLES, table } from "./samples.js";
+import { chart } from "./chart.js";
+import { charts, listed, notFinite } from "./curves.js";
+import { el } from "./dom.js";
+import { Refusal, address, api, brokenLines, colour, counted, evaluations, form, go, input, isolated, note, number, tile } from "./parts.js";
+import { table, troubleNames } from "./samples.js";
 
-const TITLES = {
-  reward: "Reward",
-  length_mean: "Length in tokens",
-  truncated: "Share cut off",
-  equal_reward_groups: "Share of groups with no signal",
-  staleness_mean: "Staleness",
-  logprob_gap: "Log-probability gap to the trainer",
-  tokens_per_second: "Tokens per second",
-  push_seconds: "Seconds per push",
-};
+function histogram(name, bins, selected) {
+  const labels = bins.map(({ low, high }) => (low === high ? number(low) : `${number(low)} to ${number(high)}`));
+  const bars = { x: bins.map((bin) => bin.x), y: bins.map((bin) => bin.n), width: bins[0]?.width, labels, name: "samples", colour: colour(0) };
+  const onOpen = ({ k }) => go("samples", { ...selected, [`min_${name}`]: bins[k].low, [`max_${name}`]: bins[k].high });
+  return bins.length > 0 && chart(`Samples by ${name}`, { traces: [bars], onOpen });
+}
 
-function curves(runs) {
-  const all = new Set(runs.flatMap((run) => Object.keys(run.curves)));
-  const [first, ...others] = Object.keys(TITLES);
-  const names = [first, ...[...all].filter((name) => name.startsWith("reward/")), ...others];
-  const open = (point) => (location.hash = address("samples", { run: point.curveNumber, step: point.x }));
-  return names.filter((name) => all.has(name)).map((name) => {
-    const traces = runs.map(({ curves: own, name: run }, k) => {
-      const points = own[name] ?? [];
-      return {
-        x: points.map((point) => point[0]), y: points.map((point) => point[1]), name: label(run),
-        mode: points.length < 40 ? "lines+markers" : "lines", marker: { size: 4 },
-        line: { color: COLOURS[k % COLOURS.length], width: 1.8 }, hovertemplate: "%{y:.3~g}",
-      };
-    });
-    return chart(TITLES[name] ?? name, traces, open);
+// A step's gap may cover samples whose own was not stored.
+function largestGap(summary, { curves }, selected) {
+  const logged = curves.find((curve) => curve.figure === "logprob_gap" && curve.series === (selected.evaluation ?? ""));
+  const gaps = [summary.gap, ...(logged?.values ?? [])].filter((gap) => gap != null);
+  const steps = logged ? notFinite(logged) : [];
+  const largest = gaps.reduce((most, gap) => Math.max(most, +gap), 0);
+  const href = address("samples", { ...selected, sort: "gap", descending: true });
+  return gaps.length > 0 && tile("largest gap", largest, href, !Number.isFinite(largest), steps.length > 0 && `, not finite in ${counted(steps.length, "step")}`);
+}
+
+function legend(values, runs) {
+  const hidden = listed(values.hide);
+  return runs.filter((run) => run.is_folder).map((run) => {
+    const isShown = !hidden.includes(run.id);
+    const onchange = () => go("overview", { ...values, hide: (isShown ? [...hidden, run.id] : hidden.filter((id) => id !== run.id)).join(",") });
+    const box = el("input", { type: "checkbox", checked: isShown, onchange, style: `accent-color: ${colour(runs.indexOf(run))}` });
+    return el("label", { class: "inline" }, box, isolated(run.label));
   });
 }
 
-function histogram(name, bins) {
-  const bars = { type: "bar", x: bins.map((bin) => bin.x), y: bins.map((bin) => bin.count), marker: { color: COLOURS[0] } };
-  return bins.length > 0 && chart(`Samples by ${name}`, [bars]);
-}
-
-export async function overview({ run }, runs) {
-  const summary = await api("summary", { run });
-  const { is_folder: isFolder, path } = runs[run];
-  const troubles = Object.entries(summary.troubles).map(([trouble, count]) =>
-    tile(TROUBLES[trouble], count, address("samples", { run, trouble }), count > 0));
-  const legend = runs.map((each, k) => {
-    const entry = el("span", {}, `● ${each.name}`);
-    entry.style.color = COLOURS[k % COLOURS.length];
-    return each.is_folder && runs.length > 1 && entry;
+export async function overview(values, runs) {
+  const run = runs.find((each) => each.id === values.run);
+  const selected = { run: run.id, evaluation: values.evaluation, solved_at: values.solved_at };
+  let problem = ["from", "to"].some((name) => Number.isNaN(Number(values[name] ?? 0))) && "The steps to show must be numbers, such as 200.";
+  const withoutThreshold = (error) => {
+    if (!(error instanceof Refusal && selected.solved_at)) throw error;
+    problem = error.message;
+    return api("overview", Object.assign(selected, { solved_at: null }));
+  };
+  const [summary, logs] = await Promise.all([api("overview", selected).catch(withoutThreshold), api("curves")]);
+  const troubles = Object.entries(troubleNames(summary.solved_at)).map(([trouble, name]) => {
+    const count = summary.troubles[trouble];
+    return (count > 0 || trouble !== "not_finite") && tile(name, count, address("samples", { ...selected, trouble }), count > 0);
   });
-  const histograms = Object.entries(summary.histograms).map((entry) => histogram(...entry));
-  const hint = isFolder && el("span", { class: "faint end" }, "Click a step to read its samples.");
+  const hasCurves = run.is_folder && runs.some((each) => logs[each.id].curves.length);
+  const zoom = hasCurves && [input(values, "from", "Show steps from"), input(values, "to", "to")];
+  const fields = [evaluations(values, summary.choices), input(values, "solved_at", "Solved from reward", summary.solved_at), zoom];
+  const isEmpty = !summary.choices.evaluation.length && !summary.broken.count && run.progress === null;
   return [
-    el("div", { class: "row" }, el("h1", {}, runs[run].name), legend, hint),
-    !summary.samples && note(`No samples have been read from ${path} so far.`),
-    el("div", { class: "tiles" },
-      tile("samples", summary.samples, address("samples", { run })),
-      tile("mean reward", summary.reward), tile("mean length", summary.length), troubles,
-      summary.gap != null && tile("largest gap", summary.gap, address("samples", { run, sort: "gap", descending: true }))),
-    el("div", { class: "grid" }, isFolder && curves(runs), histograms),
-    !isFolder && table({ run }, await api("samples", { run }), false),
+    el("div", { class: "row", id: "title" }, el("h1", { title: run.path }, isolated(run.label)), hasCurves && runs.length > 1 && legend(values, runs)),
+    isEmpty && note(`${run.path} has no samples yet. They will show here when the run writes them.`),
+    run.progress !== null && note("The samples are still being indexed, so these totals cover only some of them."),
+    el("div", { class: "tiles", id: "totals" },
+      tile("samples", summary.samples, address("samples", selected)), tile("mean reward", summary.reward), tile("mean length", summary.length),
+      troubles, largestGap(summary, logs[run.id], selected)),
+    brokenLines(summary.broken, "these totals"),
+    el("div", { class: "row", id: "controls" }, form("overview", values, fields, "Apply"),
+      (values.from || values.to) && el("a", { href: address("overview", { ...values, from: null, to: null }) }, "Show all steps"),
+      hasCurves && el("span", { class: "faint end" }, "Click a step to read its samples, or drag to zoom. Keys: ← →, L and H for the lowest and highest, Enter.")),
+    problem && el("p", { class: "bad", role: "alert" }, problem),
+    run.is_folder && runs.map(({ id, label }) => brokenLines({ count: logs[id].broken.length, lines: logs[id].broken.slice(0, 20) }, `the curves of ${label}`)),
+    el("div", { class: "grid", id: "charts" }, hasCurves && charts(values, runs, logs),
+      Object.entries(summary.histograms).map(([name, bins]) => histogram(name, bins, selected))),
+    !run.is_folder && table(selected, await api("samples", selected)),
   ];
 }

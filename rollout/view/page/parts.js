@@ -1,69 +1,90 @@
-// What the views share. Strings only ever become text nodes, so a model's markup stays text.
-
-export function el(tag, attributes, ...children) {
-  const node = document.createElement(tag);
-  for (const [name, value] of Object.entries(attributes ?? {})) {
-    if (name.startsWith("on")) node.addEventListener(name.slice(2), value);
-    else if (value !== false && value != null) node.setAttribute(name, value);
-  }
-  node.append(...children.flat().filter((child) => child != null && child !== false));
-  return node;
-}
+// What the views share.
+import { el } from "./dom.js";
 
 export function query(values) {
-  return new URLSearchParams(Object.entries(values).filter(([, x]) => x != null && x !== ""));
+  return new URLSearchParams(Object.entries(values).filter(([, x]) => x != null && x !== "" && x !== false));
 }
 
 export const address = (view, values) => `#/${view}?${query(values)}`;
 
-export async function api(route, values = {}) {
-  const response = await fetch(`api/${route}?${query(values)}`);
-  const body = await response.json();
-  if (!response.ok) throw new Error(body.message);
-  return body;
+export function go(view, values) {
+  location.hash = address(view, values);
 }
 
+export class Refusal extends Error {}
+
+export async function api(route, values = {}) {
+  const signal = route === "runs" ? AbortSignal.timeout(5000) : null;
+  const response = await fetch(`api/${route}?${query(values)}`, { signal });
+  if (!response.ok) throw new Refusal(await response.text());
+  return response.json();
+}
+
+// A value that is not finite arrives as its name.
 export function number(value) {
   if (value == null) return "–";
-  if (Number.isInteger(value) || Math.abs(value) >= 1000) return Math.round(value).toLocaleString("en");
-  return Math.abs(value) < 0.001 ? value.toExponential(1) : String(Number(value.toPrecision(3)));
+  if (!Number.isFinite(+value)) return String(value).replace("Infinity", "∞");
+  if (Number.isInteger(value) || Math.abs(value) >= 1000) return (Math.round(value) || 0).toLocaleString("en");
+  const rounded = Number(value.toPrecision(3));
+  return Math.abs(value) < 0.001 ? rounded.toExponential() : String(rounded);
 }
 
+export const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
 export const card = (title, ...children) => el("section", { class: "card" }, el("h2", {}, title), ...children);
 export const note = (text) => text && el("p", { class: "note" }, text);
+export const isolated = (text) => el("bdi", {}, text); // so that right-to-left text reorders nothing else
+export const textBlock = (text) => el("pre", { tabindex: 0 }, text);
 
-export function tile(label, value, href, isTrouble) {
-  const shown = typeof value === "string" ? value : value && typeof value === "object" ? JSON.stringify(value) : number(value);
-  return el(href ? "a" : "div", { class: `card ${isTrouble ? "trouble" : ""}`, href }, el("b", {}, shown), label);
+export function tile(label, value, href, isTrouble, ...more) {
+  const isText = typeof value === "string" || (value && typeof value === "object");
+  const shown = isText ? (typeof value === "string" ? value : JSON.stringify(value)) : number(value);
+  return el(href ? "a" : "div", { class: `card ${isTrouble ? "trouble" : ""}`, href }, el("b", { dir: "auto" }, shown), label, more);
+}
+
+export function brokenLines({ count, lines }, from) {
+  const more = count > lines.length ? [`and ${number(count - lines.length)} more`] : [];
+  return count > 0 && el("details", { class: "note broken" },
+    el("summary", {}, `${counted(count, "broken line")} left out of ${from}`), [...lines, ...more].join("\n"));
+}
+
+// "1 to 50 of 300", with links to the other pages.
+export function pager(view, values, { rows, first, size, total }) {
+  const turn = (by, text) => el("a", { id: `page${by}`, href: address(view, { ...values, page: first / size + by }) }, text);
+  return [
+    el("span", { id: "count", class: "faint" }, rows.length ? `${number(first + 1)} to ${number(first + rows.length)} of ${number(total)}` : "No sample matches."),
+    first > 0 && turn(-1, "← Previous"),
+    first + rows.length < total && turn(1, "Next →"),
+  ];
+}
+
+export function titleOf({ input, prompt, step, evaluation }) {
+  return [`Prompt #${prompt}`, input && ` of ${input}`, step >= 0 && ` at step ${step}`, evaluation && `, in ${evaluation}`].filter(Boolean).join("");
+}
+
+// A form whose fields are values of the URL.
+export function form(view, values, fields, button) {
+  const onsubmit = (event) => {
+    event.preventDefault();
+    go(view, { ...values, page: null, ...Object.fromEntries(new FormData(event.currentTarget)) });
+  };
+  return el("form", { id: "form", class: "row", onsubmit }, fields, el("button", { id: "apply" }, button));
+}
+
+export function input(values, name, text, placeholder) {
+  return el("label", { id: `for-${name}` }, text, el("input", { name, value: values[name], placeholder, dir: "auto", autocomplete: "off" }));
+}
+
+export function select(values, name, text, choices) {
+  const chosen = values[name] ?? "";
+  const all = choices.some(([value]) => value === chosen) ? choices : [...choices, [chosen, chosen]];
+  const options = all.map(([value, shown]) => el("option", { value, selected: value === chosen }, shown));
+  return el("label", { id: `for-${name}` }, text, el("select", { name, onchange: ({ target }) => target.form.requestSubmit() }, options));
+}
+
+export function evaluations(values, choices) {
+  const names = choices.evaluation.filter(Boolean);
+  return (names.length > 0 || values.evaluation) && select(values, "evaluation", "Samples of", [["", "training"], ...names.map((name) => [name, name])]);
 }
 
 export const COLOURS = ["#5470e6", "#e8833a", "#2aa889", "#c65ac2", "#b8a021", "#8c8f99"];
-
-// Plotly reads some tags in its labels.
-export const label = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;");
-
-// The node's `draw` is called once it is in the page, and so has a size.
-export function chart(title, traces, onClick) {
-  const node = el("div", { class: "chart" });
-  node.draw = () => {
-    const style = getComputedStyle(document.documentElement);
-    const [text, line, back] = ["--faint", "--line", "--card"].map((x) => style.getPropertyValue(x));
-    const axis = { gridcolor: line, zeroline: false, automargin: true, fixedrange: true, nticks: 6 };
-    const layout = {
-      margin: { l: 8, r: 8, t: 6, b: 8 },
-      font: { color: text, size: 11, family: "system-ui, sans-serif" },
-      paper_bgcolor: back, plot_bgcolor: back, bargap: 0.12,
-      xaxis: { ...axis, showgrid: false }, yaxis: { ...axis, rangemode: "tozero", exponentformat: "e" },
-      showlegend: false, hovermode: "x",
-    };
-    Plotly.newPlot(node, traces, layout, { displayModeBar: false, responsive: true });
-    if (onClick) node.on("plotly_click", ({ points, event }) => onClick(nearest(node, points, event)));
-  };
-  return card(title, node);
-}
-
-function nearest(node, points, event) {
-  const y = event.clientY - node.getBoundingClientRect().top;
-  const distance = (point) => Math.abs(point.yaxis.l2p(point.y) + point.yaxis._offset - y);
-  return points.reduce((best, point) => (distance(point) < distance(best) ? point : best));
-}
+export const colour = (place) => COLOURS[place % COLOURS.length];

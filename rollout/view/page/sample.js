@@ -1,8 +1,10 @@
-import { COLOURS, address, api, card, el, note, number, tile } from "./parts.js";
+import { el } from "./dom.js";
+import { address, api, card, colour, note, number, textBlock, tile, titleOf } from "./parts.js";
+import { HINT } from "./tokens.js";
 
-const MODES = { logprob: "Log-probability", version: "Version", mask: "Loss mask", gap: "Gap to the trainer" };
-const TURNS = { prompt: "Prompt", model: "Model", environment: "Environment (not trained)" };
-const BLOCK = 400; // tokens, at least, that are laid out together. Those out of sight are not.
+const MODES = { logprob: "Log-probability", version: "Version", mask: "Loss mask", trainer: "Gap to the trainer", teacher: "Gap to the teacher" };
+const tint = (own, share) => `color-mix(in srgb, ${own} ${Math.round(65 * share)}%, transparent)`;
+const swatch = (background, text) => el("span", { class: "key", style: `background: ${background}` }, text);
 
 function tokensOf({ stored, pieces }) {
   const start = stored.prompt_ids.length;
@@ -10,80 +12,72 @@ function tokensOf({ stored, pieces }) {
     const k = place - start;
     const token = { id, text: pieces ? pieces[place] : `${id} ` };
     if (k < 0 || stored.loss_mask?.[k] === 0) return token;
-    const [logprob, trainer] = [stored.logprobs[k], stored.trainer_logprobs?.[k]];
+    const of = (values) => values && Number(values[k] ?? NaN); // a file holds NaN as null
     const version = stored.versions?.[k] ?? stored.weight_version;
-    return { ...token, logprob, version, gap: trainer == null ? null : trainer - logprob };
+    return { ...token, version, logprob: of(stored.logprobs), trainer: of(stored.trainer_logprobs), teacher: of(stored.teacher_logprobs) };
   });
 }
 
-// A token's colour, and what the colours mean.
-function scale(mode, tokens) {
-  const tint = (colour, share) => `color-mix(in srgb, ${colour} ${Math.round(55 * Math.min(share, 1))}%, transparent)`;
-  if (mode === "mask") return [() => tint(COLOURS[2], 0.6), "Coloured tokens are trained."];
+// A token's colour, how extreme it is, and what the colours mean.
+function scaleOf(mode, tokens) {
+  const isGap = mode === "trainer" || mode === "teacher";
+  const sizeOf = (token) => {
+    const size = isGap ? token[mode] == null ? null : Math.abs(token[mode] - token.logprob) : -token.logprob;
+    return Number.isNaN(size) ? Infinity : size;
+  };
+  const scale = (colourOf, legend) => ({ mode, sizeOf, colourOf, legend });
+  if (mode === "mask") return scale(() => tint(colour(2), 0.5), "Coloured tokens are trained.");
   if (mode === "version") {
-    const versions = [...new Set(tokens.map((token) => token.version).filter(Boolean))];
-    return [(token) => tint(COLOURS[versions.indexOf(token.version) % COLOURS.length], 0.7), `Versions: ${versions.join(", ")}`];
+    const versions = [...new Set(tokens.map((token) => token.version))];
+    const own = (version) => tint(colour(versions.indexOf(version)), 0.6);
+    return scale((token) => own(token.version), ["Versions: ", versions.map((version) => swatch(own(version), version))]);
   }
-  if (mode !== "gap") return [(token) => tint(COLOURS[1], -token.logprob / 6), "The stronger, the less likely."];
-  const largest = tokens.reduce((most, token) => Math.max(most, Math.abs(token.gap ?? 0)), 0);
-  const legend = tokens.some((token) => token.gap != null) ? `The largest is ${number(largest)}.` : "The trainer's values were not stored: it calls batch.compare for that.";
-  return [(token) => tint(COLOURS[3], Math.abs(token.gap ?? 0) / (largest || 1)), legend];
+  const sizes = tokens.map(sizeOf).filter((size) => size != null);
+  if (!sizes.length) return scale(() => "", mode === "trainer" ? "The trainer's values were not stored: it calls batch.compare for that." : "Nothing was stored for this.");
+  // The scale ends at this sample's extreme. The root keeps small values apart below a large one.
+  const largest = sizes.filter(Number.isFinite).reduce((most, size) => Math.max(most, size), 0);
+  const own = (size) => (size === Infinity ? "var(--alarm)" : tint(colour(isGap ? 3 : 1), Math.sqrt(size / (largest || 1))));
+  const marks = largest ? [0, largest / 16, largest / 4, largest] : [0];
+  const legend = marks.map((size) => swatch(own(size), number(isGap || !size ? size : -size)));
+  return scale((token) => own(sizeOf(token)), [legend, sizes.includes(Infinity) && swatch(own(Infinity), "not finite")]);
 }
 
-function describe({ id, text, logprob, version, gap }, place) {
-  const values = logprob == null ? ["not trained"] : [
-    `log-probability ${number(logprob)} (${number(100 * Math.exp(logprob))}%)`, `version ${version}`, gap != null && `gap ${number(gap)}`];
-  return [`Token ${place}`, JSON.stringify(text), `id ${id}`, ...values].filter(Boolean).join("   ·   ");
+function neighbours(values, { previous, next, number: place, total, page }) {
+  const link = (name, id, text) => id && el("a", { id: name, href: address("sample", { ...values, id }), title: `Key: ${name[0].toUpperCase()}` }, text);
+  const table = address("samples", { ...values, id: null, colour: null, page: page || null });
+  return place && el("span", { class: "row end", id: "neighbours" },
+    link("previous", previous, "← Previous"), el("a", { id: "place", href: table }, `${number(place)} of ${number(total)}`), link("next", next, "Next →"));
 }
 
-function turnOf({ kind, start, end, calls }, spans) {
-  const blocks = [el("div")];
-  for (const span of spans.slice(start, end)) {
-    const { childElementCount: count } = blocks.at(-1).appendChild(span).parentNode;
-    if (count > 4 * BLOCK || (count > BLOCK && span.textContent.endsWith("\n"))) blocks.push(el("div"));
-  }
-  return el("section", { class: `card turn ${kind}` }, el("h2", {}, `${TURNS[kind]}, ${number(end - start)} tokens`),
-    el("div", { class: "tokens" }, blocks), calls.map((call) => el("pre", { class: "call" }, `→ ${call.name} ${call.arguments}`)));
-}
+addEventListener("keydown", (event) => {
+  if (event.altKey || event.ctrlKey || event.metaKey || event.target.matches("input, select")) return;
+  if (event.key === "e") document.querySelector("sample-tokens")?.onKey(event);
+  if (event.key === "n" || event.key === "p") document.querySelector(event.key === "n" ? "#next" : "#previous")?.click();
+});
 
-export async function sample({ colour = "logprob", ...values }) {
-  const found = await api("sample", values);
-  const { stored } = found;
+export async function sample(values) {
+  const { colour: asked, ...selected } = values;
+  const found = await api("sample", selected);
+  const { stored, row } = found;
   const tokens = tokensOf(found);
-  const [colourOf, legend] = scale(colour, tokens);
-  const spans = tokens.map((token, place) => {
-    const span = Object.assign(document.createElement("span"), { textContent: token.text, place });
-    if (token.logprob != null) span.style.background = colourOf(token);
-    return span;
-  });
-  const readout = el("div", { id: "token", class: "faint", "aria-live": "polite" }, "Point at a token, or focus the text and use the arrow keys.");
-  let cursor = stored.prompt_ids.length - 1;
-  const point = (place) => {
-    spans[cursor]?.classList.remove("cursor");
-    cursor = Math.max(0, Math.min(place, spans.length - 1));
-    spans[cursor].classList.add("cursor");
-    readout.textContent = describe(tokens[cursor], cursor);
-  };
-  const onkeydown = (event) => {
-    const by = { ArrowRight: 1, ArrowLeft: -1, ArrowDown: 20, ArrowUp: -20, End: Infinity, Home: -Infinity }[event.key];
-    if (!by || event.altKey) return;
-    event.preventDefault();
-    point(cursor + by);
-    spans[cursor].scrollIntoView({ block: "center" });
-  };
-  const onmousemove = ({ target }) => target.place != null && point(target.place);
-  const choices = Object.entries(MODES).map(([mode, text]) =>
-    el("a", { href: address("sample", { ...values, colour: mode }), "aria-current": mode === colour && "true" }, text));
+  const mode = Object.hasOwn(MODES, asked) ? asked : "logprob";
+  const scale = scaleOf(mode, tokens.filter((token) => token.logprob != null));
+  const choices = Object.entries(MODES).filter(([each]) => each !== "teacher" || stored.teacher_logprobs).map(([each, text]) =>
+    el("a", { href: address("sample", { ...values, colour: each }), "aria-current": each === mode && "true" }, text));
   const figures = Object.entries({ ...stored.reward_parts, ...stored.reward_figures }).map((entry) => tile(...entry));
+  const reward = typeof row.reward === "number" ? String(Number(row.reward.toPrecision(7))) : row.reward;
+  const key = `${values.run} ${row.id} ${row.crc} ${Boolean(found.pieces)}`;
   return [
-    el("div", { class: "row" }, el("h1", {}, `Prompt #${stored.index}, sample ${stored.sample}`, values.step >= 0 && ` at step ${values.step}`),
-      el("a", { href: address("group", values) }, "Its group")),
-    el("div", { class: "tiles" }, tile("reward", stored.reward), figures, tile("finish", stored.finish_reason),
-      tile("sampled tokens", tokens.filter((token) => token.logprob != null).length), tile("last version", stored.weight_version)),
-    note(found.missing),
-    found.missing && stored.text != null && card("Text", el("pre", {}, stored.text)),
-    el("div", { class: "card toolbar" }, el("div", { class: "row" }, el("span", { class: "choices" }, choices), el("span", { class: "faint end" }, legend)), readout),
-    el("div", { class: "turns", tabindex: 0, onkeydown, onmousemove }, found.turns.map((turn) => turnOf(turn, spans))),
-    card("The row's data", el("pre", {}, found.data)),
+    el("div", { class: "row", id: "title" }, el("h1", {}, `${titleOf(row)}, sample ${row.sample}`),
+      el("a", { href: address("group", { run: values.run, id: row.id }) }, "Its group"), neighbours(values, found.neighbours)),
+    el("div", { class: "tiles", id: "totals" }, tile("reward", reward), figures,
+      tile("finish", row.finish), tile("sampled tokens", row.length), tile("last version", row.version)),
+    note(found.caveat),
+    !found.pieces && stored.text != null && card("Text", textBlock(stored.text)),
+    el("div", { class: "card toolbar", id: "toolbar" },
+      el("div", { class: "row" }, el("span", { class: "choices" }, choices), el("span", { class: "faint end", id: "scale" }, scale.legend)),
+      el("token-readout", { id: "token", class: "faint", "aria-live": "polite", content: key }, HINT)),
+    el("sample-tokens", { id: "turns", tabindex: 0, content: { tokens, turns: found.turns, expected: found.expected, scale, key } }),
+    card("The row's data", textBlock(found.data)),
   ];
 }

@@ -1,65 +1,70 @@
-import { address, api, el, number, query } from "./parts.js";
+import { el } from "./dom.js";
+import { Refusal, address, api, brokenLines, evaluations, form, input, note, number, pager, query, select } from "./parts.js";
 
-export const TROUBLES = {
+export const troubleNames = (solvedAt) => ({
   no_signal: "groups with no signal",
   cut_off: "samples cut off",
   repetitive: "repetitive samples",
-  never_solved: "prompts never solved",
-  always_solved: "prompts always solved",
-};
-const INPUTS = {
-  step: "Step", prompt: "Prompt", min_reward: "Reward from", max_reward: "to",
-  min_length: "Length from", max_length: "to", version: "Last version",
-};
+  not_finite: "samples whose reward or gap is not finite",
+  never_solved: `prompts never solved (reward ≥ ${solvedAt})`,
+  always_solved: `prompts always solved (reward ≥ ${solvedAt})`,
+});
+const RANGES = { reward: "Reward from", length: "Length from" };
 
-export function table(values, { rows }, hasSteps) {
+function preview({ preview: text, match, is_in_prompt: isInPrompt }) {
+  if (!match) return text.trim() || "(no text)";
+  return [isInPrompt && el("span", { class: "faint" }, "In the prompt: "), match[0], el("mark", {}, match[1]), match[2]];
+}
+
+export function table(values, { rows, choices }) {
   const { run, sort = "step" } = values;
   const isDescending = values.descending === "true";
-  const columns = ["step", "prompt", "reward", "length", "finish", "version", "gap"].slice(hasSteps ? 0 : 1);
+  const columns = [choices.has_step.includes(true) && "step", choices.input.some(Boolean) && "input", "prompt", "reward", "length", "finish", "version", "gap"].filter(Boolean);
   const head = (name) => el("th", {}, el(
     "a", { href: address("samples", { ...values, page: null, sort: name, descending: name === sort && !isDescending }) },
     name[0].toUpperCase() + name.slice(1), name === sort && (isDescending ? " ↓" : " ↑")));
   const line = (row) => {
-    const link = (view, text) => el("a", { href: address(view, { run, step: row.step, line: row.line }) }, text);
     const cells = {
-      prompt: link("group", `#${row.prompt}`),
+      prompt: el("a", { href: address("group", { run, id: row.id }) }, `#${row.prompt}`),
       finish: el("span", { class: row.finish !== "stop" && "bad" }, row.finish, row.repeats && ", repeats"),
-      version: row.version,
+      reward: number(row.shown_reward), version: row.version, input: row.input,
     };
-    return el("tr", {}, columns.map((name) => el("td", {}, cells[name] ?? number(row[name]))),
-      el("td", { class: "preview" }, link("sample", row.preview.trim() || "(no text)")));
+    const link = el("a", { href: address("sample", { ...values, page: null, id: row.id }) }, preview(row));
+    return el("tr", { id: `row-${row.id}` }, columns.map((name) => el("td", {}, cells[name] ?? number(row[name]))), el("td", { class: "preview", dir: "auto" }, link));
   };
-  return el("div", { class: "card" },
-    el("table", {}, el("thead", {}, el("tr", {}, columns.map(head), el("th", {}, "Text"))), el("tbody", {}, rows.map(line))),
-    !rows.length && el("p", { class: "faint" }, "No sample matches."));
+  return el("div", { class: "card wide", id: "table" },
+    el("table", {}, el("thead", {}, el("tr", {}, columns.map(head), el("th", {}, "Text"))), el("tbody", {}, rows.map(line))));
 }
 
-function filters(values) {
-  const apply = (event) => {
-    event.preventDefault();
-    location.hash = address("samples", { ...values, page: null, ...Object.fromEntries(new FormData(form)) });
-  };
-  const input = (name, text) => el("label", {}, text, el("input", { name, value: values[name] }));
-  const select = (name, text, choices) => el("label", {}, text, el("select", { name, onchange: apply },
-    [["", "any"], ...choices].map(([value, shown]) => el("option", { value, selected: value === values[name] }, shown))));
-  const form = el("form", { class: "row", onsubmit: apply },
-    Object.entries(INPUTS).map((entry) => input(...entry)),
-    select("finish", "Finish", ["stop", "length", "timeout", "abort"].map((name) => [name, name])),
-    select("trouble", "Trouble", Object.entries(TROUBLES)), input("text", "Text contains"), el("button", {}, "Filter"));
-  return form;
+function filters(values, { choices, solved_at: solvedAt }) {
+  const range = ([name, text]) => [input(values, `min_${name}`, text), input(values, `max_${name}`, "to")];
+  const oneOf = (name, text, pairs) => select(values, name, text, [["", "any"], ...pairs]);
+  const own = (name) => choices[name].filter(Boolean).map((value) => [value, value]);
+  return form("samples", values, [
+    evaluations(values, choices), (choices.has_step.includes(true) || values.min_step || values.max_step) && range(["step", "Step from"]),
+    (own("input").length > 0 || values.input) && oneOf("input", "Input", own("input")), input(values, "prompt", "Prompt"),
+    Object.entries(RANGES).map(range), input(values, "version", "Last version"), oneOf("finish", "Finish", own("finish")),
+    oneOf("trouble", "Trouble", Object.entries(troubleNames(solvedAt))),
+    (values.trouble?.endsWith("solved") || values.solved_at) && input(values, "solved_at", "Solved from reward", solvedAt),
+    input(values, "text", "Text contains"),
+  ], "Filter");
 }
 
-export async function samples(values, runs) {
-  const found = await api("samples", values).catch((error) => ({ rows: [], total: 0, error }));
-  const page = Number(values.page ?? 0);
-  const first = page * found.page_rows;
-  const turn = (by, text) => el("a", { href: address("samples", { ...values, page: page + by }) }, text);
-  const count = found.rows.length ? `${number(first + 1)} to ${number(first + found.rows.length)} of ${number(found.total)}` : "";
+export async function samples(values) {
+  let found;
+  try {
+    found = await api("samples", values);
+  } catch (error) {
+    if (!(error instanceof Refusal)) throw error;
+    return [filters(values, await api("overview", { run: values.run })), el("p", { class: "bad", role: "alert" }, error.message)];
+  }
+  const exported = query({ ...values, page: null, upto: found.upto, total: found.total });
   return [
-    filters(values),
-    el("div", { class: "row" }, el("span", { id: "count", class: found.error ? "bad" : "faint" }, found.error?.message ?? count),
-      page > 0 && turn(-1, "← Previous"), first + found.rows.length < found.total && turn(1, "Next →"),
-      found.total > 0 && el("a", { class: "end", href: `api/export?${query(values)}` }, `Export ${number(found.total)} as JSONL`)),
-    table(values, found, runs[values.run]?.is_folder),
+    filters(values, found),
+    el("div", { class: "row", id: "pages" }, pager("samples", values, found),
+      found.total > 0 && el("a", { class: "end", id: "export", href: `api/export?${exported}` }, `Export ${number(found.total)} as JSONL`)),
+    brokenLines(found.broken, "this count"),
+    found.lacks_prompts && note("Without the run's tokenizer, only each sample's last reply was searched. Give it as --tokenizer."),
+    table(values, found),
   ];
 }

@@ -65,7 +65,7 @@ export async function sample(values) {
   const choices = Object.entries(MODES).filter(([each]) => each !== "teacher" || stored.teacher_logprobs).map(([each, text]) =>
     el("a", { href: address("sample", { ...values, colour: each }), "aria-current": each === mode && "true" }, text));
   const figures = Object.entries({ ...stored.reward_parts, ...stored.reward_figures }).map((entry) => tile(...entry));
-  const reward = typeof row.reward === "number" ? String(Number(row.reward.toPrecision(7))) : row.reward;
+  const reward = typeof row.reward === "number" ? String(Number(row.reward.toPrecision(6))) : row.reward;
   const key = `${values.run} ${row.id} ${row.crc} ${Boolean(found.pieces)}`;
   return [
     el("div", { class: "row", id: "title" }, el("h1", {}, `${titleOf(row)}, sample ${row.sample}`),

@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: install demo test test-all lint soak package-check conformance conformance-vllm families-check kernel-report oldest-triton gpu-check gpu-tune nccl-check gpu-test
+.PHONY: install demo test test-all lint docs soak package-check conformance conformance-vllm families-check kernel-report oldest-triton gpu-check gpu-tune nccl-check gpu-test
 
 install: $(INSTALLED)
 
@@ -40,6 +40,11 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# Writes the reference from the source, and builds the manual into site/.
+docs: install
+	$(BIN)/python -m checks.manual.reference
+	$(BIN)/mkdocs build
 
 # The trainers' own clients, in environments of their own.
 CLIENTS := checks/conformance

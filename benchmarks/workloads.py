@@ -24,7 +24,7 @@ def story(rng: random.Random, tokenizer, length: int) -> list[int]:
 
 
 def build(name: str, tokenizer, seed: int = 0) -> list[Request]:
-    """docs/performance.md describes each workload."""
+    """docs/design/performance.md describes each workload."""
     rng = random.Random(f"{name}/{seed}")
     if name == "grpo":
         system = story(rng, tokenizer, 64)

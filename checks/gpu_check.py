@@ -4,7 +4,7 @@ python -m checks.gpu_check [--minutes 28] [--only NAME ...]
 python -m checks.gpu_check --toy    # the same list on a CPU, at tiny sizes
 
 Each check runs in a process of its own, and its result goes into a file. The same command then goes
-on with those that have not passed on this code. It ends with a table for docs/gpu.md.
+on with those that have not passed on this code. It ends with a table for docs/design/gpu.md.
 """
 
 import argparse

@@ -14,6 +14,8 @@ from pathlib import Path
 
 import httpx
 
+from checks.manual import tutorial
+
 ROOT = Path(__file__).parents[1]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ENVIRONMENT = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
@@ -37,8 +39,11 @@ def run(folder: Path, *command: object, status: int = 0) -> str:
 
 
 def check_viewer(programs: Path, folder: Path) -> None:
-    command = [programs / "rollout", "view", "out.jsonl", "--port", "0"]
-    with subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, text=True) as viewer:
+    command = [programs / "rollout", "view", "out", "out.jsonl", "--port", "0"]
+    own = ENVIRONMENT | {"XDG_CACHE_HOME": str(folder)}
+    with subprocess.Popen(
+        command, cwd=folder, env=own, stdout=subprocess.PIPE, text=True
+    ) as viewer:
         try:
             url = viewer.stdout.readline().split()[-1]
             for path in ("", "main.js", "style.css", "plotly.js", "api/overview"):
@@ -56,11 +61,8 @@ def exercise(programs: Path, folder: Path, has_extras: bool) -> None:
     if has_extras:
         run(folder, programs / "python", "-c", "import deepspeed, ray")
         run(folder, *sample, "--wandb")
-        (folder / "sums.csv").write_text("prompt,answer\n1 + 1 =,2\n")
-        train = [programs / "rollout", "train", "--model-path", MODEL, "--input", "sums.csv"]
-        train += ["--reward", "numeric", "--steps", "1", "--groups", "1", "--max-new-tokens", "4"]
-        run(folder, *train, "--output", "trained")
-        assert (folder / "trained/model/model.safetensors").is_file()
+        before, after = tutorial.follow(programs, folder, ENVIRONMENT)
+        assert before < after, (before, after)
     else:
         assert "`train` extra" in run(folder, *sample, "--wandb", status=2)
         fleet = "import trainer_bridge; trainer_bridge.RayFleet(1, 'model')"

@@ -1,4 +1,4 @@
-"""Imports point only the way that docs/architecture.md draws."""
+"""Imports point only the way that docs/design/architecture.md draws."""
 
 import ast
 import graphlib

@@ -30,6 +30,18 @@ class DryRun(msgspec.Struct, frozen=True, kw_only=True):
             raise InvalidInput("--gpu-memory needs --dry-run")
 
 
+class _Switch(argparse.Action):
+    """`--x` and `--no-x`. argparse's own kind would take `--no-stop-trim` for a negation."""
+
+    def __init__(self, option_strings: list[str], **options: Any) -> None:
+        self._on = option_strings
+        negated = [f"--no-{each.removeprefix('--')}" for each in option_strings]
+        super().__init__([*option_strings, *negated], nargs=0, **options)
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, flag: str | None = None) -> None:
+        setattr(namespace, self.dest, flag in self._on)
+
+
 def add_flags(
     parser: argparse.ArgumentParser,
     title: str,
@@ -51,7 +63,7 @@ def add_flags(
             shape = next(each for each in shape.types if not isinstance(each, inspect.NoneType))
         options: dict[str, Any] = {"metavar": "N" if isinstance(shape, inspect.IntType) else "X"}
         if isinstance(shape, inspect.BoolType):
-            options = {"action": argparse.BooleanOptionalAction}
+            options = {"action": _Switch}
         elif isinstance(shape, inspect.LiteralType):
             options = {"choices": shape.values}
         elif isinstance(shape, inspect.ListType):

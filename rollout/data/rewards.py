@@ -19,7 +19,7 @@ from rollout.data.sample import Sample
 from rollout.errors import InvalidInput, missing_extra
 from rollout.runtime.plugins import load_function
 
-Reward = Callable[[Any, Row], Any]  # docs/rewards.md says what it takes and may return
+Reward = Callable[[Any, Row], Any]  # docs/guides/rewards.md says what it takes and may return
 Rewards = Reward | str | Mapping[str, Reward | str]
 Expected = TypeVar("Expected")
 

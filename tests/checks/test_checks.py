@@ -41,4 +41,4 @@ def test_the_gpu_check_at_toy_size_goes_on_where_it_stopped(tmp_path):
 
 
 def test_the_docs_have_a_line_for_each_check():
-    assert all(f"| `{name}` |" in (ROOT / "docs/gpu.md").read_text() for name in CHECKS)
+    assert all(f"| `{name}` |" in (ROOT / "docs/design/gpu.md").read_text() for name in CHECKS)

@@ -32,7 +32,7 @@ DISTINCT = re.compile("Mistral-Small|Devstral|2.5-VL|VL.*FP8|35B-A3B$|Air|R1|Thi
 @pytest.mark.parametrize("name", RELEASES)
 def test_the_real_config_runs_on_our_decoder_and_is_in_the_docs(name):
     check_full_size(name)
-    assert name in (ROOT / "docs/models.md").read_text()
+    assert name in (ROOT / "docs/reference/models.md").read_text()
 
 
 @cpu_only

@@ -119,7 +119,21 @@ class RolloutStream:
         **sampling: Any,
     ) -> None:
         """`prompts` is a list, a data set, an iterable, a file's path or an environment. `sampling`
-        are fields of `SamplingParams`. docs/training.md describes the rest.
+        are fields of `SamplingParams`, and by default a reply may run to the end of the context.
+
+        - `seed`: a sample's seed derives from it, the epoch, the row, the sample and the turn.
+        - `keep`: a plain or async function of a group. A group that it refuses is replaced, and
+          `max_filtered` refusals in a row raise.
+        - `max_prompt_tokens`: longer rows are left out, and counted in `prompts_too_long`.
+        - `chat_template_kwargs`: variables for the chat template, in every turn.
+        - `max_episodes`: the most samples in flight. The default is twice what the servers run at
+          once, and at least 256.
+        - `batch_timeout`: `next_batch` raises after so many seconds. Each minute until then, it
+          logs the servers' state and the oldest unfinished row.
+        - `teacher`: a folder, a hub name, URLs or a client. That model scores every sampled token
+          at the stream's temperature, and the reward may then be left out. One with another
+          vocabulary is refused.
+        - `position`: what `position()` returned.
         """
         own = inspect.signature(RolloutStream).parameters
         refuse_unknown(sampling, [*SamplingParams.__struct_fields__, *own.keys() - {"sampling"}])

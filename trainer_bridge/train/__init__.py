@@ -1,1 +1,1 @@
-"""`rollout train`: from a file of prompts to a trained model. docs/train.md describes it."""
+"""`rollout train`: from a file of prompts to a trained model. docs/guides/train.md describes it."""

@@ -16,7 +16,7 @@ from trainer_bridge.train.earlier_configs import migrated
 from trainer_bridge.train.options import JSON_OPTIONS, OTHER_NAMES, TrainOptions
 
 
-def _read(arguments: list[str]) -> tuple[TrainOptions, Keys, DryRun]:
+def build_parser() -> Parser:
     parser = Parser(
         "rollout train", description="Train a model by reinforcement learning.", allow_abbrev=False
     )
@@ -24,6 +24,11 @@ def _read(arguments: list[str]) -> tuple[TrainOptions, Keys, DryRun]:
     add_flags(parser, "the run", TrainOptions)
     add_flags(parser, "access, with --servers", Keys)
     add_flags(parser, "planning", DryRun)
+    return parser
+
+
+def _read(arguments: list[str]) -> tuple[TrainOptions, Keys, DryRun]:
+    parser = build_parser()
     namespace, unknown = parser.parse_known_args(arguments)
     for flag in OTHER_NAMES.keys() & {each.partition("=")[0] for each in unknown}:
         parser.error(f"in place of {flag}, use {OTHER_NAMES[flag]}")

@@ -1,4 +1,4 @@
-"""TRL's trainers, sampling from rollout. docs/trl.md describes them.
+"""TRL's trainers, sampling from rollout. docs/guides/trl.md describes them.
 
 TRL ties its importance correction, and the figures that go with it, to `use_vllm` and to the
 object `vllm_generation`. Its constructor would need vLLM for that object. So the constructor runs

@@ -60,9 +60,15 @@ class WeightSync:
         """Pushes `model` at once as `version`, so that no sample comes from other weights.
         It also ends a pause or a release, unless `client` itself has paused the servers.
 
-        `model` is whatever `WeightSource` reads. `folder` is where the disk transport writes, and
-        `address` is this host's, for the servers of a broadcast. `rename` maps a parameter's name
-        to the server's, or to None to leave it out. `delta` sends only what has changed.
+        - `model`: whatever `WeightSource` reads.
+        - `transport`: `distributed` broadcasts by NCCL where that would work, and else by gloo.
+          `tensor` sends over HTTP, `disk` writes under `folder`, which the servers must see, and
+          `shared` hands the weights over in memory.
+        - `in_flight`: what a push does to running samples.
+        - `adapter_only`: push only the LoRA adapter.
+        - `address`: this host's, for broadcasts. The default routes to the first server.
+        - `rename`: maps a parameter's name to the server's, or to None to leave it out.
+        - `delta`: send only what has changed.
         """
         for name, value, kind in (
             ("transport", transport, TransportName),

@@ -3,7 +3,7 @@
 A family's file has `layer(config, index)`, which describes a layer from transformers' config
 object. It reads only the keys that transformers' model of that family reads. It may also have
 `whole_model(config)`, for further fields of `DecoderSpec`, and `lacks(config)`, which names a key
-whose value our decoder cannot compute. docs/adding-a-model.md goes through an example.
+whose value our decoder cannot compute. docs/design/adding-a-model.md goes through an example.
 """
 
 from typing import Any

@@ -152,7 +152,7 @@ def test_unsupported_fields_are_refused_by_name_but_their_defaults_pass(server):
             assert server.post(route, **body, **{name: 1}).json()["message"].startswith(name)
         assert server.post(route, **body, **dict.fromkeys(UNSUPPORTED, False)).is_success
     assert "routed_dp_rank" in server.post("/generate", text="a", routed_dp_rank=1).text
-    docs = (Path(__file__).parents[4] / "docs/sglang.md").read_text()
+    docs = (Path(__file__).parents[4] / "docs/reference/sglang.md").read_text()
     assert [name for name in UNSUPPORTED if f"`{name}`" not in docs] == []
 
 

@@ -80,7 +80,7 @@ def _entry(name, function, prefix=""):
         prefix + _signature(name, function),
         "```",
         "",
-        inspect.getdoc(function) or "",
+        inspect.cleandoc(function.__doc__ or ""),
     ]
 
 

@@ -58,7 +58,7 @@ class Policy:
     """>>> out = Policy(engine)(batch)
     >>> out = Policy(model)(input_ids=ids, loss_mask=mask)
 
-    If the model is sharded, every rank must call it equally often. See docs/guides/policy.md.
+    If the model is sharded, every rank must call it equally often.
     """
 
     @checks_keywords

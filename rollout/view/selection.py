@@ -35,7 +35,7 @@ _THOUSANDS = re.compile(r"-?[1-9]\d{0,2}(,\d{3})+")
 
 def _number(text: str) -> float:
     """People type `.5`, and copy `1,024` from the table."""
-    text = text.strip().replace("\u2212", "-")
+    text = text.strip().replace("\u2212", "-").replace("∞", "inf")
     if math.isnan(value := float(text.replace(",", "") if _THOUSANDS.fullmatch(text) else text)):
         raise ValueError
     return value

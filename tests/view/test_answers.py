@@ -77,7 +77,7 @@ def test_a_run_s_own_tokenizer_wins_and_the_fallback_is_checked(tmp_path, monkey
 def viewer(tmp_path_factory):
     root = tmp_path_factory.mktemp("runs")
     tokenizer().save_pretrained(root / "own")
-    rewards = [[0, -0.5], [2 / 3, 0.3125], [1, 0], [1, 2]]
+    rewards = [[0, -0.5], [2 / 3, 0.3125], [1, 0.9996], [1, 2]]
     lines = [line_of(index=k, sample=n, reward=x[n]) for k, x in enumerate(rewards) for n in (0, 1)]
     turns = ["Call", " Die Straße\nist", " done"]
     mask = [int(k != 1) for k, turn in enumerate(turns) for _ in encode(turn)]
@@ -94,7 +94,7 @@ def test_solved_follows_the_threshold(viewer):
         found = viewer.get("overview", **values)["troubles"]
         return found["never_solved"], found["always_solved"]
 
-    assert (counts(), counts(solved_at=".3"), counts(run=viewer.run(2))) == ((2, 1), (1, 2), (1, 0))
+    assert (counts(), counts(solved_at=".3"), counts(run=viewer.run(2))) == ((2, 1), (1, 3), (1, 0))
 
 
 def test_a_reward_is_found_as_the_table_shows_it(viewer):

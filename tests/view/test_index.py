@@ -85,13 +85,14 @@ def test_a_file_that_grows_by_any_pieces_gives_each_line_once(tmp_path, monkeypa
 
 def test_a_file_saved_by_another_program_gives_the_same_samples(tmp_path):
     lines = [line | {"data": {"id": 2**62 + 1}} for line in LINES]
-    lines[1] |= {"text": "007", "reward_parts": {"a": 1.0}}
+    lines[1] |= {"text": "007", "reward_parts": {"a": 1.0}, "loss_mask": [1, 0, 1]}
     plain, frame = write_lines(tmp_path / "0.jsonl", lines).read_text(), pandas.DataFrame(lines)
     saved = {
         "array.json": json.dumps(lines, indent=2).encode(),
         "utf16.jsonl": plain.encode("utf-16"),
         "windows.jsonl": plain.replace("\n", "\r\n").encode("utf-8-sig"),
         "mac.jsonl": plain.replace("\n", "\r").encode(),
+        "floats.jsonl": plain.replace("[1, 0,", "[1.0, 0.0,").encode(),
         "unended.jsonl": plain.rstrip().encode(),
         "packed.jsonl.gz": gzip.compress(plain.encode()),
         "pandas.jsonl": frame.to_json(orient="records", lines=True).encode(),
@@ -106,10 +107,10 @@ def test_a_file_saved_by_another_program_gives_the_same_samples(tmp_path):
             found = viewer.get("samples", run=run["id"], text="0")
             assert not found["broken"]["count"], run["label"]
             samples = [viewer.get("sample", run=run["id"], id=row["id"]) for row in found["rows"]]
-            return [(x["row"]["id"], x["stored"], x["data"]) for x in samples]
+            return [(x["row"]["id"], x["row"]["length"], x["stored"], x["data"]) for x in samples]
 
         first, *others = viewer.get("runs")
-        assert len(expected := shown(first)) == 2 and str(2**62 + 1) in expected[0][2]
+        assert len(expected := shown(first)) == 2 and str(2**62 + 1) in expected[0][3]
         for run in others:
             assert shown(run) == expected, run["label"]
 
@@ -117,14 +118,16 @@ def test_a_file_saved_by_another_program_gives_the_same_samples(tmp_path):
 def test_nan_is_kept_and_broken_lines_are_named(tmp_path):
     odd = [line_of("a", reward=math.nan), line_of("b", logprobs=[-math.inf], logprob_gap=math.inf)]
     odd += [line_of("c", logprobs=[None], trainer_logprobs=[None], reward=1)]
-    path = write_lines(tmp_path / "run.jsonl", [*odd, {"prompt": "x"}, line_of(format_version=2)])
+    path = write_lines(
+        tmp_path / "run.jsonl", [*odd, line_of(reward="good"), line_of(format_version=2)]
+    )
     path.write_bytes(b"[INFO] started\n" + path.read_bytes() + b'{"format_ver')
     os.utime(path, (0, 0))
     (tmp_path / "cut.gz").write_bytes(gzip.compress(path.read_bytes())[:-30])
     with viewing(path, tmp_path / "cut.gz") as viewer:
         found = viewer.get("overview")
         assert (found["samples"], found["reward"], found["troubles"]["not_finite"]) == (3, 1, 3)
-        causes = ["line 1: it is not valid", "5: it is not a sample", "newer release", "is cut off"]
+        causes = ["line 1: it is not valid", "5: its reward is not", "newer release", "is cut off"]
         for line, cause in zip(found["broken"]["lines"], causes, strict=True):
             assert cause in line
         (row,) = viewer.get("samples", text="b")["rows"]

@@ -136,6 +136,11 @@ def test_every_figure_is_drawn_and_a_nan_breaks_its_line(page, live):
     expect(page.locator("tbody tr").first).to_contain_text("NaN")
     page.select_option("[name=evaluation]", "eval")
     expect(page.locator("#count")).to_have_text("1 to 4 of 4")
+    with page.expect_download() as download:
+        page.click("#export")
+    with viewing(download.value.path()) as exported:
+        page.goto(exported.url)
+        expect(page.locator("tbody tr")).to_have_count(4)
 
 
 def test_a_dip_opens_in_the_selected_run_and_charts_zoom(page, live):
@@ -272,6 +277,10 @@ def test_following_and_back_keep_the_scroll_the_focus_and_what_was_typed(page, l
     expect(link).to_be_focused()
     expect(page.locator("[name=text]")).to_have_value("half a wor")
     assert page.evaluate("scrollY") == 300
+    page.press("[name=text]", "Enter")
+    expect(page.locator("#count")).to_have_text("No sample matches.")
+    page.go_back()
+    expect(page.locator("[name=text]")).to_have_value("")  # or it would be applied again
     write_lines(broken := live.path / "samples/000099.jsonl", ["{]"])
     expect(page.locator(".broken")).to_contain_text("1 broken line left out of this count")
     broken.unlink()

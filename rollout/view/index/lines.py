@@ -5,6 +5,7 @@ import codecs
 import contextlib
 import json
 import math
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,10 +16,14 @@ from rollout.data.files.reader import BLANK, json_line, read_entries
 from rollout.data.sample import FORMAT_VERSION, StoredSample
 from rollout.errors import InvalidInput
 from rollout.protocol.sampling import Natural
-from rollout.protocol.validation import convert
 
 _TEXTS = {"text", "finish_reason", "weight_version", "input", "evaluation", "answer_key"}
 _REPLACED = b"\0"  # begins a converted line that only says what was wrong with the original
+
+
+def plain_list(numbers: Raw) -> bytes:
+    """A list of whole numbers as we write it. Other programs add spaces, quotes or `.0`."""
+    return bytes(numbers).translate(None, b' "').replace(b".0", b"")
 
 
 class Outline(Struct):
@@ -48,7 +53,7 @@ class Outline(Struct):
 
     @property
     def untrained(self) -> int:
-        return bytes(self.loss_mask).count(b"0")
+        return plain_list(self.loss_mask).count(b"0")
 
     @property
     def gap(self) -> float | None:
@@ -92,7 +97,13 @@ def read_sample(line: bytes) -> StoredSample:
         if isinstance(own.get(name), list):
             own[name] = [math.nan if value is None else value for value in own[name]]
     own = {"text": None, "data": {}} | own | {"weight_version": str(own["weight_version"])}
-    return convert(own, StoredSample, "the sample", strict=False)
+    try:
+        return msgspec.convert(own, StoredSample, strict=False)
+    except msgspec.ValidationError as error:
+        names = re.findall(r"at `\$\.(\w+)|missing required field `(\w+)", str(error))
+        wrong, absent = names[-1] if names else ("content", "")
+        why = f"it has no {absent}" if absent else f"its {wrong} is not as rollout writes it"
+        raise InvalidInput(why) from None
 
 
 def read_outline(line: bytes) -> Outline:

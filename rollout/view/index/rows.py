@@ -15,7 +15,7 @@ from rollout.data.files.reader import BLANK
 from rollout.data.sample import StoredSample
 from rollout.errors import InvalidInput
 from rollout.text.detokenizer import Vocabulary
-from rollout.view.index.lines import Outline, count_of, read_outline, read_sample
+from rollout.view.index.lines import Outline, count_of, plain_list, read_outline, read_sample
 from rollout.view.index.parts import Cursor, FileStamp, Part, folded
 from rollout.view.runs import NO_STEP, SampleSource
 from rollout.view.vocabularies import Vocabularies, has_text
@@ -39,14 +39,20 @@ def _repeats(text: str) -> bool:
 
 
 def _shown(reward: float | None) -> float | None:
-    """As the table shows it, so that a filter can match what a reader sees."""
-    return reward and float(f"{reward:.0f}" if abs(reward) >= 1000 else f"{reward:.3g}")
+    """As the table shows it, so that a filter can match what a reader sees.
+
+    0.9996 keeps its digits, since 1 would read as solved.
+    """
+    if not reward or not abs(reward) < 1000:
+        return reward and float(f"{reward:.0f}")
+    rounded = (float(f"{reward:.{digits}g}") for digits in range(3, 18))
+    return next(x for x in rounded if x == reward or abs(x) > 9 or not x.is_integer())
 
 
 def _id_of(row: dict[str, Any], line: Outline) -> int:
     """A sample's name, which no sorting, rescoring or saving of its file changes."""
     place = [row[name] for name in ("evaluation", "step", "input", "prompt", "sample")]
-    own = repr([*place, line.sampling_seed]).encode() + bytes(line.output_ids).replace(b" ", b"")
+    own = repr([*place, line.sampling_seed]).encode() + plain_list(line.output_ids)
     return int.from_bytes(hashlib.sha256(own).digest()[:8]) >> 1
 
 
@@ -103,7 +109,7 @@ class PartBuilder:
         source = self._source
         if len(self._witnesses) < _WITNESSES and line.text and has_text(own := read_sample(text)):
             self._witnesses.append(own)
-        row = {
+        row: dict[str, Any] = {
             "file": source.name,
             "position": self.cursor.position,
             "size": len(text),
@@ -136,9 +142,9 @@ class PartBuilder:
         texts, prompts, numbers = [], dict[bytes, int](), []
         for line in self._lines:
             is_whole = line.text is not None and not line.untrained
-            decoded = "" if is_whole else _decoded(vocabulary, bytes(line.output_ids))
+            decoded = "" if is_whole else _decoded(vocabulary, plain_list(line.output_ids))
             texts.append(decoded or line.text or "")
-            numbers.append(prompts.setdefault(bytes(line.prompt_ids), len(prompts)))
+            numbers.append(prompts.setdefault(plain_list(line.prompt_ids), len(prompts)))
         texts += [_decoded(vocabulary, ids) for ids in prompts]
         encoded = [folded(text).encode() for text in texts]
         table = pyarrow.Table.from_pylist(self._rows, SCHEMA)

@@ -1,18 +1,18 @@
 // A chart. Plotly draws it and zooms it. Pointing is ours, since it must name the very step.
 //
 // Its content is { traces, onOpen, onZoom }. A trace has a name, x and y, and perhaps a
-// colour, a dash, `isStacked`, or the `width` and `labels` of bars. If some traces are `preferred`,
+// colour, `dashes`, `isStacked`, or the `width` and `labels` of bars. If some traces are `preferred`,
 // only their points can be opened.
-import { el, patchChildren } from "./dom.js";
+import { el, keyOf, patchChildren } from "./dom.js";
 import { isolated, number } from "./parts.js";
 
 const REACH = 4; // pixels
 const FEW = 40; // points, which get markers
 const isDrawn = (y) => y != null && Number.isFinite(+y);
 
-function plotted({ x, y, colour, dash, width, isStacked }) {
+function plotted({ x, y, colour, dashes, width, isStacked }) {
   if (width) return [{ type: "bar", x, y, width: width * 0.9, marker: { color: colour } }];
-  const line = { color: colour, dash, width: isStacked ? 0 : 1.6, simplify: false };
+  const line = { color: colour, dash: dashes?.map((length) => `${length}px`).join(), width: isStacked ? 0 : 1.6, simplify: false };
   const drawn = y.map((value) => (isDrawn(value) ? value : null));
   if (isStacked) return [{ x, y: drawn, line, mode: "lines", stackgroup: "all", fillcolor: colour }];
   // A point between two breaks has no line, so it needs a marker.
@@ -82,8 +82,14 @@ class Chart extends HTMLElement {
     const isFirst = this.#drawn === null;
     if (this.#drawn === (this.#drawn = JSON.stringify([data, layout]))) return;
     Plotly.react(this.#plot, data, layout, { displayModeBar: false, doubleClick: false, showTips: false, showAxisDragHandles: false });
-    if (isFirst) this.#plot.on("plotly_relayout", (to) => "xaxis.range[0]" in to && this.content.onZoom(to["xaxis.range[0]"], to["xaxis.range[1]"]));
+    if (isFirst) this.#plot.on("plotly_relayout", (to) => "xaxis.range[0]" in to && this.#zoom(to));
     this.#show(this.#points().find((point) => point.x === this.#current?.x && point.trace.name === this.#current.trace.name));
+  }
+
+  // The URL holds the zoom, for all charts at once. So Plotly's own is undone.
+  #zoom(to) {
+    this.content.onZoom(to["xaxis.range[0]"], to["xaxis.range[1]"]);
+    Plotly.relayout(this.#plot, { "xaxis.autorange": true });
   }
 
   #points() {
@@ -110,11 +116,11 @@ class Chart extends HTMLElement {
     this.#dot.hidden = !point;
     if (!point) return this.#readout.replaceChildren();
     Object.assign(this.#dot.style, { left: `${point.left}px`, top: `${point.top}px` });
-    const values = this.content.traces.flatMap((trace) => {
+    const values = [...new Set([point.trace, ...this.content.traces])].flatMap((trace, k) => {
       const y = trace === point.trace ? trace.y[point.k] : trace.y[trace.x.indexOf(point.x)];
-      return y == null ? [] : [el("span", {}, " · ", trace.name && [isolated(trace.name), " "], el("b", {}, number(y)))];
+      return y == null ? [] : [" · ", el("span", { class: !k && "chosen" }, trace.name && [isolated(trace.name), " "], el("b", {}, number(y)))];
     });
-    patchChildren(this.#readout, [el("span", {}, point.trace.labels?.[point.k] ?? `Step ${point.x}`), ...values]);
+    patchChildren(this.#readout, [el("span", {}, point.trace.labels?.[point.k] ?? `Step ${point.x}`, values)]);
   }
 
   #open() {
@@ -124,10 +130,15 @@ class Chart extends HTMLElement {
   #onKey(event) {
     if (event.altKey || event.ctrlKey || event.metaKey) return;
     if (event.key === "Enter") return this.#open();
-    const points = this.#points();
-    const at = points.findIndex(({ trace, k }) => trace.name === this.#current?.trace.name && k === this.#current.k);
+    const all = this.#points();
+    const names = [...new Set(all.map(({ trace }) => trace.name))];
+    const turn = { ArrowUp: names.length - 1, ArrowDown: 1 }[event.key] ?? 0; // to another curve
+    const name = names[(Math.max(names.indexOf(this.#current?.trace.name), 0) + turn) % names.length];
+    const points = all.filter(({ trace }) => trace.name === name);
+    const { trace: own, k: place, x: step } = this.#current ?? {};
+    const at = points.findIndex(({ k, x }) => (own?.name === name ? k === place : x >= step));
     const extreme = (sign) => points.reduce((best, point, k) => (sign * point.y > sign * points[best].y || !isDrawn(points[best].y) ? k : best), 0);
-    const to = { ArrowLeft: at - 1, ArrowRight: at + 1, Home: 0, End: Infinity, l: extreme(-1), h: extreme(1) }[event.key];
+    const to = { ArrowLeft: at - 1, ArrowRight: at + 1, ArrowUp: at, ArrowDown: at, Home: 0, End: Infinity, l: extreme(-1), h: extreme(1) }[keyOf(event)];
     if (to === undefined) return;
     event.preventDefault();
     this.#show(points[Math.max(0, Math.min(to, points.length - 1))]);

@@ -15,15 +15,18 @@ const TITLES = {
   tokens_per_second: "Tokens per second",
 };
 const PHASES = { wait_seconds: "waiting for samples", train_seconds: "training", push_seconds: "pushing" };
-const DASHES = ["solid", "dash", "dot", "dashdot", "longdash"];
 const NAMED_STEPS = 12;
 
 export const listed = (text) => (text ? text.split(",") : []);
 export const notFinite = ({ steps, values }) => steps.filter((_, k) => typeof values[k] === "string");
 
-function swatch({ colour: own, dash, isStacked }) {
-  const style = { solid: "solid", dot: "dotted" }[dash ?? "solid"] ?? "dashed";
-  return el("i", { class: "swatch", style: `border-top: ${isStacked ? 8 : 2}px ${style} ${own}` });
+// The lengths of a line's dashes and gaps. Every series gets its own pattern.
+const dashesOf = (place) => [null, [7, 3], [2, 3]][place] ?? (place ? [7, 3, ...Array(place - 2).fill([2, 3]).flat()] : null);
+
+function swatch({ colour: own, dashes, isStacked }) {
+  let end = 0;
+  const stops = (dashes ?? [9]).map((length, k) => `${k % 2 ? "transparent" : own} ${end}px ${(end += length)}px`);
+  return el("i", { class: "swatch", style: `height: ${isStacked ? 8 : 2}px; background: repeating-linear-gradient(90deg, ${stops})` });
 }
 
 // Where a point's samples are.
@@ -58,7 +61,7 @@ export function charts(values, runs, logs) {
   for (const run of shown) {
     for (const curve of logs[run.id].curves) {
       const place = allSeries.indexOf(curve.series);
-      const look = shown.length > 1 ? { colour: colour(runs.indexOf(run)), dash: DASHES[place % DASHES.length] } : { colour: colour(runs.indexOf(run) + place) };
+      const look = shown.length > 1 ? { colour: colour(runs.indexOf(run)), dashes: dashesOf(place) } : { colour: colour(runs.indexOf(run) + place) };
       const name = [shown.length > 1 && run.label, curve.series || (allSeries.length > 1 && "training")].filter(Boolean).join(" ");
       const isEvaluation = logs[run.id].evaluations.includes(curve.series);
       figures.set(curve.figure, [...(figures.get(curve.figure) ?? []), { ...curve, ...look, name, isEvaluation, run: run.id, preferred: run.id === values.run }]);
@@ -73,7 +76,7 @@ export function charts(values, runs, logs) {
     const traces = curves.map((curve) => ({ ...curve, x: curve.steps.filter(isInside), y: curve.values.filter((_, k) => isInside(curve.steps[k])) }));
     const isLarge = values.large === figure;
     const button = el("a", { class: "end", href: address("overview", { ...values, large: !isLarge && figure }) }, isLarge ? "Shrink" : "Enlarge");
-    const legend = traces.some((trace) => trace.series || trace.isStacked)
+    const legend = traces.some((trace) => trace.series || trace.isStacked || !trace.preferred)
       && el("div", { class: "row legend faint" }, traces.map((trace) => el("span", {}, swatch(trace), isolated(trace.name))));
     const title = Object.hasOwn(TITLES, figure) ? TITLES[figure] : figure;
     return chart(title, { traces, onOpen, onZoom }, { button, isLarge, below: [legend, traces.map(breaks)] });

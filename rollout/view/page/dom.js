@@ -43,3 +43,6 @@ export function patchChildren(parent, children) {
   });
   while (parent.childNodes.length > children.length) parent.lastChild.remove();
 }
+
+// A letter in either case, or a key's name.
+export const keyOf = ({ key }) => (key.length === 1 ? key.toLowerCase() : key);

@@ -1,6 +1,6 @@
 import { chart } from "./chart.js";
 import { el } from "./dom.js";
-import { address, api, brokenLines, card, colour, go, note, number, pager, textBlock, titleOf } from "./parts.js";
+import { address, api, brokenLines, card, colour, go, note, number, pager, reward, textBlock, titleOf } from "./parts.js";
 
 export async function group(values) {
   const { run } = values;
@@ -10,7 +10,7 @@ export async function group(values) {
   const atItsStep = step >= 0 && { min_step: step, max_step: step };
   const member = (row) => el("section", { class: "card member", id: `member-${row.id}` },
     el("div", { class: "row" },
-      el("b", {}, `Reward ${number(row.shown_reward)}`),
+      el("b", {}, `Reward ${reward(row)}`),
       el("span", { class: row.advantage > 0 ? "good" : row.advantage < 0 ? "bad" : "faint" }, `advantage ${row.advantage > 0 ? "+" : ""}${number(row.advantage)}`)),
     el("div", { class: "row" },
       el("h2", {}, `${number(row.length)} sampled, ${row.finish}`),

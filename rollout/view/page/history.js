@@ -11,7 +11,10 @@ function pathTo(node) {
 // Note how the entry that is being left looks. Returns the same of the present one, if it is known.
 export function leave() {
   const focus = main.contains(document.activeElement) && pathTo(document.activeElement);
-  const typed = Object.fromEntries([...fields()].map((field) => [field.name, field.value]));
+  // What has just been applied belongs to the entry that follows.
+  const next = new URLSearchParams(location.hash.split("?")[1]);
+  const own = (field) => (field.value === (next.get(field.name) ?? "") ? field.defaultValue : field.value);
+  const typed = Object.fromEntries([...fields()].map((field) => [field.name, own(field)]));
   if (entry) remembered.set(entry, { top: scrollY, focus, typed });
   if (!history.state) history.replaceState(Math.random(), "");
   entry = history.state;

@@ -21,8 +21,8 @@ function place() {
 }
 
 function drawNav(name, values, runs) {
-  const { run } = values;
-  const link = (view, text) => el("a", { href: address(view, { run }), "aria-current": view === name && "page" }, text);
+  const { run, evaluation, solved_at: solvedAt } = values;
+  const link = (view, text) => el("a", { href: address(view, { run, evaluation, solved_at: solvedAt }), "aria-current": view === name && "page" }, text);
   const kept = name === "overview" && { ...values, evaluation: null };
   const onchange = ({ target }) => go(kept ? name : "samples", { ...kept, run: target.value });
   const options = runs.map(({ id, label }) => el("option", { value: id, selected: id === run }, label));

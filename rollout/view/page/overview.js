@@ -1,7 +1,7 @@
 import { chart } from "./chart.js";
 import { charts, listed, notFinite } from "./curves.js";
 import { el } from "./dom.js";
-import { Refusal, address, api, brokenLines, colour, counted, evaluations, form, go, input, isolated, note, number, tile } from "./parts.js";
+import { Refusal, address, api, brokenLines, colour, counted, evaluations, form, go, input, isolated, note, number, skipEmptyTraining, tile } from "./parts.js";
 import { table, troubleNames } from "./samples.js";
 
 function histogram(name, bins, selected) {
@@ -34,13 +34,14 @@ function legend(values, runs) {
 export async function overview(values, runs) {
   const run = runs.find((each) => each.id === values.run);
   const selected = { run: run.id, evaluation: values.evaluation, solved_at: values.solved_at };
-  let problem = ["from", "to"].some((name) => Number.isNaN(Number(values[name] ?? 0))) && "The steps to show must be numbers, such as 200.";
+  let problem = !(Number(values.from ?? 0) <= Number(values.to ?? Infinity)) && "The steps to show must be numbers, with the lower one first.";
   const withoutThreshold = (error) => {
     if (!(error instanceof Refusal && selected.solved_at)) throw error;
     problem = error.message;
     return api("overview", Object.assign(selected, { solved_at: null }));
   };
   const [summary, logs] = await Promise.all([api("overview", selected).catch(withoutThreshold), api("curves")]);
+  skipEmptyTraining("overview", values, run, summary.choices);
   const troubles = Object.entries(troubleNames(summary.solved_at)).map(([trouble, name]) => {
     const count = summary.troubles[trouble];
     return (count > 0 || trouble !== "not_finite") && tile(name, count, address("samples", { ...selected, trouble }), count > 0);
@@ -58,8 +59,9 @@ export async function overview(values, runs) {
       troubles, largestGap(summary, logs[run.id], selected)),
     brokenLines(summary.broken, "these totals"),
     el("div", { class: "row", id: "controls" }, form("overview", values, fields, "Apply"),
-      (values.from || values.to) && el("a", { href: address("overview", { ...values, from: null, to: null }) }, "Show all steps"),
-      hasCurves && el("span", { class: "faint end" }, "Click a step to read its samples, or drag to zoom. Keys: ← →, L and H for the lowest and highest, Enter.")),
+      (values.from || values.to) && el("span", { class: "faint" }, "Totals and histograms cover the whole run. ",
+        el("a", { href: address("overview", { ...values, from: null, to: null }) }, "Show all steps")),
+      hasCurves && el("span", { class: "faint end" }, "Click a step to read its samples, or drag to zoom. Keys: arrows, L and H for the lowest and highest, Enter.")),
     problem && el("p", { class: "bad", role: "alert" }, problem),
     run.is_folder && runs.map(({ id, label }) => brokenLines({ count: logs[id].broken.length, lines: logs[id].broken.slice(0, 20) }, `the curves of ${label}`)),
     el("div", { class: "grid", id: "charts" }, hasCurves && charts(values, runs, logs),

@@ -29,6 +29,8 @@ export function number(value) {
   return Math.abs(value) < 0.001 ? rounded.toExponential() : String(rounded);
 }
 
+// The server has rounded it, to more digits than usual where it is close to a whole number.
+export const reward = ({ shown_reward: value }) => (Math.abs(value) > 0.9 && Math.abs(value) < 10 ? String(value) : number(value));
 export const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
 export const card = (title, ...children) => el("section", { class: "card" }, el("h2", {}, title), ...children);
 export const note = (text) => text && el("p", { class: "note" }, text);
@@ -77,13 +79,22 @@ export function input(values, name, text, placeholder) {
 export function select(values, name, text, choices) {
   const chosen = values[name] ?? "";
   const all = choices.some(([value]) => value === chosen) ? choices : [...choices, [chosen, chosen]];
+  const onchange = ({ target: { form: own } }) => {
+    if (name === "evaluation" && own.elements.input) own.elements.input.value = ""; // its samples name none
+    own.requestSubmit();
+  };
   const options = all.map(([value, shown]) => el("option", { value, selected: value === chosen }, shown));
-  return el("label", { id: `for-${name}` }, text, el("select", { name, onchange: ({ target }) => target.form.requestSubmit() }, options));
+  return el("label", { id: `for-${name}` }, text, el("select", { name, onchange }, options));
 }
 
 export function evaluations(values, choices) {
   const names = choices.evaluation.filter(Boolean);
   return (names.length > 0 || values.evaluation) && select(values, "evaluation", "Samples of", [["", "training"], ...names.map((name) => [name, name])]);
+}
+
+// An export of an evaluation has no training samples, so it opens at that evaluation.
+export function skipEmptyTraining(view, values, run, { evaluation: names }) {
+  if (!run.is_folder && !values.evaluation && names[0]) location.replace(address(view, { ...values, evaluation: names[0] }));
 }
 
 export const COLOURS = ["#5470e6", "#e8833a", "#2aa889", "#c65ac2", "#b8a021", "#8c8f99"];

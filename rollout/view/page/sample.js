@@ -1,4 +1,4 @@
-import { el } from "./dom.js";
+import { el, keyOf } from "./dom.js";
 import { address, api, card, colour, note, number, textBlock, tile, titleOf } from "./parts.js";
 import { HINT } from "./tokens.js";
 
@@ -51,8 +51,8 @@ function neighbours(values, { previous, next, number: place, total, page }) {
 
 addEventListener("keydown", (event) => {
   if (event.altKey || event.ctrlKey || event.metaKey || event.target.matches("input, select")) return;
-  if (event.key === "e") document.querySelector("sample-tokens")?.onKey(event);
-  if (event.key === "n" || event.key === "p") document.querySelector(event.key === "n" ? "#next" : "#previous")?.click();
+  if (keyOf(event) === "e") document.querySelector("sample-tokens")?.onKey(event);
+  if (keyOf(event) === "n" || keyOf(event) === "p") document.querySelector(keyOf(event) === "n" ? "#next" : "#previous")?.click();
 });
 
 export async function sample(values) {

@@ -1,5 +1,5 @@
 import { el } from "./dom.js";
-import { Refusal, address, api, brokenLines, evaluations, form, input, note, number, pager, query, select } from "./parts.js";
+import { Refusal, address, api, brokenLines, evaluations, form, input, note, number, pager, query, reward, select, skipEmptyTraining } from "./parts.js";
 
 export const troubleNames = (solvedAt) => ({
   no_signal: "groups with no signal",
@@ -27,7 +27,7 @@ export function table(values, { rows, choices }) {
     const cells = {
       prompt: el("a", { href: address("group", { run, id: row.id }) }, `#${row.prompt}`),
       finish: el("span", { class: row.finish !== "stop" && "bad" }, row.finish, row.repeats && ", repeats"),
-      reward: number(row.shown_reward), version: row.version, input: row.input,
+      reward: reward(row), version: row.version, input: row.input,
     };
     const link = el("a", { href: address("sample", { ...values, page: null, id: row.id }) }, preview(row));
     return el("tr", { id: `row-${row.id}` }, columns.map((name) => el("td", {}, cells[name] ?? number(row[name]))), el("td", { class: "preview", dir: "auto" }, link));
@@ -50,7 +50,7 @@ function filters(values, { choices, solved_at: solvedAt }) {
   ], "Filter");
 }
 
-export async function samples(values) {
+export async function samples(values, runs) {
   let found;
   try {
     found = await api("samples", values);
@@ -58,6 +58,7 @@ export async function samples(values) {
     if (!(error instanceof Refusal)) throw error;
     return [filters(values, await api("overview", { run: values.run })), el("p", { class: "bad", role: "alert" }, error.message)];
   }
+  skipEmptyTraining("samples", values, runs.find((run) => run.id === values.run), found.choices);
   const exported = query({ ...values, page: null, upto: found.upto, total: found.total });
   return [
     filters(values, found),

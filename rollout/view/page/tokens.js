@@ -1,6 +1,6 @@
 // A sample's turns, token by token. Its content is { tokens, turns, expected, scale, key }, and a
 // new `key` says that the tokens have changed.
-import { el } from "./dom.js";
+import { el, keyOf } from "./dom.js";
 import { card, isolated, number, textBlock } from "./parts.js";
 
 const TURNS = { prompt: "Prompt", model: "Model", environment: "Environment (not trained)" };
@@ -81,10 +81,10 @@ class Tokens extends HTMLElement {
   }
 
   onKey(event) {
-    if (event.altKey || event.ctrlKey || event.metaKey || !(event.key in MOVES || event.key === "e") || !this.#spans.length) return;
+    if (event.altKey || event.ctrlKey || event.metaKey || !(event.key in MOVES || keyOf(event) === "e") || !this.#spans.length) return;
     event.preventDefault();
     event.stopPropagation();
-    this.#point(event.key === "e" ? this.#nextExtreme() : this.#cursor + MOVES[event.key]);
+    this.#point(keyOf(event) === "e" ? this.#nextExtreme() : this.#cursor + MOVES[event.key]);
     this.focus({ preventScroll: true });
     this.#spans[this.#cursor].scrollIntoView({ block: "center" });
   }

@@ -1,4 +1,4 @@
-"""An ordinary agent on OpenAI's client. configs/grpo-agent.yaml trains it unchanged."""
+"""An ordinary agent on OpenAI's client. configs/agent.yaml trains it unchanged."""
 
 import json
 import operator
@@ -31,3 +31,22 @@ async def solve(base_url, question):
         result = OPERATIONS[call.function.name](*json.loads(call.function.arguments).values())
         messages += [message, {"role": "tool", "tool_call_id": call.id, "content": str(result)}]
         return result, (await ask(tool_choice="none", max_tokens=12)).content or ""
+
+
+async def scored(url, row):
+    """Half the reward is for the right call, and half for reporting its result."""
+    result, reply = await solve(f"{url}/v1", row["question"])
+    return (result == row["answer"]) * (1 + (str(result) in reply)) / 2
+
+
+def _rows(firsts):
+    story = "A shop has {} apples and gets {} more. How many has it now?"
+    return [{"question": story.format(a, b), "answer": a + b} for a in firsts for b in range(2, 10)]
+
+
+def train():
+    return _rows(range(15, 60))
+
+
+def held_out():
+    return _rows(range(11, 15))

@@ -159,7 +159,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
 
     weight_staging: Annotated[
         Literal["auto", "device", "host", "none"],
-        described("where new weights wait; auto follows the memory plan, none keeps no copy ready"),
+        described("where new weights wait; auto follows the memory plan, none refuses updates"),
     ] = "auto"
     weight_update_timeout: Annotated[
         Seconds, described("seconds of silence after which a weight update fails")

@@ -25,6 +25,8 @@ _FIXED = {
     *("ranks", "input", "inputs", "prompt_key", "reward", "reward_weights", "answer_key"),
     *("agent", "episode", "env", "env_held_out", "teacher", "algorithm"),
 }
+_PATHS = {"model_path", "input", "eval_input", "teacher"}
+_FUNCTIONS = {"reward", "agent", "episode", "algorithm"}
 
 
 @dataclass(frozen=True)
@@ -34,12 +36,17 @@ class SavedRun:
     settings: dict[str, Any] = field(default_factory=dict)
 
 
-def _absolute(value: Any) -> Any:
-    """A path, `file.py:function` or `NAME=file.py:function` in one spelling."""
+def _absolute(key: str, value: Any) -> Any:
+    """A path, `file.py:function` or `NAME=file.py:function` in one spelling.
+
+    An algorithm's or a reward's name is no path, even beside a folder of that name.
+    """
     if isinstance(value, list):
-        return list(map(_absolute, value))
-    if not isinstance(value, str) or os.path.exists(value):
-        return value and os.path.abspath(value)
+        return [_absolute(key, each) for each in value]
+    if not isinstance(value, str) or key not in _PATHS | _FUNCTIONS:
+        return value
+    if key in _PATHS and os.path.exists(value):
+        return os.path.abspath(value)
     return re.sub(r"[^=]+\.py(?=:)", lambda file: os.path.abspath(file[0]), value)
 
 
@@ -54,14 +61,8 @@ def _settings(plan: Plan) -> dict[str, Any]:
         found |= {f"{name}.{key}": value for key, value in changed.items()}
     named = [x.rpartition("=")[2] for own in plan.inputs.values() for x in own.reward or ()]
     found["reward_code"] = code_digest(named)
-    paths: tuple[str, ...] = ("model_path", "input", "eval_input", "teacher")
-    paths += ("reward", "agent", "episode", "algorithm")
     ignored = ("output", "wandb_options", "server_flags")  # the last two may hold keys
-    return {
-        k: _absolute(v) if k.rpartition(".")[2] in paths else v
-        for k, v in found.items()
-        if k not in ignored
-    }
+    return {k: _absolute(k.rpartition(".")[2], v) for k, v in found.items() if k not in ignored}
 
 
 class Checkpoints:

@@ -63,6 +63,7 @@ class TrainingRun:
             teacher = enter(LocalFleet(1, teacher, flags)).urls
         teacher = teacher and enter(RolloutClient(teacher, **asdict(keys)))
         if not (urls := options.servers):
+            say("Starting the servers. Their first start on a machine compiles kernels.")
             fleet = LocalFleet(
                 plan.server_count, options.model_path, server_flags, share_gpus=plan.is_colocated
             )

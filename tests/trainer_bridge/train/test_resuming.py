@@ -1,5 +1,6 @@
 """However a run ends, the same command goes on from it."""
 
+import functools
 import os
 import signal
 
@@ -71,6 +72,12 @@ def test_changed_settings_are_named_and_those_of_the_past_refused(train):
     assert "Changed: learning_rate was 0.003 and is now 0.001" in run.text
     assert run.curve("learning_rate") == [0.0015, 0.003, 0.001] and run.weights() != first
     assert card.read_text() == "Mine"
+
+
+def test_a_folder_may_have_the_algorithm_s_name(train, tmp_path):
+    beside = functools.partial(os.chdir, tmp_path)
+    train("--steps", 1, name="grpo")
+    assert "Going on after step 1" in train("--steps", 2, name="grpo", before=beside).text
 
 
 def test_a_bad_row_is_named_before_the_model_loads(train, tmp_path):

@@ -30,7 +30,7 @@ class DryRun(msgspec.Struct, frozen=True, kw_only=True):
             raise InvalidInput("--gpu-memory needs --dry-run")
 
 
-class _Switch(argparse.Action):
+class _OnOrOff(argparse.Action):
     """`--x` and `--no-x`. argparse's own kind would take `--no-stop-trim` for a negation."""
 
     def __init__(self, option_strings: list[str], **options: Any) -> None:
@@ -40,6 +40,9 @@ class _Switch(argparse.Action):
 
     def __call__(self, parser: Any, namespace: Any, values: Any, flag: str | None = None) -> None:
         setattr(namespace, self.dest, flag in self._on)
+
+    def format_usage(self) -> str:
+        return " | ".join(self.option_strings)
 
 
 def add_flags(
@@ -63,7 +66,7 @@ def add_flags(
             shape = next(each for each in shape.types if not isinstance(each, inspect.NoneType))
         options: dict[str, Any] = {"metavar": "N" if isinstance(shape, inspect.IntType) else "X"}
         if isinstance(shape, inspect.BoolType):
-            options = {"action": _Switch}
+            options = {"action": _OnOrOff}
         elif isinstance(shape, inspect.LiteralType):
             options = {"choices": shape.values}
         elif isinstance(shape, inspect.ListType):

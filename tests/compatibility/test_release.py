@@ -208,10 +208,12 @@ def test_the_types_that_users_are_handed(server, b):
                 "turns",
                 "tool_calls",
                 "input",
+                "answer_key",
             ],
             "has_signal": "attribute",
             "images_of": "(self, sample)",
             "versions": "attribute",
             "input": "attribute",
+            "answer_key": "attribute",
         },
     }

@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: install demo test test-all lint docs soak package-check conformance conformance-vllm families-check kernel-report oldest-triton gpu-check gpu-tune nccl-check gpu-test
+.PHONY: install demo test test-all test-exhaustive lint docs soak package-check conformance conformance-vllm families-check kernel-report oldest-triton gpu-check gpu-tune nccl-check gpu-test
 
 install: $(INSTALLED)
 
@@ -14,7 +14,7 @@ $(INSTALLED): pyproject.toml constraints.txt
 	touch $@
 
 # These are sized for a CPU, where trainer and server can share the machine.
-demo test test-all: export CUDA_VISIBLE_DEVICES :=
+demo test test-all test-exhaustive: export CUDA_VISIBLE_DEVICES :=
 
 demo: install
 	$(BIN)/rollout train --config configs/train.yaml --steps 10 \
@@ -27,7 +27,10 @@ test: install
 	$(PYTEST) -m 'not slow'
 
 test-all: test
-	$(PYTEST) -m slow
+	$(PYTEST) -m 'slow and not exhaustive'
+
+test-exhaustive: install
+	$(PYTEST) -m exhaustive
 
 soak: install
 	CUDA_VISIBLE_DEVICES= $(BIN)/python -m tests.soak

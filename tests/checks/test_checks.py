@@ -19,11 +19,13 @@ def run_check(*arguments):
     return result.stdout
 
 
-@pytest.mark.parametrize("chip", [80, 89, 90, 100, 120])
+@pytest.mark.parametrize(
+    "chip", [90, *(pytest.param(x, marks=pytest.mark.exhaustive) for x in (80, 89, 100, 120))]
+)
 def test_every_specialisation_compiles_without_faults(chip):
     report = run_check("-m", "checks.kernel_report", "--chips", str(chip))
     lines = [line for line in report.splitlines() if line.startswith(f"sm_{chip} ")]
-    assert len({line.split()[1] for line in lines}) == 20
+    assert len({line.split()[1] for line in lines}) == 21
     assert all(
         any(f"{kernel} size={size} " in line for line in lines)
         for kernel in ("prefill", "decode")
@@ -31,6 +33,7 @@ def test_every_specialisation_compiles_without_faults(chip):
     )
 
 
+@pytest.mark.exhaustive
 def test_the_gpu_check_at_toy_size_goes_on_where_it_stopped(tmp_path):
     command = "-m", "checks.gpu_check", "--toy", "--results", tmp_path / "results.json"
     first = run_check(*command, "--only", "release")

@@ -56,6 +56,7 @@ def test_at_staleness_zero_there_is_no_gap_and_the_transport_changes_no_bit(tmp_
     assert samples == again and delta["push_bytes"] < whole["push_bytes"] / 2
 
 
+@pytest.mark.exhaustive
 def test_without_pushes_it_does_not(tmp_path):
     assert reward(grpo(tmp_path, "--no-push")[-5:]) < 0.3
 

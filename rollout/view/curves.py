@@ -1,6 +1,5 @@
 """The figures of `metrics.jsonl`, as curves over steps."""
 
-import functools
 from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -41,8 +40,7 @@ def _is_figure(value: Any) -> bool:
     return value is None or isinstance(value, int | float)
 
 
-@functools.lru_cache(maxsize=64)
-def _read(path: Path, stamp: tuple[int, ...], evaluations: tuple[str, ...]) -> RunCurves:
+def _read(path: Path, evaluations: tuple[str, ...]) -> RunCurves:
     points, broken = defaultdict[str, dict[int, float | None]](dict), list[str]()
     whole_lines = (content := path.read_bytes()).count(b"\n")
     is_growing = path.suffix == ".jsonl" and not content.endswith(b"\n")
@@ -78,9 +76,16 @@ def metrics_stamp(run: Run) -> tuple[int, ...]:
     return (status.st_ino, status.st_size, status.st_mtime_ns) if status else ()
 
 
+_latest: dict[Run, tuple[Any, RunCurves]] = {}  # with the state of the files that gave them
+
+
 def curves_of(run: Run) -> RunCurves:
+    if not (path := run.metrics_path):
+        return RunCurves()
+    state = path, metrics_stamp(run), (evaluations := tuple(run.evaluations()))
     try:
-        path = run.metrics_path
-        return _read(path, metrics_stamp(run), (*run.evaluations(),)) if path else RunCurves()
+        if run not in _latest or _latest[run][0] != state:
+            _latest[run] = state, _read(path, evaluations)
+        return _latest[run][1]
     except OSError as error:
         return RunCurves(broken=[f"the metrics cannot be read: {error.strerror}"])

@@ -60,13 +60,16 @@ class Queries:
 
     def page(self) -> Record:
         """`upto` lets an export name exactly these rows, also once the run has grown."""
-        upto, first = self.table.serial, self.chosen.values["page"] * PAGE_ROWS
-        where = f"{self.chosen.where()} AND serial <= $last"
-        total = self._ask(f"SELECT count(*) AS total {where}", last=upto)["total"][0].as_py()
-        first = min(first, max(total - 1, 0) // PAGE_ROWS * PAGE_ROWS)
-        sql = f"SELECT * {where} ORDER BY {self.chosen.order()} LIMIT {PAGE_ROWS} OFFSET {first}"
-        rows = self._ask(sql, last=upto).to_pylist()
-        return {"rows": rows, "total": total, "upto": upto, "first": first, "size": PAGE_ROWS}
+        upto = min(serial := self.table.serial, self.chosen.values.get("upto", serial))
+        where = Selection(self.chosen.values | {"upto": upto}).where()
+        place = self._place_among(self._ask(f"SELECT count(*) {where}", upto=upto)[0][0].as_py())
+        sql = f"SELECT * {where} ORDER BY {self.chosen.order()} LIMIT $size OFFSET $first"
+        return place | {"rows": self._ask(sql, upto=upto, **place).to_pylist(), "upto": upto}
+
+    def _place_among(self, total: int) -> Record:
+        """The page that was asked for, or the last one if there are fewer."""
+        page = min(self.chosen.values["page"], max(total - 1, 0) // PAGE_ROWS)
+        return {"total": total, "first": page * PAGE_ROWS, "size": PAGE_ROWS}
 
     def all_rows(self) -> pyarrow.Table:
         columns = "file, position, size, crc, evaluation, step, grp"
@@ -123,15 +126,8 @@ class Queries:
         mean = f"(SELECT avg(reward) FROM {_EPISODES.format(own)})"
         sql = f"SELECT *, reward - {mean} AS advantage {own} ORDER BY sample, id"
         rows = self._ask(sql, **member)
-        first = min(self.chosen.values["page"], max(len(rows) - 1, 0) // PAGE_ROWS) * PAGE_ROWS
+        place = self._place_among(len(rows))
         episodes = _EPISODES.format(f"{OWN} AND input = $input AND prompt = $prompt")
         sql = f"SELECT step, min(id) AS id, {_MEANS} FROM {episodes} GROUP BY step, grp"
         steps = self._ask(f"{sql} ORDER BY step, grp", **member).to_pylist()
-        shown = rows.slice(first, PAGE_ROWS).to_pylist()
-        return {
-            "rows": shown,
-            "total": len(rows),
-            "first": first,
-            "size": PAGE_ROWS,
-            "steps": steps,
-        }
+        return place | {"rows": rows.slice(place["first"], PAGE_ROWS).to_pylist(), "steps": steps}

@@ -54,9 +54,13 @@ def _expected(stored: StoredSample) -> str | None:
     return answer if isinstance(answer, str | None) else json.dumps(answer, ensure_ascii=False)
 
 
+def _beside_totals(queries: Queries) -> Record:
+    solved_at = queries.chosen.values["solved_at"]
+    return {"choices": queries.choices(), "solved_at": solved_at, "broken": queries.broken()}
+
+
 def overview(queries: Queries) -> Record:
-    about = {"choices": queries.choices(), "solved_at": queries.chosen.values["solved_at"]}
-    return queries.summary() | about | {"broken": queries.broken()}
+    return queries.summary() | _beside_totals(queries)
 
 
 def samples(queries: Queries) -> Record:
@@ -70,9 +74,8 @@ def samples(queries: Queries) -> Record:
         row["preview"] = (stored.text or "")[:PREVIEW]
         if wanted:
             row |= _match_in(queries.table.vocabularies.fitting([stored]), stored, wanted)
-    about = {"choices": queries.choices(), "solved_at": queries.chosen.values["solved_at"]}
-    about |= {"broken": queries.broken(), "lacks_prompts": wanted and queries.lacks_prompts()}
-    return page | about | {"rows": _named(page["rows"])}
+    page |= {"rows": _named(page["rows"]), "lacks_prompts": wanted and queries.lacks_prompts()}
+    return page | _beside_totals(queries)
 
 
 def group(queries: Queries) -> Record:
@@ -118,7 +121,8 @@ def _exported(row: Record, line: bytes) -> bytes:
     place = {"step": row["step"], "group": row["grp"]} if row["step"] != NO_STEP else {}
     place |= {"evaluation": row["evaluation"]} if row["evaluation"] else {}
     if b'"group"' in line:  # it may be from an export
-        place = {k: x for k, x in place.items() if fields_of(line + b"}").get(k) is None}
+        fields = fields_of(line + b"}")
+        place = {k: x for k, x in place.items() if fields.get(k) is None}
     return line + (b"," + msgspec.json.encode(place)[1:] if place else b"}") + b"\n"
 
 

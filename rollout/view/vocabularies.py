@@ -32,14 +32,14 @@ def _gives_text_of(vocabulary: Vocabulary, stored: StoredSample) -> bool:
     own = [stored.output_ids[a:b] for is_sampled, a, b in turn_ranges(stored) if is_sampled]
     ids, text = own[-1] if own else [], stored.text or ""
     try:
-        whole, plain = vocabulary.decode_output(ids), vocabulary.decode_output(ids, True)
+        whole = vocabulary.decode_output(ids)
     except OverflowError:
         return False
     if whole.startswith(text):
         return True
     for token in vocabulary.special.keys() & ids:
         text = text.replace(vocabulary.special[token], "")
-    return _IGNORED.sub("", text) in _IGNORED.sub("", plain)
+    return _IGNORED.sub("", text) in _IGNORED.sub("", vocabulary.decode_output(ids, True))
 
 
 class Vocabularies:
